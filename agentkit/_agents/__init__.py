@@ -1,0 +1,1 @@
+"""Agents and the runtime that hosts them."""

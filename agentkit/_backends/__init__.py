@@ -1,0 +1,1 @@
+"""The stores and the bus that need no server."""

@@ -1,0 +1,1 @@
+"""Tools, and the chain that every tool call and model call passes."""

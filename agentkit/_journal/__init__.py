@@ -1,0 +1,1 @@
+"""What a run records, and the leases that say who may record it."""

@@ -1,0 +1,1 @@
+"""The protocols that stores, buses, models and embedders implement."""

@@ -1,0 +1,103 @@
+"""The store: versioned values and append-only logs, changed by atomic commits."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+from urllib.parse import quote
+
+from agentkit._values._json import to_json
+
+
+@dataclass(slots=True)
+class Entry:
+    """A stored value. Its `version` is the revision of the commit that wrote it."""
+
+    key: str
+    value: Any
+    version: int
+
+    @classmethod
+    def decode(cls, key: str, data: bytes | str, version: int) -> "Entry":
+        """For stores: the entry whose value was written as `data`."""
+        return cls(key, json.loads(data), version)
+
+
+class Put:
+    """Set a value. With `expect`, only if that is its version; 0 means that it is absent."""
+
+    __slots__ = ("data", "expect", "key")
+
+    def __init__(self, key: str, value: object, *, expect: int | None = None) -> None:
+        self.key = key
+        self.data = to_json(value)
+        self.expect = expect
+
+
+class Append:
+    """Add items to a log. With `expect`, only if that is its length."""
+
+    __slots__ = ("data", "expect", "key")
+
+    def __init__(self, key: str, items: Iterable[object], *, expect: int | None = None) -> None:
+        self.key = key
+        self.data = [to_json(item) for item in items]
+        self.expect = expect
+
+
+class Delete:
+    """Remove the value and the log under a key. `expect` is the value's version."""
+
+    __slots__ = ("expect", "key")
+
+    def __init__(self, key: str, *, expect: int | None = None) -> None:
+        self.key = key
+        self.expect = expect
+
+
+class Check:
+    """Write nothing, but fail the commit unless the value has this version."""
+
+    __slots__ = ("expect", "key")
+
+    def __init__(self, key: str, *, expect: int) -> None:
+        self.key = key
+        self.expect = expect
+
+
+Write = Put | Append | Delete | Check
+
+
+class Store(Protocol):
+    """Where journals, sessions, memory, beliefs and the board live.
+
+    A key can hold a value, a log, or both. A store connects on first use, and again after
+    `aclose`. Its failures are `StoreError`. One that cannot commit atomically sets
+    `atomic = False`, and a runtime then refuses to keep journals on it.
+    """
+
+    async def get(self, key: str) -> Entry | None:
+        """The value under `key`."""
+
+    async def list(
+        self, prefix: str, *, after: str | None = None, limit: int | None = None
+    ) -> Sequence[Entry]:
+        """The values whose keys start with `prefix` and follow `after`, in code point order."""
+
+    async def read(self, key: str, *, start: int = 0, limit: int | None = None) -> Sequence[Any]:
+        """The items of a log from position `start`. A missing log is empty."""
+
+    async def commit(self, writes: Sequence[Write]) -> int:
+        """Apply all the writes in order, or none, and return the commit's revision.
+
+        Each `expect` is tested against the state before the commit, and the first that fails
+        raises `Conflict`. Revisions only grow, so a key never has the same version twice.
+        """
+
+    async def aclose(self) -> None:
+        """Release connections."""
+
+
+def store_key(*parts: str | None) -> str:
+    """Join parts into a key, escaped so that no part can pass for two. `None` differs from ""."""
+    return "/".join(["!" if p is None else p if p.isalnum() else quote(p, safe="") for p in parts])

@@ -1,0 +1,1 @@
+"""Ranked search and compaction."""

@@ -1,0 +1,1 @@
+"""Contexts, scopes, delegation and the life of a run."""

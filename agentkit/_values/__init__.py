@@ -1,0 +1,1 @@
+"""Plain data: tasks, results, messages, usage, trust, errors and JSON."""

@@ -1,0 +1,52 @@
+"""JSON: the one form in which values are stored and sent."""
+
+import json
+import os
+from hashlib import blake2b
+from typing import Any
+
+import pydantic_core
+
+from agentkit._values._errors import DataError
+
+MAX_BYTES = 16 * 1024 * 1024
+_SCALARS = frozenset({bool, float, type(None)})
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
+
+
+def to_json(value: object) -> bytes:
+    """Encode anything that pydantic can serialise, or raise `DataError`."""
+    try:
+        return pydantic_core.to_json(value)
+    except ValueError as error:
+        raise DataError(f"A {type(value).__name__} cannot be stored as JSON: {error}") from None
+
+
+def from_json(text: str | bytes) -> Any:
+    """Decode text from outside. Past 16 MiB or 200 levels it raises `DataError`."""
+    if len(text) > MAX_BYTES:
+        raise DataError(f"{len(text):,} bytes of JSON is past the limit of {MAX_BYTES:,}.")
+    try:
+        return pydantic_core.from_json(text)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"Not valid JSON: {error}") from None
+
+
+def to_data(value: object) -> Any:
+    """A copy of `value` made only of JSON types: what a store or a bus would give back."""
+    kind = type(value)
+    if kind in _SCALARS or (kind is int and -(2**63) <= value < 2**63):  # type: ignore[operator]
+        return value
+    if kind is str and len(value) < 4096 and value.isascii():  # type: ignore[attr-defined,arg-type]
+        return value
+    return from_json(to_json(value))
+
+
+def digest(data: object) -> str:
+    """A short, stable fingerprint of JSON data. The order of keys does not matter."""
+    return blake2b(_canonical(data).encode(), digest_size=10).hexdigest()
+
+
+def new_id() -> str:
+    """A random id of 24 hex digits."""
+    return os.urandom(12).hex()
