@@ -1,10 +1,185 @@
+"""agentkit: one kernel under which any kind of agent can call any other."""
+
+import logging
+
+from agentkit._agents._base import AgentOptions, BaseAgent
+from agentkit._agents._facts import AgentConfig, AgentInfo, AgentStats
+from agentkit._agents._function import FunctionAgent
+from agentkit._agents._launch import RunHandle
+from agentkit._agents._runtime import Runtime
 from agentkit._backends._memory_bus import MemoryBus
 from agentkit._backends._memory_store import MemoryStore
+from agentkit._backends._sqlite import SQLiteStore
+from agentkit._calls._middleware import Call, Middleware, Proceed
+from agentkit._calls._registry import ToolRegistry
+from agentkit._calls._tool import Tool, tool
+from agentkit._guards._budget import Budget
+from agentkit._guards._policy import Policy
+from agentkit._journal._headers import RunInfo
 from agentkit._ports._bus import Bus, Inbox
 from agentkit._ports._model import Embedder, Model, ModelChoice, StreamingModel, Tier
 from agentkit._ports._store import Append, Check, Delete, Entry, Put, Store, Write
-from agentkit._values._chat import *
-from agentkit._values._errors import *
+from agentkit._runs._context import Context
+from agentkit._runs._options import RunOptions
+from agentkit._tracing._configure import configure_tracing
+from agentkit._values._chat import (
+    ChatMessage,
+    Image,
+    ModelRequest,
+    ModelResponse,
+    Text,
+    ToolCall,
+    ToolSpec,
+)
+from agentkit._values._errors import (
+    AgentkitError,
+    AgentLost,
+    AgentStopped,
+    BudgetExceeded,
+    BusError,
+    Conflict,
+    ContextOverflow,
+    DataError,
+    DepthExceeded,
+    InvalidArguments,
+    InvalidOutput,
+    LeaseLost,
+    LimitExceeded,
+    MailboxFull,
+    MissingExtra,
+    ModelError,
+    NoRoute,
+    NotFound,
+    OutcomeUnknown,
+    PolicyDenied,
+    Rejected,
+    RemoteError,
+    ReplayDiverged,
+    RunCancelled,
+    RunConflict,
+    RunPaused,
+    RunTimeout,
+    SessionPaused,
+    StoreError,
+    ToolCrashed,
+    ToolError,
+    UnknownReceiver,
+    UnknownTool,
+    UsageError,
+)
+from agentkit._values._events import (
+    Event,
+    PausedEvent,
+    ResultEvent,
+    TextEvent,
+    ToolCallEvent,
+    ToolResultEvent,
+)
 from agentkit._values._message import Message, Performative
+from agentkit._values._pending import Approver, Decision, Pending
+from agentkit._values._result import CallRecord, Result
+from agentkit._values._task import Capability, Task
 from agentkit._values._trust import Trust
 from agentkit._values._usage import Price, Usage
+
+__all__ = [
+    "AgentConfig",
+    "AgentInfo",
+    "AgentLost",
+    "AgentOptions",
+    "AgentStats",
+    "AgentStopped",
+    "AgentkitError",
+    "Append",
+    "Approver",
+    "BaseAgent",
+    "Budget",
+    "BudgetExceeded",
+    "Bus",
+    "BusError",
+    "Call",
+    "CallRecord",
+    "Capability",
+    "ChatMessage",
+    "Check",
+    "Conflict",
+    "Context",
+    "ContextOverflow",
+    "DataError",
+    "Decision",
+    "Delete",
+    "DepthExceeded",
+    "Embedder",
+    "Entry",
+    "Event",
+    "FunctionAgent",
+    "Image",
+    "Inbox",
+    "InvalidArguments",
+    "InvalidOutput",
+    "LeaseLost",
+    "LimitExceeded",
+    "MailboxFull",
+    "MemoryBus",
+    "MemoryStore",
+    "Message",
+    "Middleware",
+    "MissingExtra",
+    "Model",
+    "ModelChoice",
+    "ModelError",
+    "ModelRequest",
+    "ModelResponse",
+    "NoRoute",
+    "NotFound",
+    "OutcomeUnknown",
+    "PausedEvent",
+    "Pending",
+    "Performative",
+    "Policy",
+    "PolicyDenied",
+    "Price",
+    "Proceed",
+    "Put",
+    "Rejected",
+    "RemoteError",
+    "ReplayDiverged",
+    "Result",
+    "ResultEvent",
+    "RunCancelled",
+    "RunConflict",
+    "RunHandle",
+    "RunInfo",
+    "RunOptions",
+    "RunPaused",
+    "RunTimeout",
+    "Runtime",
+    "SQLiteStore",
+    "SessionPaused",
+    "Store",
+    "StoreError",
+    "StreamingModel",
+    "Task",
+    "Text",
+    "TextEvent",
+    "Tier",
+    "Tool",
+    "ToolCall",
+    "ToolCallEvent",
+    "ToolCrashed",
+    "ToolError",
+    "ToolRegistry",
+    "ToolResultEvent",
+    "ToolSpec",
+    "Trust",
+    "UnknownReceiver",
+    "UnknownTool",
+    "Usage",
+    "UsageError",
+    "Write",
+    "configure_tracing",
+    "tool",
+]
+
+# Without a handler of its own, Python would print the library's warnings to stderr.
+logging.getLogger("agentkit").addHandler(logging.NullHandler())

@@ -1,5 +1,46 @@
-import pluggy
-from agentkit._ports._store import store_key
+"""What the author of a plugin needs, beyond what `agentkit` offers every user."""
+
+from agentkit._agents._hosting import safe_message
+from agentkit._agents._plugins import Hooks, hookimpl
+from agentkit._calls._middleware import use_middleware
+from agentkit._calls._registry import ToolLike
+from agentkit._calls._tool import ToolOptions
+from agentkit._ports._store import key_parts, store_key
+from agentkit._recall._compaction import compaction_point, summarise
+from agentkit._recall._search import Hit, SearchIndex
+from agentkit._runs._context import current_context
+from agentkit._values._errors import suggest
 from agentkit._values._extras import require
+from agentkit._values._faults import dump_error, load_error
 from agentkit._values._json import digest, from_json, new_id, to_data, to_json
-hookimpl = pluggy.HookimplMarker("agentkit")
+from agentkit._values._schema import schema_errors
+from agentkit._values._signal import Signal
+from agentkit._values._trust import lowest_trust
+
+__all__ = [
+    "Hit",
+    "Hooks",
+    "SearchIndex",
+    "Signal",
+    "ToolLike",
+    "ToolOptions",
+    "compaction_point",
+    "current_context",
+    "digest",
+    "dump_error",
+    "from_json",
+    "hookimpl",
+    "key_parts",
+    "load_error",
+    "lowest_trust",
+    "new_id",
+    "require",
+    "safe_message",
+    "schema_errors",
+    "store_key",
+    "suggest",
+    "summarise",
+    "to_data",
+    "to_json",
+    "use_middleware",
+]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from agentkit._values._json import to_json
 
@@ -91,7 +91,8 @@ class Store(Protocol):
         """Apply all the writes in order, or none, and return the commit's revision.
 
         Each `expect` is tested against the state before the commit, and the first that fails
-        raises `Conflict`. Revisions only grow, so a key never has the same version twice.
+        raises `Conflict`. A commit with a `Put` gets a higher revision than any before it, so a
+        key never has the same version twice.
         """
 
     async def aclose(self) -> None:
@@ -101,3 +102,8 @@ class Store(Protocol):
 def store_key(*parts: str | None) -> str:
     """Join parts into a key, escaped so that no part can pass for two. `None` differs from ""."""
     return "/".join(["!" if p is None else p if p.isalnum() else quote(p, safe="") for p in parts])
+
+
+def key_parts(key: str) -> list[str | None]:
+    """The parts that `store_key` joined."""
+    return [None if part == "!" else unquote(part) for part in key.split("/")]

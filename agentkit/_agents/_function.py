@@ -1,0 +1,72 @@
+"""A plain function as an agent."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Unpack
+
+import anyio
+
+from agentkit._agents._base import AgentOptions, BaseAgent
+from agentkit._calls._signature import annotated, read_docstring
+from agentkit._runs._context import Context
+from agentkit._values._errors import UsageError
+from agentkit._values._shape import returned_shape, type_hints
+from agentkit._values._task import Task
+
+
+class FunctionAgent(BaseAgent[Any]):
+    """`FunctionAgent(function)`, sync or async. Its name and docstring describe the agent.
+
+    A parameter that is named `task` or annotated `Task` gets the task, one that is named `ctx`
+    or annotated `Context` gets the context, and the first other one gets the prompt.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        **options: Unpack[AgentOptions],
+    ) -> None:
+        options.setdefault("description", read_docstring(function)[0])
+        super().__init__(name or str(getattr(function, "__name__", "function")), **options)
+        self._function = function
+        self._is_async = inspect.iscoroutinefunction(annotated(function))
+        try:
+            hints = type_hints(annotated(function))
+        except NameError:
+            hints = {}
+        if returned_shape(annotated(function)) is not None:
+            self.output_type = hints["return"]
+        self._wants: list[tuple[inspect.Parameter, str]] = []
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                continue
+            hint = hints.get(parameter.name)
+            role = _role(parameter.name, getattr(hint, "__origin__", hint))
+            if all(role != taken for _, taken in self._wants):
+                self._wants.append((parameter, role))
+            elif parameter.default is parameter.empty:
+                raise UsageError(
+                    f"Agent {self.name!r} has nothing to pass as {parameter.name!r}. "
+                    "Take a `task`, and read its data."
+                )
+
+    async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
+        given = {"task": task, "ctx": ctx, "prompt": task.prompt}
+        call = partial(
+            self._function,
+            *(given[role] for p, role in self._wants if p.kind is p.POSITIONAL_ONLY),
+            **{p.name: given[role] for p, role in self._wants if p.kind is not p.POSITIONAL_ONLY},
+        )
+        if self._is_async:
+            return await call()
+        output = await anyio.to_thread.run_sync(call, abandon_on_cancel=True)
+        return await output if inspect.isawaitable(output) else output
+
+
+def _role(name: str, hint: object) -> str:
+    if hint is Task or (name == "task" and hint is not str):
+        return "task"
+    return "ctx" if hint is Context or name == "ctx" else "prompt"

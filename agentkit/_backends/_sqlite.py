@@ -1,0 +1,209 @@
+"""The store in a SQLite file."""
+
+import json
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar
+
+import anyio
+from anyio.lowlevel import RunVar
+
+from agentkit._ports._store import Append, Delete, Entry, Put, Write
+from agentkit._values._errors import Conflict, StoreError, UsageError
+
+T = TypeVar("T")
+APPLICATION_ID = 0x41474B54  # "AGKT"
+
+MIGRATIONS: Sequence[Sequence[str]] = (
+    (
+        "CREATE TABLE entries (key TEXT PRIMARY KEY, version INTEGER NOT NULL,"
+        " data BLOB NOT NULL) WITHOUT ROWID",
+        "CREATE TABLE items (key TEXT NOT NULL, position INTEGER NOT NULL, data BLOB NOT NULL,"
+        " PRIMARY KEY (key, position)) WITHOUT ROWID",
+        "CREATE TABLE revision (value INTEGER NOT NULL)",
+        "INSERT INTO revision VALUES (0)",
+    ),
+)
+"""Step n takes a file from format n to n + 1. Add a step; never change one."""
+
+_HINTS = {
+    sqlite3.SQLITE_NOTADB: "It is not a SQLite database. Name another file.",
+    sqlite3.SQLITE_FULL: "The disk is full. Nothing was written; free some space and run again.",
+    sqlite3.SQLITE_BUSY: "Another process keeps it locked. Nothing was written.",
+    sqlite3.SQLITE_CANTOPEN: "Check that its folder exists and can be written.",
+}
+
+
+class SQLiteStore:
+    """A `Store` in one file, which several processes on one machine can share.
+
+    With `synchronous="full"` a commit survives a power cut. `"normal"` is faster, and survives
+    only the death of the process. `timeout` is how long to wait for another writer's lock.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        synchronous: Literal["full", "normal"] = "full",
+        timeout: float = 5.0,
+    ) -> None:
+        if synchronous not in ("full", "normal"):
+            raise UsageError(f"synchronous is 'full' or 'normal', not {synchronous!r}.")
+        self.path = os.path.abspath(os.path.expanduser(path))
+        self._synchronous = synchronous
+        self._timeout = timeout
+        self._db: sqlite3.Connection | None = None
+        self._lock = threading.Lock()
+        # Its own limiter, so that sync tools which fill the shared one cannot starve the journal.
+        self._limiter: RunVar[anyio.CapacityLimiter] = RunVar("sqlite")
+
+    async def get(self, key: str) -> Entry | None:
+        rows = await self._select("SELECT key, data, version FROM entries WHERE key = ?", key)
+        return Entry.decode(*rows[0]) if rows else None
+
+    async def list(
+        self, prefix: str, *, after: str | None = None, limit: int | None = None
+    ) -> Sequence[Entry]:
+        rows = await self._select(
+            "SELECT key, data, version FROM entries"
+            " WHERE key >= ? AND key < CAST(? AS TEXT) ORDER BY key LIMIT ?",
+            prefix if after is None else max(prefix, after + "\0"),
+            prefix.encode() + b"\xff",
+            -1 if limit is None else limit,
+        )
+        return [Entry.decode(*row) for row in rows]
+
+    async def read(self, key: str, *, start: int = 0, limit: int | None = None) -> Sequence[Any]:
+        rows = await self._select(
+            "SELECT data FROM items WHERE key = ? AND position >= ? ORDER BY position LIMIT ?",
+            key,
+            start,
+            -1 if limit is None else limit,
+        )
+        return [json.loads(data) for (data,) in rows]
+
+    async def commit(self, writes: Sequence[Write]) -> int:
+        return await self._in_thread(lambda db: _commit(db, writes))
+
+    async def aclose(self) -> None:
+        def close() -> None:
+            with self._lock:
+                if self._db is not None:
+                    self._db.close()
+                    self._db = None
+
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(close, limiter=self._turns())
+
+    async def _select(self, query: str, *values: object) -> Sequence[Any]:
+        return await self._in_thread(lambda db: db.execute(query, values).fetchall())
+
+    def _turns(self) -> anyio.CapacityLimiter:
+        if (limiter := self._limiter.get(None)) is None:
+            self._limiter.set(limiter := anyio.CapacityLimiter(1))
+        return limiter
+
+    async def _in_thread(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        def job() -> T:
+            with self._lock:
+                if self._db is None:
+                    self._db = self._connect()
+                return work(self._db)
+
+        try:
+            return await anyio.to_thread.run_sync(job, limiter=self._turns())
+        except sqlite3.Error as error:
+            hint = _HINTS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, "")
+            raise StoreError(f"The store {self.path} failed: {error}. {hint}".strip()) from error
+
+    def _connect(self) -> sqlite3.Connection:
+        db = sqlite3.connect(
+            self.path, timeout=self._timeout, isolation_level=None, check_same_thread=False
+        )
+        try:
+            # Whose file it is must be known before anything, even its journal mode, is changed.
+            if self._format(db) < len(MIGRATIONS):
+                with _transaction(db):
+                    for step in MIGRATIONS[self._format(db) :]:
+                        for statement in step:
+                            db.execute(statement)
+                    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                    db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+            self._enter_wal(db)
+            db.execute(f"PRAGMA synchronous = {self._synchronous}")
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def _enter_wal(self, db: sqlite3.Connection) -> None:
+        """SQLite does not wait for the lock that this needs, and processes may start together."""
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                db.execute("PRAGMA journal_mode = WAL").fetchall()
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+
+    def _format(self, db: sqlite3.Connection) -> int:
+        owner, version, tables = db.execute(
+            "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
+            " FROM pragma_application_id, pragma_user_version"
+        ).fetchall()[0]
+        if owner != APPLICATION_ID and (owner or version or tables):
+            raise StoreError(f"{self.path} is another program's database. Name another file.")
+        if version > len(MIGRATIONS):
+            raise StoreError(
+                f"{self.path} has format {version}, and this agentkit reads up to "
+                f"{len(MIGRATIONS)}. Upgrade agentkit."
+            )
+        return int(version)
+
+
+@contextmanager
+def _transaction(db: sqlite3.Connection) -> Iterator[None]:
+    db.execute("BEGIN IMMEDIATE")
+    with db:
+        yield
+
+
+def _length(db: sqlite3.Connection, key: str) -> int:
+    query = "SELECT coalesce(max(position) + 1, 0) FROM items WHERE key = ?"
+    return int(db.execute(query, (key,)).fetchone()[0])
+
+
+def _version(db: sqlite3.Connection, key: str) -> int:
+    row = db.execute("SELECT version FROM entries WHERE key = ?", (key,)).fetchone()
+    return int(row[0]) if row else 0
+
+
+def _commit(db: sqlite3.Connection, writes: Sequence[Write]) -> int:
+    with _transaction(db):
+        for write in writes:
+            if write.expect is not None:
+                measure = _length if isinstance(write, Append) else _version
+                if measure(db, write.key) != write.expect:
+                    raise Conflict(write.key)
+        revision = int(db.execute("SELECT value FROM revision").fetchone()[0])
+        if any(isinstance(write, Put) for write in writes):
+            revision += 1
+            db.execute("UPDATE revision SET value = ?", (revision,))
+        for write in writes:
+            key = write.key
+            if isinstance(write, Put):
+                db.execute("REPLACE INTO entries VALUES (?, ?, ?)", (key, revision, write.data))
+            elif isinstance(write, Append):
+                rows = ((key, *item) for item in enumerate(write.data, _length(db, key)))
+                db.executemany("INSERT INTO items VALUES (?, ?, ?)", rows)
+            elif isinstance(write, Delete):
+                db.execute("DELETE FROM entries WHERE key = ?", (key,))
+                db.execute("DELETE FROM items WHERE key = ?", (key,))
+    return revision

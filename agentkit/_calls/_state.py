@@ -1,0 +1,209 @@
+"""The live state of a run, which its contexts share."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from agentkit._calls._terms import Terms
+from agentkit._guards._budget import Budget
+from agentkit._journal._journal import Journal, Record
+from agentkit._journal._tally import Tally
+from agentkit._ports._store import Write
+from agentkit._values._errors import (
+    Conflict,
+    DataError,
+    ReplayDiverged,
+    StoreError,
+    UsageError,
+)
+from agentkit._values._events import Event, Observer
+from agentkit._values._pending import Pending
+from agentkit._values._signal import Signal
+from agentkit._values._trust import RANK, Trust
+from agentkit._values._usage import Usage
+
+if TYPE_CHECKING:
+    from agentkit._agents._base import BaseAgent
+    from agentkit._runs._core import Core
+
+log = logging.getLogger("agentkit")
+CURRENT: "ContextVar[Any]" = ContextVar("agentkit_context", default=None)
+_CATCH_UP = 2.0  # how long a replay waits for concurrent code to reach its records
+
+
+class RunState:
+    """One attempt at a run."""
+
+    __slots__ = (
+        "active",
+        "activity",
+        "asked",
+        "budgets",
+        "changed",
+        "core",
+        "ended",
+        "fatal",
+        "journal",
+        "leftovers",
+        "nonce",
+        "parent",
+        "parked",
+        "pending",
+        "root_id",
+        "run_id",
+        "scope",
+        "suspended",
+        "telemetry",
+        "unsettled",
+    )
+
+    def __init__(self, core: "Core", run_id: str, journal: Journal, nonce: float) -> None:
+        self.core = core
+        self.run_id = self.root_id = run_id
+        self.nonce = nonce  # tells this run from an earlier, pruned one of the same id
+        self.journal = journal
+        self.telemetry = core.telemetry.current()
+        self.scope = anyio.CancelScope()
+        self.parent: RunState | None = None  # the caller, while it runs this child in its own task
+        self.fatal: Exception | None = None
+        self.suspended = False
+        self.ended = False
+        self.active = 0  # calls in flight
+        self.activity = 0
+        self.changed = Signal()
+        self.parked: Counter[str] | None = None  # calls that wait for a person, or enclose one
+        self.pending: list[Pending] = []
+        self.asked: list[str] = []
+        self.budgets: set[Budget] = set()
+        self.unsettled: list[tuple[Sequence[Budget], Usage]] = []
+        self.leftovers: list[Sequence[Write]] = []
+
+    @property
+    def suspending(self) -> bool:
+        """Whether the run is unwinding in order to go on later."""
+        return self.suspended or (self.parent is not None and self.parent.suspending)
+
+    def stop(self, error: Exception | None, *, resumable: bool) -> None:
+        """Unwind the run. The first reason given stands."""
+        if self.fatal is None and not self.suspended:
+            self.fatal, self.suspended = error, resumable
+        self.scope.cancel()
+
+    async def abort(self, error: Exception, *, resumable: bool) -> NoReturn:
+        """End the run with an error that no agent can catch and work around."""
+        self.stop(error, resumable=resumable)
+        await checkpoint()
+        raise error  # reached only under a shield
+
+    def leave(self) -> None:
+        """A call that was counted in `active` is over."""
+        self.active -= 1
+        self.activity += 1
+        self.changed.notify()
+
+    async def commit(
+        self, writes: Sequence[Write] = (), also: tuple[str, Record] | None = None
+    ) -> int:
+        if self.ended:
+            raise UsageError(f"Run {self.run_id!r} has ended, so its context can do no more.")
+        try:
+            return await self.journal.commit(writes, also)
+        except Conflict:
+            raise
+        except StoreError as error:
+            await self.abort(error, resumable=True)
+
+    async def admit(self, scope: str, what: str) -> None:
+        """Let something new happen in `scope`, unless the replay has left its recorded path."""
+        if self.ended:
+            raise UsageError(f"Run {self.run_id!r} has ended, so its context can do no more.")
+        journal, core = self.journal, self.core
+        core.calls += 1
+        if not core.calls % 16:
+            await checkpoint()  # calls that never wait must not starve other tasks or a timeout
+        if self.scope.cancel_called:
+            return
+        try:
+            journal.check_size()
+        except DataError as error:
+            await self.abort(error, resumable=False)
+        left, waited, pause = len(journal.earlier), 0.0, 0.0
+        while journal.earlier and (missed := next(journal.skipped(scope), None)):
+            if len(journal.earlier) < left:
+                left, waited = len(journal.earlier), 0.0
+            if waited >= _CATCH_UP:
+                await self.abort(self.diverged(missed, f"went on to {what}"), resumable=False)
+            await anyio.sleep(pause)
+            waited, pause = waited + pause, min(0.1, pause * 2 + 0.0005)
+
+    def diverged(self, missed: str, instead: str) -> ReplayDiverged:
+        record = self.journal.earlier[missed]
+        was = f"{record['tool']}({record['args']}) at " if "tool" in record else ""
+        return ReplayDiverged(
+            f"Run {self.run_id!r} recorded {was}{missed}, but its replay skipped that and "
+            f"{instead}. Wrap values that vary, such as times and random choices, in ctx.step."
+        )
+
+
+class Work:
+    """One agent at work on one task."""
+
+    __slots__ = ("agent", "tally", "trust")
+
+    def __init__(self, agent: "BaseAgent[Any]", trust: Trust, tally: Tally) -> None:
+        self.agent = agent
+        self.trust = trust
+        self.tally = tally
+
+    def lower_trust(self, trust: Trust) -> None:
+        if RANK[trust] < RANK[self.trust]:
+            self.trust = trust
+
+
+class Frame:
+    """A scope of a run, as the chain sees it. `Context` is its public face."""
+
+    __slots__ = ("_counts", "_enclosing", "_models", "_path", "_run", "_terms", "_token", "_work")
+
+    def __init__(
+        self, run: RunState, terms: Terms, work: Work, path: str, enclosing: tuple[str, ...]
+    ) -> None:
+        self._run = run
+        self._terms = terms
+        self._work = work
+        self._path = path
+        self._enclosing = enclosing  # the keys of the tool calls that this scope is inside
+        self._counts: dict[str, int] = {}
+        self._models: list[Any] | None = None  # model calls in flight in this scope
+
+    def _key(self, name: str) -> str:
+        """The key of the next thing called `name` in this scope."""
+        occurrence = self._counts.get(name, 0)
+        self._counts[name] = occurrence + 1
+        return f"{self._path}/{name.replace('/', '%2F')}#{occurrence}"
+
+    def _emit(self, event: Event) -> None:
+        emit(self._terms.observers, event)
+
+    def _recount(self, records: Sequence[Record]) -> None:
+        """Count replayed work, in the totals and in the budgets that have not yet seen it."""
+        usage = self._work.tally.add_records(records)
+        run = self._run
+        for budget in self._terms.budgets:
+            if budget.key is None:
+                run.budgets.add(budget)
+                if run.run_id not in budget._charged_runs:
+                    budget._add(usage)
+
+
+def emit(observers: Sequence[Observer], event: Event) -> None:
+    for observer in observers:
+        try:
+            observer(event)
+        except Exception:
+            log.exception("An observer failed on a %s event", event.type)

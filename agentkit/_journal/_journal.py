@@ -1,0 +1,133 @@
+"""A run's journal: what it did, by key, so that a replay need not do it again.
+
+A key is the path of a scope, then a name and its occurrence: `/helper:1f..#0/tool:pay:9c..#0`.
+The stored log is a list of batches of `[key, fields]`, and a later batch adds fields to a key.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import anyio
+
+from agentkit._journal._lease import Lease, lost
+from agentkit._ports._store import Append, Check, Store, Write
+from agentkit._values._errors import Conflict, DataError
+
+MAX_RECORDS = 250_000
+MAX_JOURNAL_BYTES = 256 * 1024 * 1024
+Record = dict[str, Any]
+
+
+async def read_records(store: Store, key: str) -> dict[str, Record]:
+    records: dict[str, Record] = {}
+    for batch in await store.read(key):
+        for name, fields in batch:
+            records.setdefault(name, {}).update(fields)
+    return records
+
+
+class Journal:
+    """The records of one attempt at a run, and those of earlier attempts that await replay."""
+
+    __slots__ = (
+        "_buffer",
+        "_bytes",
+        "_key",
+        "_lock",
+        "_order",
+        "_store",
+        "count",
+        "durable",
+        "earlier",
+        "fences",
+        "open_scopes",
+    )
+
+    def __init__(
+        self, store: Store, key: str, lease: Lease, earlier: dict[str, Record], *, durable: bool
+    ) -> None:
+        self._store = store
+        self._key = key
+        self._buffer: list[tuple[str, Record]] = []
+        self._lock: anyio.Lock | None = None
+        self._order = {key: at for at, key in enumerate(earlier)}, sorted(earlier)
+        self._bytes = 0
+        self.count = len(earlier)
+        self.durable = durable
+        """False on a private memory store. No crash can leave that behind, so its records are
+        written with the run's next write, or when the run pauses or ends."""
+        self.earlier = earlier
+        self.fences = [lease]
+        self.open_scopes: set[str] = set()
+
+    def add(self, key: str, fields: Record) -> None:
+        """Queue a record of JSON data, which nobody may change afterwards."""
+        self.count += 1
+        self._buffer.append((key, fields))
+
+    def check_size(self) -> None:
+        if self.count > MAX_RECORDS or self._bytes > MAX_JOURNAL_BYTES:
+            raise DataError(
+                f"The run's journal is past its limit of {MAX_RECORDS:,} records or 256 MiB. "
+                "Split the work into several runs."
+            )
+
+    def take_under(self, scope: str) -> list[Record]:
+        """Consume the records inside a scope that will not run again, in the order written."""
+        position, keys = self._order
+        inside = keys[bisect_left(keys, scope + "/") : bisect_left(keys, scope + "0")]
+        inside.sort(key=position.__getitem__)
+        return [record for key in inside if (record := self.earlier.pop(key, None)) is not None]
+
+    def skipped(self, scope: str) -> Iterator[str]:
+        """Recorded keys that code in `scope` should have reached by now.
+
+        Records inside another open scope belong to a concurrent branch, and are its concern.
+        """
+        for key in self.earlier:
+            owner = key.rpartition("/")[0]
+            while owner and owner not in self.open_scopes:
+                owner = owner.rpartition("/")[0]
+            if scope == owner or scope.startswith(owner + "/"):
+                yield key
+
+    async def commit(
+        self, writes: Sequence[Write] = (), also: tuple[str, Record] | None = None
+    ) -> int:
+        """Write the queued records, `also` and `writes` at once, if the run's leases still hold.
+
+        After a `Conflict` on `writes` the queued records are still queued, and `also` is gone.
+        """
+        if not self.durable:
+            return await self._commit(writes, also)
+        if self._lock is None:
+            self._lock = anyio.Lock(fast_acquire=True)
+        # The lock keeps a later record from reaching the store before one that it depends on.
+        with anyio.CancelScope(shield=True):
+            async with self._lock:
+                revision = await self._commit(writes, also)
+        return revision
+
+    def unwritten(self) -> list[Write]:
+        """The queued records as a write, for the commit that ends the attempt."""
+        batch, self._buffer = self._buffer, []
+        return [Append(self._key, (batch,))] if batch else []
+
+    async def _commit(self, writes: Sequence[Write], also: tuple[str, Record] | None) -> int:
+        queued = self._buffer
+        if not (queued or also or writes):
+            return 0
+        append = Append(self._key, (queued if also is None else [*queued, also],))
+        fences = [Check(lease.key, expect=lease.version) for lease in self.fences if lease.version]
+        self._buffer = []
+        try:
+            revision = await self._store.commit([*fences, append, *writes])
+        except BaseException as error:
+            self._buffer[:0] = queued
+            if isinstance(error, Conflict) and any(error.key == fence.key for fence in fences):
+                raise lost(error.key) from None
+            raise
+        self.count += also is not None
+        self._bytes += len(append.data[0])
+        return revision

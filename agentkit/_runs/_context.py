@@ -1,0 +1,365 @@
+"""The context: an agent's only way to act on the world."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, Unpack, overload
+
+import anyio
+from opentelemetry.trace import Span, SpanKind
+from typing_extensions import TypeVar
+
+from agentkit._calls._asking import ask
+from agentkit._calls._middleware import Middleware
+from agentkit._calls._model_chain import call_model
+from agentkit._calls._state import CURRENT, Frame
+from agentkit._calls._terms import Recheck
+from agentkit._calls._tool import Tool
+from agentkit._calls._tool_chain import Arguments, call_tool
+from agentkit._guards._budget import Budget
+from agentkit._journal._lease import lost
+from agentkit._ports._model import Embedder, ModelChoice, model_name
+from agentkit._ports._store import Store, Write
+from agentkit._runs._delegation import delegate
+from agentkit._runs._messaging import deliver
+from agentkit._runs._options import RunOptions, narrow
+from agentkit._runs._recording import RunStore, Transaction, step, transact
+from agentkit._runs._spending import Charge, charge
+from agentkit._tracing._attributes import client_attributes
+from agentkit._tracing._telemetry import UNTRACED, Operation
+from agentkit._values._chat import ModelRequest, ModelResponse
+from agentkit._values._errors import sole
+from agentkit._values._events import Observer
+from agentkit._values._json import digest, to_data
+from agentkit._values._message import Message
+from agentkit._values._pending import Decision
+from agentkit._values._result import CallRecord, Result
+from agentkit._values._task import Task, as_task
+from agentkit._values._trust import Trust
+from agentkit._values._usage import Usage
+
+if TYPE_CHECKING:
+    from agentkit._agents._base import BaseAgent
+    from agentkit._agents._runtime import Runtime
+
+DepsT = TypeVar("DepsT", default=Any)
+T = TypeVar("T")
+
+
+class Context(Frame, Generic[DepsT]):
+    """A scope of a run. All that goes through it is guarded, recorded and traced."""
+
+    __slots__ = ()
+
+    @property
+    def run_id(self) -> str:
+        return self._run.run_id
+
+    @property
+    def user_id(self) -> str | None:
+        return self._terms.user_id
+
+    @property
+    def tenant_id(self) -> str | None:
+        return self._terms.tenant_id
+
+    @property
+    def audit_id(self) -> str | None:
+        return self._terms.audit_id
+
+    @property
+    def session_id(self) -> str:
+        """The caller's session id, or a new one."""
+        return self._terms.session_id or ""
+
+    @property
+    def session_named(self) -> bool:
+        """Whether a caller gave the session id."""
+        return self._terms.session_named
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self._terms.metadata or {}
+
+    @property
+    def deps(self) -> DepsT:
+        """The app's own objects, from `run(deps=)` or `Runtime(deps=)`. They are never stored."""
+        deps: DepsT = self._run.core.deps if self._terms.deps is None else self._terms.deps
+        return deps
+
+    @property
+    def agent(self) -> "BaseAgent[Any]":
+        return self._work.agent
+
+    @property
+    def runtime(self) -> "Runtime":
+        return self._run.core.runtime
+
+    @property
+    def tools(self) -> list[Tool]:
+        """The agent's tools, then those that the runtime's plugins add."""
+        own = self._work.agent.tools
+        return [*own, *(tool for tool in self._run.core.tools if tool.name not in own)]
+
+    @property
+    def store(self) -> Store:
+        """The runtime's store. Reads through it are recorded, and writes happen once."""
+        return RunStore(self)
+
+    @property
+    def trust(self) -> Trust:
+        return self._work.trust
+
+    @property
+    def usage(self) -> Usage:
+        """What this agent has used on this task so far, with its delegates."""
+        return self._work.tally.usage
+
+    @property
+    def calls(self) -> Sequence[CallRecord]:
+        """The tool calls of this agent on this task so far, with those of its delegates."""
+        return self._work.tally.calls
+
+    @property
+    def budgets(self) -> Sequence[Budget]:
+        return self._terms.budgets
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every attempt at this call or scope, and different for any other."""
+        return digest([self._terms.tenant_id, self._terms.user_id, self._run.run_id, self._path])
+
+    @property
+    def suspending(self) -> bool:
+        """True while the run unwinds in order to go on later, so clean-ups should not happen."""
+        return self._run.suspending
+
+    async def call_tool(
+        self, tool: str | Tool, arguments: Arguments = None, *, call_id: str | None = None
+    ) -> Any:
+        """Run a tool under the guards. `arguments` is a mapping, or a model's JSON text.
+
+        It raises an `AgentkitError`, whose `safe_message` is what a model may be told.
+        """
+        return await call_tool(self, tool, arguments, call_id)
+
+    async def call_model(self, model: ModelChoice, request: ModelRequest) -> ModelResponse:
+        """Call a model under the budget. Of several, the next is tried when one fails."""
+        return await call_model(self, model, request)
+
+    async def embed(self, embedder: Embedder, texts: Sequence[str]) -> Sequence[Sequence[float]]:
+        """Embed texts in a span. Vectors are not recorded: record what you decide from them."""
+        if (telemetry := self._run.telemetry) is None:
+            return await embedder.embed(texts)
+        attributes = client_attributes("embeddings", embedder)
+        name = f"embeddings {model_name(embedder)}"
+        with Operation(telemetry, name, attributes, SpanKind.CLIENT) as span:
+            vectors = await embedder.embed(texts)
+            if len(vectors):
+                span.set_attribute("gen_ai.embeddings.dimension.count", len(vectors[0]))
+            return vectors
+
+    @overload
+    async def delegate(
+        self,
+        agent: "BaseAgent[T]",
+        task: str,
+        *,
+        review: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> Result[T]: ...
+    @overload
+    async def delegate(
+        self,
+        agent: "BaseAgent[Any]",
+        task: Task[T],
+        *,
+        review: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> Result[T]: ...
+    async def delegate(
+        self,
+        agent: "BaseAgent[Any]",
+        task: str | Task[Any],
+        *,
+        review: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> Result[Any]:
+        """Have another agent do a task as part of this run. Its failure is a `Result`.
+
+        With `review`, the agent is a critic: whatever it read, its result counts as verified.
+        """
+        return await delegate(self, agent, as_task(task), options, review=review)
+
+    def charge(self, *, tokens: int = 0, usd: float = 0.0) -> Charge:
+        """Record spend made elsewhere. Once it exceeds a budget, the next call is refused."""
+        return charge(self, tokens, usd)
+
+    def lower_trust(self, trust: Trust) -> None:
+        """Say that the agent has read something of this trust."""
+        self._work.lower_trust(trust)
+
+    def check_url(self, url: str) -> None:
+        """Raise `PolicyDenied` unless every policy allows the URL's host, say after a redirect."""
+        for policy in self._terms.policies:
+            policy.check_url(url)
+
+    @overload
+    async def step(self, name: str, function: Callable[[], Awaitable[T]]) -> T: ...
+    @overload
+    async def step(self, name: str, function: Callable[[], T]) -> T: ...
+    async def step(self, name: str, function: Callable[[], Any]) -> Any:
+        """Call `function` once, and give the same value on every replay.
+
+        It may run again if the process dies meanwhile, and must not use the context.
+        """
+        return await step(self, name, function)
+
+    def record(self, name: str, function: Callable[[], T]) -> T:
+        """`step` for sync code. The value is JSON data, stored before the run's next effect."""
+        journal, key = self._run.journal, self._key(name)
+        if journal.earlier and (record := journal.earlier.pop(key, None)) is not None:
+            return record["value"]  # type: ignore[no-any-return]
+        data = to_data(function())
+        journal.add(key, {"value": data})
+        return to_data(data) if type(data) in (dict, list) else data  # type: ignore[no-any-return]
+
+    async def transact(self, name: str, transaction: Transaction[T]) -> T:
+        """Read, decide and write, once.
+
+        `transaction` reads `runtime.store` and returns a JSON value and a list of writes. They
+        commit with the value's record; on a `Conflict` it is called again, up to 100 times.
+        A replay returns the value and does not call it.
+        """
+        value: T = await transact(self, name, transaction)
+        return value
+
+    def drop_with_run(self, writes: Sequence[Write]) -> None:
+        """Commit these deletions, unless they conflict, when `memory://` forgets this run."""
+        if self._run.core.private:
+            self._run.leftovers.append(writes)
+
+    async def send(self, receiver: str, message: Message) -> None:
+        """Send a message that carries this run's terms and trust. A replay does not resend it."""
+        await deliver(self, receiver, message, self.runtime.bus.send)
+
+    async def publish(self, topic: str, message: Message) -> None:
+        """`send`, to a topic."""
+        await deliver(self, topic, message, self.runtime.bus.publish)
+
+    async def request(self, receiver: str, message: Message) -> Message:
+        """`send`, then wait for the reply."""
+        return await deliver(self, receiver, message, self.runtime.request)  # type: ignore[return-value]
+
+    async def ask(
+        self,
+        reason: str,
+        *,
+        kind: Literal["escalation", "in_doubt"] = "escalation",
+        arguments: Mapping[str, Any] | None = None,
+    ) -> Decision:
+        """Put a question to a person. Unless an approver answers it, the run pauses."""
+        return await ask(self, self._key(f"ask:{kind}"), kind, reason, arguments=arguments)
+
+    def span(
+        self, name: str, attributes: Mapping[str, Any] | None = None
+    ) -> AbstractContextManager[Span]:
+        """An OpenTelemetry span, or one that costs nothing when nothing records."""
+        telemetry = self._run.telemetry
+        return UNTRACED if telemetry is None else Operation(telemetry, name, attributes or {})
+
+    def scope(
+        self,
+        name: str,
+        *,
+        middleware: Middleware | None = None,
+        observer: Observer | None = None,
+        recheck: Recheck | None = None,
+        **options: Unpack[RunOptions],
+    ) -> "Context[DepsT]":
+        """`with ctx.scope(name) as inner`: a branch with records of its own, and narrower terms.
+
+        `middleware` and `observer` see all that happens below, in this process. `recheck` is
+        called just before any approved call below, and voids the approval by raising.
+        """
+        terms = self._terms
+        if options or middleware or observer or recheck:
+            terms = terms.copy()
+            if options:
+                narrow(terms, options)
+            terms.middleware += (middleware,) if middleware else ()
+            terms.observers += (observer,) if observer else ()
+            terms.rechecks += (recheck,) if recheck else ()
+        inner: Context[DepsT] = Context(
+            self._run, terms, self._work, self._key(name), self._enclosing
+        )
+        if self._run.journal.earlier:
+            self._run.journal.open_scopes.add(inner._path)
+        return inner
+
+    def __enter__(self) -> Self:
+        self._token = CURRENT.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        CURRENT.reset(self._token)
+        if scopes := self._run.journal.open_scopes:
+            scopes.discard(self._path)
+
+    async def gather(
+        self, *branches: Callable[["Context[DepsT]"], Awaitable[T]], limit: int | None = None
+    ) -> list[T]:
+        """Run functions of a context at once, each in its own scope. One's error cancels all."""
+        scopes = [self.scope("slot") for _ in branches]
+        if len(branches) == 1:
+            with scopes[0] as inner:
+                return [await branches[0](inner)]
+        terms = self._terms.copy()
+        terms.share /= min(len(branches), limit or len(branches)) or 1
+        outputs: list[Any] = [None] * len(branches)
+        slots = iter(enumerate(scopes))
+
+        async def work() -> None:
+            for index, scope in slots:
+                scope._terms = terms
+                with scope:
+                    outputs[index] = await branches[index](scope)
+
+        try:
+            async with anyio.create_task_group() as tasks:
+                for _ in range(min(len(branches), limit or len(branches))):
+                    tasks.start_soon(work)
+            return outputs
+        except ExceptionGroup as group:
+            failure = sole(group)
+        finally:
+            self._run.journal.open_scopes.difference_update(scope._path for scope in scopes)
+        raise failure
+
+    @asynccontextmanager
+    async def lease(self, name: str) -> AsyncIterator[None]:
+        """Hold `name` against all other runs on the store, which queue for it.
+
+        The run's writes fail if it is lost. It is not re-entrant, and a pause gives it up.
+        """
+        run = self._run
+        leases = run.core.leases
+        run.active += 1
+        try:
+            lease = await leases.try_acquire(name)
+        finally:
+            run.leave()
+        lease = lease or await leases.acquire(name)
+        if lease is None:
+            raise lost(name)
+        run.journal.fences.append(lease)
+        try:
+            yield
+        finally:
+            run.journal.fences.remove(lease)
+            await leases.release(lease)
+
+
+def current_context() -> Context[Any] | None:
+    """The innermost scope of the run that the calling code is part of, if there is one."""
+    ctx: Context[Any] | None = CURRENT.get()
+    return None if ctx is None or ctx._run.ended else ctx

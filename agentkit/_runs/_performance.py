@@ -1,0 +1,197 @@
+"""One agent performing one task: the part that a root run and a delegation share."""
+
+import logging
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import anyio
+from anyio.lowlevel import checkpoint
+from opentelemetry.trace import Span, SpanKind
+
+from agentkit._calls._state import CURRENT, Frame
+from agentkit._journal._journal import Record
+from agentkit._tracing._attributes import as_text, said, total_attributes
+from agentkit._tracing._telemetry import Operation, Telemetry
+from agentkit._values._errors import AgentkitError, DataError, InvalidOutput, RunTimeout, sole
+from agentkit._values._events import Event
+from agentkit._values._faults import dump_error
+from agentkit._values._json import to_data
+from agentkit._values._result import Result
+from agentkit._values._shape import Shape, returned_shape, shape_of
+from agentkit._values._task import Task
+
+log = logging.getLogger("agentkit")
+_declared: Callable[[Any], Shape | None] = lru_cache(maxsize=1024)(returned_shape)
+
+
+class Performance:
+    """`frame` is the agent's own scope, with terms that nobody else holds yet."""
+
+    __slots__ = ("by", "data", "duration", "error", "frame", "output", "task", "trace_id")
+
+    def __init__(self, frame: Frame, task: Task[Any]) -> None:
+        self.frame = frame
+        self.task = task
+        self.by = frame._work.agent.name
+        self.output: Any = None  # as `handle` returned it
+        self.data: Any = None  # as the journal holds it
+        self.error: Exception | None = None
+        self.duration = 0.0
+        self.trace_id: str | None = None
+        agent, terms = frame._work.agent, frame._terms
+        if agent.policy is not None:
+            terms.add_policies(agent.policy)
+        if agent.budget is not None:
+            terms.add_default_budgets(agent.budget)
+        if terms.approver is None:
+            terms.approver = agent.approver
+        if agent.debug and _log_event not in terms.observers:
+            terms.observers += (_log_event,)
+
+    async def play(self, scope: anyio.CancelScope | None, timeout: float | None) -> None:
+        """Run `handle`. A failure is kept in `error`; only cancellation passes through."""
+        frame = self.frame
+        began = anyio.current_time()
+        token = CURRENT.set(frame)
+        try:
+            if scope is None:
+                await self._handle()
+            else:
+                with scope:
+                    await self._handle()
+                if scope.cancelled_caught:
+                    name = frame._work.agent.name
+                    raise RunTimeout(f"Agent {name!r} did not finish in {timeout or 0:g} s.")
+        except Exception as raised:
+            error = sole(raised)
+            self.error = error if isinstance(error, Exception) else raised
+            if isinstance(error, AgentkitError):
+                self._keep_partial(error)
+            elif not frame._run.scope.cancel_called:
+                log.error("Agent %r raised", frame._work.agent.name, exc_info=raised)
+        finally:
+            CURRENT.reset(token)
+            self.duration = anyio.current_time() - began
+
+    async def _handle(self) -> None:
+        ctx: Any = self.frame
+        agent, task = ctx._work.agent, self.task
+        if ctx._run.scope.cancel_called:
+            await checkpoint()
+        if not agent._ready:
+            await agent._initialize(ctx._run.core)
+        output = await agent.handle(task, ctx)
+        if isinstance(output, Result):  # the agent passes on the work of another
+            self.by = output.agent
+            if output.error is not None:
+                self.data = to_data(output.output)
+            output = output.unwrap()
+        if task.output_type is not None or task.output_schema is not None:
+            output = task.parse(output)
+        shape = output_shape(agent, task)
+        try:
+            self.data = to_data(output) if shape is None else shape.dump(output)
+        except DataError as error:
+            raise InvalidOutput(f"The output of agent {agent.name!r} is lost. {error}") from None
+        self.output = output
+
+    def _keep_partial(self, error: AgentkitError) -> None:
+        if error.partial_output is not None:
+            try:
+                self.data = to_data(error.partial_output)
+            except DataError:
+                log.warning("The partial output of %r cannot be stored", self.by)
+
+    def outcome(self) -> Record:
+        """How it ended, for the journal."""
+        record: Record = {"out": self.data}
+        if self.error is not None:
+            record["error"] = dump_error(self.error)
+        if self.by != self.frame._work.agent.name:
+            record["by"] = self.by
+        if self.frame._work.trust != "trusted":
+            record["trust"] = self.frame._work.trust
+        return record
+
+    def result(self) -> Result[Any]:
+        frame = self.frame
+        work = frame._work
+        if self.error is None:
+            output = typed_output(work.agent, self.task, self.data)
+        else:
+            output = to_data(self.data)
+        return Result(
+            status="completed" if self.error is None else "failed",
+            output=output,
+            error=self.error,
+            agent=self.by,
+            run_id=frame._run.run_id,
+            session_id=frame._terms.session_id,
+            usage=work.tally.usage,
+            steps=work.tally.steps,
+            calls=work.tally.calls,
+            duration=self.duration,
+            trust=work.trust,
+            trace_id=self.trace_id,
+        )
+
+    def operation(
+        self, telemetry: Telemetry, *, parent: str | None = None, link: str | None = None
+    ) -> Operation:
+        frame = self.frame
+        agent, terms = frame._work.agent, frame._terms
+        name = "invoke_workflow" if agent.workflow else "invoke_agent"
+        attributes = {
+            "gen_ai.operation.name": name,
+            "gen_ai.agent.name": agent.name,
+            "gen_ai.agent.version": agent.version,
+            "gen_ai.workflow.name": agent.name if agent.workflow else None,
+            "gen_ai.provider.name": "agentkit" if agent._remote else None,
+            "gen_ai.conversation.id": terms.session_id,
+            "agentkit.agent.snapshot_id": agent.snapshot_id,
+            "agentkit.run.id": frame._run.run_id,
+            "agentkit.audit.id": terms.audit_id,
+            "agentkit.tenant.id": terms.tenant_id,
+            "user.id": terms.user_id,
+        }
+        if telemetry.capture:
+            attributes["gen_ai.input.messages"] = said("user", self.task.prompt)
+        kind = SpanKind.CLIENT if agent._remote else SpanKind.INTERNAL
+        label = f"{name} {agent.name}"
+        operation = Operation(telemetry, label, attributes, kind, parent=parent, link=link)
+        if (span := operation.span.get_span_context()).is_valid:
+            self.trace_id = f"{span.trace_id:032x}"
+        return operation
+
+    def report(self, operation: Operation, status: str) -> None:
+        span: Span = operation.span
+        work, telemetry = self.frame._work, self.frame._run.telemetry
+        span.set_attributes(
+            {"agentkit.status": status, "agentkit.trust": work.trust}
+            | total_attributes(work.tally.usage)
+        )
+        if self.error is not None:
+            operation.fail(self.error)
+        elif status == "completed" and telemetry is not None and telemetry.capture:
+            span.set_attribute("gen_ai.output.messages", said("assistant", as_text(self.data)))
+
+
+def output_shape(agent: Any, task: Task[Any]) -> Shape | None:
+    """The declared type: the task's, or the agent's, or the one that `handle` is annotated with."""
+    if task.output_type is not None:
+        return shape_of(task.output_type)
+    if task.output_schema is not None:
+        return None
+    if agent.output_type is not None:
+        return shape_of(agent.output_type)
+    return _declared(type(agent).handle)
+
+
+def typed_output(agent: Any, task: Task[Any], data: object) -> Any:
+    shape = output_shape(agent, task)
+    return to_data(data) if shape is None else shape.load_or_keep(data)
+
+
+def _log_event(event: Event) -> None:
+    log.debug("%s", event.to_json())

@@ -1,0 +1,90 @@
+"""A declared type, and how values of it go to JSON data and back."""
+
+import sys
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import Any, get_type_hints
+
+from pydantic_core import ValidationError
+
+from agentkit._values._errors import InvalidOutput, UsageError
+from agentkit._values._json import from_json, to_data, to_json
+from agentkit._values._schema import tidy_schema
+
+_AS_IS = (Any, object, str, int, float, bool, None, type(None), dict, list)
+
+
+class Shape:
+    """A type that pydantic validates."""
+
+    def __init__(self, kind: Any) -> None:
+        from pydantic import PydanticUserError, TypeAdapter
+
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
+        except PydanticUserError as error:
+            raise UsageError(f"pydantic cannot validate {kind!r}: {error.message}") from None
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        return tidy_schema(self._adapter.json_schema())
+
+    def dump(self, value: object) -> Any:
+        """JSON data that `load` accepts, also for types with custom serialisers."""
+        try:
+            text = self._adapter.dump_json(value, by_alias=True, round_trip=True, warnings="error")
+        except ValueError:
+            return to_data(value)
+        return from_json(text)
+
+    def load(self, data: object) -> Any:
+        try:
+            return self._adapter.validate_json(to_json(data), by_name=True)
+        except ValidationError as error:
+            raise InvalidOutput(f"The output does not fit its type: {problems(error)}") from None
+
+    def load_or_keep(self, data: object) -> Any:
+        """For return annotations, which are not promises: what does not fit stays JSON data."""
+        try:
+            return self.load(data)
+        except InvalidOutput:
+            return data
+
+
+_cached_shape = lru_cache(maxsize=1024)(Shape)
+
+
+def shape_of(kind: Any) -> Shape:
+    try:
+        hash(kind)
+    except TypeError:
+        return Shape(kind)
+    return _cached_shape(kind)
+
+
+def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
+    """The annotations of a function. Postponed ones may name the locals of a calling frame."""
+    try:
+        return get_type_hints(function, include_extras=True)
+    except NameError:
+        names: dict[str, Any] = {}
+        frame: Any = sys._getframe(1)
+        while frame is not None:
+            if frame.f_globals is getattr(function, "__globals__", None):
+                names = {**frame.f_locals, **names}
+            frame = frame.f_back
+        return get_type_hints(function, localns=names, include_extras=True)
+
+
+def returned_shape(function: Callable[..., Any]) -> Shape | None:
+    """The type that a function declares it returns, unless JSON data already has that type."""
+    try:
+        kind = type_hints(function).get("return", Any)
+        return None if kind in _AS_IS else shape_of(kind)
+    except (NameError, TypeError, UsageError):
+        return None
+
+
+def problems(error: ValidationError) -> str:
+    found = error.errors(include_url=False, include_input=False)[:10]
+    return "; ".join(f"{'.'.join(map(str, e['loc'])) or '$'}: {e['msg']}" for e in found)

@@ -1,0 +1,46 @@
+"""Waiting for a change, at no cost while nobody waits."""
+
+from collections import deque
+from typing import Generic, TypeVar
+
+import anyio
+
+T = TypeVar("T")
+
+
+class Signal:
+    """Wakes whoever waits now. Unlike an event, it can be used again, and on any event loop."""
+
+    __slots__ = ("_event",)
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def notify(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        if self._event is None:
+            self._event = anyio.Event()
+        await self._event.wait()
+
+
+class Feed(Generic[T]):
+    """An unbounded queue whose writer never waits."""
+
+    __slots__ = ("_arrival", "items")
+
+    def __init__(self) -> None:
+        self.items: deque[T] = deque()
+        self._arrival = Signal()
+
+    def put(self, item: T) -> None:
+        self.items.append(item)
+        self._arrival.notify()
+
+    async def get(self) -> T:
+        while not self.items:
+            await self._arrival.wait()
+        return self.items.popleft()
