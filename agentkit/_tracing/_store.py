@@ -1,0 +1,229 @@
+"""Traces in a SQLite file, so that a run can be looked at with no backend."""
+
+import json
+import logging
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Any
+
+from agentkit._tracing._spans import TracedRun, TracedSpan, from_sdk, run_of
+from agentkit._values._errors import NotFound, StoreError, UsageError
+
+if TYPE_CHECKING:
+    from opentelemetry.context import Context
+    from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, TracerProvider
+else:
+    SpanProcessor = object  # the SDK is slow to import, and asks only for the methods
+
+log = logging.getLogger("agentkit")
+APPLICATION_ID = 0x41474B53  # "AGKS"
+MAX_WAITING = 100_000
+_GATHER = 0.1  # seconds for which spans collect, to be written in one transaction
+_LOCK_WAIT = 10.0
+
+MIGRATIONS: Sequence[Sequence[str]] = (
+    (
+        "CREATE TABLE spans (trace_id TEXT NOT NULL, span_id TEXT NOT NULL, started REAL NOT NULL,"
+        " run_id TEXT, root_id TEXT, data TEXT NOT NULL, PRIMARY KEY (trace_id, span_id))",
+        "CREATE INDEX attempts ON spans (run_id, trace_id, started, root_id)"
+        " WHERE run_id IS NOT NULL",
+    ),
+)
+"""Step n takes a file from format n to n + 1. Add a step; never change one."""
+
+# A remote child is listed only where its root is not, as in the file of a worker's process.
+_RUNS = """
+SELECT run.trace_id, run.run_id, data FROM (
+    SELECT trace_id, run_id, min(started) AS began FROM spans AS own
+    WHERE run_id IS NOT NULL AND (run_id = root_id OR NOT EXISTS (
+        SELECT 1 FROM spans WHERE run_id = own.root_id AND trace_id = own.trace_id))
+    GROUP BY run_id, trace_id ORDER BY began DESC LIMIT ?
+) AS run JOIN spans USING (run_id, trace_id) ORDER BY began DESC, run.run_id, started
+"""
+
+
+class TraceStore(SpanProcessor):
+    """An OpenTelemetry span processor that keeps spans in a file, which processes can share.
+
+    Spans are written by a thread, in batches, and the process does not exit before they are.
+    The methods that read are blocking, and see every span that this object was given.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.path.abspath(os.path.expanduser(path))
+        self._waiting: dict[int, ReadableSpan] = {}
+        self._dropped = 0
+        self._writer: threading.Thread | None = None
+        self._lock = threading.Lock()  # for the three above; never held while the file is used
+        self._writing = threading.Lock()  # so that a span's start cannot overwrite its end
+        with self._connection() as db:
+            if self._format(db) < len(MIGRATIONS):
+                db.execute("BEGIN IMMEDIATE")
+                for step in MIGRATIONS[self._format(db) :]:
+                    for statement in step:
+                        db.execute(statement)
+                db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+    def tracer_provider(self) -> "TracerProvider":
+        """A new provider that writes here, for `Runtime(tracer_provider=...)`."""
+        from opentelemetry.sdk.trace import TracerProvider
+
+        provider = TracerProvider()
+        provider.add_span_processor(self)
+        return provider
+
+    def runs(
+        self, *, status: str | None = None, agent: str | None = None, limit: int | None = 100
+    ) -> list[TracedRun]:
+        """Runs, newest first."""
+        self._write()
+        everything = limit is None or status is not None or agent is not None
+        with self._connection() as db:
+            rows = db.execute(_RUNS, (-1 if everything else limit,))
+            runs = (
+                run_of([_load(row[2]) for row in attempts])
+                for _, attempts in groupby(rows, key=lambda row: row[:2])
+            )
+            wanted = (r for r in runs if status in (None, r.status) and agent in (None, r.agent))
+            return list(islice(wanted, limit))
+
+    def trace(self, id: str) -> list[TracedSpan]:
+        """A trace's spans, oldest first. `id` is a run's id, or a trace's, or its first digits."""
+        self._write()
+        with self._connection() as db:
+            found = (
+                db.execute(
+                    "SELECT trace_id FROM spans WHERE run_id = ? ORDER BY started DESC LIMIT 1",
+                    (id,),
+                ).fetchall()
+                or db.execute(
+                    "SELECT DISTINCT trace_id FROM spans"
+                    " WHERE trace_id >= ?1 AND trace_id < ?1 || 'g' LIMIT 2",
+                    (id,),
+                ).fetchall()
+            )
+            if not found:
+                raise NotFound(f"There is no run or trace {id!r} in {self.path}.")
+            if len(found) > 1:
+                raise UsageError(f"Several traces begin with {id!r}. Give more digits.")
+            query = "SELECT data FROM spans WHERE trace_id = ? ORDER BY started"
+            return [_load(data) for (data,) in db.execute(query, found[0])]
+
+    def prune(self, *, older_than: float) -> int:
+        """Erase the traces in which no span began in this many seconds, and return how many."""
+        self._write()
+        with self._connection() as db:
+            db.execute("BEGIN IMMEDIATE")
+            old = db.execute(
+                "SELECT trace_id FROM spans GROUP BY trace_id HAVING max(started) <= ?",
+                (time.time() - older_than,),
+            ).fetchall()
+            db.executemany("DELETE FROM spans WHERE trace_id = ?", old)
+        return len(old)
+
+    def on_start(self, span: "Span", parent_context: "Context | None" = None) -> None:
+        # A span that is still open when its batch is written shows what a killed process was at.
+        self.on_end(span)
+
+    def _on_ending(self, span: "Span") -> None:
+        pass
+
+    def on_end(self, span: "ReadableSpan") -> None:
+        assert span.context is not None
+        with self._lock:
+            if len(self._waiting) < MAX_WAITING or span.context.span_id in self._waiting:
+                self._waiting[span.context.span_id] = span
+            elif span.end_time is not None:
+                self._dropped += 1
+            if self._writer is not None and self._writer.is_alive():
+                return
+            self._writer = threading.Thread(target=self._drain, name="traces", daemon=False)
+            # Once Python is exiting, it neither starts a thread nor waits for one.
+            if threading.main_thread().is_alive():
+                self._writer.start()
+                return
+        self.force_flush()
+
+    def force_flush(self, timeout_millis: int = 30000) -> bool:
+        """Write what is waiting. A failure is logged, and the spans are kept for the next try."""
+        try:
+            self._write()
+        except StoreError as error:
+            log.warning("%s", error)
+            return False
+        return True
+
+    def shutdown(self) -> None:
+        self.force_flush()
+
+    def _drain(self) -> None:
+        while True:
+            time.sleep(_GATHER)
+            written = self.force_flush()
+            with self._lock:
+                if not (written and self._waiting):
+                    self._writer = None
+                    return
+
+    def _write(self) -> None:
+        with self._writing:
+            with self._lock:
+                batch, self._waiting = self._waiting, {}
+                dropped, self._dropped = self._dropped, 0
+            if dropped:
+                log.warning("%d spans were dropped: %s cannot keep up", dropped, self.path)
+            if not batch:
+                return
+            try:
+                with self._connection() as db:
+                    _insert(db, [_row(from_sdk(span)) for span in batch.values()])
+            except StoreError:
+                with self._lock:
+                    self._waiting = batch | self._waiting
+                raise
+
+    @contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        """One for each use, so that nothing needs closing and threads share none."""
+        try:
+            with closing(sqlite3.connect(self.path, _LOCK_WAIT)) as db, db:
+                yield db
+        except sqlite3.Error as error:
+            raise StoreError(f"The trace store {self.path} cannot be used: {error}.") from error
+
+    def _format(self, db: sqlite3.Connection) -> int:
+        [(owner, version, used)] = db.execute(
+            "SELECT *, EXISTS (SELECT 1 FROM sqlite_master)"
+            " FROM pragma_application_id, pragma_user_version"
+        )
+        if owner != APPLICATION_ID and (owner or version or used):
+            raise StoreError(f"{self.path} is a database, but not of traces. Name another file.")
+        if version > len(MIGRATIONS):
+            raise StoreError(f"A newer agentkit wrote the traces in {self.path}. Upgrade agentkit.")
+        return int(version)
+
+
+def _insert(db: sqlite3.Connection, rows: Sequence[tuple[Any, ...]]) -> None:
+    # Every statement gives up the GIL, and a busy event loop is slow to hand it back.
+    for at in range(0, len(rows), 1000):
+        chunk = rows[at : at + 1000]
+        slots = ",".join(["(?,?,?,?,?,?)"] * len(chunk))
+        db.execute(f"REPLACE INTO spans VALUES {slots}", [value for row in chunk for value in row])
+
+
+def _row(span: TracedSpan) -> tuple[Any, ...]:
+    root = span.attributes.get("agentkit.run.root")
+    run = root and span.attributes.get("agentkit.run.id")
+    data = {name: getattr(span, name) for name in TracedSpan.__slots__}
+    text = json.dumps(data, separators=(",", ":"), default=repr)
+    return span.trace_id, span.span_id, span.started_at, run, root, text
+
+
+def _load(data: str) -> TracedSpan:
+    return TracedSpan(**json.loads(data))
