@@ -1,0 +1,162 @@
+"""The two embedders that need no server."""
+
+import math
+import os
+import re
+import threading
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from zlib import crc32
+
+import anyio
+
+from agentkit import Embedder, ModelError, UsageError
+from agentkit.plugin import require
+
+DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+MAX_CHARACTERS = 8000
+_MAX_TOKENS = 256  # what sentence-transformers gives MiniLM
+_BATCH = 32
+_WIDTH = 2048
+_WORD = re.compile(r"\w+")
+_loading = threading.Lock()
+
+
+class LocalEmbedder:
+    """A sentence-transformers model as ONNX, run on the CPU and off the event loop.
+
+    `model` is a name on the Hugging Face hub, or a folder that holds `tokenizer.json` and
+    `model.onnx` or `onnx/model.onnx`. It is loaded on first use, once per process.
+    """
+
+    provider = "onnx"
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL) -> None:
+        self.name = os.path.expanduser(model) or DEFAULT_MODEL
+
+    async def embed(self, texts: Sequence[str], /) -> list[list[float]]:
+        """One unit vector for each text, of which the first 256 tokens count."""
+        texts = _clipped(texts)
+        # Texts of like length share a batch, so that little of it is padding.
+        order = sorted(range(len(texts)), key=lambda index: len(texts[index]))
+        vectors: dict[int, list[float]] = {}
+        for start in range(0, len(order), _BATCH):
+            batch = order[start : start + _BATCH]
+            found = await anyio.to_thread.run_sync(
+                self._encode, [texts[index] for index in batch], abandon_on_cancel=True
+            )
+            vectors.update(zip(batch, found, strict=True))
+        return [vectors[index] for index in range(len(texts))]
+
+    def _encode(self, texts: list[str]) -> list[list[float]]:
+        with _loading:
+            encoder = _load(self.name)
+        return encoder.encode(texts)
+
+
+class _Encoder:
+    def __init__(self, tokenizer: Path, weights: Path) -> None:
+        # Its official builds report to Microsoft unless this is set before they start.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        onnx = require("onnxruntime", extra="blackboard")
+        tokenizers = require("tokenizers", extra="blackboard")
+        self._np = require("numpy", extra="blackboard")
+        options = onnx.SessionOptions()
+        # Threads that spin between calls would take the CPU from the event loop.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer)).compile()
+            self._session = onnx.InferenceSession(weights, options, ["CPUExecutionProvider"])
+        except Exception as error:
+            raise ModelError(f"The model in {tokenizer.parent} does not load: {error}") from error
+        self._shape = {
+            "padding": tokenizers.Padding(),
+            "truncation": tokenizers.Truncation(_MAX_TOKENS),
+        }
+
+    def encode(self, texts: list[str]) -> list[list[float]]:
+        np = self._np
+        encodings = self._tokenizer.encode_batch(texts, **self._shape)
+        ids = np.array([each.ids for each in encodings], "int64")
+        mask = np.array([each.attention_mask for each in encodings], "int64")
+        inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        wanted = {each.name: inputs[each.name] for each in self._session.get_inputs()}
+        sums = (self._session.run(None, wanted)[0] * mask[:, :, None]).sum(axis=1)
+        vectors: list[list[float]] = (sums / np.linalg.norm(sums, axis=1, keepdims=True)).tolist()
+        return vectors
+
+
+@cache
+def _load(model: str) -> _Encoder:
+    # The full-precision weights: the vectors of the int8 file vary with the rest of the batch.
+    folder = Path(model)
+    if not folder.is_dir():
+        return _Encoder(_download(model, "tokenizer.json"), _download(model, "onnx/model.onnx"))
+    weights = [file for name in ("onnx/", "") if (file := folder / f"{name}model.onnx").is_file()]
+    if not weights or not (folder / "tokenizer.json").is_file():
+        raise UsageError(f"{model} must hold tokenizer.json, and model.onnx or onnx/model.onnx.")
+    return _Encoder(folder / "tokenizer.json", weights[0])
+
+
+def _download(model: str, file: str) -> Path:
+    hub = require("huggingface_hub", extra="blackboard")
+    try:
+        cached = hub.try_to_load_from_cache(model, file)
+        return Path(cached if isinstance(cached, str) else hub.hf_hub_download(model, file))
+    except Exception as error:
+        raise ModelError(
+            f"The embedding model {model!r} is not a folder, and its {file} could not be "
+            f"downloaded ({type(error).__name__}). Use embedder='local:FOLDER' for a copy on "
+            "disk, or embedder='lexical', which needs no download."
+        ) from error
+
+
+class LexicalEmbedder:
+    """Hashed words, pairs of words and runs of letters. It matches spelling, not meaning."""
+
+    name = "lexical"
+    provider = "agentkit"
+
+    async def embed(self, texts: Sequence[str], /) -> list[list[float]]:
+        """One unit vector for each text, or zeros if it has no word."""
+        texts = _clipped(texts)
+        if sum(map(len, texts)) <= MAX_CHARACTERS:
+            return [_hashed(text) for text in texts]
+        return await anyio.to_thread.run_sync(lambda: [_hashed(text) for text in texts])
+
+
+def _hashed(text: str) -> list[float]:
+    words = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+    features = Counter(f"{first} {second}" for first, second in pairwise(words))
+    for word in words:
+        marked = f"<{word}>"
+        features.update(marked[i : i + n] for n in (3, 4) for i in range(len(marked) - n + 1))
+    slots: dict[int, float] = {}
+    for feature, count in features.items():
+        # The sign makes the collisions of unrelated features cancel, on average.
+        sign, slot = divmod(crc32(feature.encode()) % (2 * _WIDTH), _WIDTH)
+        slots[slot] = slots.get(slot, 0.0) + (1 - 2 * sign) * math.sqrt(count)
+    length = math.hypot(*slots.values()) or 1.0
+    vector = [0.0] * _WIDTH
+    for slot, weight in slots.items():
+        vector[slot] = weight / length
+    return vector
+
+
+def _clipped(texts: Sequence[str]) -> list[str]:
+    if isinstance(texts, str):
+        raise UsageError("embed() takes a list of texts. Write [text].")
+    return [text[:MAX_CHARACTERS] for text in texts]
+
+
+def _lexical(option: str) -> LexicalEmbedder:
+    if option:
+        raise UsageError(f"The lexical embedder has no variant {option!r}. Write 'lexical'.")
+    return LexicalEmbedder()
+
+
+EMBEDDERS: Mapping[str, Callable[[str], Embedder]] = {"local": LocalEmbedder, "lexical": _lexical}

@@ -1,0 +1,61 @@
+"""The routes that a set of agents offers, and the texts that stand for each."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agentkit import BaseAgent, Capability
+
+Offer = tuple[str, Sequence[Capability]]
+"""An agent's description and capabilities, as they were at one moment."""
+_SEPARATORS = re.compile(r"[-_.]+|(?<=[a-z])(?=[A-Z])")
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """A capability of an agent, or the agent as a whole if it declares none."""
+
+    agent: BaseAgent[Any]
+    capability: Capability | None
+    description: str
+    examples: tuple[str, ...]
+
+    @property
+    def name(self) -> str | None:
+        return self.capability.name if self.capability else None
+
+    @property
+    def cost(self) -> float:
+        return self.capability.cost if self.capability else 0.0
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """The description, then the examples."""
+        return (self.description, *self.examples)
+
+    def admits(self, tags: Iterable[str], wanted: str | None) -> bool:
+        """Whether it passes a task's hard filters, and the agent has the tools for it now."""
+        if (capability := self.capability) is None:
+            return not tags and wanted is None
+        return (
+            wanted in (None, capability.name)
+            and all(tag in capability.tags for tag in tags)
+            and (not capability.required_tools or self.agent.has_capability(capability))
+        )
+
+
+def routes_of(agent: BaseAgent[Any], offer: Offer) -> Iterator[Route]:
+    about, capabilities = offer[0].strip(), offer[1]
+    if not capabilities:
+        yield Route(agent, None, about or _in_words(agent.name), ())
+    for capability in capabilities:
+        examples = tuple(dict.fromkeys(filter(None, map(str.strip, capability.examples))))
+        description = capability.description.strip() or _in_words(capability.name)
+        if about and not examples and not capability.description.strip():
+            description = f"{description}: {about}"  # a bare name says too little
+        yield Route(agent, capability, description, examples)
+
+
+def _in_words(name: str) -> str:
+    return _SEPARATORS.sub(" ", name).strip() or name
