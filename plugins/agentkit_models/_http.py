@@ -1,0 +1,186 @@
+"""HTTP: the only module that knows httpx."""
+
+import ssl
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from functools import cache
+from typing import Any
+from urllib.request import getproxies, proxy_bypass
+
+import anyio
+import httpx
+from anyio.lowlevel import RunVar
+from httpx_sse import EventSource
+
+from agentkit_models._failures import Failure, refusal
+
+_MIB = 1024 * 1024
+_MAX_REPLY = 16 * _MIB
+_MAX_STREAM = 128 * _MIB  # each token comes in a few hundred bytes of envelope
+_CONNECT_SECONDS = 10.0
+_IDLE_SECONDS = 30.0
+_LINGER_SECONDS = 1.0
+_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=_IDLE_SECONDS)
+
+OnEvent = Callable[[str], bool]
+"""Takes the data of a server-sent event, and says whether it was the last."""
+
+
+class Route:
+    """A URL to post to, from any event loop."""
+
+    def __init__(self, url: str, *, timeout: float | None, max_connections: int) -> None:
+        self._url = httpx.URL(url)
+        self._pool_key = (self._url.scheme, self._url.netloc, max_connections)
+        connect = min(timeout or _CONNECT_SECONDS, _CONNECT_SECONDS)
+        self._extensions = {"timeout": httpx.Timeout(timeout, connect=connect).as_dict()}
+
+    async def post(
+        self, headers: Mapping[str, str], body: bytes, on_event: OnEvent | None
+    ) -> bytes | None:
+        """The reply's body, or None if it was a stream, which then went to `on_event`."""
+        request = httpx.Request(
+            "POST", self._url, headers=headers, content=body, extensions=self._extensions
+        )
+        pools = _pools.get(None)
+        if pools is None:
+            pools = await _open_pools()
+        if (pool := pools.get(self._pool_key)) is None:
+            pool = pools[self._pool_key] = _Pool(self._url, self._pool_key[2])
+        async with pool.slots:
+            transport = await pool.take()
+            try:
+                return await _receive(await transport.handle_async_request(request), on_event)
+            except (httpx.RequestError, ssl.SSLError) as error:
+                words = f"{type(error).__name__} {error}".strip()
+                transient = "CERTIFICATE_VERIFY_FAILED" not in words
+                raise Failure(f"the connection failed: {words}", transient=transient) from None
+            finally:
+                pool.idle.append((anyio.current_time(), transport))
+
+
+class _Pool:
+    """One event loop's connections to one server.
+
+    httpx's own pool scans all its connections for each waiting request. So each connection gets
+    a pool to itself, and they are lent from a stack.
+    """
+
+    def __init__(self, url: httpx.URL, size: int) -> None:
+        self.slots = anyio.Semaphore(size, fast_acquire=True)
+        self.idle: deque[tuple[float, httpx.AsyncHTTPTransport]] = deque()
+        proxies = {} if proxy_bypass(url.netloc.decode()) else getproxies()
+        proxy = proxies.get(url.scheme) or proxies.get("all")
+        self._proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
+        self._tls = _tls(url.scheme == "https")
+
+    async def take(self) -> httpx.AsyncHTTPTransport:
+        await self.close_idle(before=anyio.current_time() - _IDLE_SECONDS)
+        if self.idle:
+            return self.idle.pop()[1]
+        return httpx.AsyncHTTPTransport(verify=self._tls, limits=_ONE_CONNECTION, proxy=self._proxy)
+
+    async def close_idle(self, *, before: float) -> None:
+        while self.idle and self.idle[0][0] < before:
+            await self.idle.popleft()[1].aclose()
+
+
+@cache
+def _tls(needed: bool) -> ssl.SSLContext:
+    """Loading the trusted roots takes tens of milliseconds, so it is done once, if at all."""
+    return httpx.create_ssl_context() if needed else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+_pools: RunVar[dict[Any, _Pool] | None] = RunVar("agentkit_models.pools")
+_closer: RunVar[AsyncGenerator[None, None] | None] = RunVar("agentkit_models.closer")
+
+
+async def _open_pools() -> dict[Any, _Pool]:
+    """Nobody closes a model, but asyncio and trio both finish open generators as a loop ends."""
+    pools: dict[Any, _Pool] = {}
+
+    async def close_with_the_loop() -> AsyncGenerator[None, None]:
+        try:
+            yield
+        finally:
+            # These hold the loop, and would keep it from being collected.
+            _pools.set(None)
+            _closer.set(None)
+            for pool in pools.values():
+                await pool.close_idle(before=float("inf"))
+
+    closer = close_with_the_loop()
+    _pools.set(pools)
+    _closer.set(closer)
+    await anext(closer)
+    return pools
+
+
+class _Bounded(httpx.AsyncByteStream):
+    """A body that cancels `scope` once it is past `limit` bytes."""
+
+    def __init__(self, stream: Any, limit: int, scope: anyio.CancelScope) -> None:
+        self._stream = stream
+        self._scope = scope
+        self.room = limit
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for chunk in self._stream:
+            self.room -= len(chunk)
+            if self.room < 0:
+                self._scope.cancel()
+            else:
+                yield chunk
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+async def _receive(response: httpx.Response, on_event: OnEvent | None) -> bytes | None:
+    # Reading is stopped by cancelling it, never by leaving the loop: that would abandon the
+    # generators inside httpx, and trio warns of those.
+    scope = anyio.CancelScope()
+    if not (
+        response.is_success and "text/event-stream" in response.headers.get("content-type", "")
+    ):
+        on_event = None
+    limit = _MAX_STREAM if on_event else _MAX_REPLY
+    response.stream = bounded = _Bounded(response.stream, limit, scope)
+    body = None
+    try:
+        if on_event:
+            await _read_events(response, on_event, scope)
+        else:
+            with scope:
+                body = await response.aread()
+    finally:
+        await response.aclose()
+    if bounded.room < 0:
+        raise Failure(f"the reply is past the limit of {limit // _MIB} MiB")
+    if not response.is_success:
+        raise refusal(response.status_code, response.headers, body or b"")
+    return body
+
+
+async def _read_events(
+    response: httpx.Response, on_event: OnEvent, scope: anyio.CancelScope
+) -> None:
+    over = False
+    problem: Exception | None = None
+    try:
+        with scope:
+            async for event in EventSource(response).aiter_sse():
+                if over or not event.data:
+                    continue
+                try:
+                    over = on_event(event.data)
+                except Exception as error:
+                    over, problem = True, error
+                    scope.cancel()
+                if over:  # the connection can be used again only if its body is read to the end
+                    scope.deadline = anyio.current_time() + _LINGER_SECONDS
+    except httpx.TransportError:
+        if not over:
+            raise
+    if problem is not None:
+        raise problem

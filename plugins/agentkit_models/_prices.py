@@ -1,0 +1,51 @@
+"""Prices and context windows from genai-prices, where it is installed."""
+
+from typing import Any
+
+from agentkit import Price, Usage
+
+
+class Listing:
+    """What the catalogue that ships with genai-prices says of one model. Nothing is fetched."""
+
+    def __init__(self, name: str, base_url: str) -> None:
+        self._name = name
+        self._base_url = base_url
+        found = self._calculate(Usage())
+        rates = [
+            _rate(getattr(found.model_price, f"{unit}_mtok", None))
+            for unit in ("input", "output", "cache_read", "cache_write")
+        ]
+        self.price = Price(rates[0] or 0, rates[1] or 0, cache_read=rates[2], cache_write=rates[3])
+        self.context_window: int | None = found.model.context_window
+
+    @classmethod
+    def find(cls, name: str, base_url: str) -> "Listing | None":
+        if not base_url.startswith("https://"):  # a local server is not worth the slow import
+            return None
+        try:
+            return cls(name, base_url)
+        except (ImportError, LookupError):
+            return None
+
+    def cost(self, usage: Usage) -> float:
+        """Unlike `price`, this follows the rates that depend on a prompt's size or on the hour."""
+        try:
+            return float(self._calculate(usage).total_price)
+        except ValueError:  # counts that do not add up are no reason to lose an answer
+            return self.price.cost(usage)
+
+    def _calculate(self, usage: Usage) -> Any:
+        import genai_prices
+
+        counts = genai_prices.Usage(
+            input_tokens=usage.input_tokens,
+            output_tokens=usage.output_tokens,
+            cache_read_tokens=usage.cache_read_tokens,
+            cache_write_tokens=usage.cache_write_tokens,
+        )
+        return genai_prices.calc_price(counts, self._name, provider_api_url=self._base_url)
+
+
+def _rate(listed: Any) -> float | None:
+    return None if listed is None else float(getattr(listed, "base", listed))
