@@ -22,6 +22,9 @@ from agentkit._ports._store import Append, Check, Delete, Entry, Put, Store, Wri
 from agentkit._runs._context import Context
 from agentkit._runs._options import RunOptions
 from agentkit._tracing._configure import configure_tracing
+from agentkit._tracing._spans import TracedRun, TracedSpan
+from agentkit._tracing._store import TraceStore
+from agentkit._tracing._tree import format_trace
 from agentkit._values._chat import (
     ChatMessage,
     Image,
@@ -171,6 +174,9 @@ __all__ = [
     "ToolRegistry",
     "ToolResultEvent",
     "ToolSpec",
+    "TraceStore",
+    "TracedRun",
+    "TracedSpan",
     "Trust",
     "UnknownReceiver",
     "UnknownTool",
@@ -178,6 +184,7 @@ __all__ = [
     "UsageError",
     "Write",
     "configure_tracing",
+    "format_trace",
     "tool",
 ]
 

@@ -2,13 +2,14 @@
 
 from agentkit._agents._hosting import safe_message
 from agentkit._agents._plugins import Hooks, hookimpl
-from agentkit._calls._middleware import use_middleware
+from agentkit._calls._middleware import intercept
 from agentkit._calls._registry import ToolLike
 from agentkit._calls._tool import ToolOptions
 from agentkit._ports._store import key_parts, store_key
 from agentkit._recall._compaction import compaction_point, summarise
 from agentkit._recall._search import Hit, SearchIndex
 from agentkit._runs._context import current_context
+from agentkit._tracing._tree import printable
 from agentkit._values._errors import suggest
 from agentkit._values._extras import require
 from agentkit._values._faults import dump_error, load_error
@@ -30,10 +31,12 @@ __all__ = [
     "dump_error",
     "from_json",
     "hookimpl",
+    "intercept",
     "key_parts",
     "load_error",
     "lowest_trust",
     "new_id",
+    "printable",
     "require",
     "safe_message",
     "schema_errors",
@@ -42,5 +45,4 @@ __all__ = [
     "summarise",
     "to_data",
     "to_json",
-    "use_middleware",
 ]

@@ -113,6 +113,9 @@ class BaseAgent(Generic[OutputT]):
     async def on_stop(self) -> None:
         """Called after the agent's runs and tasks have ended."""
 
+    async def on_cancelled(self, run_id: str) -> None:
+        """Called when a run that paused here is cancelled, and so will never be resumed."""
+
     async def on_message(self, message: Message) -> None:
         """Called with each message that is not a task, in order. An error becomes a `failure`."""
         raise UsageError(f"Agent {self.name!r} takes tasks, and no {message.performative} message.")

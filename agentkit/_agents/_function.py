@@ -5,10 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Unpack
 
-import anyio
-
 from agentkit._agents._base import AgentOptions, BaseAgent
 from agentkit._calls._signature import annotated, read_docstring
+from agentkit._calls._tool import in_thread
 from agentkit._runs._context import Context
 from agentkit._values._errors import UsageError
 from agentkit._values._shape import returned_shape, type_hints
@@ -60,10 +59,7 @@ class FunctionAgent(BaseAgent[Any]):
             *(given[role] for p, role in self._wants if p.kind is p.POSITIONAL_ONLY),
             **{p.name: given[role] for p, role in self._wants if p.kind is not p.POSITIONAL_ONLY},
         )
-        if self._is_async:
-            return await call()
-        output = await anyio.to_thread.run_sync(call, abandon_on_cancel=True)
-        return await output if inspect.isawaitable(output) else output
+        return await (call() if self._is_async else in_thread(call))
 
 
 def _role(name: str, hint: object) -> str:

@@ -40,7 +40,10 @@ def prepare(
 ) -> Run:
     if options:
         narrow(terms, options)
-    terms.middleware = core.middleware + AMBIENT.get()
+    terms.middleware = core.middleware
+    for middleware, model in AMBIENT:
+        terms.middleware = (middleware, *terms.middleware)
+        terms.model = model or terms.model
     terms.observers = core.observers
     if listener is not None:
         terms.observers += (listener,)

@@ -164,7 +164,9 @@ class Runbook:
                 header, run_id = entry.value, key_parts(entry.key)[1] or ""
                 if header["status"] not in FINAL or header["updated"] > cutoff:
                     continue
-                parent = "parent" in header and await store.get(run_key(header["parent"]))
+                # An open run's replay would begin its child, or the run that it caused, anew.
+                above = header.get("parent") or header.get("cause")
+                parent = above and await store.get(run_key(above))
                 if not parent or parent.value["status"] in FINAL:
                     await store.commit(erasure(run_id, await read_records(store, entry.key)))
                     count += 1
@@ -268,7 +270,11 @@ class Runbook:
             if paused.watched and not waiting.issuperset(paused.watched):
                 items, paused.watched = paused.watched, ()
                 try:
-                    submit(self._reopened(run_id, await self._header(run_id)), stream=False)
+                    header = await self._header(run_id)
+                    if header["status"] == "cancelled":
+                        await core.cancelled([run_id], RunCancelled(run_id))
+                    else:
+                        submit(self._reopened(run_id, header), stream=False)
                 except NotFound:
                     paused.watched = (
                         items if run_id in core.paused and paused.agent.state == "standby" else ()

@@ -132,6 +132,11 @@ class Runtime(Runbook):
                 await clean_up(agent)
 
     @property
+    def durable(self) -> bool:
+        """Whether the store can outlive this runtime: all but `memory://` can."""
+        return not self._core.private
+
+    @property
     def agents(self) -> list[BaseAgent[Any]]:
         """The started agents."""
         return [agent for named in self._agents.values() for agent in named]
@@ -195,6 +200,7 @@ class Runtime(Runbook):
         run.auto_resume = auto_resume
         if cause is not None:
             run.trust = cause.trust
+            run.cause_id = cause.run_id if isinstance(cause, Context) else None
             sent = cause.traceparent if isinstance(cause, Message) else None
             run.link = sent or traceparent(trace.get_current_span().get_span_context())
         return submit(run, stream=stream)
@@ -252,9 +258,16 @@ class Runtime(Runbook):
         """Every plugin by name, installed or given. A broken one has its error's text."""
         return {**dict(self._plugins.manager.list_name_plugin()), **self._plugins.broken}
 
-    async def serve(self, protocol: str, *, address: str | None = None) -> None:
-        """Offer the started agents over a protocol that a plugin registers, until cancelled."""
-        await self._plugins.find("register_servers", protocol, "protocol")(self.agents, address)
+    async def serve(
+        self,
+        protocol: str,
+        *,
+        address: str | None = None,
+        agents: Iterable[BaseAgent[Any]] | None = None,
+    ) -> None:
+        """Offer agents, by default all started ones, over a plugin's protocol until cancelled."""
+        server = self._plugins.find("register_servers", protocol, "protocol")
+        await server(self.agents if agents is None else list(agents), address)
 
     def _by_prefix(self, hook: str, text: str, what: str) -> Any:
         if (hook, text) not in self._named:

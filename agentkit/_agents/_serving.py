@@ -36,10 +36,12 @@ async def accept(runtime: "Runtime", agent: "BaseAgent[Any]", message: Message) 
     """Returns once the run is stored, which is when the message may count as handled."""
     replies = runtime._replies
     if message.reply_to == replies.address:
-        # The caller is here, so it runs the child itself, under its live context.
-        if (exchange := replies.exchanges.get(message.conversation_id or "")) is not None:
+        exchange = replies.exchanges.get(message.conversation_id or "")
+        if exchange is None:  # the caller has given up
+            return
+        if exchange.caller is not None:  # it runs the child itself, under its live context
             exchange.feed.put(agent)
-        return
+            return
     try:
         served = _Served(runtime, agent, message)
     except (AttributeError, KeyError, TypeError, ValueError) as error:

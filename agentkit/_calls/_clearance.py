@@ -7,7 +7,7 @@ from typing import Any
 from agentkit._calls._asking import ask
 from agentkit._calls._state import Frame
 from agentkit._calls._tool import Tool
-from agentkit._guards._policy import check_call, matches
+from agentkit._guards._policy import matches
 from agentkit._guards._reservation import room_in
 from agentkit._values._errors import (
     AgentkitError,
@@ -37,7 +37,7 @@ def check(frame: Frame, tool: Tool, arguments: dict[str, Any]) -> Cleared:
         why = f"a validator raised {type(error).__name__}"
         raise InvalidArguments(f"Invalid arguments for tool {tool.name!r}: {why}") from error
     for policy in frame._terms.policies:
-        check_call(policy, tool.name, arguments, frame._work.trust)
+        policy.check_call(tool.name, arguments, frame._work.trust)
     if frame._terms.budgets:
         room = room_in(frame._terms.budgets)
         if room.tokens < 0 or room.usd < 0:

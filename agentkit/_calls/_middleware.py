@@ -2,13 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from agentkit._calls._tool import Tool
-from agentkit._ports._model import Model
+from agentkit._ports._model import Model, ModelChoice
 from agentkit._values._chat import ModelRequest
 
 if TYPE_CHECKING:
@@ -32,17 +31,18 @@ Proceed = Callable[[Call], Awaitable[Any]]
 Middleware = Callable[[Call, Proceed], Awaitable[Any]]
 """`async def middleware(call, proceed)` returns `await proceed(call)`, or something else."""
 
-AMBIENT: ContextVar[tuple[Middleware, ...]] = ContextVar("agentkit_middleware", default=())
+AMBIENT: list[tuple[Middleware, ModelChoice | None]] = []
 
 
 @contextmanager
-def use_middleware(*middleware: Middleware) -> Iterator[None]:
-    """Add middleware to every run begun inside the block, on any runtime."""
-    token = AMBIENT.set((*AMBIENT.get(), *middleware))
+def intercept(middleware: Middleware, *, model: ModelChoice | None = None) -> Iterator[None]:
+    """Give every run that this process begins meanwhile this middleware, and this `model=`."""
+    entry = middleware, model
+    AMBIENT.append(entry)
     try:
         yield
     finally:
-        AMBIENT.reset(token)
+        AMBIENT.remove(entry)
 
 
 def through(middleware: Sequence[Middleware], last: Proceed) -> Proceed:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from anyio.lowlevel import checkpoint_if_cancelled
 from opentelemetry.trace import SpanKind
 
 from agentkit._calls._middleware import Call, through
@@ -32,14 +33,16 @@ class _Unpriced(BudgetExceeded):
     """Refuses one model, where another in the chain may do."""
 
 
-async def call_model(frame: Frame, choice: ModelChoice, request: ModelRequest) -> ModelResponse:
+async def call_model(
+    frame: Frame, choice: ModelChoice, request: ModelRequest, quiet: bool
+) -> ModelResponse:
     run = frame._run
     if run.journal.earlier and (record := _recorded(frame, request)) is not None:
         frame._recount([record])
         if "error" in record:
             raise load_error(record["error"])
         return _load(record)
-    call = _ModelCall(frame)
+    call = _ModelCall(frame, quiet)
     siblings = frame._models = frame._models or []
     siblings.append(call)
     if len(siblings) > 1:
@@ -47,6 +50,8 @@ async def call_model(frame: Frame, choice: ModelChoice, request: ModelRequest) -
     run.active += 1
     try:
         await run.admit(frame._path, "call a model")
+        if run.scope.cancel_called:
+            await checkpoint_if_cancelled()
         try:
             response = await call.first_answer(_candidates(frame, choice), request)
         except UsageError:
@@ -87,10 +92,11 @@ def _candidates(frame: Frame, choice: ModelChoice) -> Sequence[Model | str]:
 
 
 class _ModelCall:
-    __slots__ = ("delivered", "frame", "overlapped", "reservation", "usage")
+    __slots__ = ("delivered", "frame", "overlapped", "quiet", "reservation", "usage")
 
-    def __init__(self, frame: Frame) -> None:
+    def __init__(self, frame: Frame, quiet: bool) -> None:
         self.frame = frame
+        self.quiet = quiet
         self.overlapped = False
         self.delivered = False
         self.reservation: Reservation | None = None
@@ -229,7 +235,7 @@ class _ModelCall:
         return response
 
     def _deliver(self, text: str) -> None:
-        if text:
+        if text and not self.quiet:
             frame = self.frame
             self.delivered = frame._terms.streaming
             frame._emit(

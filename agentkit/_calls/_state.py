@@ -49,7 +49,6 @@ class RunState:
         "ended",
         "fatal",
         "journal",
-        "leftovers",
         "nonce",
         "parent",
         "parked",
@@ -81,7 +80,6 @@ class RunState:
         self.asked: list[str] = []
         self.budgets: set[Budget] = set()
         self.unsettled: list[tuple[Sequence[Budget], Usage]] = []
-        self.leftovers: list[Sequence[Write]] = []
 
     @property
     def suspending(self) -> bool:

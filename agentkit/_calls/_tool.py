@@ -114,13 +114,16 @@ class Tool:
 
     async def _run(self, values: dict[str, Any], ctx: Any) -> Any:
         call = self._bind(values, ctx)
-        if self._is_async:
-            return await call()
-        output = await anyio.to_thread.run_sync(call, abandon_on_cancel=True)
-        return await output if inspect.isawaitable(output) else output
+        return await (call() if self._is_async else in_thread(call))
 
     def _bind(self, values: dict[str, Any], ctx: Any) -> Callable[[], Any]:
         return partial(self._handler, values, *([ctx] if self._takes_context else []))
+
+
+async def in_thread(call: Callable[[], Any]) -> Any:
+    """Call a sync function, which may be a lambda that returns something to await."""
+    (output,) = await anyio.to_thread.run_sync(lambda: (call(),), abandon_on_cancel=True)
+    return await output if inspect.isawaitable(output) else output
 
 
 class _FunctionTool(Tool):

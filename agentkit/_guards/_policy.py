@@ -40,6 +40,20 @@ class Policy:
                     value = [host_of(domain.lstrip("*.")) for domain in value]
                 object.__setattr__(self, field.name, tuple(sorted(value)))
 
+    def check_call(self, tool: str, arguments: Mapping[str, Any], trust: Trust = "trusted") -> None:
+        """Raise `PolicyDenied` unless a run of this trust may make the call."""
+        if matches(tool, self.forbidden_tools):
+            raise PolicyDenied(f"Policy forbids the tool {tool!r}.")
+        if self.allowed_tools is not None and not matches(tool, self.allowed_tools):
+            raise PolicyDenied(f"The tool {tool!r} is not among those that policy allows.")
+        if RANK[trust] < RANK[self.min_trust]:
+            raise PolicyDenied(
+                f"Tool {tool!r} was refused: the run is {trust}, and policy needs {self.min_trust}."
+            )
+        if self.forbidden_domains or self.allowed_domains is not None:
+            for host, sure in hosts_in(arguments):
+                self._check_host(host, sure=sure)
+
     def check_url(self, url: str) -> None:
         """Raise `PolicyDenied` unless the URL's host is allowed."""
         self._check_host(host_of(url), sure=True)
@@ -49,20 +63,6 @@ class Policy:
             raise PolicyDenied(f"Policy forbids the domain {host!r}.")
         if sure and self.allowed_domains is not None and not within(host, self.allowed_domains):
             raise PolicyDenied(f"The domain {host!r} is not among those that policy allows.")
-
-
-def check_call(policy: Policy, tool: str, arguments: Mapping[str, Any], trust: Trust) -> None:
-    if matches(tool, policy.forbidden_tools):
-        raise PolicyDenied(f"Policy forbids the tool {tool!r}.")
-    if policy.allowed_tools is not None and not matches(tool, policy.allowed_tools):
-        raise PolicyDenied(f"The tool {tool!r} is not among those that policy allows.")
-    if RANK[trust] < RANK[policy.min_trust]:
-        raise PolicyDenied(
-            f"Tool {tool!r} was refused: the run is {trust}, and policy needs {policy.min_trust}."
-        )
-    if policy.forbidden_domains or policy.allowed_domains is not None:
-        for host, sure in hosts_in(arguments):
-            policy._check_host(host, sure=sure)
 
 
 def matches(tool: str, patterns: Iterable[str]) -> bool:

@@ -7,6 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from agentkit._values._errors import UsageError
@@ -16,6 +17,7 @@ from agentkit._values._extras import require
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")
 _SUFFIX = re.compile(r"(?<=\w{3})(?:ing|ed|ies|es|(?<!s)s|e|y)$")
 _K1, _B = 1.2, 0.75
+_CANDIDATES = 256  # texts that one word can nominate, so that a common one costs no full scan
 _MEANING = 0.7  # the weight of the cosine, against that of the word score
 
 
@@ -78,8 +80,12 @@ class SearchIndex:
         limit: int = 5,
         where: Callable[[str], bool] | None = None,
     ) -> list[Hit]:
-        """The best matches first. Without a vector, only texts that share a word are matches."""
-        scores = self._word_scores(query)
+        """The best matches first. Without a vector, only texts that share a word are matches.
+
+        A word that more than 256 texts hold nominates the newest 256, but counts for any text
+        that another word nominates.
+        """
+        scores = self._word_scores(query, where)
         if vector is not None and self._vectors is not None:
             nearest = self._vectors.cosines(vector, scores, None if where else limit)
             scores = {
@@ -90,18 +96,21 @@ class SearchIndex:
         ranked = ((-s, key) for key, s in scores.items() if s > 0 and (where is None or where(key)))
         return [Hit(key, -score) for score, key in heapq.nsmallest(limit, ranked)]
 
-    def _word_scores(self, query: str) -> dict[str, float]:
+    def _word_scores(self, query: str, where: Callable[[str], bool] | None) -> dict[str, float]:
         """BM25, over the score of a text of average length that has each word once."""
+        terms = [self._postings.get(term, {}) for term in dict.fromkeys(words(query))]
         scores: dict[str, float] = {}
+        for postings in terms:
+            newest = filter(where, reversed(postings)) if where else reversed(postings)
+            scores.update(dict.fromkeys(islice(newest, _CANDIDATES), 0.0))
         average, ideal = self._length / (len(self._terms) or 1) or 1, 0.0
-        for term in dict.fromkeys(words(query)):
-            postings = self._postings.get(term, {})
+        for postings in terms:
             held = len(postings) or 1
             weight = math.log(1 + (max(len(self._terms), held) - held + 0.5) / (held + 0.5))
             ideal += weight
-            for key, count in postings.items():
+            for key in scores.keys() & postings.keys():
                 damping = _K1 * (1 - _B + _B * self._terms[key][0] / average)
-                scores[key] = scores.get(key, 0.0) + weight * count * (_K1 + 1) / (count + damping)
+                scores[key] += weight * (_K1 + 1) / (1 + damping / postings[key])
         ideal = max(ideal, max(scores.values(), default=0.0))
         return {key: score / ideal for key, score in scores.items()}
 
@@ -134,8 +143,8 @@ class _Vectors:
         if limit is not None and limit < len(self._keys):
             rows = self._np.argpartition(-cosines, limit)[:limit].tolist()
             rows += [self._rows[key] for key in also if key in self._rows]
-        values = cosines.tolist()
-        return {self._keys[row]: min(1.0, values[row]) for row in rows}
+        values = cosines[list(rows)].tolist()
+        return {self._keys[row]: min(1.0, value) for row, value in zip(rows, values, strict=True)}
 
     def _unit(self, vector: Sequence[float]) -> Any:
         if len(vector) != self._matrix.shape[1]:

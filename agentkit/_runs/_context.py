@@ -55,6 +55,11 @@ class Context(Frame, Generic[DepsT]):
         return self._run.run_id
 
     @property
+    def root_id(self) -> str:
+        """The run that a caller began: another than `run_id` inside a remote child or an award."""
+        return self._run.root_id
+
+    @property
     def user_id(self) -> str | None:
         return self._terms.user_id
 
@@ -75,6 +80,12 @@ class Context(Frame, Generic[DepsT]):
     def session_named(self) -> bool:
         """Whether a caller gave the session id."""
         return self._terms.session_named
+
+    @property
+    def session_new(self) -> bool:
+        """Whether the session id was made for this very agent and task, so has no history."""
+        is_root = self._work.tally.parent is None and self._run.root_id == self._run.run_id
+        return is_root and not self._terms.session_named
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -115,6 +126,17 @@ class Context(Frame, Generic[DepsT]):
         return self._work.tally.usage
 
     @property
+    def steps(self) -> int:
+        """How many model calls that took."""
+        return self._work.tally.steps
+
+    @property
+    def activity(self) -> int | None:
+        """A count that grows whenever a call of the run ends, or None while one is under way."""
+        run = self._run
+        return None if run.active > len(self._enclosing) or run.pending else run.activity
+
+    @property
     def calls(self) -> Sequence[CallRecord]:
         """The tool calls of this agent on this task so far, with those of its delegates."""
         return self._work.tally.calls
@@ -142,9 +164,14 @@ class Context(Frame, Generic[DepsT]):
         """
         return await call_tool(self, tool, arguments, call_id)
 
-    async def call_model(self, model: ModelChoice, request: ModelRequest) -> ModelResponse:
-        """Call a model under the budget. Of several, the next is tried when one fails."""
-        return await call_model(self, model, request)
+    async def call_model(
+        self, model: ModelChoice, request: ModelRequest, *, quiet: bool = False
+    ) -> ModelResponse:
+        """Call a model under the budget. Of several, the next is tried when one fails.
+
+        The text of a `quiet` call, such as a summary, is not sent to listeners.
+        """
+        return await call_model(self, model, request, quiet)
 
     async def embed(self, embedder: Embedder, texts: Sequence[str]) -> Sequence[Sequence[float]]:
         """Embed texts in a span. Vectors are not recorded: record what you decide from them."""
@@ -236,7 +263,7 @@ class Context(Frame, Generic[DepsT]):
     def drop_with_run(self, writes: Sequence[Write]) -> None:
         """Commit these deletions, unless they conflict, when `memory://` forgets this run."""
         if self._run.core.private:
-            self._run.leftovers.append(writes)
+            self._run.core.leftovers.setdefault(self._run.run_id, []).append(writes)
 
     async def send(self, receiver: str, message: Message) -> None:
         """Send a message that carries this run's terms and trust. A replay does not resend it."""
@@ -295,6 +322,19 @@ class Context(Frame, Generic[DepsT]):
         if self._run.journal.earlier:
             self._run.journal.open_scopes.add(inner._path)
         return inner
+
+    def abandon(self, note: object) -> None:
+        """Record that this scope was cut short, since a replay would not be cut at that place."""
+        self._run.journal.add(self._path, {"abandoned": to_data(note), "trust": self.trust})
+
+    def abandoned(self) -> Any:
+        """On a replay, the note given to `abandon`: then skip the scope's work. Otherwise None."""
+        journal = self._run.journal
+        if not journal.earlier or (record := journal.earlier.pop(self._path, None)) is None:
+            return None
+        self._recount(journal.take_under(self._path))
+        self._work.lower_trust(record["trust"])
+        return record["abandoned"]
 
     def __enter__(self) -> Self:
         self._token = CURRENT.set(self)

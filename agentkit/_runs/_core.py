@@ -72,6 +72,7 @@ class Core:
         self.closing: Exception | None = None
         self.live: dict[str, Run] = {}
         self.paused: dict[str, Paused] = {}
+        self.leftovers: dict[str, list[Sequence[Write]]] = {}  # to erase with each run
         self.answered = Signal()
         self.initialized: list[BaseAgent[Any]] = []
         self.calls = 0
@@ -79,7 +80,7 @@ class Core:
         self.activity = 0
         self.changed = Signal()
         self._keep_runs = keep_runs
-        self._finished: deque[tuple[str, Sequence[str], Sequence[Sequence[Write]]]] = deque()
+        self._finished: deque[tuple[str, Sequence[str]]] = deque()
 
     def leave(self) -> None:
         """Work that was counted in `busy` is over."""
@@ -96,26 +97,30 @@ class Core:
             with suppress(StopIteration):
                 del self.paused[next(k for k, v in self.paused.items() if not v.watched)]
 
-    async def retire(
-        self, key: str, asked: Sequence[str] = (), leftovers: Sequence[Sequence[Write]] = ()
-    ) -> None:
+    async def retire(self, run_id: str, asked: Sequence[str] = ()) -> None:
         """Note that a run on a private store has finished, and erase the oldest such run."""
-        self._finished.append((key, asked or (), leftovers or ()))
+        self._finished.append((run_id, asked or ()))
         if len(self._finished) > self._keep_runs:
-            key, asked, leftovers = self._finished.popleft()
-            await self.store.commit([Delete(key), *(w for i in asked for w in forget_question(i))])
-            for writes in leftovers:
-                with suppress(Conflict):  # it has been used since, so it stays
+            run_id, asked = self._finished.popleft()
+            erasure: list[Write] = [Delete(run_key(run_id))]
+            for item in asked:
+                erasure += forget_question(item)
+            await self.store.commit(erasure)
+            for writes in self.leftovers.pop(run_id, ()):
+                try:
                     await self.store.commit(writes)
+                except Conflict:
+                    continue  # it has been used since, so it stays
 
     async def cancelled(self, run_ids: Sequence[str], error: Exception) -> None:
         """These runs were cancelled in the store."""
         for run_id in run_ids:
-            self.paused.pop(run_id, None)
             if (live := self.live.get(run_id)) is not None:
                 live.stop(error, resumable=False)
             elif self.private:
-                await self.retire(run_key(run_id))
+                await self.retire(run_id)
+            if (paused := self.paused.pop(run_id, None)) is not None:
+                await paused.agent.on_cancelled(run_id)
 
     def host(self) -> TaskGroup | None:
         if self.tasks is not None:

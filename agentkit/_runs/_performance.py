@@ -151,6 +151,7 @@ class Performance:
             "gen_ai.conversation.id": terms.session_id,
             "agentkit.agent.snapshot_id": agent.snapshot_id,
             "agentkit.run.id": frame._run.run_id,
+            "agentkit.run.root": None if frame._path else frame._run.root_id,
             "agentkit.audit.id": terms.audit_id,
             "agentkit.tenant.id": terms.tenant_id,
             "user.id": terms.user_id,

@@ -51,6 +51,7 @@ class Run:
     parent: RunState | None = None
     parent_id: str | None = None
     root_id: str | None = None
+    cause_id: str | None = None
     owned = False
     """The runtime owns it, so a cancellation from outside is a shutdown, and it can go on later."""
     auto_resume = False
@@ -158,6 +159,8 @@ class Run:
             header["trust"] = self.trust
         if self.parent_id is not None:
             header["parent"] = self.parent_id
+        if self.cause_id is not None:
+            header["cause"] = self.cause_id
         if self.auto_resume:
             header["auto"] = True
         if self.agent._remote:
@@ -315,7 +318,7 @@ class Run:
         if final:
             self.agent._count(status == "completed", performance.duration)
             if core.private:
-                await core.retire(self._key, state.asked, state.leftovers)
+                await core.retire(run_id, state.asked)
         elif self.parent_id is None:
             kept = Terms(deps=self.terms.deps, budgets=self.terms.budgets, model=self.terms.model)
             watched = [i.id for i in state.pending if self.auto_resume and status == "paused"]

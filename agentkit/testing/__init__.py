@@ -1,5 +1,15 @@
 """For testing your own agents, stores and buses."""
 
+from agentkit.testing._context import open_context
+from agentkit.testing._embedder import FakeEmbedder
 from agentkit.testing._models import FunctionModel, ScriptedModel
+from agentkit.testing._overrides import override, refuse_real_models
 
-__all__ = ["FunctionModel", "ScriptedModel"]
+__all__ = [
+    "FakeEmbedder",
+    "FunctionModel",
+    "ScriptedModel",
+    "open_context",
+    "override",
+    "refuse_real_models",
+]

@@ -1,0 +1,27 @@
+"""An embedder that needs no model."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from agentkit.plugin import digest
+
+
+class FakeEmbedder:
+    """Texts that share words get near vectors, the same ones in every process."""
+
+    name = "fake"
+    provider = "agentkit.testing"
+
+    def __init__(self, *, dimensions: int = 256) -> None:
+        self._dimensions = dimensions
+
+    async def embed(self, texts: Sequence[str], /) -> list[list[float]]:
+        return [self._vector(text) for text in texts]
+
+    def _vector(self, text: str) -> list[float]:
+        counts = [0.0] * self._dimensions
+        for word in re.findall(r"\w+", text.casefold()):
+            counts[int(digest(word), 16) % self._dimensions] += 1
+        length = math.hypot(*counts) or 1.0
+        return [count / length for count in counts]
