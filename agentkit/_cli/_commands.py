@@ -1,0 +1,18 @@
+"""The built-in commands, as a plugin like any other."""
+
+import typer
+
+from agentkit._cli._chat import chat
+from agentkit._cli._plugins import plugins
+from agentkit._cli._run import run
+from agentkit._cli._runs import runs
+from agentkit._cli._serve import serve
+from agentkit._cli._trace import trace
+from agentkit.plugin import hookimpl
+
+
+@hookimpl
+def register_commands(app: typer.Typer) -> None:
+    for command in (run, chat, serve, trace, plugins):
+        app.command()(command)
+    app.add_typer(runs, name="runs")
