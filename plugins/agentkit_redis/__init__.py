@@ -1,0 +1,6 @@
+"""Redis or Valkey as store and bus: `Runtime(store="redis://host", bus="redis://host")`."""
+
+from agentkit_redis._bus import RedisBus
+from agentkit_redis._store import RedisStore
+
+__all__ = ["RedisBus", "RedisStore"]

@@ -1,0 +1,330 @@
+-- A box is a mailbox ('m:NAME') or a subscription ('s:READER'). A node is a bus with boxes open,
+-- and a reader ('NODE:N') is one open box of a node.
+--
+-- stream:BOX    the messages not yet handled. Its consumer group knows who holds which
+-- box:BOX       a hash: capacity, private, topic, lapsed, full_since
+-- readers:BOX   a hash of each reader's ticket, which names its current wait
+-- idle:BOX      the readers that wait, oldest first
+-- topic:TOPIC   a set of boxes
+-- node:NODE     a hash of each reader's box
+-- nodes         when each node's lease ends;  lapsed: when what a silent node left is dropped
+-- set-aside     a stream of the messages that nobody could handle
+-- bell:NODE     the channel on which a node's waiting readers get their messages
+local GROUP, RETURNED = 'agentkit', 'returned'
+local PUSH_BYTES, FETCH_BYTES, KEPT_ASIDE, LEASES_KEPT = 65536, 262144, 1000, 6
+local micros = microseconds()
+local now = math.floor(micros / 1000)
+
+local function field(entry, name)
+  local fields = entry[2]
+  for at = 1, #fields, 2 do
+    if fields[at] == name then return fields[at + 1] end
+  end
+end
+
+local function held(box, reader, count)
+  return call('XPENDING', P .. 'stream:' .. box, GROUP, '-', '+', count, reader)
+end
+
+local function remove(box, id)
+  call('XACK', P .. 'stream:' .. box, GROUP, id)
+  call('XDEL', P .. 'stream:' .. box, id)
+end
+
+local function set_aside(box, id, reason)
+  local entry = call('XRANGE', P .. 'stream:' .. box, id, id)[1]
+  remove(box, id)
+  if entry then
+    call('XADD', P .. 'set-aside', 'MAXLEN', KEPT_ASIDE, '*',
+      'box', box, 'reason', reason, 'message', field(entry, 'message') or '')
+  end
+end
+
+-- The delivery count is set outright, so that it stays one more than the attempts that failed.
+local function hand(box, id, reader, count)
+  call('XCLAIM', P .. 'stream:' .. box, GROUP, reader, 0, id, 'RETRYCOUNT', count, 'JUSTID')
+end
+
+local function first_held(box, holder)
+  while true do
+    local pending = held(box, holder, 1)[1]
+    if not pending then return end
+    local entry = call('XRANGE', P .. 'stream:' .. box, pending[1], pending[1])[1]
+    if entry then return entry, pending[4] end
+    remove(box, pending[1])
+  end
+end
+
+-- Give the reader the next message. One that another reader gave back goes first.
+local function take(box, reader)
+  local entry, count = first_held(box, RETURNED)
+  if entry then
+    hand(box, entry[1], reader, count)
+    return entry
+  end
+  local read = call('XREADGROUP', 'GROUP', GROUP, reader, 'COUNT', 1,
+    'STREAMS', P .. 'stream:' .. box, '>')
+  return read and read[1][2][1]
+end
+
+-- With `attempts`, the reader failed on what it held.
+local function give_back(box, reader, attempts)
+  for _, pending in ipairs(held(box, reader, 1000)) do
+    local id, count = pending[1], pending[4]
+    if attempts and count >= attempts then
+      set_aside(box, id, count .. ' readers failed or died while handling it')
+    else
+      hand(box, id, RETURNED, attempts and count + 1 or count)
+    end
+  end
+end
+
+-- Push messages to waiting readers, until either run out.
+local function ring(box)
+  while true do
+    local reader = call('ZRANGE', P .. 'idle:' .. box, 0, 0)[1]
+    local entry = reader and take(box, reader)
+    if not entry then return end
+    call('ZREM', P .. 'idle:' .. box, reader)
+    local text = field(entry, 'message') or ''
+    local news = reader .. ' ' .. call('HGET', P .. 'readers:' .. box, reader)
+    if #text <= PUSH_BYTES then news = news .. ' ' .. entry[1] .. ' ' .. text end
+    if call('PUBLISH', P .. 'bell:' .. string.match(reader, '^[^:]+'), news) == 0 then
+      give_back(box, reader)
+    end
+  end
+end
+
+local function has_room(box, capacity)
+  local stream = P .. 'stream:' .. box
+  local length = call('XLEN', stream)
+  return length < capacity or length - call('XPENDING', stream, GROUP)[1] < capacity
+end
+
+-- The result is 'sent', 'unknown', 'full' or, once it has been full for `patience`, 'stalled'.
+local function offer(box, text, patience)
+  local key = P .. 'box:' .. box
+  local capacity, lapsed, topic, since = unpack(
+    call('HMGET', key, 'capacity', 'lapsed', 'topic', 'full_since'))
+  if not capacity or (lapsed and not topic) then return 'unknown' end
+  if has_room(box, tonumber(capacity)) then
+    call('XADD', P .. 'stream:' .. box, '*', 'message', text)
+    ring(box)
+    return 'sent'
+  end
+  if lapsed then return 'unknown' end
+  if not since then call('HSET', key, 'full_since', whole(now)) end
+  return since and now - since >= patience and 'stalled' or 'full'
+end
+
+-- Whoever waits for an answer from a mailbox that has closed is told at once.
+local function refuse_requests(box, except)
+  for _, entry in ipairs(call('XRANGE', P .. 'stream:' .. box, '-', '+')) do
+    local sound, asked = pcall(cjson.decode, field(entry, 'message') or '')
+    if sound and type(asked) == 'table' and type(asked.reply_to) == 'string'
+      and entry[1] ~= except then
+      local name = string.sub(box, 3)
+      local refusal = cjson.encode({
+        performative = 'failure', sender = name, receiver = asked.reply_to,
+        conversation_id = asked.conversation_id, protocol = asked.protocol,
+        content = {error = "'" .. name .. "' stopped before reading this."},
+      })
+      if offer('m:' .. asked.reply_to, refusal, 0) == 'sent' then remove(box, entry[1]) end
+    end
+  end
+end
+
+-- The result says whether the box had to be made.
+local function join(node, reader, box, capacity, private, topic)
+  local key = P .. 'box:' .. box
+  local made = call('EXISTS', P .. 'stream:' .. box) == 0
+  local outcome = redis.pcall('XGROUP', 'CREATE', P .. 'stream:' .. box, GROUP, 0, 'MKSTREAM')
+  if outcome.err and not string.find(outcome.err, 'BUSYGROUP') then error(outcome) end
+  call('HSETNX', key, 'capacity', capacity)
+  call('HDEL', key, 'lapsed')
+  if private then call('HSET', key, 'private', 1) end
+  if string.sub(box, 1, 1) == 's' then
+    call('HSET', key, 'topic', topic)
+    call('SADD', P .. 'topic:' .. topic, box)
+  end
+  call('HSETNX', P .. 'readers:' .. box, reader, 0)
+  call('HSET', P .. 'node:' .. node, reader, box)
+  return made
+end
+
+local function leave(node, reader, box, attempts, refuse, except)
+  local key, stream = P .. 'box:' .. box, P .. 'stream:' .. box
+  call('HDEL', P .. 'node:' .. node, reader)
+  if call('HDEL', P .. 'readers:' .. box, reader) == 0 then return end
+  call('ZREM', P .. 'idle:' .. box, reader)
+  local exists = call('EXISTS', stream) == 1
+  if exists then
+    give_back(box, reader, attempts)
+    call('XGROUP', 'DELCONSUMER', stream, GROUP, reader)
+  end
+  if call('EXISTS', P .. 'readers:' .. box) == 1 then return exists and ring(box) end
+  local private, topic = unpack(call('HMGET', key, 'private', 'topic'))
+  call('DEL', key)
+  if topic then
+    call('SREM', P .. 'topic:' .. topic, box)
+  elseif refuse then
+    refuse_requests(box, except)
+  end
+  if private or call('XLEN', stream) == 0 then call('UNLINK', stream) end
+end
+
+local function boxes_of(node)
+  local flat, boxes = call('HGETALL', P .. 'node:' .. node), {}
+  for at = 1, #flat, 2 do boxes[flat[at]] = flat[at + 1] end
+  return boxes
+end
+
+-- Every operation's first arguments. `judging` is off just after an outage, when everybody
+-- looks dead.
+local node, judging = ARGV[3], ARGV[4] == '1'
+local lease, attempts = tonumber(ARGV[5]), tonumber(ARGV[6])
+
+-- A silent node loses its shared mailboxes at once. What only it can read is kept for a while,
+-- since it may be no more than slow.
+local function reap()
+  if not judging then return end
+  for _, other in ipairs(call('ZRANGEBYSCORE', P .. 'nodes', '-inf', whole(now))) do
+    if other ~= node then
+      call('ZREM', P .. 'nodes', other)
+      call('ZADD', P .. 'lapsed', whole(now + lease * LEASES_KEPT), other)
+      for reader, box in pairs(boxes_of(other)) do
+        if call('HEXISTS', P .. 'box:' .. box, 'private') == 1 then
+          call('HSET', P .. 'box:' .. box, 'lapsed', 1)
+        else
+          leave(other, reader, box, attempts)
+        end
+      end
+    end
+  end
+  for _, other in ipairs(call('ZRANGEBYSCORE', P .. 'lapsed', '-inf', whole(now))) do
+    if other ~= node and not call('ZSCORE', P .. 'nodes', other) then
+      call('ZREM', P .. 'lapsed', other)
+      for reader, box in pairs(boxes_of(other)) do leave(other, reader, box) end
+    end
+  end
+end
+
+local function renew()
+  call('ZADD', P .. 'nodes', whole(now + lease), node)
+end
+
+local function acknowledge(box, ids)
+  for id in string.gmatch(ids, '%S+') do remove(box, id) end
+end
+
+-- Arguments: a box, a message, and patience.
+function operations.send()
+  reap()
+  return cjson.encode(offer(ARGV[7], ARGV[8], tonumber(ARGV[9])))
+end
+
+-- Arguments: a topic, a message, patience and, on a later try, the boxes that were full.
+-- The reply is the number that have stalled, then those that are full.
+function operations.publish()
+  reap()
+  local reply = {0}
+  local boxes = ARGV[10] and cjson.decode(ARGV[10]) or call('SMEMBERS', P .. 'topic:' .. ARGV[7])
+  for _, box in ipairs(boxes) do
+    local outcome = offer(box, ARGV[8], tonumber(ARGV[9]))
+    if outcome == 'full' then
+      reply[#reply + 1] = box
+    elseif outcome == 'stalled' then
+      reply[1] = reply[1] + 1
+    elseif outcome == 'unknown' then
+      local reader = string.sub(box, 3)
+      leave(string.match(reader, '^[^:]+'), reader, box)
+    end
+  end
+  return cjson.encode(reply)
+end
+
+-- Argument: a reader's description, as JSON.
+function operations.join()
+  join(node, unpack(cjson.decode(ARGV[7])))
+  renew()
+end
+
+-- Arguments: a reader, its box, the ids that it has handled, a ticket and a count.
+-- The reply is ids and messages in turn, of which none means that the reader now waits, or 0 if
+-- the reader is unknown. What it already holds comes first, so a lost reply loses nothing.
+function operations.fetch()
+  local reader, box, count = ARGV[7], ARGV[8], tonumber(ARGV[11])
+  call('ZREM', P .. 'idle:' .. box, reader)
+  acknowledge(box, ARGV[9])
+  if call('HEXISTS', P .. 'readers:' .. box, reader) == 0
+    or call('EXISTS', P .. 'stream:' .. box) == 0 then
+    return 0
+  end
+  call('HDEL', P .. 'box:' .. box, 'full_since')
+  give_back(box, reader)
+  local reply, bytes = {}, 0
+  while #reply < count * 2 and bytes < FETCH_BYTES do
+    local entry = take(box, reader)
+    if not entry then break end
+    local text = field(entry, 'message') or ''
+    reply[#reply + 1] = entry[1]
+    reply[#reply + 1] = text
+    bytes = bytes + #text
+  end
+  if #reply == 0 then
+    call('HSET', P .. 'readers:' .. box, reader, ARGV[10])
+    call('ZADD', P .. 'idle:' .. box, whole(micros), reader)
+  else
+    ring(box)
+  end
+  return reply
+end
+
+-- The reader has stopped waiting. Arguments: it, its box, and the ids that it has handled.
+function operations.rest()
+  local reader, box = ARGV[7], ARGV[8]
+  call('ZREM', P .. 'idle:' .. box, reader)
+  acknowledge(box, ARGV[9])
+  if call('EXISTS', P .. 'stream:' .. box) == 1 then
+    give_back(box, reader)
+    ring(box)
+  end
+end
+
+-- Arguments: a box, an id and a reason.
+function operations.reject()
+  set_aside(ARGV[7], ARGV[8], ARGV[9])
+end
+
+-- Arguments: a reader, its box, the ids that it has handled, the one that it has not (or ''),
+-- and whether it failed on that one.
+function operations.leave()
+  acknowledge(ARGV[8], ARGV[9])
+  leave(node, ARGV[7], ARGV[8], ARGV[11] == '1' and attempts, true, ARGV[10])
+  if call('EXISTS', P .. 'node:' .. node) == 0 then call('ZREM', P .. 'nodes', node) end
+end
+
+-- The reply is how many readers the node has here, or -1 if it was taken for dead.
+function operations.beat()
+  local lapsed = call('ZREM', P .. 'lapsed', node) == 1
+  local readers = call('HLEN', P .. 'node:' .. node)
+  if readers > 0 then renew() end
+  reap()
+  call('PUBLISH', P .. 'bell:' .. node, '')
+  return lapsed and -1 or readers
+end
+
+-- Make the server's picture of a node match its own. Arguments, as JSON: its readers'
+-- descriptions, and the readers that are closing. The reply is those whose box was gone.
+function operations.restore()
+  local stale, lost = boxes_of(node), {}
+  for _, description in ipairs(cjson.decode(ARGV[7])) do
+    stale[description[1]] = nil
+    if join(node, unpack(description)) then lost[#lost + 1] = description[1] end
+    renew()
+  end
+  for _, reader in ipairs(cjson.decode(ARGV[8])) do stale[reader] = nil end
+  for reader, box in pairs(stale) do leave(node, reader, box) end
+  return lost
+end
+

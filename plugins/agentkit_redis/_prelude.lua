@@ -1,0 +1,32 @@
+-- The start of both scripts. KEYS[1] is the prefix of every key. ARGV holds a receipt (or ''),
+-- the name of an operation, and that operation's arguments from position 3.
+local P, call = KEYS[1], redis.call
+local operations = {}
+
+local function microseconds()
+  local time = call('TIME')
+  return time[1] * 1000000 + time[2]
+end
+
+-- Lua's own conversion keeps only 14 digits.
+local function whole(number)
+  return string.format('%.0f', number)
+end
+
+local function run()
+  local operation = operations[ARGV[2]]
+  if ARGV[1] == '' then return operation() end
+  local client, slot, serial, seconds = string.match(ARGV[1], '(%S+) (%S+) (%S+) (%S+)')
+  local receipts = P .. 'receipts:' .. client
+  local kept = call('HGET', receipts, slot)
+  if kept then
+    -- An equal serial is a retry. A lower one came late down a connection that was given up.
+    local last, reply = string.match(kept, '^(%d+) (.*)$')
+    if tonumber(serial) <= tonumber(last) then return reply end
+  end
+  local reply = operation()
+  call('HSET', receipts, slot, serial .. ' ' .. reply)
+  call('EXPIRE', receipts, seconds)
+  return reply
+end
+

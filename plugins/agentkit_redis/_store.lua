@@ -1,0 +1,71 @@
+-- value:KEY   '<version>,<JSON>'
+-- log:KEY     a list of JSON items
+-- keys        a sorted set of the keys that have a value
+-- revision    the last version given out
+-- Replies are one JSON text each, which the client decodes far faster than many parts.
+
+function operations.get()
+  return call('GET', P .. 'value:' .. ARGV[3])
+end
+
+-- Arguments: the two ends of a range of keys, and a count.
+function operations.list()
+  local rows = call('ZRANGEBYLEX', P .. 'keys', ARGV[3], ARGV[4], 'LIMIT', 0, ARGV[5])
+  for at, key in ipairs(rows) do
+    local value = call('GET', P .. 'value:' .. key)
+    if not value then
+      return redis.error_reply('ERR a value was evicted or deleted. Set maxmemory-policy noeviction')
+    end
+    rows[at] = '[' .. cjson.encode(key) .. ',' .. value .. ']'
+  end
+  return '[' .. table.concat(rows, ',') .. ']'
+end
+
+-- Arguments: a key, and the first and last positions.
+function operations.read()
+  return '[' .. table.concat(call('LRANGE', P .. 'log:' .. ARGV[3], ARGV[4], ARGV[5]), ',') .. ']'
+end
+
+-- Arguments, for each write: its kind, key and expectation (or ''), a count, and that many texts.
+-- The reply is the revision, or minus the number of the first write whose expectation failed.
+function operations.commit()
+  local starts, puts, at = {}, false, 3
+  while at <= #ARGV do
+    local kind, key, expect = ARGV[at], ARGV[at + 1], ARGV[at + 2]
+    starts[#starts + 1] = at
+    local found
+    -- Redis undoes nothing, so a key of the wrong type must fail here, before any write.
+    if kind == 'Append' then
+      found = call('LLEN', P .. 'log:' .. key)
+    elseif expect ~= '' then
+      found = string.match(call('GETRANGE', P .. 'value:' .. key, 0, 20), '^%d+') or 0
+    end
+    if expect ~= '' and tonumber(found) ~= tonumber(expect) then return whole(-#starts) end
+    puts = puts or kind == 'Put'
+    at = at + 4 + ARGV[at + 3]
+  end
+  call('ZCARD', P .. 'keys')
+
+  local revision = call('GET', P .. 'revision') or '0'
+  if puts then
+    -- By the clock, so that a server which lost its last writes gives no version out again.
+    revision = whole(math.max(revision + 1, microseconds()))
+    call('SET', P .. 'revision', revision)
+  end
+  for _, start in ipairs(starts) do
+    local kind, key = ARGV[start], ARGV[start + 1]
+    if kind == 'Put' then
+      call('SET', P .. 'value:' .. key, revision .. ',' .. ARGV[start + 4])
+      call('ZADD', P .. 'keys', 0, key)
+    elseif kind == 'Append' then
+      for item = start + 4, start + 3 + ARGV[start + 3] do
+        call('RPUSH', P .. 'log:' .. key, ARGV[item])
+      end
+    elseif kind == 'Delete' then
+      call('UNLINK', P .. 'value:' .. key, P .. 'log:' .. key)
+      call('ZREM', P .. 'keys', key)
+    end
+  end
+  return revision
+end
+
