@@ -1,7 +1,19 @@
 """For testing your own agents, stores and buses."""
 
 from agentkit.testing._bus_suite import BusConformance
+from agentkit.testing._context import open_context
+from agentkit.testing._embedder import FakeEmbedder
 from agentkit.testing._models import FunctionModel, ScriptedModel
+from agentkit.testing._overrides import override, refuse_real_models
 from agentkit.testing._store_suite import StoreConformance
 
-__all__ = ["BusConformance", "FunctionModel", "ScriptedModel", "StoreConformance"]
+__all__ = [
+    "BusConformance",
+    "FakeEmbedder",
+    "FunctionModel",
+    "ScriptedModel",
+    "StoreConformance",
+    "open_context",
+    "override",
+    "refuse_real_models",
+]

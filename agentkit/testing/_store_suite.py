@@ -6,7 +6,7 @@ import anyio
 
 from agentkit import Append, Check, Conflict, Delete, Put, Store, Write
 
-_VALUES = [
+_VALUES: list[object] = [
     *(None, True, False, 0, -1, 2**53 + 1, 0.1 + 0.2, "", "12", 'é "🙂"\n\0'),
     *([], {}, {"list": [], "object": {}, "deep": [[{"a": None}]]}),
 ]
