@@ -82,7 +82,7 @@ def reported(data: Any, status: int | None = None) -> Failure:
         transient = bool(_PASSING.search(said))
     else:
         transient = status in (408, 409, 429) or (status >= 500 and status != 501)
-    heading = " ".join(filter(None, [status and f"HTTP {status}", labels and f"({labels})"]))
+    heading = " ".join(filter(None, [f"HTTP {status}" if status else "", labels]))
     words = f"{heading}: {words}" if heading else words
     return Failure(words, status=status, transient=transient, overflow=overflow)
 

@@ -69,12 +69,12 @@ class WireModel(ABC):
     @cached_property
     def price(self) -> Price | None:
         """The price that was given, or else the one that genai-prices lists."""
-        return self._listing and self._listing.price
+        return self._listing.price if self._listing else None
 
     @cached_property
     def context_window(self) -> int | None:
         """The size that was given, or else the one that genai-prices lists."""
-        return self._listing and self._listing.context_window
+        return self._listing.context_window if self._listing else None
 
     async def complete(self, request: ModelRequest, /) -> ModelResponse:
         """The whole answer. A failure that outlasts the retries raises `ModelError`."""

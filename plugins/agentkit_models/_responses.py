@@ -26,7 +26,6 @@ class OpenAIResponses(WireModel):
             "model": self.name,
             "input": [item for message in request.messages for item in self._items(message)],
             "store": False,
-            "include": ["reasoning.encrypted_content"],
         }
         system = request.system
         if (schema := request.output_schema) is not None:

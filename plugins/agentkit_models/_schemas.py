@@ -6,9 +6,10 @@ from typing import Any
 from agentkit.plugin import to_json
 
 _KEPT = frozenset({"type", "enum", "const", "description", "required"})
+_DROPPED = frozenset({"$schema", "discriminator", "title"})
 _HINTS = frozenset(
     {
-        *("default", "deprecated", "examples", "format", "pattern", "title", "uniqueItems"),
+        *("default", "deprecated", "examples", "format", "pattern", "uniqueItems"),
         *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
         *("minLength", "maxLength", "minItems", "maxItems"),
     }
@@ -64,11 +65,9 @@ def _close(node: Any, require_all: bool) -> dict[str, Any]:
             out[key] = _close(value, require_all)
         elif key in ("anyOf", "oneOf"):
             out["anyOf"] = [_close(child, require_all) for child in value]
-        elif key == "additionalProperties" and value is not False:
+        elif key not in _HINTS | _DROPPED and (key, value) != ("additionalProperties", False):
             raise _Open
-        elif key not in _HINTS and key not in ("$schema", "discriminator", "additionalProperties"):
-            raise _Open
-    if hints := {key: value for key, value in node.items() if key in _HINTS and key != "title"}:
+    if hints := {key: value for key, value in node.items() if key in _HINTS}:
         out["description"] = f"{node.get('description', '')} {to_json(hints).decode()}".lstrip()
     if _allows(node, "array") and "items" not in node:
         raise _Open
