@@ -8,13 +8,20 @@ import anyio
 from anyio.abc import TaskGroup, TaskStatus
 from opentelemetry import context
 
-from agentkit._agents._replies import TASK, tell
+from agentkit._agents._replies import RETRY, TASK, tell
 from agentkit._agents._serving import accept
 from agentkit._calls._state import CURRENT
 from agentkit._journal._lease import Lease
 from agentkit._ports._store import store_key
 from agentkit._runs._messaging import bus_span
-from agentkit._values._errors import AgentkitError, AgentStopped, StoreError, UsageError, sole
+from agentkit._values._errors import (
+    AgentkitError,
+    AgentStopped,
+    BusError,
+    StoreError,
+    UsageError,
+    sole,
+)
 from agentkit._values._message import Message
 from agentkit._values._signal import Signal
 
@@ -58,9 +65,17 @@ class Host:
         try:
             with self._scope:
                 await agent._initialize(self.runtime._core)
-                while agent.exclusive:
-                    await self._serve_as_owner()
-                await self._serve()
+                while True:
+                    try:
+                        await (self._serve_as_owner() if agent.exclusive else self._serve())
+                    except* BusError as outage:
+                        if self._started is not None:
+                            raise
+                        log.error(
+                            "Agent %r lost its bus, and will retry: %s", agent.name, sole(outage)
+                        )
+                        self.state = "standby"
+                        await anyio.sleep(RETRY)
         except Exception as error:
             if self._started is not None:
                 raise sole(error) from None

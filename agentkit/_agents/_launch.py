@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self
 
 import anyio
 from anyio.from_thread import BlockingPortalProvider
-from anyio.lowlevel import current_token
+from anyio.lowlevel import checkpoint, current_token
 from typing_extensions import TypeVar
 
 from agentkit._calls._middleware import AMBIENT
@@ -57,7 +57,10 @@ async def launch(
     agent: "BaseAgent[Any]", task: Task[Any], options: RunOptions, listener: Observer | None = None
 ) -> Result[Any]:
     if (ctx := current_context()) is None:
-        return await perform(prepare(agent.runtime._core, agent, task, options, Terms(), listener))
+        core = agent.runtime._core
+        if core.turn_is_due():
+            await checkpoint()
+        return await perform(prepare(core, agent, task, options, Terms(), listener))
     if listener is None:
         return await delegate(ctx, agent, task, options, review=False)
     with ctx.scope("stream", observer=listener) as inner:

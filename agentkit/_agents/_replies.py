@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("agentkit")
 TASK = "agentkit.task"
+RETRY = 1.0  # seconds between tries to reopen a mailbox after the bus has failed
 CANCEL = "agentkit.cancel"
 
 
@@ -113,15 +114,19 @@ class Replies:
     async def _read(self, task_status: TaskStatus[None]) -> None:
         CURRENT.set(None)
         try:
-            async with self._bus.mailbox(self.address, transient=True) as inbox:
-                self._open = True
-                task_status.started()
-                while True:
-                    self._dispatch(await inbox.receive())
-        except BusError:
-            if not self._open:
-                raise
-            log.exception("The runtime's mailbox failed, and is reopened on the next request")
+            while True:
+                try:
+                    async with self._bus.mailbox(self.address, transient=True) as inbox:
+                        if not self._open:
+                            self._open = True
+                            task_status.started()
+                        while True:
+                            self._dispatch(await inbox.receive())
+                except BusError as error:
+                    if not self._open:
+                        raise
+                    log.error("The runtime lost its bus, and will retry: %s", error)
+                    await anyio.sleep(RETRY)
         finally:
             self._open = False
 

@@ -174,7 +174,7 @@ class Runbook:
 
     async def _answer(self, item_id: str, decision: Decision) -> Pending:
         item = await answer(self._core.store, item_id, decision)
-        await self._resume_answered()
+        await self._wake(item.run_id)
         return item
 
     async def _header(self, run_id: str) -> Header:
@@ -259,26 +259,26 @@ class Runbook:
         await self._resume_answered()
 
     async def _resume_answered(self) -> None:
+        if watched := [(k, v) for k, v in self._core.paused.items() if v.watched]:
+            waiting = {item.id for item in await self.pending()}
+            for run_id, paused in watched:
+                if not waiting.issuperset(paused.watched):
+                    await self._wake(run_id)
+
+    async def _wake(self, run_id: str) -> None:
+        """Resume a watched run in the background, if its agent is running here."""
         core = self._core
-        watched = {
-            k: v for k, v in core.paused.items() if v.watched and v.agent.name in self._agents
-        }
-        if core.tasks is None or not watched:
+        paused = core.paused.get(run_id)
+        if paused is None or not paused.watched or core.tasks is None:
             return
-        waiting = {item.id for item in await self.pending()}
-        for run_id, paused in watched.items():
-            if paused.watched and not waiting.issuperset(paused.watched):
-                items, paused.watched = paused.watched, ()
-                try:
-                    header = await self._header(run_id)
-                    if header["status"] == "cancelled":
-                        await core.cancelled([run_id], RunCancelled(run_id))
-                    else:
-                        submit(self._reopened(run_id, header), stream=False)
-                except NotFound:
-                    paused.watched = (
-                        items if run_id in core.paused and paused.agent.state == "standby" else ()
-                    )
+        if all(agent.state != "running" for agent in self._agents.get(paused.agent.name, ())):
+            return
+        entry = await core.store.get(run_key(run_id))
+        items, paused.watched = paused.watched, ()
+        if entry is None or entry.value["status"] == "cancelled":
+            await core.cancelled([run_id], RunCancelled(run_id))
+        elif items:  # otherwise another task woke it meanwhile
+            submit(self._reopened(run_id, entry.value), stream=False)
 
     async def _watch_answers(self) -> None:
         """Answers may come from other processes, and items may expire."""
@@ -290,4 +290,4 @@ class Runbook:
                 await self._resume_answered()
             except AgentkitError as error:
                 log.warning("Could not look for answers: %s", error)
-            await anyio.sleep(_POLL)
+            await anyio.sleep(max(_POLL, len(core.paused) / 1000))

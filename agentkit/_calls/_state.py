@@ -11,6 +11,7 @@ from anyio.lowlevel import checkpoint
 
 from agentkit._calls._terms import Terms
 from agentkit._guards._budget import Budget
+from agentkit._guards._reservation import Reservation
 from agentkit._journal._journal import Journal, Record
 from agentkit._journal._tally import Tally
 from agentkit._ports._store import Write
@@ -110,6 +111,12 @@ class RunState:
         if self.ended:
             raise UsageError(f"Run {self.run_id!r} has ended, so its context can do no more.")
         try:
+            while self.unsettled:
+                budgets, usage = self.unsettled.pop()
+                reservation = Reservation(
+                    budgets, self.core.store, self.run_id, self.core.leases.holder
+                )
+                await reservation.settle(usage, self.journal.commit)
             return await self.journal.commit(writes, also)
         except Conflict:
             raise
@@ -121,11 +128,12 @@ class RunState:
         if self.ended:
             raise UsageError(f"Run {self.run_id!r} has ended, so its context can do no more.")
         journal, core = self.journal, self.core
-        core.calls += 1
-        if not core.calls % 16:
-            await checkpoint()  # calls that never wait must not starve other tasks or a timeout
+        if core.turn_is_due():
+            await checkpoint()
         if self.scope.cancel_called:
             return
+        if self.unsettled:
+            await self.commit()
         try:
             journal.check_size()
         except DataError as error:

@@ -75,12 +75,17 @@ class Core:
         self.leftovers: dict[str, list[Sequence[Write]]] = {}  # to erase with each run
         self.answered = Signal()
         self.initialized: list[BaseAgent[Any]] = []
-        self.calls = 0
+        self._calls = 0
         self.busy = 0
         self.activity = 0
         self.changed = Signal()
         self._keep_runs = keep_runs
         self._finished: deque[tuple[str, Sequence[str]]] = deque()
+
+    def turn_is_due(self) -> bool:
+        """True for every 16th call: those that never wait must not starve tasks or timeouts."""
+        self._calls += 1
+        return not self._calls % 16
 
     def leave(self) -> None:
         """Work that was counted in `busy` is over."""

@@ -27,7 +27,6 @@ from agentkit._ports._store import Check, Delete, Put, Write, store_key
 from agentkit._runs._context import Context
 from agentkit._runs._core import Core, Paused
 from agentkit._runs._performance import Performance, typed_output
-from agentkit._runs._spending import settle_charges
 from agentkit._tracing._telemetry import Telemetry
 from agentkit._values._errors import Conflict, LeaseLost, RunCancelled, RunConflict, StoreError
 from agentkit._values._events import PausedEvent, ResultEvent
@@ -289,8 +288,8 @@ class Run:
         final = status in FINAL
         try:
             if state.unsettled:
-                with suppress(StoreError):  # the commit below reports it
-                    await settle_charges(state)
+                with anyio.CancelScope(shield=True), suppress(StoreError):  # reported below
+                    await state.commit()
             state.ended = True
             header = (self._header or self._new_header()) | {
                 "status": status,

@@ -5,13 +5,12 @@ from collections.abc import Generator
 from typing import Any
 
 from agentkit._calls._state import Frame, RunState
-from agentkit._guards._reservation import Reservation
 from agentkit._values._errors import UsageError
 from agentkit._values._usage import Usage, dump_usage
 
 
 class Charge:
-    """Await it to write keyed budgets now. Otherwise they are written when the run stops."""
+    """Await it to write keyed budgets now. Otherwise that precedes the next call."""
 
     __slots__ = ("_run",)
 
@@ -19,7 +18,7 @@ class Charge:
         self._run = run
 
     def __await__(self) -> Generator[Any, None, None]:
-        return settle_charges(self._run).__await__()
+        return self._run.commit().__await__()
 
 
 def charge(frame: Frame, tokens: int, usd: float) -> Charge:
@@ -38,10 +37,3 @@ def charge(frame: Frame, tokens: int, usd: float) -> Charge:
     if keyed := [budget for budget in budgets if budget.key is not None]:
         run.unsettled.append((keyed, usage))
     return Charge(run)
-
-
-async def settle_charges(run: RunState) -> None:
-    while run.unsettled:
-        budgets, usage = run.unsettled.pop()
-        reservation = Reservation(budgets, run.core.store, run.run_id, run.core.leases.holder)
-        await reservation.settle(usage, run.journal.commit)

@@ -1,3 +1,5 @@
+from contextlib import asynccontextmanager
+
 import anyio
 import pytest
 
@@ -5,6 +7,7 @@ from agentkit import (
     AgentStopped,
     BaseAgent,
     Budget,
+    BusError,
     MemoryBus,
     MemoryStore,
     Message,
@@ -280,3 +283,24 @@ def test_a_bad_url_is_named_without_its_password(url):
     with pytest.raises(UsageError) as raised:
         Runtime(store=url)
     assert "hunter2" not in str(raised.value)
+
+
+@jumping_clock
+async def test_agents_and_replies_come_back_after_the_bus_fails():
+    class Flaky(MemoryBus):
+        failed = set()
+
+        @asynccontextmanager
+        async def mailbox(self, name, **options):
+            async with super().mailbox(name, **options) as inbox:
+                with anyio.move_on_after(None if name in self.failed else 5):
+                    yield inbox
+            self.failed.add(name)
+            raise BusError("The connection is gone.")
+
+    async with Runtime(bus=Flaky()) as runtime:
+        await runtime.start(listener := Listener())
+        for n in range(2):
+            assert (await runtime.request("listener", Message("query", content=n))).content == n + 1
+            await anyio.sleep(10)
+    assert listener.log == ["start", 0, "stop", "start", 1, "stop"]
