@@ -1,0 +1,102 @@
+"""`nox` runs the checks; `nox -l` lists the slower sessions too."""
+
+import shutil
+import tomllib
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["tests", "ruff", "mypy", "imports", "packaging"]
+
+
+def develop(session):
+    """Install the project with its test tools. With `nox --no-venv`, use what is installed."""
+    if session.venv_backend != "none":
+        session.install("-e", ".[dev]")
+
+
+@nox.session
+def tests(session):
+    """The test suite."""
+    develop(session)
+    session.run("pytest", *session.posargs)
+
+
+@nox.session(python=["3.11", "3.12", "3.13"])
+def pythons(session):
+    """The test suite on each supported Python."""
+    tests(session)
+
+
+@nox.session
+def coverage(session):
+    """The test suite with branch coverage, child processes included."""
+    develop(session)
+    session.run("coverage", "erase")
+    session.run("coverage", "run", "-m", "pytest", *session.posargs)
+    session.run("coverage", "combine", "-q")
+    session.run("coverage", "report", "--show-missing", "--skip-covered")
+
+
+@nox.session
+def ruff(session):
+    """Lint and format checks on all code."""
+    develop(session)
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def mypy(session):
+    """Strict type checks on the source."""
+    develop(session)
+    session.run("mypy", "--strict")
+
+
+@nox.session
+def imports(session):
+    """The layers of the kernel, and the independence of the plugins."""
+    develop(session)
+    session.run("lint-imports")
+
+
+@nox.session
+def packaging(session):
+    """Install the wheel with each extra alone, and the last commit by URL, outside the checkout."""
+    develop(session)
+    extras = [name for name in PROJECT["optional-dependencies"] if name not in ("all", "dev")]
+    session.run("python", "tests/packaging/install.py", *extras)
+
+
+@nox.session
+def crash(session):
+    """Kill a run that crosses all four designs at random moments: `nox -s crash -- COUNT`."""
+    develop(session)
+    session.run("python", "-m", "tests.crash.at_random", *session.posargs)
+
+
+@nox.session
+def live(session):
+    """A tool loop on all three wire formats against a real server: `nox -s live -- URL`."""
+    develop(session)
+    session.run("python", "tests/live/check.py", *session.posargs)
+
+
+@nox.session
+def bench(session):
+    """Ours against each peer: `nox -s bench -- PEERS_FOLDER [ROW ...]`."""
+    develop(session)
+    if shutil.which("redis-server") is None:
+        session.warn("redis-server is not installed, so the rows on Redis will fail.")
+    session.run("python", "-m", "tests.benchmarks.compare", *session.posargs)
+
+
+@nox.session
+def scale(session):
+    """Each structure at its usual size and at ten times that: `nox -s scale -- [ROW ...]`."""
+    develop(session)
+    session.run("python", "-m", "tests.benchmarks.scale", *session.posargs)

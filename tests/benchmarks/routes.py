@@ -1,0 +1,26 @@
+"""The routing workload: clusters of vectors that are looked up, so that embedding costs nothing."""
+
+import itertools
+
+import _common as c
+import numpy as np
+
+RANDOM = np.random.default_rng(0)
+ROUTES = {f"route{n}": [f"example {n} {k}" for k in range(10)] for n in range(150)}
+QUERIES = {f"query {n}": name for n, name in enumerate(ROUTES)}
+VECTORS = {}
+for (name, examples), query in zip(ROUTES.items(), QUERIES, strict=True):
+    centre = RANDOM.normal(size=384)
+    for text in (name, query, *examples):
+        vector = centre + RANDOM.normal(size=384) * 0.7
+        VECTORS[text] = (vector / np.linalg.norm(vector)).tolist()
+
+
+async def measure(route):
+    queries = itertools.cycle(QUERIES.items())
+
+    async def one():
+        query, expected = next(queries)
+        assert await route(query) == expected
+
+    return {"cpu_us": await c.cpu_us(one, 150)}
