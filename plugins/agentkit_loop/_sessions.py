@@ -1,0 +1,166 @@
+"""Sessions on a store: a log of whole turns, and a small header that says where to read from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agentkit import Append, ChatMessage, Delete, Put, Store, Trust, Write
+from agentkit.plugin import current_context, key_parts, lowest_trust, store_key
+from agentkit_loop._history import paired
+from agentkit_loop._storage import Recent, is_atomic, pages
+from agentkit_loop._window import Window
+
+Header = dict[str, Any]
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SessionInfo:
+    """A stored session. `trust` is the lowest of its turns."""
+
+    id: str
+    turns: int
+    created_at: float
+    updated_at: float
+    trust: Trust
+
+
+class Sessions:
+    """The sessions of one agent on a store, by tenant and user.
+
+    `runs` is the runtime's store, if that is another. A turn that is paused waits there.
+    """
+
+    def __init__(self, store: Store, agent: str, *, runs: Store | None = None) -> None:
+        self._store = store
+        self._agent = agent
+        self._runs = store if runs is None else runs
+        self._windows: Recent[tuple[Header, Window]] = Recent(128)
+
+    async def messages(
+        self, session_id: str, *, user_id: str | None, tenant_id: str | None = None
+    ) -> Sequence[ChatMessage]:
+        """The full record, with all that compaction has folded. An unknown session has none."""
+        turns = _latest(await self._store.read(self._key(tenant_id, user_id, session_id)))
+        if (ctx := current_context()) is not None:
+            for turn in turns:
+                ctx.lower_trust(turn.get("trust", "trusted"))
+        return paired((ChatMessage.from_data(m) for turn in turns for m in turn["messages"]), set())
+
+    async def delete(
+        self, session_id: str, *, user_id: str | None, tenant_id: str | None = None
+    ) -> bool:
+        """Erase a session. It returns False if there was none."""
+        key = self._key(tenant_id, user_id, session_id)
+        self._windows.take(key)
+        if waiting := await self._runs.list(waiting_prefix(key)):
+            await self._runs.commit([Delete(entry.key) for entry in waiting])
+        found = await self._store.get(key) is not None
+        await self._store.commit([Delete(key)])
+        return found or bool(waiting)
+
+    def _key(self, tenant_id: str | None, user_id: str | None, *session_id: str) -> str:
+        return store_key("session", tenant_id, user_id, self._agent, *session_id)
+
+    async def _read(self, key: str) -> tuple[Header | None, Window]:
+        """The session as it stands. The window is the caller's to change."""
+        if (entry := await self._store.get(key)) is None:
+            return None, Window()
+        header = entry.value
+        if (cached := self._windows.take(key)) is not None and cached[0] == header:
+            return cached
+        turns = await self._store.read(key, start=header["start"])
+        return _advanced(header, turns[header["turns"] - header["start"] :]), _window(turns)
+
+    async def _read_as_of(self, key: str, header: Header | None) -> Window:
+        """The window that an earlier `_read` gave, unless the session has been deleted."""
+        entry = header and await self._store.get(key)
+        if not header or not entry or entry.value["created"] != header["created"]:
+            return Window()
+        start = header["start"]
+        return _window(await self._store.read(key, start=start, limit=header["turns"] - start))
+
+    async def _appending(
+        self, key: str, base: Header | None, turn: Record, *, unsure: bool
+    ) -> tuple[Header, Sequence[Write]]:
+        """The writes that add a turn which began at `base`, and the header after them.
+
+        With `unsure`, other turns may have been stored since, and so may this one.
+        """
+        store, header = self._store, base
+        if unsure:
+            entry = await store.get(key)
+            stored = entry.value if entry else None
+            lives = base and stored and stored["created"] == base["created"]
+            since = base["turns"] if base and lives else 0
+            later = await store.read(key, start=since)
+            counted = stored["turns"] if stored else 0
+            header = _advanced(stored, later[max(0, counted - since) :])
+            if header and any(_covers(other, turn) for other in later):
+                return header, () if header is stored else [Put(key, header)]
+            if later or (base and not lives):  # its window lacks those, or holds what was erased
+                turn = {field: value for field, value in turn.items() if field != "window"}
+        after = _with_turn(header, turn)
+        expect = after["turns"] - 1 if is_atomic(store) else None
+        return after, [Append(key, (turn,), expect=expect), Put(key, after)]
+
+    async def list(
+        self, *, user_id: str | None, tenant_id: str | None = None
+    ) -> Sequence[SessionInfo]:
+        """A user's sessions, the last used first."""
+        found = [
+            SessionInfo(
+                id=key_parts(entry.key)[-1] or "",
+                turns=entry.value["turns"],
+                created_at=entry.value["created"],
+                updated_at=entry.value["updated"],
+                trust=entry.value.get("trust", "trusted"),
+            )
+            async for page in pages(self._store, self._key(tenant_id, user_id) + "/")
+            for entry in page
+        ]
+        return sorted(found, key=lambda session: -session.updated_at)
+
+
+def waiting_prefix(key: str) -> str:
+    """Where the turns of a session wait while their runs are suspended."""
+    return f"waiting-{key}/"
+
+
+def _with_turn(header: Header | None, turn: Record) -> Header:
+    header = dict(header) if header else {"turns": 0, "start": 0, "created": turn["at"]}
+    if "window" in turn:
+        header["start"] = header["turns"]
+    if "trust" in turn:
+        header["trust"] = lowest_trust(header.get("trust", "trusted"), turn["trust"])
+    if "skills" in turn:
+        header["skills"] = [*dict.fromkeys([*header.get("skills", ()), *turn["skills"]])]
+    if turn.get("named"):
+        header["named"] = True
+    header["turns"] += 1
+    header["updated"] = turn["at"]
+    return header
+
+
+def _advanced(header: Header | None, turns: Sequence[Record]) -> Header | None:
+    """On a store that is not atomic, the log can be ahead of its header."""
+    for turn in turns:
+        header = _with_turn(header, turn)
+    return header
+
+
+def _covers(stored: Record, turn: Record) -> bool:
+    """A crash can give an interrupted turn a second try, which then takes its place."""
+    finishes = stored["status"] == "interrupted" and turn["status"] != "interrupted"
+    return stored["id"] == turn["id"] and not finishes
+
+
+def _latest(turns: Sequence[Record]) -> list[Record]:
+    return [*{turn["id"]: turn for turn in turns}.values()]
+
+
+def _window(turns: Sequence[Record]) -> Window:
+    window = Window()
+    for turn in _latest(turns):
+        window.restore(turn)
+    return window

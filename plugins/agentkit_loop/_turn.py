@@ -1,0 +1,235 @@
+"""One turn of a session: read once, however often its run is replayed, and stored whole, once."""
+
+import logging
+import time
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+import anyio
+
+from agentkit import (
+    Append,
+    ChatMessage,
+    Context,
+    Delete,
+    Put,
+    SessionPaused,
+    StoreError,
+    Write,
+)
+from agentkit.plugin import new_id, store_key
+from agentkit_loop._memory import INDEX_FACTS, Fact, Memory
+from agentkit_loop._queue import Place, standing
+from agentkit_loop._sessions import Header, Record, Sessions, waiting_prefix
+from agentkit_loop._storage import Change, commit, is_atomic
+from agentkit_loop._window import Window
+
+T = TypeVar("T")
+log = logging.getLogger("agentkit")
+_GRACE = 10.0  # how long a cancelled turn may take to store itself
+
+
+class Turn:
+    """`async with Turn(...) as turn`. What is added inside is stored on the way out."""
+
+    def __init__(self, ctx: Context[Any], sessions: Sessions, memory: Memory) -> None:
+        self._ctx = ctx
+        self._sessions = sessions
+        self._memory = memory
+        self._key = sessions._key(ctx.tenant_id, ctx.user_id, ctx.session_id)
+        self._messages: list[ChatMessage] = []
+        self._replayed = True
+        self._reindexed = False
+        self.base: Header | None = None
+        """The session's header when the turn began."""
+        self.skills: list[str] = []
+        self.answered = False
+        self.folded = False
+
+    async def __aenter__(self) -> Self:
+        ctx = self._ctx
+        self._place = Place(ctx, self._key)
+        try:
+            if not ctx.session_new:
+                await self._place.wait()
+            opening = await ctx.transact("session", self._open)
+            if "paused" in opening:
+                raise SessionPaused(
+                    f"An earlier turn of session {ctx.session_id!r} waits for a person. "
+                    f"Answer and resume run {opening['paused']!r}, or cancel it."
+                )
+            self._id, self.base = opening["id"], opening.get("header")
+            if self._replayed:
+                await self._place.wait()  # by now others may know the id of a new session
+                self.window: Window = await self._sessions._read_as_of(self._key, self.base)
+        except BaseException:
+            await self._place.leave()
+            raise
+        if self.base is not None:
+            ctx.lower_trust(self.base.get("trust", "trusted"))
+            self.skills += self.base.get("skills", ())
+        if "memory" in opening:
+            self._show(opening["memory"])
+        return self
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        try:
+            if error is not None and (self._ctx.suspending or not isinstance(error, Exception)):
+                if not isinstance(error, GeneratorExit):
+                    await self._break_off()
+            # A prompt that no model would take must not spoil the turns that follow.
+            elif self.answered:
+                try:
+                    await self._save(self._record("completed" if error is None else "failed"))
+                except anyio.get_cancelled_exc_class():
+                    await self._break_off()
+                    raise
+        finally:
+            await self._place.leave()
+
+    def add(self, *messages: ChatMessage) -> None:
+        self._messages += messages
+        self.window.messages += messages
+
+    @property
+    def facts(self) -> list[Fact]:
+        return [Fact(*line) for line in self.window.index]
+
+    async def reindex(self) -> None:
+        """Bring the memory index up to date. It changes the prompt's prefix."""
+
+        async def newest() -> tuple[Any, Sequence[Write]]:
+            return (await self._index())[:INDEX_FACTS], ()
+
+        self._show(await self._ctx.transact("index", newest))
+
+    def _show(self, index: Sequence[Any]) -> None:
+        self.window.index, self._reindexed = index, True
+        for fact in self.facts:
+            self._ctx.lower_trust(fact.trust)
+
+    async def _index(self) -> Sequence[Any]:
+        return await self._memory._index(store_key(self._ctx.tenant_id, self._ctx.user_id))
+
+    async def _open(self) -> tuple[Record, Sequence[Write]]:
+        self._replayed = False
+        opening: Record = {"id": new_id()}
+        header = None
+        if self._ctx.session_new:
+            self.window = Window()
+        elif paused := await self._settle_waiting():
+            return {"paused": paused}, ()
+        else:
+            header, self.window = await self._sessions._read(self._key)
+            opening["header"] = header
+        # New facts leave a session's index alone. One that is no longer true does not.
+        if header is None or self.window.index:
+            index = await self._index()
+            if any(line not in index for line in self.window.index) or (index and header is None):
+                opening["memory"] = index[:INDEX_FACTS]
+        return opening, ()
+
+    async def _settle_waiting(self) -> str | None:
+        """Store the suspended turns that will never go on. Return a run that is paused, if any."""
+        runs = self._ctx.runtime.store
+        for entry in await runs.list(waiting_prefix(self._key)):
+            root, base, turn = (entry.value[field] for field in ("root", "base", "turn"))
+            if root == self._ctx.root_id:
+                continue
+            if (state := await standing(self._ctx, turn["run"])) == "paused":
+                return str(root)
+            if state == "over":
+                await self._store_unrecorded(base, turn)
+                await runs.commit([Delete(entry.key)])
+        return None
+
+    def _record(self, status: str) -> Record:
+        ctx = self._ctx
+        record: Record = {
+            "id": self._id,
+            "run": ctx.run_id,
+            "at": time.time(),
+            "status": status,
+            "messages": [message.to_data() for message in self._messages],
+        }
+        if ctx.session_named:
+            record["named"] = True
+        if ctx.trust != "trusted":
+            record["trust"] = ctx.trust
+        if loaded := self.skills[len(self.base.get("skills", ())) if self.base else 0 :]:
+            record["skills"] = loaded
+        if self.folded and status != "interrupted":
+            record["window"] = self.window.to_data()
+        if self._reindexed:
+            record["memory"] = self.window.index
+        return record
+
+    async def _save(self, record: Record) -> None:
+        ctx, sessions, key = self._ctx, self._sessions, self._key
+        store = sessions._store
+        unsure = self._replayed
+        header: Header | None = None
+
+        async def appending() -> tuple[None, Sequence[Write]]:
+            nonlocal header, unsure
+            # Where no commit conflicts, only a look can show that a sibling was stored first.
+            unsure = unsure or (self._place.shared and not is_atomic(store))
+            header, writes = await sessions._appending(key, self.base, record, unsure=unsure)
+            unsure = True  # it is called again only after a conflict
+            return None, writes
+
+        async def saving() -> tuple[None, Sequence[Write]]:
+            writes: Sequence[Write] = ()
+            if store is ctx.runtime.store:
+                _, writes = await appending()
+            else:
+                await self._commit(appending)
+            return None, [*writes, Delete(self._waiting_key())] if self._replayed else writes
+
+        await ctx.transact("turn", saving)
+        if header is None:
+            return
+        self._drop_if_unnamed(header)
+        if self.base and not self._replayed and header["turns"] == self.base["turns"] + 1:
+            sessions._windows.put(key, (header, self.window))
+
+    async def _break_off(self) -> None:
+        """This is kept out of the journal, since a replay would not break off at the same point."""
+        if not self._messages:
+            return
+        ctx, record = self._ctx, self._record("interrupted")
+        try:
+            with anyio.fail_after(_GRACE, shield=True):
+                if ctx.suspending:
+                    waiting = {"root": ctx.root_id, "base": self.base, "turn": record}
+                    await ctx.runtime.store.commit([Put(self._waiting_key(), waiting)])
+                    if not ctx.session_named:
+                        ctx.drop_with_run([Delete(self._waiting_key())])
+                    return
+                header = await self._store_unrecorded(self.base, record)
+                if self._replayed:
+                    await ctx.runtime.store.commit([Delete(self._waiting_key())])
+        except (StoreError, TimeoutError) as error:
+            log.warning("The interrupted turn of run %r was not stored: %r", ctx.run_id, error)
+            return
+        self._drop_if_unnamed(header)
+
+    async def _store_unrecorded(self, base: Header | None, turn: Record) -> Header:
+        return await self._commit(
+            lambda: self._sessions._appending(self._key, base, turn, unsure=True)
+        )
+
+    async def _commit(self, change: Change[T]) -> T:
+        async with self._place.gate:
+            return await commit(self._sessions._store, change)
+
+    def _drop_if_unnamed(self, header: Header) -> None:
+        if self._sessions._store is self._ctx.runtime.store and "named" not in header:
+            unchanged = Append(self._key, (), expect=header["turns"])
+            self._ctx.drop_with_run([unchanged, Delete(self._key)])
+
+    def _waiting_key(self) -> str:
+        return waiting_prefix(self._key) + str(self._id)
