@@ -40,7 +40,8 @@ class TracedSpan:
     def tokens(self) -> int:
         """A model call's own, or an agent's total."""
         prefix = "agentkit.total" if self._has_totals else "gen_ai.usage"
-        return sum(self.attributes.get(f"{prefix}.{side}_tokens", 0) for side in _SIDES)
+        counts = (self.attributes.get(f"{prefix}.{side}_tokens") for side in ("input", "output"))
+        return sum(count for count in counts if isinstance(count, int))
 
     @property
     def usd(self) -> float:
@@ -68,9 +69,6 @@ class TracedRun:
     snapshot_id: str | None
     """The hash of the agent's configuration, or the id that its author gave it."""
     error: str | None
-
-
-_SIDES = ("input", "output")
 
 
 def from_sdk(span: "ReadableSpan") -> TracedSpan:

@@ -45,6 +45,8 @@ SELECT run.trace_id, run.run_id, data FROM (
     GROUP BY run_id, trace_id ORDER BY began DESC LIMIT ?
 ) AS run JOIN spans USING (run_id, trace_id) ORDER BY began DESC, run.run_id, started
 """
+_BY_RUN = "SELECT trace_id FROM spans WHERE run_id = ? ORDER BY started DESC LIMIT 1"
+_BY_DIGITS = "SELECT DISTINCT trace_id FROM spans WHERE trace_id BETWEEN ?1 AND ?1 || 'g' LIMIT 2"
 
 
 class TraceStore(SpanProcessor):
@@ -97,17 +99,10 @@ class TraceStore(SpanProcessor):
         """A trace's spans, oldest first. `id` is a run's id, or a trace's, or its first digits."""
         self._write()
         with self._connection() as db:
-            found = (
-                db.execute(
-                    "SELECT trace_id FROM spans WHERE run_id = ? ORDER BY started DESC LIMIT 1",
-                    (id,),
-                ).fetchall()
-                or db.execute(
-                    "SELECT DISTINCT trace_id FROM spans"
-                    " WHERE trace_id >= ?1 AND trace_id < ?1 || 'g' LIMIT 2",
-                    (id,),
-                ).fetchall()
-            )
+            wanted = (id.encode(errors="replace").decode(),)
+            found = db.execute(_BY_RUN, wanted).fetchall()
+            if id and not found:
+                found = db.execute(_BY_DIGITS, wanted).fetchall()
             if not found:
                 raise NotFound(f"There is no run or trace {id!r} in {self.path}.")
             if len(found) > 1:

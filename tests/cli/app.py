@@ -1,0 +1,74 @@
+"""The user's program in the tests of the command. Its effects are files in the working folder."""
+
+import time
+from pathlib import Path
+
+import anyio
+
+from agentkit import Context, FunctionAgent, Task, ToolError, tool
+
+
+def mark(name, text=""):
+    with open(name, "a", encoding="utf-8") as file:
+        file.write(f"{text}\n")
+
+
+@tool(approval=True)
+def pay(cents: int) -> str:
+    mark("paid", cents)
+    return f"paid {cents}"
+
+
+@tool
+def ship(parcel: str) -> str:
+    """A parcel named `slow...` holds its thread until there is a file named `go`."""
+    mark("began", parcel)
+    while parcel.startswith("slow") and not Path("go").exists():
+        time.sleep(0.01)
+    if parcel == "flaky" and not Path("go").exists():
+        raise ToolError("The depot is closed.")
+    mark("shipped", parcel)
+    return f"shipped {parcel}"
+
+
+async def say_back(task: Task, ctx: Context):
+    print("a stray print")
+    if task.prompt == "crash":
+        raise ValueError("first line\nsecond line")
+    if task.prompt == "details":
+        return {"data": task.data, "tags": task.tags, "user": ctx.user_id}
+    return task.prompt
+
+
+async def refund(task: Task, ctx: Context):
+    paid = await ctx.call_tool("pay", {"cents": int(task.prompt)})
+    if task.data.get("then_wait"):
+        await wait("", ctx)
+    return paid
+
+
+async def deliver(prompt: str, ctx: Context):
+    return ", ".join([await ctx.call_tool("ship", {"parcel": p}) for p in prompt.split()])
+
+
+async def wait(prompt: str, ctx: Context):
+    mark("waiting", prompt)
+    while prompt != "quick" and not Path("go").exists():
+        await anyio.sleep(0.01)
+    return f"waited for {prompt}"
+
+
+async def block(prompt: str):
+    mark("waiting")
+    time.sleep(600)
+
+
+async def forward(prompt: str, ctx: Context):
+    return await ctx.delegate(ctx.runtime.remote("echo"), prompt)
+
+
+echo = FunctionAgent(say_back, name="echo", description="Says it back.")
+refunds = FunctionAgent(refund, name="refunds", tools=[pay])
+depot = FunctionAgent(deliver, name="depot", tools=[ship])
+waiter = FunctionAgent(wait, name="waiter")
+others = [FunctionAgent(block), FunctionAgent(forward)]

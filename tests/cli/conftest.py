@@ -1,0 +1,137 @@
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 50
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+class Child:
+    """A command that is running, whose output so far is in `out` and `err`."""
+
+    def __init__(self, command, *, terminal=False, **options):
+        self.out = self.err = ""
+        if terminal:
+            keyboard, screen = pty.openpty()
+            pipes = dict.fromkeys(("stdin", "stdout", "stderr"), screen)
+        else:
+            pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self.process = process = subprocess.Popen(command, bufsize=0, **pipes, **options)
+        if terminal:
+            os.close(screen)
+            self._stdin = open(keyboard, "r+b", buffering=0)  # noqa: SIM115
+            sources = {"out": self._stdin}
+        else:
+            self._stdin, sources = process.stdin, {"out": process.stdout, "err": process.stderr}
+        self._readers = [threading.Thread(target=self._read, args=s) for s in sources.items()]
+        for reader in self._readers:
+            reader.start()
+
+    def _read(self, name, source):
+        seen = b""
+        try:
+            while chunk := source.read(65536):
+                seen += chunk
+                setattr(self, name, seen.decode(errors="replace"))
+        except OSError:  # how a terminal says that the child has gone
+            pass
+        source.close()
+
+    def type(self, text):
+        self._stdin.write(text.encode())
+
+    def expect(self, text, times=1):
+        wait_until(lambda: (self.out + self.err).count(text) >= times or not self._alive())
+        assert (self.out + self.err).count(text) >= times, self.out + self.err
+
+    def _alive(self):
+        return any(reader.is_alive() for reader in self._readers)
+
+    def signal(self, number):
+        self.process.send_signal(number)
+        return self
+
+    def wait(self):
+        self.code = self.process.wait(50)
+        for reader in self._readers:
+            reader.join()
+        self._stdin.close()
+        return self
+
+    def close_input(self):
+        self._stdin.close()
+        return self
+
+    def __repr__(self):
+        return f"Child(out={self.out!r}, err={self.err!r})"
+
+    @property
+    def records(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+class Shell:
+    """The `agentkit` command, in a folder that holds `app.py`."""
+
+    def __init__(self, folder, bytecode):
+        self.folder = folder
+        self.children = []
+        unwanted = ("AGENTKIT", "OTEL", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE")
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
+        # Compiling every import anew would take most of each child's time.
+        self.env |= {"TERM": "xterm", "COLUMNS": "120", "PYTHONPYCACHEPREFIX": str(bytecode)}
+        shutil.copy(Path(__file__).with_name("app.py"), folder)
+
+    def __call__(self, *arguments, input=""):
+        child = self.start(*arguments)
+        if input:
+            child.type(input)
+        return child.close_input().wait()
+
+    def start(self, *arguments, terminal=False):
+        command = [sys.executable, "-m", "agentkit", *arguments]
+        self.children.append(Child(command, terminal=terminal, cwd=self.folder, env=self.env))
+        return self.children[-1]
+
+    def write(self, name, text):
+        (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return name
+
+    def tasks(self, *prompts):
+        return self.write("tasks.jsonl", "".join(json.dumps({"prompt": p}) + "\n" for p in prompts))
+
+    def lines(self, name):
+        path = self.folder / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    def wait_for(self, name, lines=1):
+        wait_until(lambda: len(self.lines(name)) >= lines)
+
+
+@pytest.fixture
+def cli(tmp_path, tmp_path_factory):
+    shell = Shell(tmp_path, tmp_path_factory.getbasetemp() / "bytecode")
+    yield shell
+    for child in shell.children:
+        child.process.kill()
+        child.wait()
+
+
+@pytest.fixture
+def stored(cli):
+    """The same, with a store in the environment."""
+    cli.env["AGENTKIT_STORE"] = f"sqlite:///{cli.folder}/agents.db?synchronous=normal"
+    return cli

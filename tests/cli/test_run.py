@@ -1,0 +1,98 @@
+import subprocess
+import sys
+
+import pytest
+
+
+def test_a_task_prints_its_output_with_markup_and_control_characters_as_text(cli):
+    ran = cli("run", "app.py:echo", "[bold]café[/] \x1b[2J\x9b1m\rover \u202eevil\nnext")
+    assert ran.code == 0
+    assert ran.out.endswith("[bold]café[/] \\x1b[2J\\x9b1m\\rover \\u202eevil\nnext\n")
+
+
+def test_json_has_standard_output_to_itself(cli):
+    ran = cli("run", "app:echo", "details", "--data", '{"n": 1}', "--user", "u1", "--json")
+    [record] = ran.records
+    assert (record["status"], record["agent"]) == ("completed", "echo")
+    assert record["output"] == {"data": {"n": 1}, "tags": [], "user": "u1"}
+    assert "a stray print" in ran.err
+
+
+def test_a_crash_names_its_place_and_has_a_traceback_only_on_request(cli):
+    ran = cli("run", "app.py:echo", "crash")
+    assert ran.code == 1
+    assert ran.err.endswith("\nerror: ValueError: first line second line\n")
+    assert "app.py, line" in ran.err and "Traceback" not in ran.err
+    assert "Traceback" in cli("--verbose", "run", "app.py:echo", "crash").err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run app.py:ecko hi", "Did you mean 'echo'?"),
+        ("run app.py:mark hi", "is a function, not an agent"),
+        ("run app.py hi", "several agents (echo, refunds,"),
+        ("run nowhere.py:echo hi", "There is no file nowhere.py."),
+        ("run broken.py:a hi", "broken.py at line 2: KeyError: 'KEY'"),
+        ("run app.py:echo", "Give either a task or --input"),
+        ("run app.py:echo --input gone.jsonl", "Cannot read gone.jsonl: No such file"),
+        ("run app.py:echo hi --data [1]", "--data takes a JSON object"),
+        ("run app.py:echo hi --concurrency 0", "--concurrency"),
+        ("runs list", "Name the store"),
+        ("runs list --store sqlite:///typo.db", "There is no store at"),
+        ("trace", "There is no file traces.db."),
+    ],
+)
+def test_misuse_is_one_line_and_leaves_no_file(cli, arguments, message):
+    cli.write("broken.py", "settings = {}\nsettings['KEY']\n")
+    ran = cli(*arguments.split())
+    assert (ran.code, ran.out) == (2, "")
+    assert ran.err.startswith("error: ") and ran.err.count("\n") == 1
+    assert message in ran.err
+    assert not list(cli.folder.glob("*.db"))
+
+
+def test_the_other_agents_of_the_file_are_started(cli):
+    assert cli("run", "app.py:forward", "hello", "--json").records[0]["output"] == "hello"
+
+
+def test_a_file_with_its_own_runtime_runs_on_it(cli):
+    cli.write(
+        "in/json.py",
+        "from agentkit import FunctionAgent, Runtime\n"
+        "from sibling import WORD\n"
+        "runtime = Runtime(deps=WORD)\n"
+        "far = runtime.remote('elsewhere')\n"
+        "only = FunctionAgent(lambda ctx: ctx.deps, name='only')\n",
+    )
+    cli.write("in/sibling.py", "WORD = 'pool'")
+    assert cli("run", "in/json.py:only", "hi").out == "pool\n"
+    assert "its own Runtime" in cli("run", "in/json.py:only", "hi", "--store", "memory://").err
+
+
+def test_a_pause_with_no_store_and_no_terminal_says_what_is_missing(cli):
+    ran = cli("run", "app.py:refunds", "500")
+    assert ran.code == 3
+    assert 'pay {"cents": 500}' in ran.err and "--store" in ran.err
+    assert cli.lines("paid") == []
+
+
+def test_a_pause_with_no_store_is_put_to_the_terminal(cli):
+    child = cli.start("run", "app.py:refunds", "500", terminal=True)
+    child.expect("Approve? [y/N]")
+    child.type("y\n")
+    assert child.wait().code == 0
+    assert cli.lines("paid") == ["500"]
+
+
+def test_a_sync_tool_that_outlasts_the_timeout_does_not_hold_the_exit(cli):
+    ran = cli("run", "app.py:depot", "slow", "--timeout", "0.3")
+    assert ran.code == 1 and "did not finish in 0.3 s" in ran.err
+
+
+@pytest.mark.parametrize("missing", ["typer", "rich"])
+def test_a_missing_extra_is_named(missing):
+    code = f"import sys; sys.modules[{missing!r}] = None; from agentkit._cli import main; main()"
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert ran.returncode == 1
+    assert ran.stderr.count("\n") == 1 and "pip install '.[cli]'" in ran.stderr

@@ -1,0 +1,41 @@
+def pause(stored, run_id):
+    ran = stored("run", "app.py:refunds", "500", "--run-id", run_id, "--json")
+    assert ran.code == 3
+    return ran.records[0]["pending"][0]["id"]
+
+
+def test_a_run_is_listed_approved_resumed_and_shown(stored):
+    item = pause(stored, "r1")
+    assert stored("runs", "list").out.splitlines()[1].split()[:3] == ["r1", "paused", "refunds"]
+    waiting = stored("runs", "pending").out
+    assert item in waiting and 'pay {"cents": 500}' in waiting
+
+    stored("runs", "approve", item, "--by", "night shift", "--arguments", '{"cents": 300}')
+    second = stored("runs", "reject", item)
+    assert second.code == 2 and "already answered: approve by night shift" in second.err
+    assert stored("runs", "resume", "app.py", "r1").out == "paid 300\n"
+    assert stored.lines("paid") == ["300"]
+    shown = stored("runs", "show", "r1").out
+    assert 'completed: pay {"cents": 300}' in shown and "approved by night shift" in shown
+
+
+def test_a_rejection_gives_the_agent_its_reason(stored):
+    stored("runs", "reject", pause(stored, "r1"), "--reason", "Too late")
+    resumed = stored("runs", "resume", "app.py", "r1")
+    assert resumed.code == 1 and "Too late" in resumed.err
+    [shown] = stored("runs", "show", "r1", "--json").records
+    assert (shown["status"], shown["error"]["type"]) == ("failed", "Rejected")
+    assert stored.lines("paid") == []
+
+
+def test_a_cancelled_run_can_be_pruned_and_a_paused_one_cannot(stored):
+    pause(stored, "r1")
+    pause(stored, "r\x1b[2J")
+    assert stored("runs", "cancel", "r1").code == 0
+    [listed] = stored("runs", "list", "--status", "cancelled", "--json").records
+    assert listed["run_id"] == "r1"
+    assert "is not an age" in stored("runs", "prune", "--older-than", "30").err
+    assert stored("runs", "prune", "--older-than", "1h").out == "Erased 0 run(s).\n"
+    assert stored("runs", "prune", "--older-than", "0s").out == "Erased 1 run(s).\n"
+    [_, row] = stored("runs", "list").out.splitlines()
+    assert row.startswith("r\\x1b[2J  paused")
