@@ -8,6 +8,7 @@ import anyio
 import numpy as np
 
 from agentkit import BaseAgent, ModelError
+from agentkit_blackboard._routing._background import BACKGROUND
 from agentkit_blackboard._routing._routes import Offer, Route, routes_of
 from agentkit_blackboard._routing._scoring import Array, Scorer
 
@@ -29,17 +30,20 @@ class RouteIndex:
             classes.setdefault(route.texts, []).append(route)
         self._classes = list(classes.values())
         self._width = len(next(iter(vectors.values())))
-        self._scorer = Scorer([[vectors[text] for text in texts] for texts in classes])
+        self._scorer = Scorer(
+            [[vectors[text] for text in texts] for texts in classes],
+            [vectors[text] for text in BACKGROUND],
+        )
 
     def ranked(self, embedded: Vectors | None) -> Iterator[tuple[Route, float]]:
         """Every route with its score, best first. With no words to go on, all fit alike."""
         if embedded is None:
-            scores = np.ones(len(self._classes), np.float32)
+            order, scores = np.arange(len(self._classes)), np.ones(len(self._classes), np.float32)
         else:
-            scores = self._scorer.scores(_matrix(embedded, 1, self._width)[0])
-        for position in np.argsort(-scores):
+            order, scores = self._scorer.rank(_matrix(embedded, 1, self._width)[0])
+        for position, score in zip(order, scores, strict=True):
             for route in self._classes[position]:
-                yield route, round(float(scores[position]), 4)
+                yield route, round(float(score), 4)
 
 
 async def build_index(
@@ -50,7 +54,9 @@ async def build_index(
 ) -> RouteIndex:
     """Only the texts that the earlier index lacks are embedded."""
     routes = [route for agent, offer in offered for route in routes_of(agent, offer)]
-    texts = dict.fromkeys([*(text for route in routes for text in route.texts), *corrections])
+    texts = dict.fromkeys(
+        [*(text for route in routes for text in route.texts), *corrections, *BACKGROUND]
+    )
     known = earlier.vectors if earlier else {}
     vectors = {text: known[text] for text in texts if text in known}
     width = earlier._width if earlier else None
