@@ -1,0 +1,116 @@
+"""Serving on standard input and output, or on HTTP, until cancelled."""
+
+import logging
+import os
+import socket
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from ipaddress import ip_address
+from typing import Any
+
+import anyio
+import uvicorn
+from anyio.lowlevel import current_token
+from mcp import stdio_server
+from mcp.server import Server
+
+from agentkit import BaseAgent, UsageError
+from agentkit_mcp._server import Offer
+
+log = logging.getLogger("agentkit")
+
+
+async def serve(agents: Sequence[BaseAgent[Any]], address: str | None) -> None:
+    offer = Offer(agents)
+    server = offer.server("agentkit")
+    transport = _Stdio(server) if address is None else _Http(server, address)
+
+    async def run() -> None:
+        # Shielded, so that no call is cancelled before the offer knows that it is stopping.
+        with anyio.CancelScope(shield=True):
+            await transport.run()
+        tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run)
+        try:
+            await anyio.sleep_forever()
+        finally:
+            offer.stop()
+            transport.stop()
+
+
+class _Stdio:
+    def __init__(self, server: Server[Any]) -> None:
+        self._server = server
+        self._scope = anyio.CancelScope()
+
+    def stop(self) -> None:
+        self._scope.cancel()
+
+    async def run(self) -> None:
+        with self._scope, _input_lines() as lines:
+            async with stdio_server(stdin=lines) as (read, write):
+                try:
+                    options = self._server.create_initialization_options()
+                    await self._server.run(read, write, options)
+                finally:
+                    sys.stdout.flush()  # what agents printed, while it still goes to standard error
+
+
+@contextmanager
+def _input_lines() -> Iterator[Any]:
+    """The SDK's own reader cannot be cancelled, so a quiet client would keep the server alive."""
+    send, receive = anyio.create_memory_object_stream[str]()
+    token, wire = current_token(), os.dup(0)
+    source = open(os.dup(0), encoding="utf-8", errors="replace")  # noqa: SIM115
+
+    def pump() -> None:
+        with source, suppress(Exception):  # the server has stopped
+            try:
+                for line in source:
+                    anyio.from_thread.run(send.send, line, token=token)
+            finally:
+                anyio.from_thread.run_sync(send.close, token=token)
+
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)  # a tool's child process must not read the client's requests
+    threading.Thread(target=pump, name="agentkit-mcp-input", daemon=True).start()
+    try:
+        with send, receive:
+            yield receive
+    finally:
+        os.dup2(wire, 0)
+        os.close(wire)
+
+
+class _Http(uvicorn.Server):
+    def __init__(self, server: Server[Any], address: str) -> None:
+        host, _, port = address.rpartition(":")
+        host = host.strip("[]") or "127.0.0.1"
+        if not (port.isdecimal() and 0 < int(port) < 65536) or "/" in host:
+            raise UsageError(f"{address!r} is not an address. Write one such as 127.0.0.1:8000.")
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            self._socket = socket.create_server((host, int(port)), family=family)
+        except OSError as error:
+            raise UsageError(f"Cannot listen on {address}: {error.strerror}.") from None
+        if not ip_address(self._socket.getsockname()[0]).is_loopback:
+            log.warning("Whoever can reach %s can run these agents: there is no login.", address)
+        app = server.streamable_http_app(host=host)
+        super().__init__(
+            uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1)
+        )
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are the application's
+
+    def stop(self) -> None:
+        self.should_exit = True
+
+    async def run(self) -> None:  # type: ignore[override]
+        with self._socket:
+            await self.serve([self._socket])

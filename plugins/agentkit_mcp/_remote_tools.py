@@ -1,0 +1,117 @@
+"""A server's list of tools, and calls to them."""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+import httpx2
+from mcp import MCPError, types
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+
+from agentkit import AgentkitError, NotFound, OutcomeUnknown, Tool, ToolError
+from agentkit.plugin import ToolOptions, suggest
+from agentkit_mcp._connection import Connection, cause_of
+from agentkit_mcp._content import output_of, text_of
+from agentkit_mcp._names import tool_names
+
+log = logging.getLogger("agentkit")
+_MAX_PAGES = 1000
+_NEVER_RAN = (types.INVALID_PARAMS, types.INVALID_REQUEST, types.METHOD_NOT_FOUND)
+
+
+async def read_tools(
+    connection: Connection,
+    include: Collection[str] | None,
+    prefix: str,
+    raw: bool,
+    options: ToolOptions,
+) -> list[Tool]:
+    listed = await _listing(connection)
+    for name in include or ():
+        if name not in listed:
+            raise NotFound(f"{connection.label} has no tool {name!r}. {suggest(name, listed)}")
+    tools = []
+    for name, local in tool_names(listed, prefix).items():
+        if include is None or name in include:
+            try:
+                tools.append(_tool(connection, listed[name], local, raw, options))
+            except AgentkitError as error:
+                if include is not None:
+                    raise
+                log.warning("%s has a tool %r that is left out: %s", connection.label, name, error)
+    return tools
+
+
+async def _listing(connection: Connection) -> dict[str, types.Tool]:
+    client, cursor = await connection.client(), None
+    listed: dict[str, types.Tool] = {}
+    if client.server_capabilities.tools is None:
+        return listed
+    for _ in range(_MAX_PAGES):
+        try:
+            page = await client.list_tools(cursor=cursor)
+        except Exception as error:
+            raise ToolError(
+                f"{connection.label} did not list its tools: {cause_of(error)}."
+            ) from error
+        listed |= {tool.name: tool for tool in page.tools}
+        if not (cursor := page.next_cursor):
+            return listed
+    raise ToolError(f"{connection.label} lists its tools past the limit of {_MAX_PAGES:,} pages.")
+
+
+def _tool(
+    connection: Connection, listed: types.Tool, name: str, raw: bool, options: ToolOptions
+) -> Tool:
+    async def call(arguments: dict[str, Any]) -> Any:
+        result = await _call(connection, listed.name, arguments)
+        if result.is_error:
+            raise ToolError(text_of(result) or str(output_of(result) or f"Tool {name!r} failed."))
+        return _wire(result) if raw else output_of(result)
+
+    # A server's hints, such as "idempotent", are only its own word, so they set no option.
+    hints = {} if listed.annotations is None else _wire(listed.annotations)
+    metadata = {"mcp_name": listed.name, "mcp_annotations": hints, **options.get("metadata", {})}
+    return Tool(
+        name,
+        handler=call,
+        parameters={"properties": {}, **listed.input_schema},
+        description=listed.description or listed.title or "",
+        **options | {"metadata": metadata},
+    )
+
+
+async def _call(
+    connection: Connection, name: str, arguments: dict[str, Any], *, again: bool = True
+) -> types.CallToolResult:
+    client, label = await connection.client(), connection.label
+    try:
+        return await client.call_tool(name, arguments)
+    except SessionNotFoundError:  # a restarted server has forgotten us, and so ran nothing
+        connection.drop(client)
+        if again:
+            return await _call(connection, name, arguments, again=False)
+        raise ToolError(f"{label} keeps losing its session.") from None
+    except ConnectionClosedError as error:
+        cause = error.__cause__
+        if not isinstance(cause, httpx2.RequestError):  # other HTTP calls are not affected
+            connection.drop(client)
+        if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):
+            raise ToolError(f"{label} could not be reached: {cause_of(cause)}.") from error
+        raise OutcomeUnknown(
+            f"{label} was lost during {name!r}. The outcome is unknown."
+        ) from error
+    except MCPError as error:
+        if error.code in _NEVER_RAN:
+            raise ToolError(f"{label} refused {name!r}: {cause_of(error)}.") from error
+        raise OutcomeUnknown(
+            f"{label} failed on {name!r}: {cause_of(error)}. The outcome is unknown."
+        ) from error
+    except (RuntimeError, ValueError) as error:  # how the SDK reports a result that does not fit
+        raise OutcomeUnknown(
+            f"{label} gave a bad result for {name!r}: {cause_of(error)}. The outcome is unknown."
+        ) from error
+
+
+def _wire(value: types.CallToolResult | types.ToolAnnotations) -> dict[str, Any]:
+    return value.model_dump(mode="json", by_alias=True, exclude_none=True)
