@@ -117,7 +117,8 @@ class LoopAgent(BaseAgent[OutputT]):
         wanted, retries = self._wanted(task), self.output_retries
         instructions = await resolved(self.instructions, ctx) or ""
         async with Turn(ctx, *self._stores_on(ctx.runtime)) as turn:
-            talk = Conversation(self, ctx, turn, task, instructions, wanted and wanted.schema)
+            schema = None if wanted is None else wanted.schema
+            talk = Conversation(self, ctx, turn, task, instructions, schema)
             try:
                 for number in range(1, self.max_steps + 1):
                     reply = await talk.ask()

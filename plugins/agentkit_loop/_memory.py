@@ -108,7 +108,7 @@ class Memory:
     async def _records(self, facts: Mapping[str, str], now: float) -> dict[str, Record | None]:
         ctx = current_context()
         trust = "trusted" if ctx is None else ctx.trust
-        records = [
+        records: list[Record] = [
             {"key": _checked(key, value), "value": value, "trust": trust, "at": now}
             for key, value in facts.items()
         ]
@@ -132,7 +132,7 @@ class Memory:
         if not is_atomic(self._store):  # writers would overwrite each other's changes to a head
             return True, writes
         entry = await self._store.get(f"memory-head/{owner}")
-        head = entry.value if entry else {"epoch": new_id(), "serial": 0, "changed": []}
+        head: Record = entry.value if entry else {"epoch": new_id(), "serial": 0, "changed": []}
         added = [_line(record) for record in reversed([*records.values()]) if record is not None]
         kept = [line for line in head.get("recent", ()) if line[0] not in records]
         if head.get("older") and len(added) + len(kept) < INDEX_FACTS:

@@ -67,9 +67,12 @@ class Sessions:
         if (entry := await self._store.get(key)) is None:
             return None, Window()
         header = entry.value
-        if (cached := self._windows.take(key)) is not None and cached[0] == header:
+        cached = self._windows.take(key)
+        if cached is not None and cached[0] == header and is_atomic(self._store):
             return cached
         turns = await self._store.read(key, start=header["start"])
+        for turn in turns:  # without atomic commits, the header's writer may have missed some
+            _mark(header, turn)
         return _advanced(header, turns[header["turns"] - header["start"] :]), _window(turns)
 
     async def _read_as_of(self, key: str, header: Header | None) -> Window:
@@ -131,15 +134,19 @@ def _with_turn(header: Header | None, turn: Record) -> Header:
     header = dict(header) if header else {"turns": 0, "start": 0, "created": turn["at"]}
     if "window" in turn:
         header["start"] = header["turns"]
-    if "trust" in turn:
-        header["trust"] = lowest_trust(header.get("trust", "trusted"), turn["trust"])
-    if "skills" in turn:
-        header["skills"] = [*dict.fromkeys([*header.get("skills", ()), *turn["skills"]])]
+    _mark(header, turn)
     if turn.get("named"):
         header["named"] = True
     header["turns"] += 1
     header["updated"] = turn["at"]
     return header
+
+
+def _mark(header: Header, turn: Record) -> None:
+    if "trust" in turn:
+        header["trust"] = lowest_trust(header.get("trust", "trusted"), turn["trust"])
+    if "skills" in turn:
+        header["skills"] = [*dict.fromkeys([*header.get("skills", ()), *turn["skills"]])]
 
 
 def _advanced(header: Header | None, turns: Sequence[Record]) -> Header | None:

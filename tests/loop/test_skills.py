@@ -1,0 +1,173 @@
+import subprocess
+import sys
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agentkit import NotFound, UsageError, tool
+from agentkit_loop import Skill, SkillError, SkillRegistry, load_skills, parse_skill
+from tests.loop.script import SAM, call, looping, offered, results, sent, started
+from tests.support import bank
+
+CLEAN = "---\nname: stock\ndescription: Count the café's stock\n---\nCount.\n\n---\n\nReport.\n"
+
+
+def write(folder, name="stock", text=None):
+    (folder / name).mkdir(parents=True)
+    data = CLEAN.replace("name: stock", f"name: {name}") if text is None else text
+    (folder / name / "SKILL.md").write_bytes(data if isinstance(data, bytes) else data.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        "\n \n" + CLEAN,
+        CLEAN.rstrip(),
+        CLEAN.replace("---\n", "--- \n", 2),
+        CLEAN.replace("name: stock\n", "# a comment\n"),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, caplog):
+    folder = write(tmp_path, text=text)
+    wanted = Skill("stock", "Count the café's stock", "Count.\n\n---\n\nReport.", folder=folder)
+    assert load_skills(tmp_path) == [parse_skill(text, folder=folder)] == [wanted]
+    assert caplog.records == []
+
+
+@pytest.mark.parametrize(
+    ("typed", "read"),
+    [
+        ("Stock checks: counts and gaps", "Stock checks: counts and gaps"),
+        (">-\n  Stock checks:\n  counts and gaps", "Stock checks: counts and gaps"),
+        ("|\n  One.\n  Two.", "One.\nTwo."),
+        ("Stock checks\n  and: gaps", "Stock checks and: gaps"),
+        ('"Say \\"hi\\""', 'Say "hi"'),
+        ('"Quoted" words first', '"Quoted" words first'),
+        ("[beta] Ticket #12, *all* @ 100%", "[beta] Ticket #12, *all* @ 100%"),
+        ("no", "no"),
+    ],
+)
+def test_a_description_is_read_as_its_author_meant(typed, read):
+    extra = "argument-hint: [site] then a date\ntags: [a, b]\nmetadata:\n  version: 1.10"
+    skill = parse_skill(f"---\nname: stock\ndescription: {typed}\n{extra}\n---\nCount.")
+    assert skill.description == read
+    assert skill.metadata == {
+        "argument-hint": "[site] then a date",
+        "tags": ["a", "b"],
+        "metadata": {"version": "1.10"},
+    }
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.text("ab :#-'\"[{>|\né", min_size=1, max_size=60).filter(str.strip), st.integers(8, 80))
+def test_what_a_yaml_library_writes_is_read_back(description, width):
+    head = yaml.safe_dump({"name": "a", "description": description}, width=width)
+    assert parse_skill(f"---\n{head}---\nBody").summary == " ".join(description.split())
+
+
+def test_a_flawed_skill_loads_with_a_warning(tmp_path, caplog):
+    write(tmp_path, "other", f"---\nname: stock\ndescription: {'x' * 1100}\n---\n")
+    [skill] = load_skills(tmp_path)
+    assert (skill.name, len(skill.description)) == ("stock", 1100)
+    assert "differs" in caplog.text and "1,024" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (CLEAN.encode("utf-16"), "UTF-8"),
+        ("Just words.", "frontmatter"),
+        ("---\nname: bad\ndescription: x", "never ends"),
+        ("---\nname: bad\n---\nBody", "no description"),
+        ("---\ndescription: x\ndescription: y\n---\n", "twice"),
+        (CLEAN.replace("name: stock", "name: a0"), "already has the name"),
+        (CLEAN + "x" * 2**20, "limit"),
+    ],
+    ids=range(7),
+)
+def test_one_unreadable_skill_among_ten_gives_one_warning(tmp_path, caplog, text, cause):
+    for n in range(9):
+        write(tmp_path / "a-group", f"a{n}")
+    bad = write(tmp_path, "bad", text)
+    assert len(load_skills(tmp_path)) == 9
+    [warning] = caplog.messages
+    assert str(bad / "SKILL.md") in warning and cause in warning
+
+
+def test_misuse_is_explained(tmp_path):
+    with pytest.raises(SkillError, match="no folder"):
+        load_skills(tmp_path / "missing")
+    with pytest.raises(NotFound, match="Did you mean 'stock'"):
+        load_skills(write(tmp_path), tools={"stok": []})
+    with pytest.raises(SkillError, match="Two skills"):
+        SkillRegistry([parse_skill(CLEAN), parse_skill(CLEAN)])
+    with pytest.raises(UsageError, match="another of that name"):
+        looping(tools=[tool(lambda: 1, name="pay")], skills=[Skill("a", "b", tools=[bank()[0]])])
+
+
+async def test_instructions_and_tools_come_only_with_load_skill_and_then_stay(reopened, tmp_path):
+    (pay, paid), load = bank(), call("load_skill", name="stock")
+    skills = load_skills(write(tmp_path), tools={"stock": [pay]})
+    async with reopened() as runtime:
+        replies = call("pay", cents=1), call("load_skill", name="stok"), load, load, "ok"
+        await (agent := await started(runtime, *replies, skills=skills)).run("go", **SAM)
+    early, misspelled, loaded, again = (result.text for result in results(agent))
+    assert "Load that first" in early and "Did you mean 'stock'" in misspelled
+    assert "Report." in loaded and "already loaded" in again
+    prompt = agent.model.requests[-1].system
+    assert "- stock: Count the café's stock" in prompt and "Report." not in prompt
+    assert ["pay" in offered(agent, at) for at in range(5)] == [False] * 3 + [True] * 2
+    async with reopened() as runtime:
+        agent = await started(runtime, *[call("pay", cents=2), "ok"] * 2, skills=skills)
+        await agent.run("go", **SAM)
+        await agent.run("go", user_id="sam", session_id="another")
+    assert paid == [2]
+
+
+async def test_a_skill_added_to_a_registry_is_offered_from_the_next_turn():
+    agent = looping(call("load_skill", name="stock"), "ok", skills=(registry := SkillRegistry()))
+    registry.add(parse_skill(CLEAN))
+    assert (await agent.run("go")).ok and "Report." in sent(agent)[-1]
+
+
+async def test_bundled_files_are_listed_and_read_in_pages(tmp_path):
+    (write(tmp_path) / "references").mkdir()
+    (tmp_path / "stock/references/bins.md").write_text("a" * 200 + "end")
+    read = {"skill": "stock", "path": "references/bins.md"}
+    replies = call("read_skill_file", **read), call("read_skill_file", **read, offset=200), "ok"
+    agent = looping(
+        call("load_skill", name="stock"), *replies, skills=tmp_path, max_tool_output=400
+    )
+    await agent.run("go")
+    loaded, first, rest = (result.text for result in results(agent))
+    assert "references/bins.md" in loaded and "offset=200" in first and rest == "end"
+
+
+@pytest.mark.parametrize(
+    "path", ["../outside.txt", "{}/outside.txt", "link.txt", "up/outside.txt", ".env", "", "a\0"]
+)
+async def test_nothing_outside_the_folder_can_be_read_or_is_listed(tmp_path, path):
+    folder = write(tmp_path)
+    for private in tmp_path / "outside.txt", folder / ".env":
+        private.write_text("private")
+    (folder / "link.txt").symlink_to(tmp_path / "outside.txt")
+    (folder / "up").symlink_to(tmp_path)
+    read = call("read_skill_file", skill="stock", path=path.format(tmp_path))
+    await (agent := looping(call("load_skill", name="stock"), read, "ok", skills=folder)).run("go")
+    loaded, refused = results(agent)
+    assert "Files" not in loaded.text and refused.text.startswith("The skill has no file")
+
+
+def test_the_command_shows_what_loads_and_why_not(tmp_path):
+    write(tmp_path)
+    write(tmp_path, "bad", "Just words.")
+    command = [sys.executable, "-m", "agentkit", "skills", "check", tmp_path]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8")
+    assert done.returncode == 1 and "1 of 2 skills load." in done.stdout
+    assert "stock: Count the café's stock" in done.stdout and "frontmatter" in done.stdout
