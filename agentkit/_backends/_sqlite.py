@@ -1,6 +1,7 @@
 """The store in a SQLite file."""
 
 import json
+import math
 import os
 import sqlite3
 import threading
@@ -33,6 +34,9 @@ MIGRATIONS: Sequence[Sequence[str]] = (
 _HINTS = {
     sqlite3.SQLITE_NOTADB: "It is not a SQLite database. Name another file.",
     sqlite3.SQLITE_FULL: "The disk is full. Nothing was written; free some space and run again.",
+    sqlite3.SQLITE_IOERR: "Check whether the disk is full, or a quota is used up.",
+    sqlite3.SQLITE_CORRUPT: "The file is damaged. Restore it from a backup, or name another.",
+    sqlite3.SQLITE_READONLY: "Check that it and its folder can be written.",
     sqlite3.SQLITE_BUSY: "Another process keeps it locked. Nothing was written.",
     sqlite3.SQLITE_CANTOPEN: "Check that its folder exists and can be written.",
 }
@@ -54,6 +58,8 @@ class SQLiteStore:
     ) -> None:
         if synchronous not in ("full", "normal"):
             raise UsageError(f"synchronous is 'full' or 'normal', not {synchronous!r}.")
+        if not 0 <= timeout < math.inf:
+            raise UsageError(f"timeout is a number of seconds from 0 up, not {timeout!r}.")
         self.path = os.path.abspath(os.path.expanduser(path))
         self._synchronous = synchronous
         self._timeout = timeout
@@ -122,6 +128,9 @@ class SQLiteStore:
             raise StoreError(f"The store {self.path} failed: {error}. {hint}".strip()) from error
 
     def _connect(self) -> sqlite3.Connection:
+        # SQLite takes a file of one byte for an empty database, and would write over it.
+        if os.path.isfile(self.path) and os.path.getsize(self.path) == 1:
+            raise StoreError(f"{self.path} is not a SQLite database. Name another file.")
         db = sqlite3.connect(
             self.path, timeout=self._timeout, isolation_level=None, check_same_thread=False
         )

@@ -1,0 +1,164 @@
+"""Bad input gives a clear error, and damages nothing that is stored."""
+
+import sqlite3
+import subprocess
+import sys
+from contextlib import aclosing, closing
+
+import anyio
+import pytest
+
+from agentkit import Append, Put, Runtime, SQLiteStore, StoreError, UsageError
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+async def path(tmp_path):
+    """A store that holds one value."""
+    async with aclosing(SQLiteStore(tmp_path / "agents.db")) as store:
+        await store.commit([Put("kept", "safe")])
+    return tmp_path / "agents.db"
+
+
+def execute(path, statement):
+    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        return db.execute(statement).fetchall()
+
+
+async def refused_and_untouched(path, words):
+    before = {file: file.read_bytes() for file in path.parent.iterdir()}
+    with pytest.raises(StoreError, match=words) as raised:
+        async with Runtime(store=f"sqlite:///{path}"):
+            pass
+    assert str(path) in str(raised.value)
+    assert {file: file.read_bytes() for file in path.parent.iterdir()} == before
+
+
+@pytest.mark.parametrize("text", ["x", "name,total\n" * 500], ids=["one byte", "csv"])
+async def test_a_file_that_is_no_database(tmp_path, text):
+    (tmp_path / "notes").write_text(text)
+    await refused_and_untouched(tmp_path / "notes", "not a SQLite database")
+
+
+@pytest.mark.parametrize(
+    "statement", ["CREATE TABLE entries (key)", "PRAGMA application_id=7", "PRAGMA user_version=1"]
+)
+async def test_another_programs_database(tmp_path, statement):
+    execute(tmp_path / "other.db", statement)
+    await refused_and_untouched(tmp_path / "other.db", "another program's database")
+
+
+async def test_a_newer_format(path):
+    execute(path, "PRAGMA user_version = 99")
+    await refused_and_untouched(path, "has format 99.* Upgrade agentkit")
+
+
+async def test_a_copy_that_was_cut_short(path):
+    path.write_bytes(path.read_bytes()[:5000])
+    await refused_and_untouched(path, "damaged. Restore")
+
+
+async def test_a_missing_folder_and_a_folder(tmp_path):
+    for path in (tmp_path / "missing" / "agents.db", tmp_path):
+        with pytest.raises(StoreError, match="folder exists"):
+            await SQLiteStore(path).get("key")
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["sqlite://a.db", "sqlite:///", "sqlite:///a.db?timeout=soon", "sqlite:///a.db?timeout=-1"],
+)
+def test_a_bad_url(url):
+    with pytest.raises(UsageError, match="Write sqlite:///|timeout"):
+        Runtime(store=url)
+
+
+async def test_a_lock_that_is_kept_fails_writes_and_not_reads(path):
+    async with aclosing(SQLiteStore(path, timeout=0.05)) as store:
+        with closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            with pytest.raises(StoreError, match="keeps it locked"):
+                await store.commit([Put("kept", "lost"), Append("log", [1])])
+            assert (await store.get("kept")).value == "safe"
+        await store.commit([Append("log", [2], expect=0)])
+
+
+async def test_the_event_loop_runs_while_a_write_waits_for_a_lock(path):
+    async with aclosing(SQLiteStore(path, timeout=60)) as store:
+        with closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(store.commit, [Put("kept", "new")])
+                await anyio.sleep(0.05)
+                other.execute("ROLLBACK")
+        assert (await store.get("kept")).value == "new"
+
+
+# The system refuses to grow any file of this child, as it does when the disk or a quota is full.
+FILL = """
+import asyncio, resource, sys
+from agentkit import Append, Put, SQLiteStore, StoreError
+
+async def main():
+    store, limits = SQLiteStore(sys.argv[1]), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    try:
+        for n in range(1, 100):
+            await store.commit([Put("count", n), Append("log", ["x" * 20_000])])
+    except StoreError as error:
+        print(n - 1, error)
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    await store.commit([Put("after", True)])
+
+asyncio.run(main())
+"""
+
+
+async def test_a_full_disk_loses_only_the_commit_that_it_refused(path):
+    count, error = (await anyio.run_process([sys.executable, "-c", FILL, path])).stdout.split(
+        b" ", 1
+    )
+    assert b"disk is full" in error and int(count) > 0
+    async with aclosing(SQLiteStore(path)) as store:
+        values = {entry.key: entry.value for entry in await store.list("")}
+        assert values == {"after": True, "count": int(count), "kept": "safe"}
+        assert len(await store.read("log")) == int(count)
+    assert execute(path, "PRAGMA integrity_check") == [("ok",)]
+
+
+COUNT = """
+import asyncio, sys
+from agentkit import Conflict, Put, SQLiteStore
+
+async def main():
+    store, done = SQLiteStore(sys.argv[1], synchronous="normal", timeout=60), 0
+    print(flush=True), input()
+    while done < 100:
+        seen = await store.get("n")
+        value, version = (seen.value, seen.version) if seen else (0, 0)
+        try:
+            await store.commit([Put("n", value + 1, expect=version)])
+            done += 1
+        except Conflict:
+            pass
+
+asyncio.run(main())
+"""
+
+
+async def test_processes_that_make_the_file_together_lose_no_update(tmp_path):
+    command, pipe = [sys.executable, "-c", COUNT, tmp_path / "new.db"], subprocess.PIPE
+    children = [subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0) for _ in range(3)]
+    for child in children:
+        child.stdout.readline()
+    for child in children:
+        child.stdin.write(b"\n")
+    for child in children:
+        child.communicate()
+        assert child.returncode == 0
+    async with aclosing(SQLiteStore(tmp_path / "new.db")) as store:
+        assert (await store.get("n")).value == 300
