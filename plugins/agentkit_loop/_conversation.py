@@ -185,6 +185,8 @@ class Conversation:
             await window.fold(
                 keep,
                 limit=limit or window.tokens,
+                # After an overflow, `limit` is only half of what was nearly small enough.
+                readable=self._limit() or window.tokens * 3 // 4,
                 prompt=self._prompt,
                 skills={skill.name: await skill_text(skill) for skill in loaded},
                 call=partial(ctx.call_model, model, quiet=True),

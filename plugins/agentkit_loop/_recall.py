@@ -53,7 +53,7 @@ class Finder:
     async def _catch_up(self) -> None:
         store, prefix = self._store, f"memory/{self._owner}/"
         entry = await store.get(f"memory-head/{self._owner}") if is_atomic(store) else None
-        head = entry.value if entry else {"epoch": None, "serial": 0}
+        head: Record = entry.value if entry else {"epoch": None, "serial": 0}
         behind = head["serial"] - self._serial
         if entry and head["epoch"] == self._epoch and 0 <= behind <= len(head["changed"]):
             gone = {prefix + name for name in head["changed"][len(head["changed"]) - behind :]}

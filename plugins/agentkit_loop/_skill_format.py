@@ -57,8 +57,9 @@ def load_skills(
         if found.skill is not None:
             skills.add(found.skill)
     for name, given in (tools or {}).items():
+        skill = skills[name]
         for item in given:
-            skills[name].tools.add(item)
+            skill.tools.add(item)
     return list(skills)
 
 

@@ -60,17 +60,21 @@ class Window:
         keep: int,
         *,
         limit: int,
+        readable: int,
         prompt: ChatMessage,
         skills: Mapping[str, str],
         call: Callable[[ModelRequest], Awaitable[ModelResponse]],
     ) -> None:
-        """Put a summary in place of the old messages. Loaded skills and `prompt` stay whole."""
+        """Put a summary in place of the old messages. Loaded skills and `prompt` stay whole.
+
+        `readable` is how many tokens of them the summary's writer can be sent.
+        """
         old, kept = self.messages[self.summary is not None : -keep], self.messages[-keep:]
         self.summary = await summarise(
             [_as_text(message) for message in old if message is not prompt],
             previous=self.summary or "",
             max_tokens=max(_MIN_SUMMARY_TOKENS, min(_MAX_SUMMARY_TOKENS, limit // 8)),
-            max_input_tokens=max(_MIN_SUMMARY_TOKENS, limit),
+            max_input_tokens=max(_MIN_SUMMARY_TOKENS, readable),
             call=call,
         )
         results = [message.text for message in kept if message.role == "tool"]
