@@ -325,6 +325,8 @@ class Context(Frame, Generic[DepsT]):
 
     def abandon(self, note: object) -> None:
         """Record that this scope was cut short, since a replay would not be cut at that place."""
+        if self._run.journal.earlier:  # it was cut in the middle of its replay
+            self._recount(self._run.journal.take_under(self._path))
         self._run.journal.add(self._path, {"abandoned": to_data(note), "trust": self.trust})
 
     def abandoned(self) -> Any:

@@ -1,0 +1,212 @@
+"""A goal, and the task that carries one into a run of its own."""
+
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from agentkit import Message, Task, Trust, UsageError
+from agentkit.plugin import Signal, new_id, to_data
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+    from agentkit import Context, Result
+    from agentkit_bdi._choice import Skipped
+    from agentkit_bdi._intention import Intention
+    from agentkit_bdi._scheduler import Slot
+
+GoalStatus = Literal["pending", "active", "achieved", "failed", "dropped"]
+OWN_TASK = "agentkit.bdi"
+"""The tag of a task that an agent made of one of its goals."""
+
+
+class Goal:
+    """Something to achieve.
+
+    Of the goals that wait, one of higher `priority` goes first. It waits until all that it
+    `depends_on` are achieved, and it fails unless it is achieved within `deadline` seconds.
+    """
+
+    # A goal is made for every `achieve`, so whatever is usually left alone is set on the class.
+    status: GoalStatus = "pending"
+    priority: float = 5
+    depends_on: Sequence[str] = ()
+    deadline: float | None = None
+    prompt = ""
+    """The words of the task that this goal, or the one above it, came from."""
+    output: Any = None
+    reason: str | None = None
+    """Why it failed, was dropped, or cannot go on yet."""
+    run_id: str | None = None
+
+    _id: str | None = None
+    _depth = 0
+    _parent: "Intention | None" = None
+    _history: "Sequence[Intention | Skipped]" = ()
+    _needs: "Sequence[Goal]" = ()
+    _dependents: "list[Goal] | None" = None
+    _spawned: "list[Goal] | None" = None
+    _slot: "Slot | None" = None
+    _due: float | None = None
+    _dropped: str | None = None
+    _storing = False  # its run is about to be written to a durable store
+    _result: "Result[Any] | None" = None  # of the delegate that achieved it
+    _span: "Span | None" = None  # in which it was added
+    _traced = False
+    _stirred: Signal | None = None
+    _task: Task[Any] | None = None
+    _cause: "Context[Any] | Message | None" = None
+    _reaction: str | None = None  # the plan of the rule, message or timer that it stands for
+    _message: Message | None = None
+    _owes_reply = False
+    _trust: Trust = "trusted"
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        params: Mapping[str, Any] | None = None,
+        priority: float | None = None,
+        depends_on: "Iterable[Goal | str]" = (),
+        deadline: float | None = None,
+        id: str | None = None,
+    ) -> None:
+        if type(name) is not str or not name:
+            raise UsageError(f"A goal's name is a string, not {name!r:.60}.")
+        self.name = name
+        self.params: dict[str, Any] = to_data(params) if params else {}
+        if params and type(self.params) is not dict:
+            raise UsageError(f"A goal's params are a mapping, not a {type(params).__name__}.")
+        if priority is not None:
+            if not isinstance(priority, int | float) or priority != priority:
+                raise UsageError(f"A goal's priority is a number, not {priority!r:.60}.")
+            self.priority = priority
+        if depends_on:
+            if isinstance(depends_on, str | Goal):
+                raise UsageError(f"depends_on takes a list. Write [{depends_on!r}].")
+            given = list(depends_on)
+            self._needs = [other for other in given if isinstance(other, Goal)]
+            self.depends_on = tuple(dict.fromkeys(map(id_of, given)))
+        if deadline is not None:
+            self.deadline = seconds(deadline, "A goal's deadline")
+        if id is not None:
+            if type(id) is not str or not id:
+                raise UsageError(f"A goal's id is a string, not {id!r:.60}.")
+            self._id = id
+
+    @property
+    def id(self) -> str:
+        if self._id is None:
+            self._id = new_id()
+        return self._id
+
+    @property
+    def ended(self) -> bool:
+        """Whether it is achieved, failed or dropped."""
+        return self.status not in ("pending", "active")
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Awaiting a goal that was added or spawned waits only until its run is stored."""
+        return self._stored().__await__()
+
+    async def _stored(self) -> Self:
+        while self._storing:
+            await self._signal().wait()
+        return self
+
+    def _stir(self) -> None:
+        self._storing = False
+        if self._stirred is not None:
+            self._stirred.notify()
+
+    def __repr__(self) -> str:
+        return f"Goal({self.name!r}, status={self.status!r})"
+
+    @property
+    def _label(self) -> str:
+        """Its name in errors and spans, where a user's words must not go."""
+        spoken = self.name is self.prompt and (" " in self.name or len(self.name) > 64)
+        return "(free text)" if spoken else self.name
+
+    @property
+    def _top(self) -> "Goal":
+        goal = self
+        while goal._parent is not None:
+            goal = goal._parent.goal
+        return goal
+
+    def _signal(self) -> Signal:
+        if self._stirred is None:
+            self._stirred = Signal()
+        return self._stirred
+
+    @classmethod
+    def _like(cls, goal: "Goal | str", params: Mapping[str, Any]) -> Self:
+        if not isinstance(goal, Goal):
+            return cls(goal, params=params)
+        other = cls(goal.name, params={**goal.params, **params}, deadline=goal.deadline)
+        other.priority, other.depends_on, other._id = goal.priority, goal.depends_on, goal._id
+        return other
+
+
+def link(goals: Sequence[Goal], known: Mapping[str, Goal]) -> None:
+    """Link each goal to those that it depends on, or refuse them all."""
+    batch = {goal.id: goal for goal in goals}
+    if len(batch) < len(goals):
+        raise UsageError("Two of the goals have one id.")
+    for goal in goals:
+        given = {other.id: other for other in goal._needs if other.ended}
+        for name in goal.depends_on:
+            if name not in batch and name not in known and name not in given:
+                raise UsageError(f"Goal {goal._label!r} depends on {name!r}, which is not known.")
+        goal._needs = [batch.get(n) or known.get(n) or given[n] for n in goal.depends_on]
+    try:
+        TopologicalSorter({goal.id: goal.depends_on for goal in goals}).prepare()
+    except CycleError as error:
+        cycle = " -> ".join(batch[name]._label for name in error.args[1])
+        raise UsageError(f"Goals depend on each other in a cycle: {cycle}.") from None
+
+
+def id_of(goal: Goal | str) -> str:
+    return goal.id if isinstance(goal, Goal) else goal
+
+
+def seconds(value: object, what: str) -> float:
+    if not (isinstance(value, int | float) and value > 0):
+        raise UsageError(f"{what} is a number of seconds above 0, not {value!r:.60}.")
+    return value
+
+
+def task_of(goal: Goal) -> Task[Any]:
+    """All that another process needs in order to go on with the goal."""
+    data = {
+        "id": goal.id,
+        "params": goal.params,
+        "priority": goal.priority,
+        "deadline": goal.deadline,
+        "reaction": goal._reaction,
+        "message": goal._message,
+        "reply": goal._owes_reply,
+        "trust": goal._trust,
+    }
+    return Task(goal.prompt, capability=goal.name, data=data, tags=[OWN_TASK])
+
+
+def goal_of(task: Task[Any]) -> Goal:
+    if OWN_TASK not in task.tags:
+        words = task.prompt.strip()
+        goal = Goal(task.capability or words or "(unnamed)", params=task.data)
+        goal.prompt, goal._task = words, task
+        return goal
+    data = task.data
+    goal = Goal(
+        task.capability or "",
+        params=data["params"],
+        priority=data["priority"],
+        deadline=data["deadline"],
+        id=data["id"],
+    )
+    goal.prompt, goal._reaction, goal._trust = task.prompt, data["reaction"], data["trust"]
+    goal._message = data["message"] and Message(**data["message"])
+    goal._owes_reply = data["reply"]
+    return goal
