@@ -47,10 +47,13 @@ def load_skills(
 ) -> list[Skill]:
     """The skills in a folder and its subfolders. `tools` gives tools to skills, by name.
 
-    One that cannot be read is left out, with a warning on the `agentkit` logger.
+    One that cannot be read is left out, with a warning on the `agentkit` logger. If that leaves
+    none, it raises `SkillError`.
     """
-    skills = SkillRegistry()
-    for found in survey(Path(folder)):
+    skills, findings = SkillRegistry(), survey(Path(folder))
+    if findings and all(found.skill is None for found in findings):
+        raise SkillError(f"No skill can be loaded. {findings[0].path}: {findings[0].problems[0]}")
+    for found in findings:
         if found.problems:
             verdict = "is left out" if found.skill is None else "is loaded, with a flaw"
             log.warning("The skill %s %s. %s", found.path, verdict, " ".join(found.problems))

@@ -15,6 +15,7 @@ from agentkit import (
     RunTimeout,
     tool,
 )
+from agentkit.plugin import to_json
 from agentkit.testing import FunctionModel
 from agentkit_loop import LoopAgent, Skill
 from tests.loop.script import (
@@ -123,6 +124,7 @@ async def test_turns_at_once_queue(runtime, own_store):
 TALKER = """
 import anyio, sys
 from agentkit import Runtime
+from agentkit.plugin import to_json
 from agentkit.testing import FunctionModel
 from agentkit_loop import LoopAgent
 from tests.loop.test_sessions import SAM, add, echo
@@ -268,4 +270,7 @@ async def test_storage_for_a_turn_is_small_and_flat(reopened, tmp_path):
             for _ in range(200):
                 (await agent.run("q" * 500, **SAM)).unwrap()
         sizes.append(sum(file.stat().st_size for file in tmp_path.iterdir()))
-    assert sizes[1] - sizes[0] < 1.1 * sizes[0] and sizes[1] / 400 < 3072
+    assert sizes[1] - sizes[0] < 1.1 * sizes[0]
+    async with reopened() as runtime:
+        [session] = await runtime.store.list("session/")
+        assert len(to_json(await runtime.store.read(session.key))) / 400 < 1250

@@ -103,6 +103,8 @@ def test_one_unreadable_skill_among_ten_gives_one_warning(tmp_path, caplog, text
 def test_misuse_is_explained(tmp_path):
     with pytest.raises(SkillError, match="no folder"):
         load_skills(tmp_path / "missing")
+    with pytest.raises(SkillError, match=r"SKILL\.md: It does not begin with frontmatter"):
+        load_skills(write(tmp_path, "empty", ""))
     with pytest.raises(NotFound, match="Did you mean 'stock'"):
         load_skills(write(tmp_path), tools={"stok": []})
     with pytest.raises(SkillError, match="Two skills"):
