@@ -19,6 +19,7 @@ from agentkit._values._errors import (
     AgentLost,
     AgentStopped,
     BusError,
+    MailboxFull,
     OutcomeUnknown,
     RunCancelled,
     StoreError,
@@ -191,7 +192,9 @@ class _Child:
                 gone = isinstance(error, UnknownReceiver)
                 if gone and stopped:
                     break
-                if first:
+                if first and (
+                    gone or isinstance(error, MailboxFull)
+                ):  # others may have got through
                     await self._grant.release()
                     self._note({"end": {"error": dump_error(error), "by": self._name}})
                     raise

@@ -114,7 +114,7 @@ class Runbook:
     ) -> list[RunInfo]:
         """Stored runs, newest first."""
         found: list[tuple[str, Header]] = []
-        async for page in self._pages():
+        async for page in self._pages(only_open=status in ("running", "paused")):
             found += [
                 (key_parts(entry.key)[1] or "", entry.value)
                 for entry in page
@@ -183,12 +183,14 @@ class Runbook:
         header: Header = entry.value
         return header
 
-    async def _pages(self) -> AsyncIterator[Sequence[Entry]]:
+    async def _pages(self, *, only_open: bool = False) -> AsyncIterator[Sequence[Entry]]:
         for live in list(self._core.live.values()):
             await live.publish()
-        after = None
-        while page := await self._core.store.list("run/", after=after, limit=_PAGE):
+        store, after = self._core.store, None
+        while page := await store.list("open/" if only_open else "run/", after=after, limit=_PAGE):
             after = page[-1].key
+            if only_open:
+                page = [run for mark in page if (run := await store.get(run_key(mark.value)))]
             yield page
 
     async def _unfinished(self) -> list[tuple[str, Header]]:

@@ -6,6 +6,7 @@ import os
 import sqlite3
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
@@ -18,13 +19,13 @@ from agentkit._values._errors import Conflict, StoreError, UsageError
 
 T = TypeVar("T")
 APPLICATION_ID = 0x41474B54  # "AGKT"
+_PLAIN_BYTES = 256  # longer JSON is stored compressed
 
 MIGRATIONS: Sequence[Sequence[str]] = (
     (
-        "CREATE TABLE entries (key TEXT PRIMARY KEY, version INTEGER NOT NULL,"
-        " data BLOB NOT NULL) WITHOUT ROWID",
+        "CREATE TABLE entries (key TEXT PRIMARY KEY, version INTEGER NOT NULL, data BLOB NOT NULL)",
         "CREATE TABLE items (key TEXT NOT NULL, position INTEGER NOT NULL, data BLOB NOT NULL,"
-        " PRIMARY KEY (key, position)) WITHOUT ROWID",
+        " PRIMARY KEY (key, position))",
         "CREATE TABLE revision (value INTEGER NOT NULL)",
         "INSERT INTO revision VALUES (0)",
     ),
@@ -70,7 +71,7 @@ class SQLiteStore:
 
     async def get(self, key: str) -> Entry | None:
         rows = await self._select("SELECT key, data, version FROM entries WHERE key = ?", key)
-        return Entry.decode(*rows[0]) if rows else None
+        return _entry(*rows[0]) if rows else None
 
     async def list(
         self, prefix: str, *, after: str | None = None, limit: int | None = None
@@ -82,7 +83,7 @@ class SQLiteStore:
             prefix.encode() + b"\xff",
             -1 if limit is None else limit,
         )
-        return [Entry.decode(*row) for row in rows]
+        return [_entry(*row) for row in rows]
 
     async def read(self, key: str, *, start: int = 0, limit: int | None = None) -> Sequence[Any]:
         rows = await self._select(
@@ -91,7 +92,7 @@ class SQLiteStore:
             start,
             -1 if limit is None else limit,
         )
-        return [json.loads(data) for (data,) in rows]
+        return [json.loads(_unpacked(data)) for (data,) in rows]
 
     async def commit(self, writes: Sequence[Write]) -> int:
         return await self._in_thread(lambda db: _commit(db, writes))
@@ -177,6 +178,22 @@ class SQLiteStore:
         return int(version)
 
 
+def _packed(data: bytes) -> bytes:
+    return zlib.compress(data, 1) if len(data) > _PLAIN_BYTES else data
+
+
+def _unpacked(data: bytes) -> bytes:
+    """What zlib writes begins with an x, and no JSON does."""
+    try:
+        return zlib.decompress(data) if data[:1] == b"x" else data
+    except zlib.error as error:
+        raise StoreError(f"A stored value is damaged ({error}). Restore a backup.") from None
+
+
+def _entry(key: str, data: bytes, version: int) -> Entry:
+    return Entry.decode(key, _unpacked(data), version)
+
+
 @contextmanager
 def _transaction(db: sqlite3.Connection) -> Iterator[None]:
     db.execute("BEGIN IMMEDIATE")
@@ -208,9 +225,11 @@ def _commit(db: sqlite3.Connection, writes: Sequence[Write]) -> int:
         for write in writes:
             key = write.key
             if isinstance(write, Put):
-                db.execute("REPLACE INTO entries VALUES (?, ?, ?)", (key, revision, write.data))
+                row = key, revision, _packed(write.data)
+                db.execute("REPLACE INTO entries VALUES (?, ?, ?)", row)
             elif isinstance(write, Append):
-                rows = ((key, *item) for item in enumerate(write.data, _length(db, key)))
+                items = enumerate(map(_packed, write.data), _length(db, key))
+                rows = ((key, *item) for item in items)
                 db.executemany("INSERT INTO items VALUES (?, ?, ?)", rows)
             elif isinstance(write, Delete):
                 db.execute("DELETE FROM entries WHERE key = ?", (key,))

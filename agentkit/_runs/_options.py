@@ -50,8 +50,12 @@ def narrow(terms: Terms, options: RunOptions) -> None:
             terms.metadata = {**(terms.metadata or {}), **to_data(value)}
         elif name == "approver":
             terms.approver = terms.approver or options["approver"]
-        else:
-            setattr(terms, name, value)
+        elif not (name == "model" and terms.model and _picks(value) and not _picks(terms.model)):
+            setattr(terms, name, value)  # a model that the caller fixed outranks a picker below
+
+
+def _picks(model: object) -> bool:
+    return callable(model) and not hasattr(model, "complete")
 
 
 def _set_id(terms: Terms, name: str, value: object) -> None:

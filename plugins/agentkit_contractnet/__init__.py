@@ -1,0 +1,8 @@
+"""The contract net: a coordinator announces tasks, workers bid, and the winner does the work."""
+
+from agentkit_contractnet._allocation import Bid
+from agentkit_contractnet._auction import NoWorker
+from agentkit_contractnet._coordinator import Coordinator
+from agentkit_contractnet._worker import Worker
+
+__all__ = ["Bid", "Coordinator", "NoWorker", "Worker"]

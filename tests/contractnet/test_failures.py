@@ -1,0 +1,130 @@
+import anyio
+import pytest
+
+from agentkit import (
+    Budget,
+    BudgetExceeded,
+    FunctionAgent,
+    Put,
+    Rejected,
+    Runtime,
+    RunTimeout,
+)
+from agentkit_contractnet import Coordinator, Worker
+from tests.contractnet.crew import worker
+from tests.support import ASK, bank, jumping_clock, metered
+
+
+@pytest.fixture
+async def runtime(store_url):
+    async with Runtime(store=store_url) as runtime:
+        yield runtime
+
+
+def payer(name, price, pay, *, then=None, **options):
+    async def work(ctx):
+        paid = await ctx.call_tool("pay", {"cents": price})
+        if then:
+            raise then
+        return paid
+
+    agent = FunctionAgent(work, name=name, tools=[pay])
+    return Worker(agent, net="pool", bid=lambda task: price, **options)
+
+
+@pytest.mark.parametrize(("attempts", "tried", "ok"), [(2, "ab", False), (5, "abc", True)])
+async def test_a_failed_task_goes_to_other_workers_a_bounded_number_of_times(
+    runtime, attempts, tried, ok
+):
+    log, pool = [], Coordinator("pool", attempts=attempts, bid_window=60)
+    await runtime.start(pool, *(worker(n, ord(n), fails=n < "c", log=log) for n in "abc"))
+    result = await pool.run("go")
+    assert ("".join(log), result.ok, result.agent) == (tried, ok, tried[-1])
+
+
+async def test_with_nobody_left_the_last_failure_is_the_result(runtime):
+    await runtime.start(pool := Coordinator("pool"), worker("only", fails=True))
+    assert str((await pool.run("go")).error) == "only broke down"
+
+
+@pytest.mark.parametrize(
+    ("answer", "output", "payments"),
+    [("approve", "paid 2", [1, 2]), ("resolve", "by hand", [1]), ("reject", None, [1])],
+)
+async def test_a_person_decides_before_an_effect_is_repeated(runtime, answer, output, payments):
+    pay, paid = bank()
+    crew = payer("a", 1, pay, then=RuntimeError("after paying")), payer("b", 2, pay)
+    await runtime.start(pool := Coordinator("pool", bid_window=60), *crew)
+    paused = await pool.run("go")
+    [item] = paused.pending
+    assert (item.kind, item.arguments["tools"], pool.complete) == ("in_doubt", ["pay"], False)
+    await getattr(runtime, answer)(item.id, *["by hand"] * (answer == "resolve"))
+    assert ((await runtime.resume(paused.run_id)).output, paid) == (output, payments)
+
+
+async def test_a_paused_worker_keeps_its_award_but_not_its_slot(runtime):
+    (pay, paid), awards = bank(approval=True), []
+    pool = Coordinator("pool", on_task_assigned=lambda _, name: awards.append(name))
+    await runtime.start(pool, payer("a", 5, pay))
+    first, second = await pool.run("go"), await pool.run("go")
+    await runtime.start(payer("cheaper", 1, pay))
+    await runtime.approve(first.pending[0].id)
+    await runtime.reject(second.pending[0].id)
+    assert (await runtime.resume(first.run_id)).agent == "a"
+    assert type((await runtime.resume(second.run_id)).error) is Rejected
+    assert (awards, paid, pool.complete) == (["a", "a"], [5], True)
+
+
+async def test_a_run_pauses_while_its_other_task_waits_for_the_same_worker(runtime):
+    pay, paid = bank(approval=True)
+
+    async def both(ctx):
+        await ctx.gather(*[lambda slot: slot.delegate(pool, "go")] * 2)
+
+    await runtime.start(pool := Coordinator("pool"), payer("a", 5, pay), top := FunctionAgent(both))
+    result = await top.run("go")
+    while result.status == "paused":
+        await runtime.approve(result.pending[0].id)
+        result = await runtime.resume(result.run_id)
+    assert result.ok and paid == [5, 5]
+
+
+async def test_a_spent_budget_is_not_auctioned_again(runtime):
+    async def spend(ctx):
+        while True:
+            await ctx.call_model(metered(), ASK)
+
+    spender = Worker(FunctionAgent(spend), net="pool")
+    await runtime.start(pool := Coordinator("pool", bid_window=60), spender, worker("dear", 9))
+    assert type((await pool.run("go", budget=Budget(tokens=250))).error) is BudgetExceeded
+
+
+@jumping_clock
+async def test_a_timeout_reaches_the_worker():
+    async with Runtime() as runtime:
+        await runtime.start(pool := Coordinator("pool"), van := worker("van", takes=50))
+        assert type((await pool.run("go", timeout=1)).error) is RunTimeout
+        assert (van.active, pool.complete) == ([], True)
+
+
+@jumping_clock
+async def test_the_task_of_a_stopped_worker_goes_to_another():
+    async with Runtime() as runtime:
+        old = worker("old", 1, takes=50)
+        await runtime.start(pool := Coordinator("pool", attempts=1), old, worker("new", 2))
+        handle = runtime.submit(pool, "go")
+        await anyio.sleep(1)
+        await runtime.stop(old)
+        assert (await handle.result()).agent == "new"
+
+
+@jumping_clock
+async def test_a_worker_that_died_unseen_costs_one_window_and_is_then_forgotten():
+    async with Runtime() as runtime:
+        card = {"concurrency": 1, "capabilities": []}
+        await runtime.store.commit([Put("worker/pool/ghost", card)])
+        pool = Coordinator("pool", bid_window=1, lease=10)
+        await runtime.start(pool, worker("van", can_claim=lambda task: task.prompt == "go"))
+        assert [(await pool.run("go")).duration for _ in range(2)] == [1, 0]
+        assert not (await pool.run("other")).ok and pool.workers == ["van"]
+        assert await runtime.store.get("worker/pool/ghost") is None

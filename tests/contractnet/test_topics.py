@@ -1,0 +1,192 @@
+"""Seeded and streamed tasks, and participants that speak the message keys by hand."""
+
+import anyio
+
+from agentkit import FunctionAgent, Message, Policy, Runtime
+from agentkit_bdi import BDIAgent
+from agentkit_contractnet import Coordinator, Worker
+from tests.contractnet.crew import inform, worker
+from tests.support import bank, jumping_clock
+
+IDS = ["plain", "with.dots.", "claim.van.x", "δέμα/📦 1"]
+
+
+async def test_seeds_and_streamed_tasks_complete_in_waves(store_url):
+    waves, assigned = [], []
+    pool = Coordinator(
+        "pool",
+        tasks={name: {"n": 1} for name in IDS},
+        bid_window=0.01,
+        on_task_assigned=lambda *award: assigned.append(award),
+        on_all_complete=lambda results: waves.append({k: r.output for k, r in results.items()}),
+    )
+    async with Runtime(store=store_url) as runtime, runtime.bus.subscribe("pool.results") as inbox:
+        await runtime.start(pool, worker("van.1"))
+        await runtime.idle()
+        await runtime.bus.publish("pool.tasks", inform("me", {"task.a": "text", "task.b": 7}))
+        await runtime.idle()
+        await runtime.bus.send("pool", inform("me", {"task.c": {"prompt": "words"}}))
+        await runtime.idle()
+        published = {}
+        for _ in range(7):
+            published |= (await inbox.receive()).content
+    assert waves == [
+        {name: f"van.1: {name}" for name in IDS},
+        {"a": "van.1: text", "b": "van.1: b"},
+        {"c": "van.1: words"},
+    ]
+    assert sorted(assigned) == sorted((name, "van.1") for name in [*IDS, *"abc"])
+    assert published == {f"result.{k}": v for wave in waves for k, v in wave.items()}
+
+
+async def test_a_task_that_is_announced_again_is_done_once():
+    log = []
+    async with Runtime() as runtime:
+        await runtime.start(pool := Coordinator("pool"), worker("van", log=log))
+        for payload in ("go", "go", "something else"):
+            await runtime.bus.publish("pool.tasks", inform("me", {"task.a": payload}))
+            await runtime.idle()
+    assert (log, pool.results["a"].output, pool.complete) == (["van"], "van: go", True)
+
+
+@jumping_clock
+async def test_a_seed_waits_for_a_worker_that_starts_late():
+    async with Runtime() as runtime:
+        await runtime.start(pool := Coordinator("pool", tasks={"a": "go"}), worker("no", None))
+        await anyio.sleep(5)
+        await runtime.start(worker("van"))
+        await runtime.idle()
+    assert pool.results["a"].output == "van: go"
+
+
+async def test_nets_do_not_hear_each_other_and_names_can_be_changed():
+    names = {"topics": {"tasks": "jobs", "results": "done"}, "prefixes": {"task": "job:"}}
+    async with Runtime() as runtime, runtime.bus.subscribe("done") as inbox:
+        north, south = Coordinator("north", **names), Coordinator("south")
+        await runtime.start(
+            north, south, worker("n", 9, net="north", **names), worker("s", net="south")
+        )
+        await runtime.bus.publish("jobs", inform("me", {"job:1": "go"}))
+        assert (await inbox.receive()).content == {"result.1": "n: go"}
+        assert (await south.run("go")).agent == "s" and list(north.results) == ["1"]
+
+
+async def test_a_streamed_task_keeps_its_producers_policy_and_resumes_by_itself():
+    pay, paid = bank(approval=True)
+
+    async def work(ctx):
+        return await ctx.call_tool("pay", {"cents": 1})
+
+    async def produce(prompt, ctx):
+        await ctx.publish("pool.tasks", inform("", {f"task.{prompt}": "go"}))
+
+    async with Runtime() as runtime:
+        pool, producer = Coordinator("pool"), FunctionAgent(produce)
+        await runtime.start(pool, producer, Worker(FunctionAgent(work, tools=[pay]), net="pool"))
+        await producer.run("no", policy=Policy(forbidden_tools={"pay"}))
+        await producer.run("yes")
+        await runtime.idle()
+        [item] = await runtime.pending()
+        await runtime.approve(item.id)
+        await runtime.idle()
+    assert (pool.results["no"].ok, pool.results["yes"].output, paid) == (False, "paid 1", [1])
+
+
+async def test_a_restarted_coordinator_picks_up_its_open_tasks(tmp_path):
+    log, began, url = [], anyio.Event(), f"sqlite:///{tmp_path}/a.db"
+
+    async def hang(prompt):
+        if prompt == "second":
+            began.set()
+            await anyio.sleep_forever()
+        return "done before"
+
+    async with Runtime(store=url) as runtime:
+        pool = Coordinator("pool", tasks={"1": "first"}, bid_window=0.01)
+        await runtime.start(pool, Worker(FunctionAgent(hang, name="van"), net="pool"))
+        await runtime.idle()
+        await runtime.bus.send("pool", inform("me", {"task.2": "second"}))
+        await began.wait()
+    async with Runtime(store=url) as runtime:
+        pool = Coordinator("pool", tasks={"1": "first"}, bid_window=0.01)
+        await runtime.start(pool, worker("van", log=log))
+        await runtime.idle()
+    outputs = {key: result.output for key, result in pool.results.items()}
+    assert (outputs, log) == ({"1": "done before", "2": "van: second"}, ["van"])
+
+
+def by_hand(name, report):
+    """A BDI agent in the part of a worker."""
+    agent = BDIAgent(name)
+
+    def ids(it, prefix):
+        return [key.removeprefix(prefix) for key in it.message.content if key.startswith(prefix)]
+
+    @agent.on(topic="pool.tasks")
+    async def claim(it):
+        for task_id in ids(it, "task."):
+            await it.publish("pool.claims", {f"claim.{name}.{task_id}": {"bid": 0}})
+
+    @agent.on(topic="pool.grants", when=lambda message: name in message.content.values())
+    async def work(it):
+        await report(it, f"result.{ids(it, 'grant.')[0]}")
+
+    return agent
+
+
+@jumping_clock
+async def test_only_the_owners_first_result_counts():
+    async def report(it, key):
+        await it.ctx.publish("pool.results", inform("impostor", {key: "forged"}))
+        for output in ("first", "second"):
+            await it.publish("pool.results", {key: output})
+
+    async with Runtime() as runtime:
+        await runtime.start(pool := Coordinator("pool"), by_hand("bob", report))
+        result = await pool.run("go")
+    assert (result.agent, result.output) == ("bob", "first")
+
+
+@jumping_clock
+async def test_a_hand_written_worker_that_fails_is_replaced_and_a_silent_one_is_in_doubt():
+    async def fail(it, key):
+        await it.publish("pool.results", {key: "flat tyre"}, performative="failure")
+
+    async def vanish(it, key):
+        pass
+
+    async with Runtime() as runtime:
+        pool = Coordinator("pool", workers=["a", "b", "van"], lease=5)
+        await runtime.start(pool, by_hand("a", fail), by_hand("b", vanish), worker("van", 9))
+        paused = await pool.run("go")
+        assert "Worker 'b' gave no result" in paused.pending[0].reason
+        await runtime.approve(paused.pending[0].id)
+        assert (await runtime.resume(paused.run_id)).agent == "van"
+
+
+async def test_workers_serve_a_hand_written_coordinator():
+    async with (
+        Runtime() as runtime,
+        runtime.bus.subscribe("pool.claims") as claims,
+        runtime.bus.subscribe("pool.results") as results,
+    ):
+        await runtime.start(van := worker("van", 3))
+        await runtime.bus.publish("pool.tasks", inform("boss", {"task.a.b": "go"}))
+        assert (await claims.receive()).content["claim.van.a.b"]["bid"] == 3
+        assert van.claimed == ["a.b"]
+        await runtime.bus.publish("pool.grants", inform("boss", {"grant.a.b": "van"}))
+        report = await results.receive()
+    assert (report.sender, report.content) == ("van", {"result.a.b": "van: go"})
+
+
+async def test_malformed_messages_harm_nobody():
+    async with Runtime() as runtime:
+        await runtime.start(pool := Coordinator("pool"), worker("van"))
+        for topic in ("tasks", "claims", "grants", "results"):
+            for content in (None, [1], {"task.": 1}, {"claim.x.y": []}, {"presence": "joining"}):
+                for protocol in (None, "agentkit.contract-net"):
+                    message = Message("inform", sender="x", content=content, protocol=protocol)
+                    await runtime.bus.publish(f"pool.{topic}", message)
+        refusal = await runtime.request("pool", Message("request", content={"goal": "x"}))
+        assert "task.ID" in refusal.content["error"]
+        assert (await pool.run("go")).ok
