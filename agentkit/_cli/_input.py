@@ -36,6 +36,10 @@ def read_lines(path: Path, *, encoding: str, batch: str, defaults: RunOptions) -
     except (LookupError, UnicodeError) as error:
         raise UsageError(f"Cannot read {path} as {encoding}: {error}.") from None
 
+    if _is_one_array(texts):
+        raise UsageError(
+            f"{path} is one JSON array. Put an object on each line, as `jq -c '.[]'` does."
+        )
     lines = [_line(n, text, encoding, defaults) for n, text in enumerate(texts, 1) if text]
     seen: Counter[str] = Counter()
     for line in lines:
@@ -44,6 +48,13 @@ def read_lines(path: Path, *, encoding: str, batch: str, defaults: RunOptions) -
             seen[key] += 1
             line.options["run_id"] = digest([batch, key, seen[key]])
     return lines
+
+
+def _is_one_array(texts: list[str]) -> bool:
+    try:
+        return next(filter(None, texts), "")[:1] == "[" and from_json("".join(texts)) is not None
+    except AgentkitError:
+        return False
 
 
 def _line(number: int, text: str, encoding: str, defaults: RunOptions) -> Line:

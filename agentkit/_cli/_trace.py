@@ -50,7 +50,10 @@ def trace(
     if html is not None:
         if html.exists() and html.samefile(traces):
             raise UsageError(f"--html names the page to write, and {html} holds the traces.")
-        html.write_text(render_page(spans), encoding="utf-8")
+        try:
+            html.write_text(render_page(spans), encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"Cannot write {html}: {error.strerror}.") from None
         note(f"Wrote {len(spans):,} span(s) to {html}.")
     elif as_json:
         for span in spans:

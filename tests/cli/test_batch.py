@@ -114,3 +114,9 @@ def test_a_reader_that_leaves_ends_the_batch_quietly(cli):
         cli.write("go", "")
         assert child.stderr.read() == b""
     assert child.returncode == 1
+
+
+def test_a_json_array_is_refused_whole_and_not_run_in_part(cli):
+    array = cli.write("tasks.json", '[\n{"prompt": "a"},\n{"prompt": "b"}\n]')
+    ran = cli("run", "app.py:depot", "--input", array)
+    assert ran.code == 2 and "one JSON array" in ran.err and cli.lines("began") == []

@@ -1,3 +1,6 @@
+import signal
+
+
 def pause(stored, run_id):
     ran = stored("run", "app.py:refunds", "500", "--run-id", run_id, "--json")
     assert ran.code == 3
@@ -39,3 +42,29 @@ def test_a_cancelled_run_can_be_pruned_and_a_paused_one_cannot(stored):
     assert stored("runs", "prune", "--older-than", "0s").out == "Erased 1 run(s).\n"
     [_, row] = stored("runs", "list").out.splitlines()
     assert row.startswith("r\\x1b[2J  paused")
+
+
+def test_a_call_in_doubt_is_resolved_and_not_made_again(stored):
+    child = stored.start("run", "app.py:depot", "slow", "--run-id", "r1", "--grace", "0")
+    stored.wait_for("began")
+    child.signal(signal.SIGINT).wait()
+    [paused] = stored("runs", "resume", "app.py", "r1", "--json").records
+    [item] = paused["pending"]
+    assert item["kind"] == "in_doubt"
+    assert "needs quotes" in stored("runs", "resolve", item["id"], "by hand").err
+    assert "resolved by" in stored("runs", "resolve", item["id"], '"by hand"').out
+    assert stored("runs", "resume", "app.py", "r1").out == "by hand\n"
+    assert stored.lines("began") == ["slow"]
+
+
+def test_a_wrong_store_or_id_is_one_line_and_makes_no_file(cli):
+    cli.write("empty.db", "")
+    for arguments, code, words in [
+        ("list", 2, "Name the store"),
+        ("pending --store sqlite:///typo.db", 2, "There is no store at"),
+        ("list --store sqlite:///app.py", 1, "not a SQLite database"),
+        ("show r9 --store sqlite:///empty.db", 2, "no run 'r9'"),
+    ]:
+        ran = cli("runs", *arguments.split())
+        assert (ran.code, ran.err.count("\n")) == (code, 1) and words in ran.err
+    assert not (cli.folder / "typo.db").exists()
