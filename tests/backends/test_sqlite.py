@@ -62,6 +62,15 @@ async def test_a_copy_that_was_cut_short(path):
     await refused_and_untouched(path, "damaged. Restore")
 
 
+async def test_a_long_value_that_was_damaged(path):
+    async with aclosing(SQLiteStore(path)) as store:
+        await store.commit([Put("long", "word " * 1000)])
+        execute(path, "UPDATE entries SET data = substr(data, 1, 20) WHERE key = 'long'")
+        with pytest.raises(StoreError, match="damaged"):
+            await store.get("long")
+        assert (await store.get("kept")).value == "safe"
+
+
 async def test_a_missing_folder_and_a_folder(tmp_path):
     for path in (tmp_path / "missing" / "agents.db", tmp_path):
         with pytest.raises(StoreError, match="folder exists"):
@@ -100,7 +109,7 @@ async def test_the_event_loop_runs_while_a_write_waits_for_a_lock(path):
 
 # The system refuses to grow any file of this child, as it does when the disk or a quota is full.
 FILL = """
-import asyncio, resource, sys
+import asyncio, os, resource, sys
 from agentkit import Append, Put, SQLiteStore, StoreError
 
 async def main():
@@ -108,7 +117,7 @@ async def main():
     resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
     try:
         for n in range(1, 100):
-            await store.commit([Put("count", n), Append("log", ["x" * 20_000])])
+            await store.commit([Put("count", n), Append("log", [os.urandom(20_000).hex()])])
     except StoreError as error:
         print(n - 1, error)
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
