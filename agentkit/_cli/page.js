@@ -170,7 +170,7 @@ function select(span) {
   $("details").replaceChildren(
     element("h2", "", span.name), button("Zoom to span", () => zoom(span)), button("Close", () => select(null)),
     pairs(facts.filter(([, value]) => value)),
-    element("h3", "", "Attributes"), pairs(Object.entries(span.attributes).sort()),
+    element("h3", "", "Attributes"), pairs(Object.entries(span.attributes).filter(([key]) => key !== "agentkit.reason").sort()),
     ...span.events.flatMap(([name, attributes]) => [element("h3", "", `Event: ${name}`), pairs(Object.entries(attributes))]),
   );
 }
@@ -208,7 +208,7 @@ function drawHeader() {
   const totals = [
     ["Time", time(timeline.active)], timeline.gaps.length && ["Waited", time(timeline.end - timeline.active)],
     ["Spans", number(spans.length)], ["Agents", number(colours.size)],
-    ["Tokens", number(total("tokens"))], ["Cost", money(total("usd"))],
+    ["Tokens", number(total("tokens"))], total("usd") && ["Cost", money(total("usd"))],
     ["Errors", number(spans.filter((span) => span.notes.some(([kind]) => kind !== "note")).length)],
   ];
   for (const [name, value] of totals.filter(Boolean)) {
@@ -220,7 +220,10 @@ function drawHeader() {
 }
 
 drawHeader();
-$("search").oninput = $("errors").onchange = () => foldAll(false);
+$("search").oninput = $("errors").onchange = () => {
+  $("scroller").scrollTop = 0;
+  foldAll(false);
+};
 $("unzoom").onclick = () => zoom(null);
 $("scroller").onscroll = window.onresize = draw;
 $("scroller").onkeydown = onKey;

@@ -1,11 +1,13 @@
 """Spans and runs as plain values, which is how the trace store keeps and returns them."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
+    from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -110,3 +112,17 @@ def run_of(attempts: Sequence[TracedSpan]) -> TracedRun:
         snapshot_id=last.attributes.get("agentkit.agent.snapshot_id"),
         error=last.error,
     )
+
+
+def unseeded_ids() -> "IdGenerator":
+    """The SDK's ids come from `random`, so after `random.seed` each process would repeat them."""
+    from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+
+    class Unseeded(RandomIdGenerator):
+        def generate_span_id(self) -> int:
+            return int.from_bytes(os.urandom(8)) or 1
+
+        def generate_trace_id(self) -> int:
+            return int.from_bytes(os.urandom(16)) or 1
+
+    return Unseeded()

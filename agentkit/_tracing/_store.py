@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
-from agentkit._tracing._spans import TracedRun, TracedSpan, from_sdk, run_of
+from agentkit._tracing._spans import TracedRun, TracedSpan, from_sdk, run_of, unseeded_ids
 from agentkit._values._errors import NotFound, StoreError, UsageError
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class TraceStore(SpanProcessor):
         """A new provider that writes here, for `Runtime(tracer_provider=...)`."""
         from opentelemetry.sdk.trace import TracerProvider
 
-        provider = TracerProvider()
+        provider = TracerProvider(id_generator=unseeded_ids())
         provider.add_span_processor(self)
         return provider
 

@@ -1,4 +1,5 @@
 import logging
+import random
 import sqlite3
 import subprocess
 import sys
@@ -191,3 +192,13 @@ async def test_a_file_that_is_not_its_own_is_refused_and_left_alone(tmp_path):
 def test_importing_it_does_not_import_the_sdk():
     code = "import sys; from agentkit import TraceStore; print('opentelemetry.sdk' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_a_program_that_seeds_random_does_not_write_over_its_traces(tmp_path):
+    traces, state = TraceStore(tmp_path / "traces.db"), random.getstate()
+    tracer, ids = traces.tracer_provider().get_tracer("test"), []
+    for name in ("first", "second"):
+        random.setstate(state)
+        with tracer.start_as_current_span(name) as span:
+            ids.append(f"{span.get_span_context().trace_id:032x}")
+    assert [[span.name for span in traces.trace(id)] for id in ids] == [["first"], ["second"]]
