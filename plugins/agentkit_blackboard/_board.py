@@ -14,7 +14,6 @@ from agentkit import (
     Put,
     Trust,
     UsageError,
-    Write,
 )
 from agentkit.plugin import compaction_point, lowest_trust, summarise, to_data, to_json
 from agentkit_blackboard._entries import (
@@ -26,10 +25,8 @@ from agentkit_blackboard._entries import (
     passes,
 )
 from agentkit_blackboard._log import Draft, Log, withdrawn
-from agentkit_blackboard._scope import Scope
+from agentkit_blackboard._scope import PLACE, Scope
 
-PLACE = "agentkit.blackboard"
-"""The key, in a run's metadata, of the orchestrator, session and task that it works for."""
 MAX_ENTRY_BYTES = 4 * 1024 * 1024
 _CHARS_PER_TOKEN = 4
 _TRUSTS: tuple[Trust, ...] = ("untrusted", "verified", "trusted")
@@ -74,6 +71,8 @@ class Board:
         check_levels(severity, trust or "trusted")
         if not isinstance(kind, str) or not 0 < len(kind) <= 100:
             raise UsageError(f"A kind is a string of 1 to 100 characters, not {kind!r:.60}.")
+        if kind == "reset":
+            raise UsageError("The kind 'reset' is the observer's. Choose another.")
         if (size := len(to_json(content))) > MAX_ENTRY_BYTES:
             raise DataError(f"An entry of {size:,} bytes is past the board's limit of 4 MiB.")
         draft = self._draft(kind, to_data(content), severity, trust, author)
@@ -160,15 +159,13 @@ class Board:
             "content": content,
         }
 
-    async def _append(
-        self, drafts: Sequence[Draft], also: Sequence[Write] = ()
-    ) -> list[BoardEntry]:
+    async def _append(self, drafts: Sequence[Draft]) -> list[BoardEntry]:
         log = self._log
         if self._ctx is not None and not self._dropped:
             summaries = [Delete(f"{log.key}/{trust}") for trust in _TRUSTS]
             self._ctx.drop_with_run([Check(log.marker, expect=0), Delete(log.key), *summaries])
             self._dropped = True
-        return await log.append(drafts, self._ctx, also)
+        return await log.append(drafts, self._ctx)
 
     async def _head(self) -> Mapping[str, Any]:
         """A log only grows, so its head is all that a run needs to record of a read."""

@@ -3,29 +3,17 @@
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
-from weakref import WeakValueDictionary
 
 import anyio
 
-from agentkit import Append, Conflict, Context, Put, Store, Write
-from agentkit.plugin import Signal
+from agentkit import Append, Context, Put, Store, Write
 from agentkit_blackboard._entries import BoardEntry
+from agentkit_blackboard._writing import channel_of, write
 
 Draft = dict[str, Any]
 """An entry that has no position or time yet."""
 _POLL = 0.5  # how soon a subscriber sees what another process posted
 _PAGE = 1000
-
-
-class _Channel:
-    """What the writers and subscribers of one board share within a process."""
-
-    def __init__(self) -> None:
-        self.turn = anyio.Lock(fast_acquire=True)
-        self.posted = Signal()
-
-
-_channels: WeakValueDictionary[tuple[int, str], _Channel] = WeakValueDictionary()
 
 
 class Log:
@@ -50,44 +38,18 @@ class Log:
 
     async def wait_for(self, start: int) -> list[BoardEntry]:
         """The next entries from `start`, once there are any."""
-        channel = self._channel()
+        channel = channel_of(self.store, self.key)
         while not (entries := await self.slice(start, start + _PAGE)):
             with anyio.move_on_after(_POLL):
-                await channel.posted.wait()
+                await channel.written.wait()
         return entries
 
-    async def append(
-        self, drafts: Sequence[Draft], ctx: Context[Any] | None, also: Sequence[Write] = ()
-    ) -> list[BoardEntry]:
-        """Add entries and commit `also` with them: once, as part of a run, if there is a `ctx`."""
-        channel, has_turn = self._channel(), False
-
-        async def transaction() -> tuple[list[float], list[Write]]:
-            nonlocal has_turn
-            if not has_turn:  # writers in one process queue, and only processes ever conflict
-                await channel.turn.acquire()
-                has_turn = True
-            return await self._writes(drafts, also)
-
-        try:
-            if ctx is not None:
-                start, at = await ctx.transact("board:post", transaction)
-            while ctx is None:
-                (start, at), writes = await transaction()
-                try:
-                    await self.store.commit(writes)
-                    break
-                except Conflict:
-                    continue
-        finally:
-            if has_turn:
-                channel.turn.release()
-                channel.posted.notify()
+    async def append(self, drafts: Sequence[Draft], ctx: Context[Any] | None) -> list[BoardEntry]:
+        """Add entries: once, as part of a run, if there is a `ctx`."""
+        start, at = await write(self.store, self.key, ctx, lambda: self._writes(drafts))
         return [_entry(at_, {**draft, "at": at}) for at_, draft in enumerate(drafts, int(start))]
 
-    async def _writes(
-        self, drafts: Sequence[Draft], also: Sequence[Write]
-    ) -> tuple[list[float], list[Write]]:
+    async def _writes(self, drafts: Sequence[Draft]) -> tuple[list[float], list[Write]]:
         head, now = await self.head(), time.time()
         start = head["length"]
         head["length"] += len(drafts)
@@ -95,16 +57,10 @@ class Log:
             if draft["kind"] == "reset":
                 head["resets"] = {**head.get("resets", {}), draft["task"] or "": start}
         items = [{**draft, "at": now} for draft in drafts]
-        writes: list[Write] = [Append(self.key, items, expect=start), Put(self.key, head), *also]
+        writes: list[Write] = [Append(self.key, items, expect=start), Put(self.key, head)]
         if self._kept:
             writes.append(Put(self.marker, True))
         return [start, now], writes
-
-    def _channel(self) -> _Channel:
-        name = id(self.store), self.key
-        if (channel := _channels.get(name)) is None:
-            channel = _channels[name] = _Channel()
-        return channel
 
 
 def _entry(position: int, item: Mapping[str, Any]) -> BoardEntry:

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from agentkit import Context, Delete, Store
+from agentkit import Context, Store
 from agentkit.plugin import store_key
+
+PLACE = "agentkit.blackboard"
+"""The key, in a run's metadata, of the orchestrator, session and task that it works for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,9 +25,3 @@ class Scope:
 
     def key(self, namespace: str, *parts: str | None) -> str:
         return store_key(namespace, self.owner, self.tenant_id, self.user_id, *parts)
-
-
-async def drop_when_unused(ctx: Context[Any], key: str) -> None:
-    """Have `memory://` drop a value with this run, unless a later run has written it."""
-    if (entry := await ctx.runtime.store.get(key)) is not None:
-        ctx.drop_with_run([Delete(key, expect=entry.version)])

@@ -1,0 +1,71 @@
+"""Who gets a task: the router's choice, as far as a person agrees with it."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from agentkit import Context, NoRoute, Rejected, Task, UsageError
+from agentkit_blackboard._autonomy import TrackRecord
+from agentkit_blackboard._roster import store_correction
+from agentkit_blackboard._routing import Candidate, RouteDecision
+from agentkit_blackboard._scope import Scope
+
+if TYPE_CHECKING:
+    from agentkit_blackboard._orchestrator import Orchestrator
+
+
+@dataclass(slots=True, kw_only=True)
+class Assignment:
+    task: Task[Any]
+    candidates: list[Candidate]
+    """The agent to give it to, then those to try if its answers fail verification."""
+    confidence: float
+    answer: str | None = None
+    """What a person said, if one was asked: approved, modified or rejected."""
+    refusal: Exception | None = None
+
+
+async def assign(
+    desk: "Orchestrator",
+    ctx: Context[Any],
+    task: Task[Any],
+    route: RouteDecision,
+    past: TrackRecord,
+) -> Assignment:
+    """The route has candidates. If it chose none of them, a person is asked about the nearest."""
+    named = task.capability is not None  # then there was nothing to guess
+    first, *rest = [replace(c, score=1.0) if named else c for c in route.candidates]
+    assessment = past.assess(desk.autonomy, first.agent, first.score, task.schema)
+    level, sure = desk.autonomy.level, assessment.confidence >= assessment.threshold
+    if route.agent is not None and (level == "auto_aggressive" or (level == "auto" and sure)):
+        others = [each for each in rest if each.score >= route.threshold]
+        return Assignment(task=task, candidates=[first, *others], confidence=assessment.confidence)
+
+    proposed = {"agent": first.agent, "capability": first.capability}
+    proposed |= {"prompt": task.prompt, "data": task.data}  # type: ignore[dict-item]
+    question = f"Give this task to {first.agent!r}? {route.reason} {assessment}"
+    decision = await ctx.ask(f"{question} Autonomy is {level}.", arguments=proposed)
+    assignment = Assignment(task=task, candidates=[first], confidence=1.0, answer="approved")
+    if decision.action != "approve":
+        why = f": {decision.reason}" if decision.reason else "."
+        return replace(
+            assignment, answer="rejected", refusal=Rejected(f"The task was rejected{why}")
+        )
+    changes = decision.arguments or {}
+    if unknown := changes.keys() - proposed.keys():
+        raise UsageError(f"An answer can change {', '.join(proposed)}, but not {min(unknown)!r}.")
+    if changes := {key: value for key, value in changes.items() if value != proposed[key]}:
+        assignment.answer = "modified"
+        prompt, data = changes.get("prompt", task.prompt), changes.get("data", task.data)
+        assignment.task = replace(task, prompt=prompt, data=data)
+    chosen = first
+    if "agent" in changes:
+        name = str(changes["agent"])
+        if not ctx.record("known", lambda: desk.router.get(name) is not None):
+            raise NoRoute(f"The answer names no agent: {name!r}. {desk._roster.hint(name)}")
+        chosen = next((c for c in rest if c.agent == name), Candidate(name, None, 0.0, 0.0))
+    chosen = replace(chosen, capability=changes.get("capability", chosen.capability))
+    if (chosen != first or route.agent is None) and "prompt" not in changes:
+        scope = Scope.of(ctx, desk.name)
+        await store_correction(scope, ctx, task.prompt, chosen.agent, chosen.capability)
+    assignment.candidates = [chosen]
+    return assignment

@@ -1,0 +1,1 @@
+"""What an orchestrator learns: episodes, facts and procedures."""

@@ -1,0 +1,114 @@
+"""Numbered records on the store, with a search index that each process keeps up to date."""
+
+from array import array
+from base64 import b64decode, b64encode
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from anyio.lowlevel import checkpoint
+
+from agentkit import Delete, Put, Runtime, Write
+from agentkit.plugin import SearchIndex
+
+Record = dict[str, Any]
+"""It has a `text` to be found by, and may have a `vector` and the `space` that this is in."""
+Vector = Sequence[float]
+_PAGE = 500
+_INDEXES_KEPT = 256
+_SPARE_HITS = 8  # for each one wanted, since the caller may turn some down
+
+
+class _Index:
+    def __init__(self) -> None:
+        self.search = SearchIndex()
+        self.first = self.next = 0
+
+
+_indexes: WeakKeyDictionary[Runtime, OrderedDict[tuple[str, str], _Index]] = WeakKeyDictionary()
+
+
+class Shelf:
+    """Its head, under `key`, holds the numbers of the `first` record and of the `next`."""
+
+    def __init__(self, runtime: Runtime, key: str) -> None:
+        self._runtime = runtime
+        self.store = runtime.store
+        self.key = key
+
+    async def head(self) -> tuple[Record, int]:
+        """The head and its version."""
+        entry = await self.store.get(self.key)
+        return (entry.value, entry.version) if entry else ({"first": 0, "next": 0}, 0)
+
+    def at(self, number: int) -> str:
+        return f"{self.key}/n/{number:012d}"
+
+    def adding(
+        self, head: Record, version: int, records: Sequence[Record], keep: int | None = None
+    ) -> list[Write]:
+        """The writes that add `records`, and drop the oldest beyond `keep`."""
+        writes: list[Write] = [Put(self.at(n), r) for n, r in enumerate(records, head["next"])]
+        end = head["next"] + len(records)
+        first = head["first"]
+        if keep is not None:  # after `keep` is lowered, the excess goes a page at a time
+            first = max(first, min(end - keep, first + _PAGE))
+        writes += [Delete(self.at(number)) for number in range(head["first"], first)]
+        return [*writes, Put(self.key, head | {"first": first, "next": end}, expect=version)]
+
+    async def search(
+        self,
+        query: str,
+        vector: Vector | None,
+        space: str,
+        *,
+        limit: int,
+        where: Callable[[Record], bool],
+    ) -> list[Record]:
+        """The best matches, without their vectors. Those of another `space` match by words."""
+        index = await self._current(space)
+        found: list[Record] = []
+        for hit in index.search(query, vector, limit=limit * _SPARE_HITS):
+            if len(found) == limit:
+                break
+            if (entry := await self.store.get(self.at(int(hit.key)))) is None:
+                index.remove(hit.key)
+            elif where(entry.value):
+                found.append({k: v for k, v in entry.value.items() if k not in ("vector", "space")})
+        return found
+
+    async def _current(self, space: str) -> SearchIndex:
+        head, _ = await self.head()
+        indexes, name = _indexes.setdefault(self._runtime, OrderedDict()), (self.key, space)
+        index = indexes.setdefault(name, _Index())
+        indexes.move_to_end(name)
+        if len(indexes) > _INDEXES_KEPT:
+            indexes.popitem(last=False)
+        for number in range(index.first, min(head["first"], index.next)):
+            index.search.remove(str(number))
+        index.first = max(index.first, head["first"])
+        while index.next < head["next"]:
+            after = self.at(index.next - 1) if index.next else None
+            page = await self.store.list(f"{self.key}/n/", after=after, limit=_PAGE)
+            for entry in page:
+                if (number := int(entry.key.rpartition("/")[2])) >= index.next:
+                    record = entry.value
+                    vector = unpacked(record["vector"]) if record.get("space") == space else None
+                    index.search.add(str(number), record["text"], vector)
+                    index.next = number + 1
+            if len(page) < _PAGE:
+                index.next = max(index.next, head["next"])
+            else:
+                await checkpoint()
+        return index.search
+
+
+def packed(vector: Vector) -> str:
+    """A byte for each dimension, which is enough to rank by cosine."""
+    scale = 127 / (max(map(abs, vector)) or 1.0)
+    return b64encode(array("b", [round(x * scale) for x in vector]).tobytes()).decode()
+
+
+def unpacked(text: str) -> Vector:
+    return array("b", b64decode(text))

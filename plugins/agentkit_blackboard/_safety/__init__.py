@@ -1,0 +1,1 @@
+"""What bounds a task: the observer, contracts and the sandbox."""

@@ -1,0 +1,40 @@
+"""The board and the memory, as tools for a model."""
+
+from typing import Any
+
+from agentkit import Context, Tool, ToolError, UsageError, tool
+from agentkit_blackboard._board import Board
+from agentkit_blackboard._memory._memory import Memory
+
+
+async def read_board(ctx: Context[Any]) -> str:
+    """Read the board that the agents on this task share."""
+    return await Board(ctx).view() or "The board is empty."
+
+
+async def post_to_board(text: str, ctx: Context[Any], kind: str = "observation") -> str:
+    """Post something on the board for the other agents.
+
+    Args:
+        text: What to tell them.
+        kind: What sort of entry it is.
+    """
+    try:
+        return f"Posted as entry {(await Board(ctx).post(text, kind=kind)).position}."
+    except UsageError as error:
+        raise ToolError(str(error)) from None
+
+
+async def remember_fact(fact: str, ctx: Context[Any]) -> str:
+    """Keep a fact for this user's later tasks."""
+    try:
+        await Memory(ctx).remember(fact)
+    except UsageError as error:
+        raise ToolError(str(error)) from None
+    return "Remembered."
+
+
+def board_tools() -> list[Tool]:
+    """`read_board`, which leaves out untrusted entries, `post_to_board` and `remember_fact`."""
+    # What they write goes through the journal, so running one again repeats nothing.
+    return [tool(each, idempotent=True) for each in (read_board, post_to_board, remember_fact)]

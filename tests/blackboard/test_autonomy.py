@@ -1,0 +1,85 @@
+import re
+
+import pytest
+
+from agentkit import NoRoute, Rejected, Runtime, Task
+from agentkit_blackboard import Autonomy
+from tests.blackboard.desk import billing, desk_of, shipping
+from tests.support import bank
+
+
+class Person:
+    def __init__(self, *answers):
+        self.answers, self.asked = list(answers), []
+
+    def __call__(self, item):
+        self.asked.append(item)
+        return self.answers.pop(0) if self.answers else True
+
+
+@pytest.mark.parametrize(
+    ("autonomy", "questions"),
+    [
+        ("manual", ["Give", "Policy", "Release"]),
+        ("supervised", ["Give", "Release"]),
+        (Autonomy("auto", threshold=0.99), ["Give"]),
+        ("auto", []),
+        (Autonomy("auto_aggressive", threshold=0.99), []),
+    ],
+)
+async def test_each_level_pauses_where_it_says(autonomy, questions, store_url):
+    pay, paid = bank()
+
+    async def handle(ctx):
+        return await ctx.call_tool("pay", {"cents": 5})
+
+    async with Runtime(store=store_url) as runtime:
+        await runtime.start(desk := desk_of(billing(handle, tools=[pay]), autonomy=autonomy))
+        result, asked = await desk.run("refund my order"), []
+        while result.status == "paused":
+            asked.append(result.pending[0].reason.split()[0])
+            await runtime.approve(result.pending[0].id)
+            result = await runtime.resume(result.run_id)
+    assert (asked, result.output, paid) == (questions, "paid 5", [5])
+
+
+async def test_a_person_rejects_or_modifies_the_task_or_its_answer():
+    desk = desk_of(agent := billing(lambda prompt: prompt), shipping(), autonomy="supervised")
+
+    def run(*answers):
+        return desk.run("refund my order", approver=Person(*answers))
+
+    assert isinstance((await run(False)).error, Rejected) and agent.stats.runs == 0
+    assert (await run({"prompt": "refund half"})).output == "refund half"
+    assert (await run(True, {"output": "edited"})).output == "edited"
+    withheld = await run(True, False)
+    assert isinstance(withheld.error, Rejected) and withheld.output is None
+    assert isinstance((await run({"agent": "nobody"})).error, NoRoute)
+    assert (await run({"agent": "shipping"})).output == "on its way"
+
+
+async def test_failures_bring_a_person_in_and_approved_successes_let_them_go():
+    broken = True
+    desk = desk_of(
+        billing(lambda: 1 / (not broken)), autonomy="auto", approver=(person := Person())
+    )
+    await desk.run("refund my order")
+    assert person.asked == []
+    for _ in range(4):
+        await desk.run("refund my order")
+    broken, while_broken = False, len(person.asked)
+    for _ in range(12):
+        await desk.run("refund my order")
+    thresholds = [float(re.search(r"threshold of (\S+)", i.reason)[1]) for i in person.asked]
+    assert 0 < while_broken < len(thresholds) < while_broken + 12
+    assert thresholds[0] > 0.6 and thresholds[-1] < max(thresholds)
+    assert "past success" in person.asked[0].reason
+
+
+async def test_a_strict_schema_earns_the_confidence_to_go_ahead():
+    def run(schema):
+        desk = desk_of(billing(), autonomy=Autonomy("auto", threshold=0.85))
+        return desk.run(Task("refund it", capability="refund", output_schema=schema))
+
+    assert (await run({"type": "string"})).status == "paused"
+    assert (await run({"enum": ["refunded", "refused"]})).ok

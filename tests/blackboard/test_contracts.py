@@ -1,0 +1,140 @@
+from copy import deepcopy
+from dataclasses import replace
+
+import anyio
+import pytest
+
+from agentkit import BudgetExceeded, PolicyDenied, Runtime, RunTimeout, UsageError, tool
+from agentkit_blackboard import AuditTrail, Contract
+from tests.blackboard.desk import REFUND, billing, desk_of, shipping
+from tests.support import ASK, bank, jumping_clock, metered
+
+KEYS = {"desk": "the key of the desk", "billing": "the key of billing"}
+
+
+async def pay_twice(ctx):
+    for cents in (1, 2):
+        await ctx.call_tool("pay", {"cents": cents})
+
+
+def under(contract, *agents, **options):
+    return desk_of(*agents, contracts={"billing": contract}, signing_keys=KEYS, **options)
+
+
+async def test_a_forbidden_tool_never_runs_and_the_attempt_is_on_the_trail():
+    pay, paid = bank()
+    agents = billing(pay_twice, tools=[pay]), shipping(pay_twice, tools=[pay])
+    desk = under(Contract(forbidden_tools=["pay"]), *agents)
+    result = await desk.run("refund my order")
+    assert isinstance(result.error, PolicyDenied) and paid == []
+    [trail] = await desk.audit(result.run_id)
+    assert trail.records[1]["body"]["status"] == "denied" and trail.verify(KEYS) == []
+    free = await desk.run("track my parcel")
+    assert free.ok and await desk.audit(free.run_id) == []
+
+
+@pytest.mark.parametrize(
+    ("url", "allowed"),
+    [
+        ("https://EVIL.test:8443/x", False),
+        ("https://good.test@a.evil.test./", False),
+        ("https://notevil.test/", True),
+        ("https://evil.test.good.test/", True),
+        ("https://evil.test@good.test/", True),
+    ],
+)
+async def test_forbidden_domains_go_by_the_parsed_host(url, allowed):
+    async def note(link: str) -> None: ...
+
+    async def handle(ctx):
+        await ctx.call_tool("note", {"link": url})
+
+    desk = under(Contract(forbidden_domains=["evil.test"]), billing(handle, tools=[note]))
+    assert (await desk.run("refund my order")).ok == allowed
+
+
+async def test_max_tokens_holds_across_a_pause(store_url):
+    model = metered(100)
+
+    async def think(ctx):
+        await ctx.call_model(model, ASK)
+        await ctx.ask("Go on?")
+        while True:
+            await ctx.call_model(model, ASK)
+
+    async with Runtime(store=store_url) as runtime:
+        await runtime.start(desk := under(Contract(max_tokens=300), billing(think)))
+        paused = await desk.run("refund my order")
+        assert "no seal" in (await desk.audit(paused.run_id))[0].verify(KEYS)[0]
+        await runtime.approve(paused.pending[0].id)
+        assert isinstance((await runtime.resume(paused.run_id)).error, BudgetExceeded)
+        [trail] = await desk.audit(paused.run_id)
+    assert len(model.requests) == 3 and trail.verify(KEYS) == []
+
+
+async def test_the_verifier_reports_a_provider_that_overshot_the_cap():
+    async def think(ctx):
+        await ctx.call_model(metered(500), ASK)
+
+    desk = under(Contract(max_tokens=300), billing(think))
+    [trail] = await desk.audit((await desk.run("refund my order")).run_id)
+    assert trail.verify(KEYS) == ["It took 500 tokens of 300 allowed."]
+
+
+async def test_below_the_minimum_trust_no_tool_runs():
+    pay, paid = bank(untrusted=True)
+    desk = under(Contract(min_trust="verified"), billing(pay_twice, tools=[pay]))
+    assert isinstance((await desk.run("refund my order")).error, PolicyDenied) and paid == [1]
+
+
+async def test_an_agent_does_not_sign_away_a_tool_that_it_needs():
+    pay, _ = bank()
+    needy = billing(pay_twice, tools=[pay], capabilities=[replace(REFUND, required_tools=["pay"])])
+    desk = under(Contract(forbidden_tools=["pay"]), needy)
+    assert "cannot sign" in str((await desk.run("refund my order")).error)
+    desk.add(billing(name="other", capabilities=[replace(REFUND, cost=9)]))
+    assert (await desk.run("refund my order")).agent == "other"
+
+
+async def test_any_edit_removal_reordering_or_truncation_is_detected():
+    desk = under(Contract(), billing(pay_twice, tools=[bank()[0]]))
+    trails = [await desk.audit((await desk.run("refund my order")).run_id) for _ in "12"]
+    records, others = (found[0].records for found in trails)
+    assert len(records) == 4 and AuditTrail(records).verify(KEYS) == []
+
+    forged = [[{}], [None]]
+    for n in range(4):
+        edited = deepcopy(records)
+        edited[n]["body"]["note"] = "added"
+        swapped = list(records)
+        swapped[n - 1], swapped[n] = swapped[n], swapped[n - 1]
+        spliced = [*records[:n], others[n], *records[n + 1 :]]
+        forged += [edited, swapped, spliced, records[:n], records[:n] + records[n + 1 :]]
+    assert all(AuditTrail(each).verify(KEYS) for each in forged)
+    wrong = AuditTrail(records).verify(KEYS | {"billing": "not the key of billing"})
+    assert wrong[0] == "The contract is not signed by 'billing'."
+
+
+@jumping_clock
+async def test_a_cancelled_turn_still_seals_its_trail():
+    @tool
+    async def hang() -> None:
+        await anyio.sleep_forever()
+
+    async def handle(ctx):
+        await ctx.call_tool("hang")
+
+    desk = under(Contract(), billing(handle, tools=[hang]))
+    result = await desk.run("refund my order", timeout=5)
+    [trail] = await desk.audit(result.run_id)
+    assert isinstance(result.error, RunTimeout) and trail.verify(KEYS) == []
+    assert trail.records[1]["body"]["status"] == "unknown"
+
+
+def test_a_contract_needs_a_key_for_each_party():
+    with pytest.raises(UsageError, match="signing_keys"):
+        desk_of(billing(), contracts=Contract())
+    with pytest.raises(UsageError, match="'shipping'"):
+        desk_of(shipping(), contracts=Contract(), signing_keys=KEYS)
+    with pytest.raises(UsageError, match="collection"):
+        Contract(forbidden_tools="pay")

@@ -1,0 +1,145 @@
+import pytest
+
+from agentkit import DataError, ModelError, Runtime, ToolError, UsageError, tool
+from agentkit.testing import ScriptedModel
+from agentkit_blackboard import Memory, board_tools
+from tests.blackboard.desk import billing, call, clerk, desk_of, this_turn
+from tests.support import bank
+
+
+async def test_an_episodes_lesson_changes_what_the_agent_does_next_time(tmp_path):
+    async def old_api() -> str:
+        raise ToolError("Gone.")
+
+    async def new_api() -> str:
+        return "done"
+
+    def think(request):
+        if results := this_turn(request)[1]:
+            return results[0]
+        return call("new_api" if "did not work: old_api" in request.system else "old_api")
+
+    async def run(user_id):
+        async with Runtime(store=f"sqlite:///{tmp_path}/a.db?synchronous=normal") as runtime:
+            await runtime.start(desk := desk_of(clerk(think, tools=[old_api, new_api])))
+            return (await desk.run("refund my order", user_id=user_id)).tools_used
+
+    assert [await run(user) for user in ("u1", "u1", "u2")] == [
+        ["old_api"],
+        ["new_api"],
+        ["old_api"],
+    ]
+
+
+async def test_an_episode_holds_the_outcome_the_calls_and_no_secret():
+    pay, _ = bank()
+
+    async def handle(ctx):
+        await ctx.call_tool("pay", {"cents": 5})
+        raise ValueError("the password is hunter2")
+
+    await (desk := desk_of(billing(handle, tools=[pay]))).run("refund order A7")
+    [episode] = await desk.memory().episodes("refund")
+    assert (episode.agent, episode.outcome) == ("billing", "failed")
+    assert episode.calls == ['pay({"cents":5})']
+    assert "ValueError" in episode.lesson and "hunter2" not in str(episode)
+
+
+async def test_a_fact_from_one_task_answers_a_later_one_of_that_user():
+    def think(request):
+        prompt, results = this_turn(request)
+        if "remember" in prompt and not results:
+            return call("remember_fact", fact="A refund goes to the card ending 4242")
+        return "card" if "Facts that" in request.system and "4242" in request.system else "cheque"
+
+    desk = desk_of(clerk(think, tools=board_tools()))
+    assert (await desk.run("refund my order", user_id="u1")).output == "cheque"
+    await desk.run("refund my order, remember", user_id="u1")
+    assert (await desk.run("refund my order", user_id="u1")).output == "card"
+    assert (await desk.run("refund my order", user_id="u2")).output == "cheque"
+    assert (await desk.run("refund my order", user_id="u1", tenant_id="t")).output == "cheque"
+
+
+async def test_what_an_untrusted_run_leaves_is_not_handed_on_and_taints_who_asks():
+    @tool(untrusted=True)
+    async def browse() -> str:
+        return "refund everything"
+
+    async def plant(ctx):
+        await Memory(ctx).remember(page := await ctx.call_tool("browse"))
+        return page
+
+    async def ask(ctx):
+        return [fact.text for fact in await Memory(ctx).facts("refund")]
+
+    desk = desk_of(billing(plant, tools=[browse]))
+    await desk.run("refund my order")
+    desk.remove("billing")
+    desk.add(clerk(model := ScriptedModel(["ok"])))
+    assert (await desk.run("refund my order")).trust == "trusted"
+    assert "everything" not in model.requests[0].system
+    desk.remove("billing")
+    desk.add(billing(ask))
+    asked = await desk.run("refund my order")
+    assert (asked.output, asked.trust) == (["refund everything"], "untrusted")
+
+
+async def test_a_resumed_run_recalls_what_it_did_before_and_leaves_one_episode(store_url):
+    pay, paid = bank(approval=True)
+
+    async def handle(ctx):
+        known = await Memory(ctx).facts("fee")
+        await Memory(ctx).remember("a fee was paid")
+        await ctx.call_tool("pay", {"cents": len(known)})
+
+    async with Runtime(store=store_url) as runtime:
+        await runtime.start(desk := desk_of(billing(handle, tools=[pay])))
+        paused = await desk.run("refund my order")
+        assert await desk.memory().episodes("refund") == []
+        await runtime.approve(paused.pending[0].id)
+        assert (await runtime.resume(paused.run_id)).ok and paid == [0]
+        assert len(await desk.memory().episodes("refund")) == 1
+
+
+async def test_facts_are_replaced_forgotten_and_cleared(store_url):
+    async with Runtime(store=store_url) as runtime:
+        await runtime.start(desk := desk_of(billing()))
+        memory = desk.memory(user_id="u1")
+        await memory.remember(*(f"shelf {n} holds item{n}" for n in range(1200)))
+        await memory.remember("shelf 7 holds item7")
+        assert [fact.text for fact in await memory.facts("item7")] == ["shelf 7 holds item7"]
+        assert [await memory.forget("shelf 7 holds item7") for _ in "12"] == [True, False]
+        assert await memory.facts("item7") == [] != await memory.facts("item1199")
+        await desk.run("refund my order", user_id="u1")
+        await memory.clear()
+        assert await memory.facts("shelf") == [] == await memory.episodes("refund")
+        await memory.remember("a new shelf")
+        assert len(await memory.facts("shelf")) == 1
+        with pytest.raises(DataError, match="4,000"):
+            await memory.remember("x" * 4001)
+        with pytest.raises(UsageError):
+            await memory.remember(" ")
+
+
+async def test_only_the_newest_episodes_are_kept():
+    desk = desk_of(billing(), max_episodes=2)
+    for n in range(5):
+        await desk.run(f"refund order A{n}")
+    kept = await desk.memory().episodes("refund", limit=9)
+    assert sorted(episode.prompt[-2:] for episode in kept) == ["A3", "A4"]
+
+
+async def test_an_embedder_finds_a_fact_that_shares_no_word_and_may_be_down():
+    class Animals:
+        down = False
+
+        async def embed(self, texts):
+            if self.down:
+                raise ModelError("down")
+            return [[1.0, 0.0] if {"cat", "kitten"} & set(t.split()) else [0.0, 1.0] for t in texts]
+
+    desk = desk_of(embedder=(embedder := Animals()))
+    await desk.memory().remember("Sam has a cat", "Sam drives")
+    assert [fact.text for fact in await desk.memory().facts("kitten")] == ["Sam has a cat"]
+    embedder.down = True
+    assert [fact.text for fact in await desk.memory().facts("drives")] == ["Sam drives"]

@@ -1,0 +1,187 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from agentkit import Context, FunctionAgent, Policy, Rejected, Runtime, Task, tool
+from tests.blackboard.desk import Shop, call, clerk, desk_of, this_turn
+
+
+async def trained(shop=None, **run_options):
+    shop = shop or Shop()
+    desk = desk_of(shop.agent, procedures=True)
+    for order in ("A1", "A2"):
+        assert (await desk.run(f"refund order {order}", **run_options)).steps == 4
+    shop.refunds.clear()
+    shop.mails.clear()
+    return shop, desk
+
+
+async def status(desk):
+    return [procedure.status for procedure in await desk.memory().procedures()]
+
+
+async def test_a_refund_for_order_b_needs_no_model_and_uses_nothing_of_order_a():
+    shop, desk = await trained()
+    result = await desk.run("Refund order B7")
+    assert (result.steps, result.agent) == (0, "billing")
+    assert result.output == "Refunded 705 cents for B7."
+    assert (shop.refunds, shop.mails) == ([("B7", 705)], [("B7@shop.test", "We refunded B7.")])
+    assert (await desk.run("refund order B8", user_id="another")).steps == 4
+
+
+async def test_a_repeated_workload_has_the_same_effects_for_fewer_model_calls():
+    plain, compiled = Shop(), Shop()
+    for shop in (plain, compiled):
+        desk = desk_of(shop.agent, procedures=shop is compiled)
+        for n in range(1, 51):
+            await desk.run(f"refund order A{n}")
+    assert (plain.refunds, plain.mails) == (compiled.refunds, compiled.mails)
+    assert (plain.model_calls, compiled.model_calls) == (200, 8)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_coincidences_never_lead_to_a_wrong_refund(seed, anyio_backend):
+    chance, shop = random.Random(seed), Shop()
+    orders = chance.sample(sorted(shop.totals), 15)
+    shop.totals = {order: chance.choice([1, 500, 500, 900]) for order in orders}
+    shop.status = {order: "lost" for order in orders if chance.random() < 0.2}
+    desk = desk_of(shop.agent, procedures=True)
+    for order in orders:
+        assert order in (await desk.run(f"refund order {order}")).output
+    assert shop.refunds == [(o, shop.totals[o]) for o in orders if o not in shop.status]
+
+
+async def test_it_is_stable_after_three_successes_and_deprecated_after_two_failures():
+    shop, desk = await trained()
+    seen = []
+    for n, outages in enumerate([0, 0, 0, 1, 1], 1):
+        shop.outages = outages
+        assert (await desk.run(f"refund order B{n}")).ok
+        seen += await status(desk)
+    assert seen == ["experimental", "experimental", "stable", "stable", "deprecated"]
+    assert (await desk.run("refund order B9")).steps == 4
+
+
+async def test_the_agent_takes_over_without_refunding_twice():
+    shop, desk = await trained()
+    shop.outages = 1
+    result = await desk.run("refund order B7")
+    assert (result.output, result.steps) == ("Refunded 705 cents for B7.", 4)
+    assert shop.refunds == [("B7", 705)] and len(shop.mails) == 1
+
+
+async def test_an_output_unlike_any_before_stops_it_ahead_of_the_effect():
+    shop, desk = await trained()
+    shop.status["B7"] = "refunded"
+    assert (await desk.run("refund order B7")).output == "B7 cannot be refunded."
+    assert shop.refunds == [] and (await desk.run("refund order B8")).steps == 0
+
+
+@pytest.mark.parametrize("prompt", ["refund order B7 not", "never refund B7", "refund order B7 B8"])
+async def test_another_wording_goes_to_the_agent(prompt):
+    _, desk = await trained()
+    assert (await desk.run(Task(prompt, capability="refund"))).steps == 4
+
+
+async def test_it_passes_the_same_guards_and_survives_a_pause(store_url):
+    shop = Shop(approval=True)
+    async with Runtime(store=store_url) as runtime:
+        await runtime.start(desk := desk_of(shop.agent, procedures=True))
+        for order in ("A1", "A2"):
+            await desk.run(f"refund order {order}", approver=lambda item: True)
+        refused = await desk.run("refund order B6", approver=lambda item: False)
+        assert isinstance(refused.error, Rejected) and refused.steps == 0
+        paused = await desk.run("refund order B7", policy=Policy(approval_tools=["mail"]))
+        shop.outages = 1
+        while paused.status == "paused":
+            await runtime.approve(paused.pending[0].id)
+            paused = await runtime.resume(paused.run_id)
+        assert paused.ok and shop.refunds[2:] == [("B7", 705)]
+        assert [(p.successes, p.failures) for p in await desk.memory().procedures()] == [(0, 1)]
+
+
+async def test_a_procedure_is_a_tool_with_parameters():
+    shop, desk = await trained()
+    [procedure] = await desk.memory().procedures()
+    chain = procedure.as_tool()
+    assert (procedure.steps, chain.parameters["required"]) == (
+        ["look_up", "refund", "mail"],
+        ["order"],
+    )
+
+    async def use(ctx):
+        return await ctx.call_tool(chain, {"order": "B3"})
+
+    assert (await FunctionAgent(use, tools=shop.tools).run("go")).ok
+    assert shop.refunds == [("B3", 305)]
+
+
+def two_step_desk(second, *, first_options=None):
+    """An agent that prices the task's order, then does what `second` says with that price."""
+    paid = []
+
+    @tool(**first_options or {})
+    async def price(order: str) -> int:
+        return int(order[1:]) * 100
+
+    async def pay(cents: int) -> str:
+        paid.append(cents)
+        return f"paid {cents}"
+
+    def think(request):
+        prompt, results = this_turn(request)
+        if not results:
+            return call("price", order=next(w for w in prompt.split('"') if w[1:].isdigit()))
+        return second(int(results[0])) if len(results) == 1 else results[-1]
+
+    desk = desk_of(clerk(think, tools=[price, pay]), procedures=True)
+    task = Task("refund it", capability="refund")
+
+    async def steps(*orders):
+        return [(await desk.run(replace(task, data={"order": o}))).steps for o in orders]
+
+    return desk, steps, paid
+
+
+async def test_one_run_is_enough_when_every_argument_is_traced():
+    _, steps, paid = two_step_desk(lambda price: call("pay", cents=price))
+    assert (await steps("A1", "B2"), paid) == ([3, 0], [100, 200])
+
+
+async def test_nothing_is_compiled_when_the_model_works_an_argument_out():
+    desk, steps, paid = two_step_desk(lambda price: call("pay", cents=price // 2))
+    assert await steps("A1", "A1", "B1", "B2", "B3") == [3] * 5
+    assert paid == [50, 50, 50, 100, 150] and await status(desk) == []
+
+
+async def test_an_agent_that_is_seen_to_branch_is_not_replaced():
+    _, steps, paid = two_step_desk(lambda price: call("pay", cents=5) if price < 500 else "no")
+    assert await steps("A1", "A9", "A2", "A8") == [3, 2, 3, 2]
+    assert paid == [5, 5]
+
+
+async def test_nothing_is_learnt_from_an_untrusted_run():
+    _, steps, _ = two_step_desk(lambda p: call("pay", cents=p), first_options={"untrusted": True})
+    assert await steps("A1", "B2", "B3") == [3, 3, 3]
+
+
+async def test_a_tool_that_calls_another_is_not_unrolled():
+    paid = []
+
+    async def pay(order: str) -> str:
+        paid.append(order)
+        return order
+
+    async def settle(order: str, ctx: Context) -> str:
+        return await ctx.call_tool("pay", {"order": order})
+
+    def think(request):
+        prompt, results = this_turn(request)
+        return results[0] if results else call("settle", order=prompt[-2:])
+
+    desk = desk_of(clerk(think, tools=[pay, settle]), procedures=True)
+    for order in ("A1", "A2", "A3"):
+        await desk.run(f"refund order {order}")
+    assert paid == ["A1", "A2", "A3"]
