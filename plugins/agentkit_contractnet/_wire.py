@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from opentelemetry.trace import INVALID_SPAN, use_span
+
 from agentkit import BaseAgent, BusError, Message, Performative, Task, UsageError
 from agentkit.plugin import store_key
 
@@ -61,7 +63,8 @@ async def post(
     """Publish. What is lost is made up for by a later announcement, or by a lease."""
     message = Message(performative, sender=sender, content=content, protocol=PROTOCOL)
     try:
-        await agent.runtime.bus.publish(topic, message)
+        with use_span(INVALID_SPAN):  # or a trace would have three spans for every worker asked
+            await agent.runtime.bus.publish(topic, message)
     except BusError as error:
         log.warning("%r could not publish on %r: %s", agent.name, topic, error)
 
