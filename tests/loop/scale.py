@@ -1,4 +1,7 @@
-"""The figures of docs/loop.md: `python -m tests.loop.scale`. Python's own manual is the prose."""
+"""The figures of docs/loop.md: `python -m tests.loop.scale`.
+
+Python's own manual is the prose. Sizes that are compared take turns, since CPU time drifts.
+"""
 
 import random
 import tempfile
@@ -14,11 +17,12 @@ from agentkit.testing import FunctionModel
 from agentkit_loop import LoopAgent
 from tests.loop.script import add, call
 
+CHANCE = random.Random(0)
 PROSE = " ".join(" ".join(topics.values()).split())
 
 
 def prose(size):
-    return PROSE[(at := random.randrange(len(PROSE) - size)) : at + size]
+    return PROSE[(at := CHANCE.randrange(len(PROSE) - size)) : at + size]
 
 
 async def ms(work):
@@ -28,14 +32,15 @@ async def ms(work):
     return (time.process_time() - began) * 1000
 
 
-async def steps(count):
+async def steps():
     def reply(request):
         done = len(request.messages) // 2
-        return call("add", a=done, b=1) if done < count else "done"
+        return call("add", a=done, b=1) if done < int(request.messages[0].text) else "done"
 
-    agent = LoopAgent("helper", model=FunctionModel(reply), tools=[add], max_steps=count + 1)
-    times = [await ms(agent.run("go")) / count for _ in range(2000 // count)]
-    print(f"{count} steps: {median(times):.2f} ms a step")
+    agent = LoopAgent("helper", model=FunctionModel(reply), tools=[add], max_steps=201)
+    pairs = [[await ms(agent.run(str(n))) / n for n in (10, 200)] for _ in range(40)]
+    short, long = map(median, zip(*pairs, strict=True))
+    print(f"a step: {short:.2f} ms in a run of 10, {long:.2f} ms in one of 200")
 
 
 async def turns(url, window):
@@ -45,8 +50,13 @@ async def turns(url, window):
     async with Runtime(store=url) as runtime:
         agent = LoopAgent("helper", model=FunctionModel(reply), context_window=window)
         await runtime.start(agent)
-        times = [await ms(agent.run(prose(500), session_id="s")) for _ in range(5000)]
-    first, last = median(times[:500]), median(times[-500:])
+        for _ in range(4800):
+            await agent.run(prose(500), session_id="old")
+        pairs = [
+            [await ms(agent.run(prose(500), session_id=name)) for name in ("new", "old")]
+            for _ in range(200)
+        ]
+    first, last = map(median, zip(*pairs, strict=True))
     print(f"{url[:6]}, window {window}: {first:.2f} ms a turn at first, {last:.2f} ms by 5,000")
 
 
@@ -54,19 +64,19 @@ async def facts(url):
     async with Runtime(store=url) as runtime:
         await runtime.start(agent := LoopAgent("helper", model=FunctionModel(lambda _: "ok")))
         await agent.memory.update({f"k{n}": prose(80) for n in range(100_000)}, user_id="u")
-        first, *rest = [await ms(agent.memory.search(prose(40), user_id="u")) for _ in range(50)]
+        first, *rest = [
+            await ms(agent.memory.search(f"class {prose(40)}", user_id="u")) for _ in range(50)
+        ]
         turn = median([await ms(agent.run("hi", user_id="u")) for _ in range(50)])
     print(f"100,000 facts: search {first:.0f} ms, then {median(rest):.1f} ms; turn {turn:.1f} ms")
 
 
 async def main(folder):
-    random.seed(0)
-    for count in 10, 200:
-        await steps(count)
+    await steps()
     for window in None, 32_000:
         await turns("memory://", window)
         await turns(f"sqlite:///{folder}/{window}.db?synchronous=normal", window)
-        print(f"  {Path(folder, f'{window}.db').stat().st_size // 5000:,} bytes a turn")
+        print(f"  {Path(folder, f'{window}.db').stat().st_size // 5200:,} bytes a turn")
     await facts(f"sqlite:///{folder}/facts.db?synchronous=normal")
 
 

@@ -6,7 +6,7 @@ import sys
 import anyio
 import pytest
 
-from agentkit import ChatMessage, Runtime, SessionPaused, tool
+from agentkit import ChatMessage, ContextOverflow, Runtime, SessionPaused, tool
 from agentkit.testing import FunctionModel, ScriptedModel
 from agentkit_loop import LoopAgent, Skill
 from tests.loop.script import SAM, add, batch, call, offered, sent, started, stored
@@ -102,17 +102,20 @@ async def test_a_pause_inside_a_delegate_resumes_both_turns(reopened, stores):
         assert await stored(agent) == ["go", "", "Paid.", "Done."]
 
 
-async def test_a_compaction_before_a_pause_is_not_made_again(reopened, stores):
+@pytest.mark.parametrize("window", [1000, None])
+async def test_a_compaction_before_a_pause_is_not_made_again(reopened, stores, window):
     (pay, paid), summaries = bank(approval=True), []
 
     def reply(request):
         if request.system.startswith("Summarise"):
             summaries.append(request)
             return "a summary"
+        if request.estimate_tokens() > 800:
+            raise ContextOverflow("too long")
         return PAY if request.messages[-1].text.startswith("pay") else request.messages[0].text[-9:]
 
     def helper():
-        model = FunctionModel(reply, context_window=1000)
+        model = FunctionModel(reply, context_window=window)
         return LoopAgent("helper", model=model, tools=[pay], builtins=False, **stores)
 
     async with reopened() as runtime:

@@ -18,6 +18,7 @@ from agentkit import (
 from agentkit.plugin import to_json
 from agentkit.testing import FunctionModel
 from agentkit_loop import LoopAgent, Skill
+from tests.loop.scale import prose
 from tests.loop.script import (
     SAM,
     add,
@@ -266,11 +267,11 @@ async def test_storage_for_a_turn_is_small_and_flat(reopened, tmp_path):
     sizes = []
     for _ in range(2):
         async with reopened() as runtime:
-            agent = await started(runtime, *["a" * 500] * 200)
+            agent = await started(runtime, *(prose(500) for _ in range(200)))
             for _ in range(200):
-                (await agent.run("q" * 500, **SAM)).unwrap()
+                (await agent.run(prose(500), **SAM)).unwrap()
         sizes.append(sum(file.stat().st_size for file in tmp_path.iterdir()))
-    assert sizes[1] - sizes[0] < 1.1 * sizes[0]
+    assert sizes[1] - sizes[0] < 1.1 * sizes[0] and sizes[1] / 400 < 3000
     async with reopened() as runtime:
         [session] = await runtime.store.list("session/")
-        assert len(to_json(await runtime.store.read(session.key))) / 400 < 1250
+        assert len(to_json(await runtime.store.read(session.key))) / 400 < 1300
