@@ -1,0 +1,113 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from agentkit import BaseAgent, Capability, ModelError, NotFound, Task, UsageError
+from agentkit_blackboard import LexicalEmbedder, LocalEmbedder, SemanticRouter
+
+
+def offering(name, *examples, description="", **options):
+    offer = Capability(name, description=description, examples=examples, **options)
+    return BaseAgent(name, capabilities=[offer])
+
+
+def shop():
+    return [
+        offering("billing", "refund my payment", "send me the invoice", tags=["money"]),
+        offering("delivery", "where is my parcel", "change the delivery address"),
+    ]
+
+
+def sample(name):
+    path = Path(__file__).parent / "routing_sample" / f"{name}.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("embedder", ["lexical", "local"])
+async def test_it_routes_what_fits_and_abstains_with_candidates_on_what_does_not(embedder):
+    router = SemanticRouter(shop(), embedder)
+    decision = await router.route("has my parcel been sent to the right address?")
+    assert (decision.agent, decision.capability) == ("delivery", "delivery")
+    assert decision.confidence == decision.candidates[0].score > decision.candidates[1].score
+    fern = await router.route("which fern likes shade?")
+    assert fern.agent is None and len(fern.candidates) == 2 and "Nearest" in fern.reason
+    assert (await SemanticRouter(shop(), embedder, threshold=0).route("fern")).agent is not None
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("with_examples", [True, False])
+async def test_the_local_embedder_serves_a_handful_of_ordinary_agents(with_examples):
+    router = SemanticRouter(
+        offering(r["name"], *r["examples"] * with_examples, description=r["description"])
+        for r in sample("routes")
+    )
+    answers = [(q["route"], (await router.route(q["query"])).agent) for q in sample("queries")]
+    for in_scope, floor in [(True, 0.7), (False, 0.75)]:
+        right = [wanted == got for wanted, got in answers if bool(wanted) is in_scope]
+        assert sum(right) / len(right) >= floor
+
+
+async def test_tags_capabilities_and_tools_are_hard_filters():
+    needy = offering("tracker", "where is my parcel", required_tools=["gps"])
+    router = SemanticRouter([*shop(), needy], "lexical", threshold=0)
+    asked = "where is my parcel"
+    assert (await router.route(Task(asked, tags=["money"]))).agent == "billing"
+    assert (await router.route(Task(asked, capability="billing"))).agent == "billing"
+    assert (await router.route(asked, exclude=["delivery"])).agent == "billing"
+    nobody = await router.route(Task(asked, tags=["legal"]))
+    assert (nobody.agent, nobody.reason) == (None, "No agent is available with the tag 'legal'.")
+
+
+async def test_a_tie_goes_to_the_cheaper_agent():
+    def translator(name, cost):
+        offer = Capability("translate", examples=["translate this letter"], cost=cost)
+        return BaseAgent(name, capabilities=[offer])
+
+    router = SemanticRouter([translator("dear", 9), translator("cheap", 1), *shop()], "lexical")
+    decision = await router.route("translate this letter please", top_k=2)
+    assert [c.agent for c in decision.candidates] == ["cheap", "dear"]
+    assert "costs least" in decision.reason
+
+
+async def test_agents_and_corrections_count_at_once_and_only_new_texts_are_embedded():
+    embedded = []
+
+    class Counting(LexicalEmbedder):
+        async def embed(self, texts):
+            embedded.extend(texts)
+            return await super().embed(texts)
+
+    router, asked = SemanticRouter(shop(), Counting()), "refund the parcel postage"
+    first = (await router.route(asked)).agent
+    other = {"billing": "delivery", "delivery": "billing"}[first]
+    embedded.clear()
+    router.add_example(other, asked)
+    assert (await router.route(asked)).agent == other and embedded == [asked, asked]
+    router.remove(other)
+    router.add(BaseAgent("gardener", description="Advises on ferns and shade"))
+    assert (await router.route("which fern likes shade?")).agent == "gardener"
+    with pytest.raises(NotFound, match="gardener"):
+        router.remove("gardner")
+
+
+@pytest.mark.parametrize("vector", [[float("nan")], [], "words"])
+async def test_an_embedder_that_answers_nonsense_is_named(vector):
+    class Broken:
+        async def embed(self, texts):
+            return [vector for _ in texts]
+
+    with pytest.raises(ModelError, match="embedder"):
+        await SemanticRouter(shop(), Broken()).route("hello")
+
+
+async def test_a_local_vector_does_not_depend_on_its_batch():
+    [alone], [mixed, _] = [
+        await LocalEmbedder().embed(texts) for texts in (["hello"], ["hello", "word " * 9000])
+    ]
+    assert alone == pytest.approx(mixed, abs=1e-5) and len(alone) == 384
+
+
+async def test_a_folder_that_holds_no_model_is_named(tmp_path):
+    with pytest.raises(UsageError, match="tokenizer.json"):
+        await SemanticRouter(shop(), f"local:{tmp_path}").route("hello")
