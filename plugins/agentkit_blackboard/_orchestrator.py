@@ -1,5 +1,6 @@
 """The orchestrator."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self, Unpack
@@ -29,6 +30,8 @@ from agentkit_blackboard._safety._contracts import AuditTrail, Contract, Keys, k
 from agentkit_blackboard._safety._metacognition import Metacognition
 from agentkit_blackboard._scope import PLACE, Scope
 from agentkit_blackboard._tiers import Tiers
+
+log = logging.getLogger("agentkit")
 
 
 class Orchestrator(BaseAgent[Any]):
@@ -86,6 +89,9 @@ class Orchestrator(BaseAgent[Any]):
                 raise UsageError(f"A critic has no tools. Pass {critic.name}.clone(tools=[]).")
         for agent in agents:
             self.add(agent)
+        parties = {"*", *(each.name for each in (*self.agents, critic) if each is not None)}
+        if self.agents and (strays := self._contracts.keys() - parties):
+            log.warning("%r has a contract for %r, and no such agent yet", name, min(strays))
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
         outer = ctx.metadata.get(PLACE, {})
@@ -97,11 +103,11 @@ class Orchestrator(BaseAgent[Any]):
             "depth": outer.get("depth", -1) + 1,
         }
         key = Scope.of(ctx, self.name).key("board", place["session"])
-        log = Log(ctx.runtime.store, key, kept=ctx.session_named)
+        entries = Log(ctx.runtime.store, key, kept=ctx.session_named)
         token = EMBEDDER.set(self._embedder)
         try:
             with ctx.scope("task", metadata={PLACE: place}) as inner:
-                board = Board._open(log, inner, place["task"])
+                board = Board._open(entries, inner, place["task"])
                 return await Job(self, inner, self._unwrapped(task), board, place["depth"]).run()
         finally:
             EMBEDDER.reset(token)

@@ -133,7 +133,7 @@ class Work:
             tier = desk._tiers.choose(task, routing, failures=failures)
             turn = await self._turns.take(agent, task, tier=tier, briefing=told)
             if not self._may_retry(turn):
-                effects.keep_turn(agent.name)
+                effects.keep_turn()
                 break
             effects.discard_turn()
             problem = str(turn.result.error)

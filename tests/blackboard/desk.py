@@ -5,7 +5,7 @@ import re
 
 from agentkit import Capability, FunctionAgent, ToolCall, ToolError, tool
 from agentkit.testing import FunctionModel
-from agentkit_blackboard import Orchestrator
+from agentkit_blackboard import LexicalEmbedder, Orchestrator
 from agentkit_loop import LoopAgent
 
 REFUND = Capability(
@@ -37,7 +37,7 @@ def clerk(model, **options):
 
 
 def desk_of(*agents, **options):
-    options.setdefault("embedder", "lexical")
+    options.setdefault("embedder", LexicalEmbedder())
     return Orchestrator("desk", agents=agents, **options)
 
 

@@ -128,6 +128,14 @@ async def test_concurrent_tasks_of_a_session_lose_no_entry(store_url):
         assert len(await desk.memory().episodes("refund", limit=50)) == 20
 
 
+async def test_the_memory_store_drops_the_board_of_an_unnamed_session_with_its_run():
+    async with Runtime(keep_runs=1) as runtime:
+        await runtime.start(desk := desk_of(billing()))
+        named = await desk.run("refund my order", session_id="s")
+        unnamed, latest = [await desk.run("refund my order") for _ in range(2)]
+        assert [len(await entries(desk, each)) for each in (named, unnamed, latest)] == [2, 0, 2]
+
+
 async def test_a_model_reads_and_posts_with_the_board_tools():
     replies = [call("post_to_board", text="it is late"), call("read_board"), "done"]
     desk = desk_of(clerk(model := ScriptedModel(replies), tools=board_tools()))

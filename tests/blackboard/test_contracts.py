@@ -131,6 +131,11 @@ async def test_a_cancelled_turn_still_seals_its_trail():
     assert trail.records[1]["body"]["status"] == "unknown"
 
 
+def test_a_contract_for_a_misspelt_name_is_pointed_out(caplog):
+    desk_of(billing(), contracts={"biling": Contract()}, signing_keys=KEYS)
+    assert "contract for 'biling'" in caplog.text
+
+
 def test_a_contract_needs_a_key_for_each_party():
     with pytest.raises(UsageError, match="signing_keys"):
         desk_of(billing(), contracts=Contract())

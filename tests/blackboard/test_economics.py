@@ -45,6 +45,11 @@ async def test_a_missing_tier_is_served_by_the_next_up_or_the_highest(tiers, use
     assert (await desk_of(clerk(metered()), models=named(tiers)).run(LONG)).output == used
 
 
+async def test_a_model_that_the_caller_fixes_outranks_the_tiers():
+    desk = desk_of(clerk(metered()), models=named())
+    assert (await desk.run(LONG, model=ScriptedModel(["fixed"]))).output == "fixed"
+
+
 async def test_an_answer_that_fails_verification_is_retried_a_tier_up():
     models = {"cheap": ScriptedModel(["many"]), "balanced": ScriptedModel(["5"])}
     desk = desk_of(clerk(metered(), output_retries=0), models=models)

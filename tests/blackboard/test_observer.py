@@ -122,6 +122,24 @@ async def test_an_error_spike_kills_and_after_kills_it_resets_without_paying_twi
     assert await decisions(desk, result) == ["reset"]
 
 
+async def test_a_reset_repeats_no_effect_of_any_earlier_turn():
+    pay, paid = bank()
+
+    @agent("payer", tools=[pay, flaky])
+    async def payer(task, ctx):
+        await ctx.call_tool("pay", {"cents": (cents := task.data["entries"][0]["content"])})
+        if cents == 2 and not await Board(ctx).read(kind="reset"):
+            await fail(ctx, 20)
+        return cents
+
+    desk = desk_of()
+    desk.add(billing(lambda: 1), posts="bill")
+    desk.add(payer, on="bill", posts="paid")
+    desk.add(agent()(lambda: 2), on="paid", when=lambda entry: entry.content == 1, posts="bill")
+    assert [(await desk.run("refund my order")).ok for _ in range(2)] == [False, True]
+    assert paid == [1, 2, 1, 2]
+
+
 async def test_a_kill_and_a_reset_are_replayed_not_decided_again(store_url):
     (pay, paid), tries = bank(approval=True), []
 

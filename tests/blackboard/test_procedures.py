@@ -41,8 +41,7 @@ async def test_a_repeated_workload_has_the_same_effects_for_fewer_model_calls():
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_coincidences_never_lead_to_a_wrong_refund(seed, anyio_backend):
+async def test_coincidences_never_lead_to_a_wrong_refund(seed):
     chance, shop = random.Random(seed), Shop()
     orders = chance.sample(sorted(shop.totals), 15)
     shop.totals = {order: chance.choice([1, 500, 500, 900]) for order in orders}

@@ -18,7 +18,8 @@ class Effects:
         self._ctx = ctx
         self._made: list[CallRecord] = []
         self._owed: list[CallRecord] = []
-        self._fresh: list[CallRecord] = []
+        self._done: list[CallRecord] = []  # in the latest turn
+        self._fresh: list[CallRecord] = []  # those of them that really ran
         self._first_call = 0
         self._out_of_reach = False
         self.repeatable = True
@@ -37,7 +38,7 @@ class Effects:
     def end(self, agent: BaseAgent[Any]) -> None:
         calls = self._ctx.calls[self._first_call :]
         done = [call for call in calls if call.status == "completed" and not call.idempotent]
-        self._fresh = _without(done, self._owed)
+        self._done, self._fresh = done, _without(done, self._owed)
         self._made += self._fresh
         # A call that the agent did not make with its own tools may be in another process.
         own = all(call.agent == agent.name and call.tool in agent.tools for call in done)
@@ -47,8 +48,8 @@ class Effects:
     def discard_turn(self) -> None:
         self._owed += self._fresh
 
-    def keep_turn(self, agent: str) -> None:
-        self._owed = [call for call in self._owed if call.agent != agent]
+    def keep_turn(self) -> None:
+        self._owed = _without(self._owed, self._done)
 
     def discard_all(self) -> None:
         self._owed = list(self._made)
