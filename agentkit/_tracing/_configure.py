@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from opentelemetry import metrics, trace
 
+from agentkit._tracing._spans import unseeded_ids
 from agentkit._values._errors import UsageError
 from agentkit._values._extras import require
 
@@ -35,7 +36,7 @@ def configure_tracing(*, service_name: str | None = None) -> "TracerProvider":
             "For another protocol, set a tracer provider of your own, and agentkit will use it."
         )
     resource = Resource.create({"service.name": service_name} if service_name else {})
-    provider = TracerProvider(resource=resource)
+    provider = TracerProvider(resource=resource, id_generator=unseeded_ids())
     if env("OTEL_TRACES_EXPORTER") != "none":
         exporter = require(f"{_EXPORTERS}.trace_exporter", extra="otel").OTLPSpanExporter()
         provider.add_span_processor(BatchSpanProcessor(exporter))

@@ -194,10 +194,8 @@ def compare(peers, row, url):
         a, b = (
             f"{median(side):,.2f}".rstrip("0").rstrip(".") for side in zip(*values, strict=True)
         )
-        print(
-            f"| {title} | {a} | {peer or 'ours'} {b} | {ratio:.2f} | {target} {'met' if met else 'MISSED'} |",
-            flush=True,
-        )
+        verdict = f"{target} {'met' if met else 'MISSED'}"
+        print(f"| {title} | {a} | {peer or 'ours'} {b} | {ratio:.2f} | {verdict} |", flush=True)
     if not figures:
         print(json.dumps(mine), flush=True)
     return missed

@@ -112,7 +112,8 @@ async def mcp():
     from agentkit_mcp import mcp_tools
 
     program = (
-        "import anyio, agentkit; agent = agentkit.FunctionAgent(lambda prompt: prompt, name='echo')\n"
+        "import anyio, agentkit\n"
+        "agent = agentkit.FunctionAgent(lambda prompt: prompt, name='echo')\n"
         "async def main():\n"
         "    async with agentkit.Runtime() as runtime:\n"
         "        await runtime.start(agent); await runtime.serve('mcp')\n"
