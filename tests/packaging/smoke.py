@@ -77,7 +77,7 @@ async def blackboard():
 async def loop():
     from agentkit_loop import LoopAgent, parse_skill
 
-    skill = parse_skill("---\nname: greet\ndescription: Greets\n---\nSay hi.")
+    skill = parse_skill("---\nname: greet\ndescription: >\n  Greets\n---\nSay hi.")
     agent = LoopAgent("helper", model=ScriptedModel(["hi"]), skills=[skill])
     assert (await agent.run("hello")).unwrap() == "hi"
 
