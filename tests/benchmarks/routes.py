@@ -1,6 +1,7 @@
 """The routing workload: clusters of vectors that are looked up, so that embedding costs nothing."""
 
 import itertools
+from collections import defaultdict
 
 import _common as c
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 RANDOM = np.random.default_rng(0)
 ROUTES = {f"route{n}": [f"example {n} {k}" for k in range(10)] for n in range(150)}
 QUERIES = {f"query {n}": name for n, name in enumerate(ROUTES)}
-VECTORS = {}
+VECTORS = defaultdict(lambda: RANDOM.normal(size=384).tolist())  # any other text is unrelated
 for (name, examples), query in zip(ROUTES.items(), QUERIES, strict=True):
     centre = RANDOM.normal(size=384)
     for text in (name, query, *examples):
