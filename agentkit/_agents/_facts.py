@@ -56,8 +56,11 @@ def fingerprint(agent: "BaseAgent[Any]") -> str:
         for t in agent.tools
     ]
     facts = (type(agent).__qualname__, agent.name, agent.version, agent.description, agent.timeout)
-    text = repr((facts, tools, agent._capabilities, agent.policy, agent.budget, agent.settings()))
-    return blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
+    shape = (facts, tools, [*agent._capabilities], agent.policy, agent.budget, agent.settings())
+    if shape != agent._fingerprint[0]:  # comparing is quicker than hashing
+        text = repr(shape).encode(errors="replace")
+        agent._fingerprint = tuple(isolated([*shape], {})), blake2b(text, digest_size=8).hexdigest()
+    return agent._fingerprint[1]
 
 
 def isolated(value: Any, seen: dict[int, Any]) -> Any:

@@ -1,7 +1,7 @@
 """The path of a model call: replay, then for each candidate trace, budget and middleware."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from anyio.lowlevel import checkpoint_if_cancelled
@@ -13,8 +13,8 @@ from agentkit._guards._reservation import DEFAULT_MAX_TOKENS, Reservation, Room,
 from agentkit._journal._journal import Record
 from agentkit._ports._model import Model, ModelChoice, model_name
 from agentkit._tracing._attributes import client_attributes, content_attributes, response_attributes
-from agentkit._tracing._telemetry import Operation
-from agentkit._values._chat import ChatMessage, ModelRequest, ModelResponse, ToolCall
+from agentkit._tracing._telemetry import Operation, Telemetry
+from agentkit._values._chat import ModelRequest, ModelResponse, ToolCall
 from agentkit._values._errors import (
     AgentkitError,
     BudgetExceeded,
@@ -53,7 +53,10 @@ async def call_model(
         if run.scope.cancel_called:
             await checkpoint_if_cancelled()
         try:
-            response = await call.first_answer(_candidates(frame, choice), request)
+            models = _candidates(frame, choice)
+            response = await (
+                call.first_answer(models, request) if models[1:] else call.ask(models[0], request)
+            )
         except UsageError:
             raise
         except AgentkitError as error:
@@ -85,7 +88,7 @@ def _candidates(frame: Frame, choice: ModelChoice) -> Sequence[Model | str]:
     if (override := frame._terms.model) is not None:
         is_function = callable(override) and not hasattr(override, "complete")
         choice = override(choice) if is_function else override  # type: ignore[operator,assignment]
-    models: Any = choice if isinstance(choice, list | tuple) else (choice,)
+    models: Any = choice if isinstance(choice, (list, tuple)) else (choice,)
     if not models:
         raise UsageError("The list of models is empty.")
     return models  # type: ignore[no-any-return]
@@ -107,11 +110,11 @@ class _ModelCall:
     ) -> ModelResponse:
         for model in models[:-1]:
             try:
-                return await self._traced(model, request)
+                return await self.ask(model, request)
             except (ModelError, _Unpriced):
                 if self.delivered:  # a listener would get two answers run together
                     raise
-        return await self._traced(models[-1], request)
+        return await self.ask(models[-1], request)
 
     async def record(self, request: ModelRequest, record: Record) -> None:
         frame = self.frame
@@ -126,24 +129,30 @@ class _ModelCall:
         if run.journal.durable:
             await run.commit()
 
-    async def _traced(self, named: Model | str, request: ModelRequest) -> ModelResponse:
-        run = self.frame._run
+    def ask(self, named: Model | str, request: ModelRequest) -> Awaitable[ModelResponse]:
+        """The chain from its first link that has anything to do."""
+        run, terms = self.frame._run, self.frame._terms
         model = run.core.runtime.model(named) if isinstance(named, str) else named
-        if run.telemetry is None:
-            return await self._guarded(model, request)
+        if run.telemetry is not None:
+            return self._traced(run.telemetry, model, request)
+        return (self._guarded if terms.budgets or terms.middleware else self._complete)(
+            model, request
+        )
+
+    async def _traced(
+        self, telemetry: Telemetry, model: Model, request: ModelRequest
+    ) -> ModelResponse:
         attributes = client_attributes("chat", model)
         attributes["gen_ai.request.max_tokens"] = request.max_tokens
         attributes["gen_ai.request.temperature"] = request.temperature
         attributes["gen_ai.request.stream"] = self.frame._terms.streaming or None
         attributes["gen_ai.conversation.id"] = self.frame._terms.session_id
-        operation = Operation(
-            run.telemetry, f"chat {model_name(model)}", attributes, SpanKind.CLIENT
-        )
+        operation = Operation(telemetry, f"chat {model_name(model)}", attributes, SpanKind.CLIENT)
         with operation as span:
             response = await self._guarded(model, request)
             usage = self.usage or Usage()
             span.set_attributes(response_attributes(response, usage))
-            if run.telemetry.capture:
+            if telemetry.capture:
                 span.set_attributes(content_attributes(request, response))
             operation.measure(usage)
             return response
@@ -260,25 +269,28 @@ def _tidied(response: ModelResponse) -> ModelResponse:
         tool_calls=calls or (),
         usage=response.usage,
         finish_reason=response.finish_reason,
-        provider_data=to_data(response.provider_data),
+        provider_data=response.provider_data and to_data(response.provider_data),
         id=response.id,
         model=response.model,
     )
 
 
 def _dump(response: ModelResponse) -> Record:
-    record: Record = {"message": response.to_message().to_data()}
+    record: Record = {"text": response.text}
+    if response.tool_calls:
+        record["asks"] = [[call.id, call.name, call.arguments] for call in response.tool_calls]
+    if response.provider_data:
+        record["provider"] = response.provider_data
     if response.finish_reason is not None:
         record["finish"] = response.finish_reason
     return record
 
 
 def _load(record: Record) -> ModelResponse:
-    message = ChatMessage.from_data(record["message"])
     return ModelResponse(
-        message.text,
-        tool_calls=message.tool_calls,
+        record["text"],
+        tool_calls=[ToolCall(*call) for call in record.get("asks", ())] or (),
         usage=load_usage(record["usage"]),
         finish_reason=record.get("finish"),
-        provider_data=message.provider_data,
+        provider_data=record.get("provider"),
     )

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import UnionType
-from typing import Annotated, Any, NotRequired, Union, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, NotRequired, Union, get_args, get_origin
 
-from pydantic_core import ValidationError
+from pydantic_core import SchemaValidator, ValidationError, core_schema
 from typing_extensions import TypedDict
 
 from agentkit._calls._state import Frame
@@ -16,6 +16,8 @@ from agentkit._values._schema import check_schema, schema_errors, tidy_schema
 from agentkit._values._shape import problems, type_hints
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_REQUIRED = inspect.Parameter.empty
+_SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
 
 class Parameters:
@@ -56,33 +58,22 @@ class TypedParameters(Parameters):
     """Parameters read from a function's signature and docstring."""
 
     def __init__(self, tool: str, function: Callable[..., Any], notes: Mapping[str, str]) -> None:
-        from pydantic import Field, PydanticUserError, TypeAdapter, with_config
-        from pydantic.fields import FieldInfo
-
-        fields: dict[str, Any] = {}
+        fields: list[_Field] = []
         self.context_name: str | None = None
         try:
             hints = type_hints(annotated(function))
             for name, parameter in inspect.signature(function).parameters.items():
-                hint, default = hints.get(name, Any), parameter.default
                 if parameter.kind in _VARIADIC or parameter.kind is parameter.POSITIONAL_ONLY:
                     raise TypeError(f"{parameter} cannot be passed by name")
-                if _is_context(hint):
+                if _is_context(hint := hints.get(name, Any)):
                     self.context_name = name
-                    continue
-                if name in notes:
-                    hint = Annotated[hint, Field(description=notes[name])]
-                if default is not parameter.empty:
-                    info = default if isinstance(default, FieldInfo) else Field(default=default)
-                    hint = Annotated[hint, info]
-                    hint = hint if info.is_required() else NotRequired[hint]
-                fields[name] = hint
-            arguments: Any = TypedDict("Arguments", fields)  # type: ignore[misc]
-            adapter: TypeAdapter[Any] = TypeAdapter(with_config(extra="forbid")(arguments))
-            super().__init__(tool, tidy_schema(adapter.json_schema()))
-        except (NameError, TypeError, PydanticUserError) as error:
+                else:
+                    fields.append(_Field(name, hint, parameter.default, notes.get(name)))
+            schema, validator = (_plain if all(map(_is_plain, fields)) else _by_pydantic)(fields)
+            super().__init__(tool, schema)
+        except (NameError, TypeError) as error:
             raise UsageError(f"Cannot make a tool of {tool!r}: {error}") from error
-        self._validate = adapter.validator.validate_json
+        self._validate = validator.validate_json
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -90,6 +81,56 @@ class TypedParameters(Parameters):
         except ValidationError as error:
             raise self._invalid(problems(error)) from None
         return values
+
+
+class _Field(NamedTuple):
+    name: str
+    hint: Any
+    default: Any
+    note: str | None
+
+
+def _is_plain(field: _Field) -> bool:
+    is_scalar = isinstance(field.hint, type) and field.hint in _SCALARS
+    return is_scalar and (field.default is _REQUIRED or type(field.default) is field.hint)
+
+
+def _plain(fields: list[_Field]) -> tuple[dict[str, Any], Any]:
+    """What `_by_pydantic` makes of scalars, without the third of a start that its import takes."""
+    properties: dict[str, Any] = {}
+    checks = {}
+    for name, hint, default, note in fields:
+        check: Any = {"type": hint.__name__}
+        properties[name] = {"type": _SCALARS[hint], **({"description": note} if note else {})}
+        if default is not _REQUIRED:
+            properties[name]["default"] = default
+            check = core_schema.with_default_schema(check, default=default)
+        checks[name] = core_schema.typed_dict_field(check, required=default is _REQUIRED)
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    if required := [field.name for field in fields if field.default is _REQUIRED]:
+        schema["required"] = required
+    return schema, SchemaValidator(core_schema.typed_dict_schema(checks, extra_behavior="forbid"))
+
+
+def _by_pydantic(fields: list[_Field]) -> tuple[dict[str, Any], Any]:
+    from pydantic import Field, PydanticUserError, TypeAdapter, with_config
+    from pydantic.fields import FieldInfo
+
+    hints: dict[str, Any] = {}
+    for name, hint, default, note in fields:
+        if note:
+            hint = Annotated[hint, Field(description=note)]
+        if default is not _REQUIRED:
+            info = default if isinstance(default, FieldInfo) else Field(default=default)
+            hint = Annotated[hint, info]
+            hint = hint if info.is_required() else NotRequired[hint]
+        hints[name] = hint
+    try:
+        arguments: Any = TypedDict("Arguments", hints)  # type: ignore[misc]
+        adapter: TypeAdapter[Any] = TypeAdapter(with_config(extra="forbid")(arguments))
+        return tidy_schema(adapter.json_schema()), adapter.validator
+    except PydanticUserError as error:
+        raise TypeError(str(error)) from error
 
 
 def annotated(function: Any) -> Any:

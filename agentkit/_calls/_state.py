@@ -138,6 +138,8 @@ class RunState:
             journal.check_size()
         except DataError as error:
             await self.abort(error, resumable=False)
+        if not journal.earlier:
+            return
         left, waited, pause = len(journal.earlier), 0.0, 0.0
         while journal.earlier and (missed := next(journal.skipped(scope), None)):
             if len(journal.earlier) < left:

@@ -2,6 +2,8 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import compress
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from agentkit._guards._budget import Budget, dump_budget, for_one_run, load_budget
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 ModelOverride = ModelChoice | Callable[[ModelChoice], ModelChoice]
 Recheck = Callable[[], Awaitable[None] | None]
 _STORED = ("user_id", "tenant_id", "session_id", "session_named", "audit_id", "metadata", "depth")
+_stored = attrgetter(*_STORED)
 
 
 @dataclass(slots=True)
@@ -95,7 +98,7 @@ class Terms:
         return new if same else Budget(**caps, key=new.key)
 
     def dump(self) -> dict[str, Any]:
-        data = {name: value for name in _STORED if (value := getattr(self, name))}
+        data = dict(compress(zip(_STORED, values := _stored(self), strict=True), values))
         if self.policies:
             data["policies"] = to_data(self.policies)
         if self.budgets:

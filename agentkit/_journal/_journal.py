@@ -27,6 +27,13 @@ async def read_records(store: Store, key: str) -> dict[str, Record]:
     return records
 
 
+def _ordered(records: dict[str, Record]) -> tuple[dict[str, int], list[str]]:
+    return {key: at for at, key in enumerate(records)}, sorted(records)
+
+
+_NO_ORDER = _ordered({})
+
+
 class Journal:
     """The records of one attempt at a run, and those of earlier attempts that await replay."""
 
@@ -51,7 +58,7 @@ class Journal:
         self._key = key
         self._buffer: list[tuple[str, Record]] = []
         self._lock: anyio.Lock | None = None
-        self._order = {key: at for at, key in enumerate(earlier)}, sorted(earlier)
+        self._order = _ordered(earlier) if earlier else _NO_ORDER
         self._bytes = 0
         self.count = len(earlier)
         self.durable = durable

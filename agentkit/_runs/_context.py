@@ -29,7 +29,7 @@ from agentkit._tracing._telemetry import UNTRACED, Operation
 from agentkit._values._chat import ModelRequest, ModelResponse
 from agentkit._values._errors import sole
 from agentkit._values._events import Observer
-from agentkit._values._json import digest, to_data
+from agentkit._values._json import digest, to_data, twice
 from agentkit._values._message import Message
 from agentkit._values._pending import Decision
 from agentkit._values._result import CallRecord, Result
@@ -151,6 +151,11 @@ class Context(Frame, Generic[DepsT]):
         return digest([self._terms.tenant_id, self._terms.user_id, self._run.run_id, self._path])
 
     @property
+    def replaying(self) -> bool:
+        """True until the run has caught up with all that an earlier attempt recorded."""
+        return bool(self._run.journal.earlier)
+
+    @property
     def suspending(self) -> bool:
         """True while the run unwinds in order to go on later, so clean-ups should not happen."""
         return self._run.suspending
@@ -246,9 +251,9 @@ class Context(Frame, Generic[DepsT]):
         journal, key = self._run.journal, self._key(name)
         if journal.earlier and (record := journal.earlier.pop(key, None)) is not None:
             return record["value"]  # type: ignore[no-any-return]
-        data = to_data(function())
-        journal.add(key, {"value": data})
-        return to_data(data) if type(data) in (dict, list) else data  # type: ignore[no-any-return]
+        kept, given = twice(function())
+        journal.add(key, {"value": kept})
+        return given  # type: ignore[no-any-return]
 
     async def transact(self, name: str, transaction: Transaction[T]) -> T:
         """Read, decide and write, once.
@@ -344,6 +349,7 @@ class Context(Frame, Generic[DepsT]):
 
     def __exit__(self, *_: object) -> None:
         CURRENT.reset(self._token)
+        del self._token
         if scopes := self._run.journal.open_scopes:
             scopes.discard(self._path)
 

@@ -83,9 +83,9 @@ class Core:
         self._finished: deque[tuple[str, Sequence[str]]] = deque()
 
     def turn_is_due(self) -> bool:
-        """True for every 16th call: those that never wait must not starve tasks or timeouts."""
+        """True for every 32nd call: those that never wait must not starve tasks or timeouts."""
         self._calls += 1
-        return not self._calls % 16
+        return not self._calls % 32
 
     def leave(self) -> None:
         """Work that was counted in `busy` is over."""

@@ -83,7 +83,7 @@ async def _play(performance: Performance, timeout: float | None) -> None:
 async def _finish(
     performance: Performance, scope: anyio.CancelScope | None, timeout: float | None
 ) -> None:
-    await performance.play(scope, timeout)
+    await performance.play(scope, timeout, anyio.current_time())
     if performance.frame._run.scope.cancel_called:
         # Whatever the agent returned or raised while unwinding is not its result.
         await checkpoint_if_cancelled()

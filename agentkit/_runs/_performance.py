@@ -49,10 +49,11 @@ class Performance:
         if agent.debug and _log_event not in terms.observers:
             terms.observers += (_log_event,)
 
-    async def play(self, scope: anyio.CancelScope | None, timeout: float | None) -> None:
+    async def play(
+        self, scope: anyio.CancelScope | None, timeout: float | None, began: float
+    ) -> None:
         """Run `handle`. A failure is kept in `error`; only cancellation passes through."""
         frame = self.frame
-        began = anyio.current_time()
         token = CURRENT.set(frame)
         try:
             if scope is None:

@@ -10,7 +10,7 @@ import anyio
 from agentkit._calls._state import Frame
 from agentkit._ports._store import Entry, Write
 from agentkit._values._errors import Conflict, StoreError
-from agentkit._values._json import digest, to_data
+from agentkit._values._json import digest, to_data, twice
 from agentkit._values._shape import Shape, returned_shape
 
 T = TypeVar("T")
@@ -55,12 +55,12 @@ async def transact(frame: Frame, name: str, transaction: Transaction[Any]) -> An
         for attempt in range(MAX_ATTEMPTS):
             try:
                 value, writes = await transaction()
-                data = to_data(value)
+                data, given = twice(value)
                 if writes:
                     await run.commit(writes, (key, {"value": data}))
                 else:
                     run.journal.add(key, {"value": data})
-                return to_data(data)
+                return given
             except Conflict as conflict:
                 contended = conflict.key
             except StoreError as error:

@@ -233,8 +233,9 @@ class Run:
             core.paused.pop(run_id, None)
         if not core.private:
             lease.on_lost = lambda: state.stop(lost(lease.key), resumable=True)
+        self._began = anyio.current_time()
         if self.timeout is not None:
-            state.scope.deadline = anyio.current_time() + self.timeout - self._elapsed
+            state.scope.deadline = self._began + self.timeout - self._elapsed
         if self._stopped is not None:
             state.stop(self._stopped[0], resumable=self._stopped[1])
         elif core.closing is not None:
@@ -247,7 +248,7 @@ class Run:
         performance = Performance(Context(state, self.terms.copy(), work, "", ()), self.task)
         try:
             if state.telemetry is None:
-                await performance.play(state.scope, self.timeout)
+                await performance.play(state.scope, self.timeout, self._began)
                 status = verdict(performance)
             else:
                 status = await self._play_traced(performance, state.telemetry, first_span)
@@ -277,7 +278,7 @@ class Run:
         with operation as span:
             if first_span is None and (own := traceparent(span.get_span_context())):
                 state.journal.add(TRACE, {"parent": own})
-            await performance.play(state.scope, self.timeout)
+            await performance.play(state.scope, self.timeout, self._began)
             status = verdict(performance)
             performance.report(operation, status)
         return status

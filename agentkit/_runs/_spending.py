@@ -17,7 +17,7 @@ class Charge:
     def __init__(self, run: RunState) -> None:
         self._run = run
 
-    def __await__(self) -> Generator[Any, None, None]:
+    def __await__(self) -> Generator[Any, None, object]:
         return self._run.commit().__await__()
 
 

@@ -12,6 +12,9 @@ from agentkit._values._errors import DataError
 MAX_BYTES = 16 * 1024 * 1024
 _SCALARS = frozenset({bool, float, type(None)})
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
+_spare_ids: list[str] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_spare_ids.clear)
 
 
 def to_json(value: object) -> bytes:
@@ -42,6 +45,14 @@ def to_data(value: object) -> Any:
     return from_json(to_json(value))
 
 
+def twice(value: object) -> tuple[Any, Any]:
+    """`to_data` for a journal, and again for a caller, who may change it."""
+    if type(value) in (dict, list, tuple):
+        return from_json(text := to_json(value)), pydantic_core.from_json(text)
+    data = to_data(value)
+    return data, to_data(data) if type(data) in (dict, list) else data
+
+
 def digest(data: object) -> str:
     """A short, stable fingerprint of JSON data. The order of keys does not matter."""
     return blake2b(_canonical(data).encode(), digest_size=10).hexdigest()
@@ -49,4 +60,8 @@ def digest(data: object) -> str:
 
 def new_id() -> str:
     """A random id of 24 hex digits."""
-    return os.urandom(12).hex()
+    try:
+        return _spare_ids.pop()
+    except IndexError:  # one system call makes many
+        _spare_ids.extend(os.urandom(12 * 64).hex(" ", 12).split())
+        return new_id()

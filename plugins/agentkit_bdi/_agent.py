@@ -82,6 +82,7 @@ class BDIAgent(BaseAgent[Any], Declarations):
         self._home: Runtime | None = None
         self._moving: anyio.Lock | None = None
         self._in_memory = False
+        self._writes = 0
         beliefs.watch(self._changed)
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
@@ -180,6 +181,7 @@ class BDIAgent(BaseAgent[Any], Declarations):
 
     async def cleanup(self) -> None:
         self._home = self._moving = self.goals._visited = None
+        self._in_memory = False
         if isinstance(self.beliefs, OwnBeliefs):
             await self.beliefs.attach(None)
 

@@ -15,6 +15,7 @@ from agentkit.plugin import from_json, lowest_trust, to_data, to_json
 log = logging.getLogger("agentkit")
 MAX_KEY = 256
 MAX_VALUE_BYTES = 4 * 1024 * 1024
+_SCALARS = (bool, int, float)
 _new_stamp = partial(Random().getrandbits, 62)
 
 
@@ -182,6 +183,9 @@ class MemoryBeliefs(BeliefBase):
         return {key: self._held[key] for key in keys[start:end]}
 
     async def revise(self, key: str, decide: Decide) -> BeliefChange:
+        return self._revise_now(key, decide)
+
+    def _revise_now(self, key: str, decide: Decide) -> BeliefChange:
         old = self._held.get(key)
         return self._apply(BeliefChange(key, old, decide(old)))
 
@@ -216,7 +220,7 @@ def checked(key: str, value: Any) -> Any:
     """A private copy of `value` as JSON data, if it and its key can be stored."""
     if type(key) is not str or not 0 < len(key) <= MAX_KEY or not key.isprintable():
         raise UsageError(f"A belief's key is 1 to {MAX_KEY} printable characters, not {key!r:.60}.")
-    if value is None or type(value) in (bool, int, float):
+    if value is None or type(value) in _SCALARS:
         return to_data(value)
     if value is ABSENT:
         raise UsageError(f"ABSENT is not a value. To forget {key!r}, use remove().")

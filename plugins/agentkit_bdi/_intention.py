@@ -37,6 +37,7 @@ class Intention:
     """Why it failed. In a clean-up, why the plan did."""
 
     _children: Sequence[Goal] = ()
+    _beliefs: RecordedBeliefs | None = None
     _forgotten = 0
     _spawned = 0
     _scope: anyio.CancelScope | None = None
@@ -61,7 +62,8 @@ class Intention:
     @property
     def beliefs(self) -> BeliefBase:
         """The agent's beliefs. Use these in a plan: they replay, and carry trust both ways."""
-        return RecordedBeliefs(self)
+        self._beliefs = self._beliefs or RecordedBeliefs(self)
+        return self._beliefs
 
     @property
     def message(self) -> Message | None:
@@ -79,7 +81,7 @@ class Intention:
         """
         self.state = "waiting"
         try:
-            if isinstance(goal, str | Goal):
+            if isinstance(goal, (str, Goal)):
                 return await _pursuit.pursue(self.agent, self.ctx, self._sub_goal(goal, params))
             goals = [self._sub_goal(each, params, alone=False) for each in goal]
             return await _pursuit.pursue_all(self.agent, self.ctx, goals)
@@ -185,7 +187,8 @@ class Intention:
         return outcome[0]
 
     def _sub_goal(self, wanted: str | Goal, params: dict[str, Any], alone: bool = True) -> Goal:
-        goal, own = Goal._like(wanted, params), self.goal
+        own = self.goal
+        goal = Goal(wanted) if type(wanted) is str and not params else Goal._like(wanted, params)
         if own._depth >= MAX_DEPTH:
             raise DepthExceeded(
                 f"Sub-goals nest more than {MAX_DEPTH} deep at {goal.name!r}. "

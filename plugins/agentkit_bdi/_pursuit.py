@@ -163,7 +163,7 @@ async def _attempt(it: "Intention") -> Any:
             it.state = "waiting" if ctx.suspending else "dropped"
             raise
         finally:
-            it._scope = None
+            it._scope = it._condition = it._beliefs = None  # they would keep it in a cycle
             if reconsiders and condition:
                 condition.unfollow()
 

@@ -267,7 +267,7 @@ class GoalQueue:
             goal.status, goal.reason, goal._cause, goal._needs = status, reason, None, ()
             self._ended[goal.id] = goal
             if len(self._ended) > KEPT:
-                del self._ended[next(iter(self._ended))]
+                _unlink(self._ended.pop(next(iter(self._ended))))
             if goal._task is None:
                 self._report(goal, error, trust)
             for other in goal._dependents or ():
@@ -293,3 +293,13 @@ class GoalQueue:
             runtime.start_soon(
                 partial(reply, runtime, agent.name, goal._message, kind, content, trust)
             )
+
+
+def _unlink(goal: Goal) -> None:
+    """Free a goal's tree now. Left to the cycle collector, that takes a fifth of all the time."""
+    history, goal._history = goal._history, ()
+    for each in history:
+        if not isinstance(each, Skipped):
+            for child in each._children:
+                _unlink(child)
+            each._children = ()

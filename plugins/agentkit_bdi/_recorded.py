@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from anyio.lowlevel import checkpoint
+
 from agentkit import Trust
 from agentkit.plugin import lowest_trust
 from agentkit_bdi._beliefs import (
@@ -20,6 +22,8 @@ from agentkit_bdi._stored import StoreBeliefs
 
 if TYPE_CHECKING:
     from agentkit_bdi._intention import Intention
+
+_TURN = 64  # writes that need no wait before other tasks get a turn
 
 
 class RecordedBeliefs(BeliefBase):
@@ -52,14 +56,23 @@ class RecordedBeliefs(BeliefBase):
         return found
 
     async def revise(self, key: str, decide: Decide) -> BeliefChange:
-        if (condition := self._it._condition) is None:
-            return await self._once(key, decide)
+        ctx, agent, condition = self._ctx, self._it.agent, self._it._condition
         change = None
-        condition.before_write()
+        if condition is not None:
+            condition.before_write()
         try:
-            change = await self._once(key, decide)
+            if agent._in_memory and not ctx.replaying and not ctx.runtime.durable:
+                base: Any = self._base
+                change = made = base._revise_now(key, decide)
+                ctx.record("believe", lambda: _dump(made))
+                agent._writes += 1
+                if not agent._writes % _TURN:
+                    await checkpoint()
+            else:
+                change = await self._once(key, decide)
         finally:
-            condition.after_write(change)
+            if condition is not None:
+                condition.after_write(change)
         return change
 
     async def _once(self, key: str, decide: Decide) -> BeliefChange:

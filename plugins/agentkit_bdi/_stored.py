@@ -48,7 +48,7 @@ class StoreBeliefs(MemoryBeliefs):
 
     async def revise(self, key: str, decide: Decide) -> BeliefChange:
         if (store := self._store) is None:
-            return await super().revise(key, decide)
+            return self._revise_now(key, decide)
         async with self._turn():
             for attempt in range(MAX_ATTEMPTS):
                 change, writes = await self._propose(store, key, decide)
@@ -167,9 +167,7 @@ class OwnBeliefs(StoreBeliefs):
         self._store = None
         self._unsaved: dict[str, bool] = {}  # the keys written with no store, and if they are new
 
-    async def revise(self, key: str, decide: Decide) -> BeliefChange:
-        if self._store is not None:
-            return await super().revise(key, decide)
+    def _revise_now(self, key: str, decide: Decide) -> BeliefChange:
         old = self._held.get(key)
         new = decide(old)
         if new is not old and self._unsaved.setdefault(key, old is None) and new is None:

@@ -115,7 +115,8 @@ class LoopAgent(BaseAgent[OutputT]):
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
         wanted, retries = self._wanted(task), self.output_retries
-        instructions = await resolved(self.instructions, ctx) or ""
+        if not isinstance(instructions := self.instructions, str):
+            instructions = await resolved(instructions, ctx) or ""
         async with Turn(ctx, *self._stores_on(ctx.runtime)) as turn:
             schema = None if wanted is None else wanted.schema
             talk = Conversation(self, ctx, turn, task, instructions, schema)
@@ -123,7 +124,8 @@ class LoopAgent(BaseAgent[OutputT]):
                 for number in range(1, self.max_steps + 1):
                     reply = await talk.ask()
                     results = await talk.run_tools(reply) if talk.calls else ()
-                    await self._report(ctx, number, reply, talk.calls, results)
+                    if self.on_step is not None:
+                        await self._report(ctx, number, reply, talk.calls, results)
                     if results:
                         talk.check_progress(reply, results)
                         continue

@@ -78,9 +78,13 @@ class Conversation:
 
     async def ask(self) -> ModelResponse:
         """The model's next reply, which joins the history."""
-        turn, model = self._turn, await resolved(self._agent.model, self._ctx)
-        self._context_window = self._agent.context_window or self._window_of(model)
-        await self._fit(model, self._limit())
+        turn, agent = self._turn, self._agent
+        model: Any = (
+            await resolved(agent.model, self._ctx) if callable(agent.model) else agent.model
+        )
+        self._context_window = agent.context_window or self._window_of(model)
+        if self._context_window is not None:
+            await self._fit(model, self._limit())
         for overflows in range(_OVERFLOWS + 1):
             try:
                 reply = await self._ctx.call_model(model, self._request())
@@ -154,7 +158,7 @@ class Conversation:
         return build_system_prompt(self._instructions, skills=skills, facts=self._turn.facts)
 
     def _window_of(self, model: ModelChoice) -> int | None:
-        first: Any = model[0] if isinstance(model, list | tuple) and model else model
+        first: Any = model[0] if isinstance(model, (list, tuple)) and model else model
         if isinstance(first, str):
             with suppress(AgentkitError):  # the call reports it, unless the run has another model
                 first = self._ctx.runtime.model(first)

@@ -35,12 +35,11 @@ class Toolbox:
         self._loaded = loaded
         self._limit: LimitExceeded | None = None
         self.tools = {tool.name: tool for tool in ctx.tools}
+        for name, tool in memory_tools().items() if agent.builtins else ():
+            self.tools.setdefault(name, tool)
         self.specs = [tool.spec for tool in self.tools.values()]
-        if agent.builtins:
-            for tool in memory_tools().values():
-                self._offer(tool)
-            if agent.skills:
-                self._offer_skills()
+        if agent.builtins and agent.skills:
+            self._offer_skills()
         for name in loaded:
             self._unlock(name)
 

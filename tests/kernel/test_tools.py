@@ -238,3 +238,39 @@ def test_a_registry_holds_tools_and_their_metadata():
 def test_a_tool_that_cannot_work_is_refused_when_it_is_made(function, options):
     with pytest.raises(UsageError):
         tool(function, **options)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"a": 1},
+        {"a": "7", "b": 2, "c": "x", "d": "true"},
+        {"a": 1.5, "c": 3},
+        {"z": 1},
+        {"a": None},
+    ],
+)
+async def test_plain_parameters_behave_as_they_do_beside_a_rich_one(arguments):
+    async def plain(a: int, b: float = 0.5, c: str = "", d: bool = False):
+        """Scalars.
+
+        Args:
+            a: The first.
+        """
+        return repr([a, b, c, d])
+
+    async def rich(a: int, b: float = 0.5, c: str = "", d: bool = False, e: list[int] = ()):
+        return await plain(a, b, c, d)
+
+    rich.__doc__ = plain.__doc__
+    simple, general = tool(plain, name="t"), tool(rich, name="t")
+    del general.parameters["properties"]["e"]
+    assert simple.parameters == general.parameters
+
+    async def outcome(made):
+        try:
+            return await made.invoke(arguments, None)
+        except InvalidArguments as error:
+            return str(error)
+
+    assert await outcome(simple) == await outcome(general)

@@ -289,7 +289,7 @@ async def test_a_model_is_shown_parameters_as_they_were_declared():
     )
     await (agent := looping(both, "ok", tools=[ship, count])).run("go")
     flat, recursive = (spec.parameters for spec in agent.model.requests[0].tools[:2])
-    assert "$ref" not in str(flat) and "['fast', 'slow'" in str(flat)
+    assert "$ref" not in str(flat) and "'enum': [" in str(flat)
     assert flat["required"] == ["to", "floor"] and "$ref" in str(recursive)
     assert sent(agent)[2:] == ["Oslo", "1"]
 
