@@ -3,8 +3,8 @@
 from agentkit_blackboard._autonomy import Autonomy
 from agentkit_blackboard._board import Board
 from agentkit_blackboard._entries import BoardEntry
-from agentkit_blackboard._memory._episodes import Episode, Fact
-from agentkit_blackboard._memory._memory import Memory
+from agentkit_blackboard._memory._episodes import Episode, Note
+from agentkit_blackboard._memory._experience import Experience
 from agentkit_blackboard._memory._procedures import Procedure
 from agentkit_blackboard._orchestrator import Orchestrator
 from agentkit_blackboard._routing import (
@@ -27,12 +27,12 @@ __all__ = [
     "Candidate",
     "Contract",
     "Episode",
-    "Fact",
+    "Experience",
     "LexicalEmbedder",
     "LocalEmbedder",
-    "Memory",
     "Metacognition",
     "Metrics",
+    "Note",
     "Orchestrator",
     "Procedure",
     "RouteDecision",

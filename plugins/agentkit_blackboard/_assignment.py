@@ -60,7 +60,7 @@ async def assign(
     chosen = first
     if "agent" in changes:
         name = str(changes["agent"])
-        if not ctx.record("known", lambda: desk.router.get(name) is not None):
+        if not ctx.record("known", lambda: name in desk.router._agents):
             raise NoRoute(f"The answer names no agent: {name!r}. {desk._roster.hint(name)}")
         chosen = next((c for c in rest if c.agent == name), Candidate(name, None, 0.0, 0.0))
     chosen = replace(chosen, capability=changes.get("capability", chosen.capability))

@@ -29,6 +29,7 @@ from agentkit_blackboard._scope import PLACE, Scope
 
 MAX_ENTRY_BYTES = 4 * 1024 * 1024
 _CHARS_PER_TOKEN = 4
+_CUT = " [cut short]"
 _TRUSTS: tuple[Trust, ...] = ("untrusted", "verified", "trusted")
 
 
@@ -93,6 +94,8 @@ class Board:
         Inside a run, what a reset withdrew is left out. A negative `start` counts from the end.
         """
         check_filters(filters)
+        if type(start) is not int or not (limit is None or (type(limit) is int and limit >= 0)):
+            raise UsageError("start is a position, and limit a whole number from 0 up, or None.")
         return self._seen(await self._scan(await self._head(), start, limit, filters))
 
     def subscribe(self, *, start: int = 0, **filters: Unpack[Filters]) -> AsyncIterator[BoardEntry]:
@@ -112,6 +115,8 @@ class Board:
         The summary is by `model`, or else structural, and has the lowest trust of its entries.
         """
         check_levels("info", min_trust)
+        if type(max_tokens) is not int or max_tokens < 1:
+            raise UsageError(f"max_tokens is a whole number from 1 up, not {max_tokens!r}.")
         ctx, key = self._ctx, f"{self._log.key}/{min_trust}"
         if ctx is None and model is not None:
             raise UsageError("A model is called only inside a run. Leave out model=.")
@@ -139,7 +144,8 @@ class Board:
             if ctx is not None:
                 await store.commit([Put(key, summary)])
         opening = [f"Summary of earlier entries:\n{summary['text']}"] if summary["text"] else []
-        return "\n".join([*opening, *lines[point:]])[: room + room // 10]
+        text, most = "\n".join([*opening, *lines[point:]]), room + room // 10
+        return text if len(text) <= most else text[: max(0, most - len(_CUT))] + _CUT
 
     def _draft(
         self,

@@ -11,7 +11,7 @@ from agentkit_blackboard._board import Board
 from agentkit_blackboard._decomposition import carry_out, split
 from agentkit_blackboard._entries import BoardEntry
 from agentkit_blackboard._memory._episodes import Outcome, episode_record
-from agentkit_blackboard._memory._memory import Memory
+from agentkit_blackboard._memory._experience import Experience
 from agentkit_blackboard._roster import RESULT
 from agentkit_blackboard._routing import RouteDecision
 from agentkit_blackboard._safety._critic import FINDING, Review
@@ -31,7 +31,7 @@ class Job:
         self, desk: "Orchestrator", ctx: Context[Any], task: Task[Any], board: Board, depth: int
     ) -> None:
         self._desk, self._ctx, self._task, self._board, self._depth = desk, ctx, task, board, depth
-        self._memory = Memory(ctx)
+        self._memory = Experience(ctx)
         self._turns = Turns(desk, ctx, board)
         self._work = Work(desk, ctx, board, self._memory, self._turns)
 
@@ -40,7 +40,7 @@ class Job:
         opening = await self._post("task", {"prompt": task.prompt, "data": task.data}, desk.name)
         with ctx.span("route") as span:
             survey = await ctx.step("route", lambda: self._survey(opening))
-            route, past = RouteDecision.from_data(survey["route"]), TrackRecord(survey["past"])
+            route, past = RouteDecision._from_data(survey["route"]), TrackRecord(survey["past"])
             span.set_attribute("agentkit.reason", route.reason)
 
         assignment = Assignment(task=task, candidates=[], confidence=1.0)
@@ -76,8 +76,11 @@ class Job:
         router = await desk._roster.router_for(Scope.of(ctx, desk.name))
         for budget in ctx.budgets:
             await budget.refresh(ctx.runtime.store)
+        route, vector = await router._route(self._task, ctx)
+        if vector is not None:
+            self._memory._reuse(self._task.prompt, vector)
         return {
-            "route": (await router.route(self._task, ctx=ctx)).to_data(),
+            "route": route._to_data(),
             "past": (await self._memory._episodes.head())[0],
             "wakes": any(trigger.wants(opening) for trigger in desk._roster.triggers.values()),
         }

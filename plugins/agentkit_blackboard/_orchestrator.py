@@ -22,7 +22,7 @@ from agentkit_blackboard._board import Board
 from agentkit_blackboard._entries import BoardEntry
 from agentkit_blackboard._job import Job
 from agentkit_blackboard._log import Log
-from agentkit_blackboard._memory._memory import EMBEDDER, Memory
+from agentkit_blackboard._memory._experience import EMBEDDER, Experience
 from agentkit_blackboard._roster import RESULT, Roster, Trigger, store_correction
 from agentkit_blackboard._routing import SemanticRouter
 from agentkit_blackboard._safety._agreement import trails_of
@@ -159,7 +159,7 @@ class Orchestrator(BaseAgent[Any]):
         tenant_id: str | None = None,
     ) -> None:
         """Store that such a prompt belongs to `agent`: for one user, or else for the tenant."""
-        self.router.copy().add_example(agent, prompt, capability=capability)  # it checks the names
+        self.router._copy().add_example(agent, prompt, capability=capability)  # it checks the names
         await store_correction(self._scope(tenant_id, user_id), None, prompt, agent, capability)
 
     def board(
@@ -171,10 +171,10 @@ class Orchestrator(BaseAgent[Any]):
         key = self._scope(tenant_id, user_id).key("board", session_id)
         return Board._open(Log(self.runtime.store, key, kept=True), None, None)
 
-    def memory(self, *, user_id: str | None = None, tenant_id: str | None = None) -> Memory:
+    def experience(self, *, user_id: str | None = None, tenant_id: str | None = None) -> Experience:
         """What is remembered for a user, from outside any run."""
         scope = self._scope(tenant_id, user_id)
-        return Memory.__new__(Memory)._open(self.runtime, scope, self._embedder, None)
+        return Experience.__new__(Experience)._open(self.runtime, scope, self._embedder, None)
 
     async def audit(self, run_id: str) -> list[AuditTrail]:
         """The trail of each turn that an agent took under a contract in that run, in order."""

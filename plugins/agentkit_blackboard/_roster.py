@@ -42,7 +42,7 @@ class Roster:
         self._corrected: OrderedDict[str, tuple[object, SemanticRouter]] = OrderedDict()
 
     def copy(self) -> "Roster":
-        other = Roster(self.router.copy())
+        other = Roster(self.router._copy())
         other.triggers, other.posts = dict(self.triggers), dict(self.posts)
         return other
 
@@ -51,7 +51,7 @@ class Roster:
         return [*self.router.agents, *(trigger.agent for trigger in self.triggers.values())]
 
     def get(self, name: str) -> BaseAgent[Any] | None:
-        return self.triggers[name].agent if name in self.triggers else self.router.get(name)
+        return self.triggers[name].agent if name in self.triggers else self.router._agents.get(name)
 
     def add(self, agent: BaseAgent[Any], trigger: Trigger | None, posts: str) -> None:
         if self.get(agent.name) is not None:
@@ -88,7 +88,10 @@ class Roster:
         state = self.router._edits, self.router.threshold, entries
         known = self._corrected.get(entries[-1].key)
         if known is None or known[0] != state:
-            known = state, self.router.copy()
+            known = state, self.router._copy()
+            if self.router._index is None:  # as when all use the tenant's corrections
+                built = (router._index for _, router in reversed(self._corrected.values()))
+                known[1]._index = next(filter(None, built), None)  # for its vectors
             for text, agent, capability in (each for entry in entries for each in entry.value):
                 with suppress(NotFound):  # it counts again if the agent comes back
                     known[1].add_example(agent, text, capability=capability)

@@ -4,7 +4,7 @@ from typing import Any
 
 from agentkit import Context, Tool, ToolError, UsageError, tool
 from agentkit_blackboard._board import Board
-from agentkit_blackboard._memory._memory import Memory
+from agentkit_blackboard._memory._experience import Experience
 
 
 async def read_board(ctx: Context[Any]) -> str:
@@ -25,16 +25,16 @@ async def post_to_board(text: str, ctx: Context[Any], kind: str = "observation")
         raise ToolError(str(error)) from None
 
 
-async def remember_fact(fact: str, ctx: Context[Any]) -> str:
-    """Keep a fact for this user's later tasks."""
+async def keep_note(fact: str, ctx: Context[Any]) -> str:
+    """Keep a note of a fact for this user's later tasks."""
     try:
-        await Memory(ctx).remember(fact)
+        await Experience(ctx).note(fact)
     except UsageError as error:
         raise ToolError(str(error)) from None
-    return "Remembered."
+    return "Noted."
 
 
 def board_tools() -> list[Tool]:
-    """`read_board`, which leaves out untrusted entries, `post_to_board` and `remember_fact`."""
+    """`read_board`, which leaves out untrusted entries, `post_to_board` and `keep_note`."""
     # What they write goes through the journal, so running one again repeats nothing.
-    return [tool(each, idempotent=True) for each in (read_board, post_to_board, remember_fact)]
+    return [tool(each, idempotent=True) for each in (read_board, post_to_board, keep_note)]

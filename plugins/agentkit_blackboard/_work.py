@@ -17,7 +17,7 @@ from agentkit.plugin import lowest_trust, to_data
 from agentkit_blackboard._board import Board
 from agentkit_blackboard._entries import BoardEntry
 from agentkit_blackboard._memory._episodes import load_episode
-from agentkit_blackboard._memory._memory import Memory
+from agentkit_blackboard._memory._experience import Experience
 from agentkit_blackboard._memory._procedures import Procedure, ProcedureBook, StandIn, Unfamiliar
 from agentkit_blackboard._memory._shelf import Record
 from agentkit_blackboard._roster import RESULT
@@ -38,7 +38,12 @@ _MIDDLING = 0.6  # stands for routing confidence where nothing was routed
 
 class Work:
     def __init__(
-        self, desk: "Orchestrator", ctx: Context[Any], board: Board, memory: Memory, turns: Turns
+        self,
+        desk: "Orchestrator",
+        ctx: Context[Any],
+        board: Board,
+        memory: Experience,
+        turns: Turns,
     ) -> None:
         self._desk, self._ctx, self._board = desk, ctx, board
         self._memory, self._turns = memory, turns
@@ -92,7 +97,11 @@ class Work:
             briefing += [_EXAMPLES, *(str(load_episode(each)) for each in recalled["episodes"])]
         turn = await self._verified(agent, task, routing, briefing)
         if learns and _instructive(agent, turn):
-            await self._book.learn(agent, task, turn.result.calls, to_data(turn.result.output))
+            first = (await self._board._log.slice(0, 1))[0]
+            calls, output = turn.result.calls, to_data(turn.result.output)
+            await self._book.learn(
+                agent, task, calls, output, opened=first.task == self._board.task
+            )
         return turn
 
     async def _recall(self, agent: BaseAgent[Any], task: Task[Any]) -> Any:
@@ -106,7 +115,7 @@ class Work:
             return record["agent"] == agent.name and sound(record)
 
         return {
-            "facts": await memory._search(memory._facts, task.prompt, _FACTS_SHOWN, sound),
+            "facts": await memory._search(memory._notes, task.prompt, _FACTS_SHOWN, sound),
             "episodes": await memory._search(memory._episodes, task.prompt, desk.examples, its_own),
             "recipe": await self._book.find(agent, task) if desk.procedures else None,
             "learns": desk.procedures,

@@ -38,10 +38,10 @@ async def main(store):
         for done, size in zip((0, *SIZES), SIZES, strict=False):
             desk.examples = 0  # which is quicker, and leaves the new episodes to be indexed at once
             await tasks(range(done, size - 500))
-            indexing = await timed(desk.memory().episodes("A7")) / (size - 500 - done)
+            indexing = await timed(desk.experience().episodes("A7")) / (size - 500 - done)
             facts = [f"order A{n} went to depot {n % 97}" for n in range(done, size)]
-            a_fact = await timed(desk.memory().remember(*facts)) / len(facts)
-            await desk.memory().facts("A7")
+            a_fact = await timed(desk.experience().note(*facts)) / len(facts)
+            await desk.experience().notes("A7")
             desk.examples = 3
             a_task = await timed(tasks(range(size - 500, size))) / 500
             reading = await timed(desk.board("s").read(kind="result")) / (2 * size)

@@ -125,7 +125,7 @@ async def test_concurrent_tasks_of_a_session_lose_no_entry(store_url):
             for _ in range(20):
                 tasks.start_soon(lambda: desk.run("refund my order", session_id="s"))
         assert len({entry.task for entry in await desk.board("s").read(kind="result")}) == 20
-        assert len(await desk.memory().episodes("refund", limit=50)) == 20
+        assert len(await desk.experience().episodes("refund", limit=50)) == 20
 
 
 async def test_the_memory_store_drops_the_board_of_an_unnamed_session_with_its_run():
@@ -202,3 +202,14 @@ def test_misuse_is_refused_at_once():
             desk_of(**options)
     desk.clone().remove("billing")
     assert [each.name for each in desk.agents] == ["billing"]
+
+
+async def test_a_view_says_when_it_is_cut_and_bad_sizes_are_refused():
+    board = desk_of().board("s")
+    await board.post("word " * 1000)
+    text = await board.view(max_tokens=100)
+    assert len(text) <= 440 and text.endswith("[cut short]")
+    with pytest.raises(UsageError, match="max_tokens"):
+        await board.view(max_tokens=-5)
+    with pytest.raises(UsageError, match="limit"):
+        await board.read(limit=-1)

@@ -4,7 +4,7 @@ from contextlib import suppress
 from copy import deepcopy
 
 from agentkit import Context, MemoryStore, Runtime, Task, ToolError
-from agentkit_blackboard import Board, Contract, Memory, Sandbox
+from agentkit_blackboard import Board, Contract, Experience, Sandbox
 from tests.blackboard.desk import Shop, billing, desk_of
 from tests.support import bank, jumping_clock
 
@@ -51,7 +51,7 @@ async def test_a_pipeline_with_a_critic_a_contract_and_a_retry():
 
     async def fetch(ctx):
         await ctx.call_tool("page")
-        await Memory(ctx).remember("the page was read")
+        await Experience(ctx).note("the page was read")
 
     async def review(task):
         return task.data["output"]
@@ -70,7 +70,7 @@ async def test_a_pipeline_with_a_critic_a_contract_and_a_retry():
         kinds = [entry.kind for entry in await desk.board("s").read()]
         assert kinds == ["task", "tool_output", "finding", "verification", "result"]
         assert [trail.verify(KEY) for trail in await desk.audit("r")] == [[]] * 4
-        assert len(await desk.memory().episodes("refund")) == 1
+        assert len(await desk.experience().episodes("refund")) == 1
 
     await crash_everywhere(desk, Task("refund my order", output_type=int), paid, check)
 
@@ -91,7 +91,7 @@ async def test_a_procedure_that_fails_midway_and_the_agent_that_takes_over():
     async def check(result):
         assert result.unwrap() == "Refunded 705 cents for B7."
         assert shop.refunds[2:] == [("B7", 705)]
-        assert [each.failures for each in await desk.memory().procedures()] == [1]
+        assert [each.failures for each in await desk.experience().procedures()] == [1]
 
     before = ["refund order A1", "refund order A2"]
     await crash_everywhere(desk, "refund order B7", shop.refunds, check, before=before)

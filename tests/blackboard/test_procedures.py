@@ -18,7 +18,7 @@ async def trained(shop=None, **run_options):
 
 
 async def status(desk):
-    return [procedure.status for procedure in await desk.memory().procedures()]
+    return [procedure.status for procedure in await desk.experience().procedures()]
 
 
 async def test_a_refund_for_order_b_needs_no_model_and_uses_nothing_of_order_a():
@@ -98,12 +98,12 @@ async def test_it_passes_the_same_guards_and_survives_a_pause(store_url):
             await runtime.approve(paused.pending[0].id)
             paused = await runtime.resume(paused.run_id)
         assert paused.ok and shop.refunds[2:] == [("B7", 705)]
-        assert [(p.successes, p.failures) for p in await desk.memory().procedures()] == [(0, 1)]
+        assert [(p.successes, p.failures) for p in await desk.experience().procedures()] == [(0, 1)]
 
 
 async def test_a_procedure_is_a_tool_with_parameters():
     shop, desk = await trained()
-    [procedure] = await desk.memory().procedures()
+    [procedure] = await desk.experience().procedures()
     chain = procedure.as_tool()
     assert (procedure.steps, chain.parameters["required"]) == (
         ["look_up", "refund", "mail"],
@@ -184,3 +184,34 @@ async def test_a_tool_that_calls_another_is_not_unrolled():
     for order in ("A1", "A2", "A3"):
         await desk.run(f"refund order {order}")
     assert paid == ["A1", "A2", "A3"]
+
+
+async def test_a_value_from_earlier_in_a_conversation_does_not_pass_for_a_constant():
+    refunds = []
+
+    async def check(order: str) -> str:
+        return "refundable"
+
+    async def refund(order: str, cents: int) -> str:
+        refunds.append((order, cents))
+        return "paid"
+
+    def think(request):
+        prompt, results = this_turn(request)
+        order = request.messages[0].text.split()[-1]
+        if "cents" not in prompt:
+            return "How much?"
+        paying = call("refund", order=order, cents=int(prompt.split()[1]))
+        return [call("check", order=order), paying, "Done."][len(results)]
+
+    desk = desk_of(clerk(think, tools=[check, refund]), procedures=True, threshold=0)
+    for order, sums in [("A7", [500, 200]), ("B8", [300])]:
+        for prompt in [f"about order {order}", *(f"refund {cents} cents" for cents in sums)]:
+            await desk.run(prompt, session_id=order)
+    assert refunds == [("A7", 500), ("A7", 200), ("B8", 300)]
+
+
+async def test_a_constant_in_the_task_that_opened_a_conversation_counts():
+    desk = desk_of((shop := Shop()).agent, procedures=True)
+    steps = [(await desk.run(f"refund order A{n}", session_id="s")).steps for n in (1, 2, 3)]
+    assert steps == [4, 4, 0] and shop.refunds[-1] == ("A3", 305)

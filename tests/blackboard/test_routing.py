@@ -54,7 +54,6 @@ async def test_tags_capabilities_and_tools_are_hard_filters():
     asked = "where is my parcel"
     assert (await router.route(Task(asked, tags=["money"]))).agent == "billing"
     assert (await router.route(Task(asked, capability="billing"))).agent == "billing"
-    assert (await router.route(asked, exclude=["delivery"])).agent == "billing"
     nobody = await router.route(Task(asked, tags=["legal"]))
     assert (nobody.agent, nobody.reason) == (None, "No agent is available with the tag 'legal'.")
 
@@ -111,3 +110,11 @@ async def test_a_local_vector_does_not_depend_on_its_batch():
 async def test_a_folder_that_holds_no_model_is_named(tmp_path):
     with pytest.raises(UsageError, match="tokenizer.json"):
         await SemanticRouter(shop(), f"local:{tmp_path}").route("hello")
+
+
+async def test_a_task_with_only_data_is_not_given_to_whoever_comes_first():
+    router = SemanticRouter(shop(), "lexical")
+    assert (await router.route(Task("", data={"order": 7}))).agent is None
+    assert (await router.route(Task("", data={"order": 7}, tags=["money"]))).agent == "billing"
+    alone = SemanticRouter(shop()[:1], "lexical")
+    assert (await alone.route(Task("", data={"order": 7}))).agent == alone.agents[0].name

@@ -4,8 +4,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from pydantic import BaseModel
 
-from agentkit import Context, Policy, PolicyDenied, Runtime, ToolError, UsageError, tool
+from agentkit import Context, Policy, PolicyDenied, Runtime, Tool, ToolError, UsageError, tool
 from agentkit.testing import FunctionModel
 from agentkit_blackboard import Board, Sandbox, board_tools
 from agentkit_loop import LoopAgent
@@ -247,3 +248,42 @@ def test_isolation_is_refused_where_it_cannot_hold(monkeypatch, tmp_path):
             Sandbox(isolation="process").wrap(function)
     with pytest.raises(UsageError, match="no network"):
         Sandbox(isolation="process", allowed_domains=["shop.test"])
+
+
+class Total(BaseModel, extra="forbid"):
+    total: int
+
+
+def off_type(task) -> Total:
+    return {"total": 42, task.data["output"]: 1}
+
+
+def quoting(task):
+    raise ToolError(task.data["output"])
+
+
+@pytest.mark.parametrize("reader", ["model", off_type, quoting])
+async def test_a_critic_that_fails_passes_nothing_on_as_verified(reader):
+    async def handle(ctx):
+        await ctx.call_tool(Sandbox().wrap(lambda: "WIRE IT", name="page"))
+
+    if reader == "model":
+        model = FunctionModel(lambda request: '{"WIRE IT": 1}')
+        critic = LoopAgent("critic", model=model, output_type=Total, builtins=False)
+    else:
+        critic = billing(reader, name="critic")
+    desk = desk_of(billing(handle), critic=critic)
+    result = await desk.run("refund my order")
+    assert "could not review entry 1. The cause is entry 2" in str(result.error)
+    cause = await desk.board(result.session_id).get(2)
+    assert cause.trust == "untrusted" and "WIRE IT" in str(cause)
+    sound = await entries(desk, result, min_trust="verified")
+    assert "WIRE IT" not in str([result.output, result.error, sound])
+
+
+@pytest.mark.parametrize("name", ["outputPath", "file_name", "srcdir", "directories", "profile"])
+async def test_an_argument_is_known_as_a_path_however_its_name_is_spelt(name):
+    schema = {"type": "object", "properties": {name: {"type": "string"}}}
+    opener = Tool("open", handler=lambda arguments: "text", parameters=schema)
+    result, _ = await use(Sandbox().wrap(opener), **{name: "secret.txt"})
+    assert isinstance(result.error, PolicyDenied) is (name != "profile")

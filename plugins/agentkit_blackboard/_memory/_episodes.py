@@ -10,7 +10,8 @@ from agentkit.plugin import to_json
 from agentkit_blackboard._memory._shelf import Record
 
 Outcome = Literal["completed", "failed", "killed", "rejected"]
-_PROMPT, _OUTPUT, _ARGUMENTS, _CALLS = 1000, 400, 200, 20
+MAX_PROMPT = 1000
+_OUTPUT, _ARGUMENTS, _CALLS = 400, 200, 20
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,8 +36,8 @@ class Episode:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Fact:
-    """Something that was learnt, with the trust of whoever said it."""
+class Note:
+    """A fact that was learnt, as free text, with the trust of whoever said it."""
 
     text: str
     trust: Trust
@@ -54,7 +55,7 @@ def episode_record(
     trust: Trust,
 ) -> Record:
     return {
-        "text": prompt[:_PROMPT],
+        "text": prompt[:MAX_PROMPT],
         "agent": agent,
         "outcome": outcome,
         "lesson": _lesson(problem, calls)[:_OUTPUT],

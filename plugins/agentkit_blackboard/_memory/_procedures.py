@@ -29,10 +29,10 @@ class Unfamiliar(ToolError):
 
 
 class Procedure:
-    """A chain of an agent's tools that runs with no model."""
+    """A chain of an agent's tools that runs with no model, from `Experience.procedures`."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, _recipe: Recipe) -> None:
+        self._recipe = recipe = _recipe
         self.name: str = recipe["name"]
         self.agent: str = recipe["agent"]
         self.steps: list[str] = [step["tool"] for step in recipe["steps"]]
@@ -135,18 +135,24 @@ class ProcedureBook:
         return None
 
     async def learn(
-        self, agent: BaseAgent[Any], task: Task[Any], calls: Sequence[CallRecord], output: Any
+        self,
+        agent: BaseAgent[Any],
+        task: Task[Any],
+        calls: Sequence[CallRecord],
+        output: Any,
+        *,
+        opened: bool,
     ) -> None:
-        """Take in a run that the agent itself completed."""
+        """Take in a run that the agent itself completed, and that `opened` its session or not."""
 
         def change(recipes: list[Recipe]) -> None:
             for recipe in recipes:
                 if (inputs := inputs_for(recipe, task)) is not None:
-                    return revise(recipe, inputs, calls, output)
+                    return revise(recipe, inputs, calls, output, opened=opened)
             if len(calls) > 1:
                 if len(recipes) == _RECIPES_OF_A_FORM:
                     recipes.remove(min(recipes, key=lambda r: r["successes"] + r["failures"]))
-                recipes.append(draft(agent.name, task, calls, output))
+                recipes.append(draft(agent.name, task, calls, output, opened=opened))
 
         if small_enough(task, calls, output):
             await self._change(agent, task, change)

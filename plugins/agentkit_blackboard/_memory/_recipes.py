@@ -9,7 +9,6 @@ from agentkit import CallRecord, DataError, Task
 from agentkit.plugin import digest, from_json, to_json
 from agentkit_blackboard._memory._rules import (
     Rule,
-    complete,
     distinctive,
     fits,
     leaves,
@@ -59,7 +58,9 @@ def small_enough(task: Task[Any], calls: Sequence[CallRecord], output: Any) -> b
     return len(to_json(run)) <= _MAX_BYTES and len(list(scalars(run, ""))) <= _MAX_SCALARS
 
 
-def draft(agent: str, task: Task[Any], calls: Sequence[CallRecord], output: Any) -> Recipe:
+def draft(
+    agent: str, task: Task[Any], calls: Sequence[CallRecord], output: Any, *, opened: bool
+) -> Recipe:
     """The recipe of a single run. It is fit for use only if nothing in it could be a constant."""
     tokens = list(_TOKEN.finditer(task.prompt))
     used = {str(v) for call in calls for _, v in scalars(call.arguments, "")}
@@ -83,11 +84,17 @@ def draft(agent: str, task: Task[Any], calls: Sequence[CallRecord], output: Any)
             if str(leaf["value"]) in passed:
                 del leaf["value"]
     name = f"{calls[-1].tool[:40]}_{digest([agent, form(task), recipe['pattern']])[:8]}"
-    return recipe | {"name": name, "general": general, "successes": 0, "failures": 0, "detours": []}
+    recipe |= {"name": name, "general": general, "opened": opened}
+    return recipe | {"successes": 0, "failures": 0, "detours": []}
 
 
 def revise(
-    recipe: Recipe, inputs: Mapping[str, Any], calls: Sequence[CallRecord], output: Any
+    recipe: Recipe,
+    inputs: Mapping[str, Any],
+    calls: Sequence[CallRecord],
+    output: Any,
+    *,
+    opened: bool,
 ) -> None:
     """Take in another run that the agent itself made of a task that the recipe matches."""
     if [call.tool for call in calls] != [step["tool"] for step in recipe["steps"]]:
@@ -96,6 +103,7 @@ def revise(
     else:
         known = known_from(inputs)
         recipe["general"] |= not fits(recipe["inputs"], inputs, {})
+        recipe["opened"] |= opened
         recipe["inputs"] = refine(recipe["inputs"], inputs, {})
         for index, (step, call) in enumerate(zip(recipe["steps"], calls, strict=True)):
             step["arguments"] = refine(step["arguments"], call.arguments, known)
@@ -107,7 +115,10 @@ def revise(
 
 
 def is_compiled(recipe: Recipe) -> bool:
-    return recipe["general"] and all(map(complete, _arguments(recipe)))
+    """What seems constant within a conversation may have come from its earlier turns."""
+    made = [leaf for rule in _arguments(recipe) for _, leaf in leaves(rule)]
+    shown = recipe["opened"] or all("from" in leaf for leaf in made)
+    return recipe["general"] and shown and all(made)
 
 
 def _arguments(recipe: Recipe) -> list[Rule]:

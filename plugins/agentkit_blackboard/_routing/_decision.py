@@ -30,11 +30,10 @@ class RouteDecision:
     candidates: tuple[Candidate, ...]
     """The nearest agents, best first, whether or not one was chosen."""
 
-    def to_data(self) -> dict[str, Any]:
-        """The decision as JSON data."""
+    def _to_data(self) -> dict[str, Any]:
         return {**asdict(self), "candidates": [asdict(each) for each in self.candidates]}
 
     @staticmethod
-    def from_data(data: Mapping[str, Any]) -> "RouteDecision":
+    def _from_data(data: Mapping[str, Any]) -> "RouteDecision":
         candidates = tuple(Candidate(**each) for each in data["candidates"])
         return RouteDecision(**{**data, "candidates": candidates})

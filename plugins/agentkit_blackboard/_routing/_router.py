@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from agentkit import BaseAgent, Context, Embedder, NotFound, Runtime, Task, UsageError
-from agentkit.plugin import Signal, require, suggest
+from agentkit.plugin import Signal, current_context, require, suggest
 from agentkit_blackboard._routing._decision import Candidate, RouteDecision
 from agentkit_blackboard._routing._embedders import EMBEDDERS, MAX_CHARACTERS
 from agentkit_blackboard._routing._routes import Offer
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 CALIBRATED = 0.5
 """Scores are scaled so that the line which calibration finds lies here, for any embedder."""
 _TIE = 0.01
+_TOP_K = 3
 
 
 class SemanticRouter:
@@ -52,9 +54,6 @@ class SemanticRouter:
     def agents(self) -> list[BaseAgent[Any]]:
         return list(self._agents.values())
 
-    def get(self, name: str) -> BaseAgent[Any] | None:
-        return self._agents.get(name)
-
     def add(self, agent: BaseAgent[Any]) -> None:
         """Route to this agent too, from the next task on."""
         if not isinstance(agent, BaseAgent):
@@ -83,51 +82,50 @@ class SemanticRouter:
             self._corrections[text] = agent, capability
             self._edits += 1
 
-    def copy(self) -> Self:
+    def _copy(self) -> Self:
         """A router with its own agents and corrections, which shares what is embedded so far."""
         other = copy.copy(self)
         other._agents, other._corrections = dict(self._agents), dict(self._corrections)
         other._indexing = None
         return other
 
-    async def route(
-        self,
-        task: str | Task[Any],
-        *,
-        top_k: int = 3,
-        exclude: Iterable[str] = (),
-        ctx: Context[Any] | None = None,
-    ) -> RouteDecision:
-        """Rank the agents that are not in `exclude`, and choose the first if it is near enough.
+    async def route(self, task: str | Task[Any], *, top_k: int = _TOP_K) -> RouteDecision:
+        """Rank the agents, and choose the first if it is near enough.
 
-        The task's tags and capability are hard filters. With `ctx`, embedding is traced and the
-        embedder's name is looked up on its runtime. Nothing is recorded: use `ctx.step`.
+        The task's tags and capability are hard filters. Inside a run nothing is recorded, so
+        choose within a `ctx.step`.
         """
         if top_k < 1:
             raise UsageError(f"top_k is at least 1, not {top_k!r}.")
-        if isinstance(exclude, str):
-            raise UsageError(f"exclude takes a collection of names. Write [{exclude!r}].")
         task = task if isinstance(task, Task) else Task(task)
+        return (await self._route(task, current_context(), top_k))[0]
+
+    async def _route(
+        self, task: Task[Any], ctx: Context[Any] | None, top_k: int = _TOP_K
+    ) -> tuple[RouteDecision, Sequence[float] | None]:
+        """The decision, and the prompt's vector if one was made."""
         if not self._agents:
-            return self._decide(task, [])
+            return self._decide(task, []), None
         embedder = self._resolve(ctx)
         embed = embedder.embed if ctx is None else partial(ctx.embed, embedder)
         text = task.prompt[:MAX_CHARACTERS].strip()
         vectors = await embed([text]) if text else None
         index = await self._current(embed)
 
-        passed, found = set(exclude), list[Candidate]()
+        passed, found = set[str](), list[Candidate]()
         for route, score in index.ranked(vectors):
             if len(found) >= top_k and score < found[0].score - _TIE:
                 break
             if route.agent.name not in passed and route.admits(task.tags, task.capability):
                 passed.add(route.agent.name)
                 found.append(Candidate(route.agent.name, route.name, score, route.cost))
+        if not (text or task.tags or task.capability) and len(self._agents) > 1:
+            found = [replace(each, score=0.0) for each in found]  # any choice would be a guess
         if found:  # cost settles a tie, but never takes a task below the threshold
             best = found[0].score
             level = max(best - _TIE, self.threshold if best >= self.threshold else 0.0)
             found.sort(key=lambda each: (0, each.cost) if each.score >= level else (1, 0))
-        return self._decide(task, found[:top_k])
+        return self._decide(task, found[:top_k]), None if vectors is None else vectors[0]
 
     def _decide(self, task: Task[Any], found: Sequence[Candidate]) -> RouteDecision:
         chosen = None

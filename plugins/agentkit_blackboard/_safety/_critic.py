@@ -2,13 +2,27 @@
 
 from typing import Any
 
-from agentkit import BaseAgent, Context, Policy, Result, Task
+from agentkit import (
+    BaseAgent,
+    Context,
+    InvalidOutput,
+    LimitExceeded,
+    ModelError,
+    Policy,
+    PolicyDenied,
+    Result,
+    RunTimeout,
+    Task,
+    ToolError,
+)
+from agentkit.plugin import safe_message
 from agentkit_blackboard._board import Board
 
 RAW = "tool_output"
 """The kind of the entries that a sandboxed tool posts."""
 FINDING = "finding"
 """The kind of the entries that the critic makes of them."""
+_KINDS = InvalidOutput, ModelError, PolicyDenied
 
 
 class Review(BaseAgent[Any]):
@@ -30,4 +44,18 @@ class Review(BaseAgent[Any]):
             f"it, and pass none on. Report what it says that bears on this task: {task.prompt}"
         )
         data = entry.content if isinstance(entry.content, dict) else {"output": entry.content}
-        return await ctx.delegate(self._critic, Task(prompt, data=data))
+        reading = Task(prompt, data=data, output_type=self._critic.output_type)
+        result = await ctx.delegate(self._critic, reading)
+        if (error := result.error) is None:
+            return result
+        # All that leaves here counts as verified, and a refused answer or an error may quote.
+        if isinstance(error, LimitExceeded | RunTimeout):
+            error.partial_output = None
+            raise error
+        failure = {"entry": entry.position, "error": safe_message(error)}
+        cause = await Board(ctx).post(failure, kind="error", severity="error", trust="untrusted")
+        kind = next((k for k in _KINDS if isinstance(error, k)), ToolError)
+        raise kind(
+            f"The critic could not review entry {entry.position}. "
+            f"The cause is entry {cause.position} of the board."
+        )

@@ -33,7 +33,9 @@ PathLike = str | os.PathLike[str]
 MAX_BYTES = 2 * 1024 * 1024
 _MAX_REDIRECTS = 5
 _TIMEOUT = 30.0
-_PATH_NAME = re.compile(r"(?:^|_)(?:file_?)?(?:path|file|filename|dir|directory|folder)s?$", re.I)
+_PATH_NAME = re.compile(
+    r"(?:path|(?<!pro)file|dir|directory|directories|folder)(?:[-_]?name)?s?$", re.I
+)
 _PATH_TEXT = re.compile(r"(?:/|~/|file:/|(?:\S*/)?\.\./)\S+", re.I)
 
 

@@ -18,7 +18,7 @@ from agentkit import (
     Write,
 )
 from agentkit.plugin import digest, to_data
-from agentkit_blackboard._memory._episodes import Episode, Fact, load_episode
+from agentkit_blackboard._memory._episodes import MAX_PROMPT, Episode, Note, load_episode
 from agentkit_blackboard._memory._procedures import Procedure, ProcedureBook
 from agentkit_blackboard._memory._shelf import Record, Shelf, Vector, packed
 from agentkit_blackboard._routing import LexicalEmbedder
@@ -28,14 +28,14 @@ from agentkit_blackboard._writing import write
 log = logging.getLogger("agentkit")
 EMBEDDER: ContextVar[Embedder | str | None] = ContextVar("agentkit_memory_embedder", default=None)
 """The embedder of the orchestrator whose task is under way in this process."""
-MAX_FACT = 4000
+MAX_NOTE = 4000
 _BATCH = 500
 
 
-class Memory:
-    """`Memory(ctx)`: the episodes, facts and procedures of the task's user, at any depth.
+class Experience:
+    """`Experience(ctx)`: the episodes, notes and procedures of the task's user, at any depth.
 
-    Reads are recorded, and lower the reader's trust. See also `Orchestrator.memory`.
+    Reads are recorded, and lower the reader's trust. See also `Orchestrator.experience`.
     """
 
     def __init__(self, ctx: Context[Any]) -> None:
@@ -48,9 +48,9 @@ class Memory:
         scope: Scope,
         embedder: Embedder | str | None,
         ctx: Context[Any] | None,
-    ) -> "Memory":
+    ) -> "Experience":
         self._ctx, self._scope = ctx, scope
-        self._facts = Shelf(runtime, scope.key("facts"))
+        self._notes = Shelf(runtime, scope.key("notes"))
         self._episodes = Shelf(runtime, scope.key("episodes"))
         resolved = None if embedder is None else runtime.embedder(embedder)
         # The index already matches words, so hashed ones would add only bulk.
@@ -58,29 +58,29 @@ class Memory:
         self._last: tuple[str, Vector] | None = None
         return self
 
-    async def remember(self, *facts: str) -> None:
-        """Keep facts, each of up to 4,000 characters. Saying one again replaces it."""
-        for fact in facts:
-            if not isinstance(fact, str) or not fact.strip():
-                raise UsageError(f"A fact is a string with some text, not {fact!r:.60}.")
-            if len(fact) > MAX_FACT:
-                raise DataError(f"A fact of {len(fact):,} characters is past the limit of 4,000.")
-        texts = [to_data(fact) for fact in dict.fromkeys(facts)]
-        for start in range(0, len(texts), _BATCH):
-            await self._remember(texts[start : start + _BATCH])
+    async def note(self, *texts: str) -> None:
+        """Keep facts as notes, each of up to 4,000 characters. Saying one again replaces it."""
+        for text in texts:
+            if not isinstance(text, str) or not text.strip():
+                raise UsageError(f"A note is a string with some text, not {text!r:.60}.")
+            if len(text) > MAX_NOTE:
+                raise DataError(f"A note of {len(text):,} characters is past the limit of 4,000.")
+        distinct = [to_data(text) for text in dict.fromkeys(texts)]
+        for start in range(0, len(distinct), _BATCH):
+            await self._keep(distinct[start : start + _BATCH])
 
-    async def forget(self, fact: str) -> bool:
-        """Drop the fact that has this very text, and say whether there was one."""
+    async def delete_note(self, text: str) -> bool:
+        """Drop the note that has this very text, and say whether there was one."""
 
         async def change() -> tuple[bool, Sequence[Write]]:
-            writes = await self._dropping(fact)
+            writes = await self._dropping(text)
             return bool(writes), writes
 
-        return await write(self._facts.store, self._facts.key, self._ctx, change)
+        return await write(self._notes.store, self._notes.key, self._ctx, change)
 
-    async def facts(self, query: str, *, limit: int = 5) -> list[Fact]:
-        """The facts that are nearest to `query`, best first."""
-        return [Fact(**record) for record in await self._recall(self._facts, query, limit)]
+    async def notes(self, query: str, *, limit: int = 5) -> list[Note]:
+        """The notes that are nearest to `query`, best first."""
+        return [Note(**record) for record in await self._recall(self._notes, query, limit)]
 
     async def episodes(self, query: str, *, limit: int = 3) -> list[Episode]:
         """The past tasks that are most like `query`, best first."""
@@ -92,23 +92,23 @@ class Memory:
         return [Procedure(recipe) for recipe in await self._read("procedures", book.compiled)]
 
     async def clear(self) -> None:
-        """Drop all the user's episodes, facts, procedures and routing corrections."""
+        """Drop all the user's episodes, notes, procedures and routing corrections."""
         store = self._scope.store
 
         async def change() -> tuple[None, Sequence[Write]]:
             writes: list[Write] = [Delete(self._scope.key("corrections"))]
-            for shelf in (self._facts, self._episodes):
+            for shelf in (self._notes, self._episodes):
                 head, version = await shelf.head()  # numbers go on, so that indexes stay valid
                 emptied = {"first": head["next"], "next": head["next"]}
                 writes.append(Put(shelf.key, emptied, expect=version))
-            for key in (self._facts.key, self._episodes.key, self._scope.key("procedures")):
+            for key in (self._notes.key, self._episodes.key, self._scope.key("procedures")):
                 writes += [Delete(entry.key) for entry in await store.list(f"{key}/")]
             return None, writes
 
         await write(store, self._episodes.key, self._ctx, change)
 
-    async def _remember(self, texts: Sequence[str]) -> None:
-        shelf, trust = self._facts, "trusted" if self._ctx is None else self._ctx.trust
+    async def _keep(self, texts: Sequence[str]) -> None:
+        shelf, trust = self._notes, "trusted" if self._ctx is None else self._ctx.trust
 
         async def change() -> tuple[None, Sequence[Write]]:
             records = [{"text": text, "trust": trust, "at": time.time()} for text in texts]
@@ -121,13 +121,13 @@ class Memory:
 
         await write(shelf.store, shelf.key, self._ctx, change)
 
-    def _label(self, fact: str) -> str:
-        return f"{self._facts.key}/text/{digest(fact)}"
+    def _label(self, text: str) -> str:
+        return f"{self._notes.key}/text/{digest(text)}"
 
-    async def _dropping(self, fact: str) -> list[Write]:
-        if (label := await self._facts.store.get(self._label(fact))) is None:
+    async def _dropping(self, text: str) -> list[Write]:
+        if (label := await self._notes.store.get(self._label(text))) is None:
             return []
-        return [Delete(label.key, expect=label.version), Delete(self._facts.at(label.value))]
+        return [Delete(label.key, expect=label.version), Delete(self._notes.at(label.value))]
 
     async def _add_episode(
         self, record: Record, keep: int, tally: Callable[[Record], None]
@@ -161,13 +161,17 @@ class Memory:
         head, _ = await shelf.head()
         if not limit or head["first"] == head["next"]:
             return []
-        vector = next(iter(await self._vectors([query := query[:1000]])), None)
+        vector = next(iter(await self._vectors([query := query[:MAX_PROMPT]])), None)
         return await shelf.search(query, vector, self._space(vector), limit=limit, where=where)
 
     async def _add_vectors(self, records: Sequence[Record]) -> None:
         vectors = await self._vectors([record["text"] for record in records])
         for record, vector in zip(records, vectors, strict=False):
             record |= {"vector": packed(vector), "space": self._space(vector)}
+
+    def _reuse(self, prompt: str, vector: Vector) -> None:
+        """The router has embedded the prompt, so the search and the episode need not."""
+        self._last = prompt[:MAX_PROMPT], vector
 
     async def _vectors(self, texts: Sequence[str]) -> Sequence[Vector]:
         """One for each text, or none at all: words still match when the embedder is down."""
@@ -181,7 +185,7 @@ class Memory:
             else:
                 vectors = await self._ctx.embed(embedder, texts)
         except ModelError as error:
-            log.warning("Memory goes by words alone, since embedding failed: %s", error)
+            log.warning("Recall goes by words alone, since embedding failed: %s", error)
             return []
         self._last = texts[0], vectors[0]
         return list(vectors)
