@@ -2,13 +2,18 @@ import json
 import os
 import pty
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 import time
+from functools import partial
+from io import FileIO
 from pathlib import Path
 
 import pytest
+
+from tests.cli.forks import Forks
 
 
 def wait_until(condition):
@@ -21,20 +26,19 @@ def wait_until(condition):
 class Child:
     """A command that is running, whose output so far is in `out` and `err`."""
 
-    def __init__(self, command, *, terminal=False, **options):
+    def __init__(self, start, *, terminal=False):
         self.out = self.err = ""
         if terminal:
             keyboard, screen = pty.openpty()
-            pipes = dict.fromkeys(("stdin", "stdout", "stderr"), screen)
-        else:
-            pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        self.process = process = subprocess.Popen(command, bufsize=0, **pipes, **options)
-        if terminal:
-            os.close(screen)
-            self._stdin = open(keyboard, "r+b", buffering=0)  # noqa: SIM115
+            self._stdin, streams = FileIO(keyboard, "r+"), [screen] * 3
             sources = {"out": self._stdin}
         else:
-            self._stdin, sources = process.stdin, {"out": process.stdout, "err": process.stderr}
+            (reads, typed), (out, says), (err, notes) = os.pipe(), os.pipe(), os.pipe()
+            self._stdin, streams = FileIO(typed, "w"), [reads, says, notes]
+            sources = {"out": FileIO(out), "err": FileIO(err)}
+        self.process = start(streams)
+        for stream in set(streams):
+            os.close(stream)
         self._readers = [threading.Thread(target=self._read, args=s) for s in sources.items()]
         for reader in self._readers:
             reader.start()
@@ -82,16 +86,19 @@ class Child:
         return [json.loads(line) for line in self.out.splitlines()]
 
 
+def spawn(arguments, streams, **options):
+    options |= zip(("stdin", "stdout", "stderr"), streams, strict=True)
+    return subprocess.Popen([sys.executable, "-m", "agentkit", *arguments], **options)
+
+
 class Shell:
     """The `agentkit` command, in a folder that holds `app.py`."""
 
-    def __init__(self, folder, bytecode):
-        self.folder = folder
+    def __init__(self, folder, env, forks):
+        self.folder, self.env = folder, env
+        self.forks = forks
+        """None gives each command a new interpreter."""
         self.children = []
-        unwanted = ("AGENTKIT", "OTEL", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE")
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
-        # Compiling every import anew would take most of each child's time.
-        self.env |= {"TERM": "xterm", "COLUMNS": "120", "PYTHONPYCACHEPREFIX": str(bytecode)}
         shutil.copy(Path(__file__).with_name("app.py"), folder)
 
     def __call__(self, *arguments, input=""):
@@ -101,8 +108,9 @@ class Shell:
         return child.close_input().wait()
 
     def start(self, *arguments, terminal=False):
-        command = [sys.executable, "-m", "agentkit", *arguments]
-        self.children.append(Child(command, terminal=terminal, cwd=self.folder, env=self.env))
+        start = self.forks.start if self.forks else spawn
+        start = partial(start, arguments, cwd=self.folder, env=self.env)
+        self.children.append(Child(start, terminal=terminal))
         return self.children[-1]
 
     def write(self, name, text):
@@ -121,12 +129,25 @@ class Shell:
         wait_until(lambda: len(self.lines(name)) >= lines)
 
 
+@pytest.fixture(scope="session")
+def launcher(tmp_path_factory):
+    unwanted = ("AGENTKIT", "OTEL", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE")
+    env = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
+    # Compiling every import anew would take most of each child's time.
+    bytecode = tmp_path_factory.getbasetemp() / "bytecode"
+    env |= {"TERM": "xterm", "COLUMNS": "120", "PYTHONPYCACHEPREFIX": str(bytecode)}
+    forks = Forks(env) if sys.platform == "linux" else None
+    yield env, forks
+    if forks:
+        forks.close()
+
+
 @pytest.fixture
-def cli(tmp_path, tmp_path_factory):
-    shell = Shell(tmp_path, tmp_path_factory.getbasetemp() / "bytecode")
+def cli(tmp_path, launcher):
+    shell = Shell(tmp_path, dict(launcher[0]), launcher[1])
     yield shell
     for child in shell.children:
-        child.process.kill()
+        child.signal(signal.SIGKILL)
         child.wait()
 
 

@@ -25,7 +25,7 @@ def test_plugins_add_commands_and_a_broken_one_stops_no_other(cli):
     cli.write("site/acme-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: acme\nVersion: 1\n")
     points = "[agentkit]\nacme = acme\nclumsy = clumsy\nlost = no_such_module\n"
     cli.write("site/acme-1.dist-info/entry_points.txt", points)
-    cli.env["PYTHONPATH"] = str(cli.folder / "site")
+    cli.env["PYTHONPATH"], cli.forks = str(cli.folder / "site"), None
 
     greeted = cli("greet")
     assert (greeted.code, greeted.out) == (0, "hello from a plugin\n")

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.cli.conftest import cli, stored
+from tests.cli.conftest import cli, launcher, stored
 
-__all__ = ["cli", "stored"]
+__all__ = ["cli", "launcher", "stored"]
 
 
 @pytest.fixture(scope="module")
