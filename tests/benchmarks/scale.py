@@ -1,0 +1,151 @@
+"""Each structure at a tenth of its size and at its size: `nox -s scale -- [ROW ...]`.
+
+Every measurement has a process of its own. Time is CPU, and memory is the growth of the peak.
+"""
+
+import gc
+import random
+import resource
+import subprocess
+import sys
+import time
+
+import anyio
+
+from agentkit import BaseAgent, Capability, FunctionAgent, Runtime, ToolCall
+from agentkit.testing import FunctionModel
+from agentkit_bdi import BDIAgent
+from agentkit_blackboard import Orchestrator, SemanticRouter
+from agentkit_contractnet import Coordinator, Worker
+from agentkit_loop import LoopAgent
+
+WORDS = [f"word{n}" for n in range(5000)]
+DICE = random.Random(0)
+
+
+def words(count):
+    return " ".join(DICE.choices(WORDS, k=count))
+
+
+async def echo(prompt):
+    return prompt
+
+
+def looping(delay=0):
+    async def reply(request):
+        await anyio.sleep(delay) if delay else None
+        last = request.messages[-1]
+        return last.text if last.role == "tool" else ToolCall("1", "echo", '{"prompt": "done"}')
+
+    return LoopAgent("helper", model=FunctionModel(reply), tools=[echo])
+
+
+async def idle_agents(runtime, count):
+    await runtime.start(*(BDIAgent(f"agent{n}", beliefs={"n": n}) for n in range(count)))
+    before = time.process_time()
+    await anyio.sleep(1)
+    assert time.process_time() - before < 0.01, "idle agents use the CPU"
+
+
+async def concurrent_runs(runtime, count):
+    await runtime.start(agent := looping(0.05))
+
+    async def one():
+        assert (await agent.run("go")).output == "done"
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(count):
+            tasks.start_soon(one)
+
+
+async def runs_in_turn(runtime, count):
+    await runtime.start(agent := looping())
+    for _ in range(count):
+        assert (await agent.run("go")).output == "done"
+
+
+async def beliefs(runtime, count):
+    await runtime.start(agent := BDIAgent("ops"))
+    for n in range(count):
+        await agent.beliefs.set(f"room.{n % 1000}.{n}", n)
+        if not n % 1000:
+            assert agent.beliefs.query(f"room.0.{n}")
+
+
+async def memories(runtime, count):
+    await runtime.start(agent := looping())
+    await agent.memory.update({f"key{n}": words(10) for n in range(count)}, user_id="u")
+    for n in range(0, count, count // 100):
+        assert (await agent.memory.search(f"key{n}", user_id="u"))[0].key == f"key{n}"
+
+
+async def episodes(runtime, count):
+    """Each task also leaves two entries on one board."""
+    agent = FunctionAgent(echo, capabilities=[Capability("refund", examples=["refund order A7"])])
+    desk = Orchestrator("desk", agents=[agent], embedder="lexical", max_episodes=count, examples=0)
+    await runtime.start(desk)
+    for n in range(count):
+        (await desk.run(f"refund order A{n}", session_id="one")).unwrap()
+    assert await desk.experience().episodes("A7")
+    assert len(await desk.board("one").read(kind="result")) == count
+
+
+async def queued_tasks(runtime, count):
+    crew = [Worker(FunctionAgent(echo, name=f"w{n}"), net="pool") for n in range(10)]
+    await runtime.start(pool := Coordinator("pool"), *crew)
+    async with pool.map(map(str, range(count)), limit=count) as results:
+        assert [r.output async for r in results] == [*map(str, range(count))]
+
+
+async def routes(runtime, count):
+    examples = {f"agent{n}": [words(6) for _ in range(10)] for n in range(count)}
+    agents = [BaseAgent(n, capabilities=[Capability(n, examples=e)]) for n, e in examples.items()]
+    router = SemanticRouter(agents, "lexical")
+    for name in list(examples)[:100]:
+        assert (await router.route(examples[name][0])).agent == name
+
+
+async def session_turns(runtime, count):
+    await runtime.start(agent := LoopAgent("helper", model=FunctionModel(lambda _: words(50))))
+    for _ in range(count):
+        (await agent.run(words(50), session_id="one")).unwrap()
+
+
+SIZES = {
+    idle_agents: 10_000,
+    concurrent_runs: 10_000,
+    runs_in_turn: 100_000,
+    beliefs: 100_000,
+    memories: 100_000,
+    episodes: 100_000,
+    queued_tasks: 10_000,
+    routes: 2000,
+    session_turns: 5000,
+}
+
+
+async def measure(work, count):
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+    async with Runtime() as warm_up:
+        await work(warm_up, 100)
+    gc.collect()
+    async with Runtime() as runtime:
+        memory, began = peak(), time.process_time()
+        await work(runtime, count)
+        print(f"{count:,} | {time.process_time() - began:.1f} | {peak() - memory:.0f}")
+
+
+if __name__ == "__main__":
+    rows = {work.__name__: work for work in SIZES}
+    if sys.argv[-1].isdigit():
+        anyio.run(measure, rows[sys.argv[1]], int(sys.argv[2]))
+        sys.exit()
+    print("| Work | Count | CPU s | MiB | Count | CPU s | MiB |\n" + "|---" * 7 + "|")
+    for name in sys.argv[1:] or rows:
+        command, size = [sys.executable, "-m", __spec__.name, name], SIZES[rows[name]]
+        halves = [
+            subprocess.check_output([*command, str(n)], text=True) for n in (size // 10, size)
+        ]
+        print(f"| {name.replace('_', ' ')} | {' | '.join(map(str.strip, halves))} |", flush=True)

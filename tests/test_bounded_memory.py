@@ -1,0 +1,30 @@
+"""`nox -s scale -- runs_in_turn` does the same with 100,000 runs."""
+
+import gc
+
+import pytest
+
+from agentkit import Capability, FunctionAgent, Runtime
+from agentkit.testing import FunctionModel
+from agentkit_bdi import BDIAgent
+from agentkit_blackboard import Orchestrator
+from agentkit_loop import LoopAgent
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_finished_runs_leave_no_object_and_no_key_behind():
+    helper, ops = LoopAgent("helper", model=FunctionModel(lambda _: "done")), BDIAgent("ops")
+    ops.plan("go", examples=["go"])(lambda it: it.ctx.delegate(helper, "go"))
+    other = FunctionAgent(print, capabilities=[Capability("tax", examples=["file my taxes"])])
+    desk = Orchestrator("desk", agents=[ops, other], embedder="lexical", max_episodes=20)
+
+    async def after(runs):
+        for _ in range(runs):
+            (await desk.run("go")).unwrap()
+        gc.collect()
+        return len(gc.get_objects()), len(await runtime.store.list(""))
+
+    async with Runtime(keep_runs=20) as runtime:
+        await runtime.start(ops, desk)
+        (objects, keys), (later_objects, later_keys) = await after(400), await after(600)
+    assert later_objects - objects < 300 and later_keys - keys < 30
