@@ -28,3 +28,20 @@ async def test_finished_runs_leave_no_object_and_no_key_behind():
         await runtime.start(ops, desk)
         (objects, keys), (later_objects, later_keys) = await after(400), await after(600)
     assert later_objects - objects < 300 and later_keys - keys < 30
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_goals_with_conditions_leave_nothing_to_the_cycle_collector():
+    ops = BDIAgent("ops", beliefs={"ready": True})
+    ops.plan("job", when=lambda beliefs, goal: beliefs["ready"])(lambda it: it.achieve("part"))
+    ops.plan("part")(lambda it: it.beliefs.set("done", True))
+    async with Runtime() as runtime:
+        await runtime.start(ops)
+        gc.collect()
+        gc.disable()
+        try:
+            for _ in range(600):
+                (await ops.run("job")).unwrap()
+            assert gc.collect() < 300
+        finally:
+            gc.enable()

@@ -2,22 +2,42 @@
 
 from typing import TYPE_CHECKING
 
+import anyio
+
 from agentkit import PolicyDenied
 from agentkit_bdi._beliefs import Belief, BeliefChange
 from agentkit_bdi._choice import objection
 from agentkit_bdi._watching import Reading, Watch
 
 if TYPE_CHECKING:
-    from agentkit_bdi._intention import Intention
+    from agentkit_bdi._agent import BDIAgent
+    from agentkit_bdi._goal import Goal
+    from agentkit_bdi._plans import Plan
 
 
 class Condition:
-    """`outer` is that of the nearest plan above, since a sub-goal's writes are its writes too."""
+    """`outer` is that of the nearest plan above, since a sub-goal's writes are its writes too.
 
-    __slots__ = ("_it", "_own", "_stale", "_watch", "_writes", "lost", "outer")
+    The intention's context refers to this. A reference back would leave both to the collector.
+    """
 
-    def __init__(self, it: "Intention", outer: "Condition | None") -> None:
-        self._it = it
+    __slots__ = (
+        "_agent",
+        "_goal",
+        "_own",
+        "_plan",
+        "_scope",
+        "_stale",
+        "_watch",
+        "_writes",
+        "lost",
+        "outer",
+    )
+
+    def __init__(
+        self, agent: "BDIAgent", goal: "Goal", plan: "Plan", outer: "Condition | None"
+    ) -> None:
+        self._agent, self._goal, self._plan = agent, goal, plan
         self.outer = outer
         self.lost: str | None = None
         self._own: dict[str, BeliefChange] = {}  # from before its first write to after its last
@@ -31,21 +51,21 @@ class Condition:
 
     async def recheck(self) -> None:
         """Called just before an approved call, which the error voids."""
-        await self._it.agent.beliefs.refresh()
+        await self._agent.beliefs.refresh()
         if self._objection() is not None:
             self.lost = "its condition ceased to hold while it waited for approval"
             raise PolicyDenied(
-                f"The approval is void: the condition of plan {self._it.plan!r} no longer holds."
+                f"The approval is void: the condition of plan {self._plan.name!r} no longer holds."
             )
 
-    def follow(self) -> None:
-        """From now on, cut the intention short when the condition ceases to hold."""
-        self._watch = Watch(self._reconsider)
+    def follow(self, scope: anyio.CancelScope) -> None:
+        """From now on, cancel `scope` when the condition ceases to hold."""
+        self._scope, self._watch = scope, Watch(self._reconsider)
         self._objection()
 
     def unfollow(self) -> None:
         if self._watch is not None:
-            self._it.agent._watches.follow(self._watch, None)
+            self._agent._watches.follow(self._watch, None)
             self._watch = None
 
     def before_write(self) -> None:
@@ -73,19 +93,18 @@ class Condition:
         self._stale = self._writes > 0
         if self._watch is not None and not self._stale and self._objection() is not None:
             self.lost = "its condition ceased to hold"
-            self._it._interrupt()
+            self._scope.cancel()
 
     def _objection(self) -> str | None:
-        it = self._it
-        base = it.agent.beliefs
+        base = self._agent.beliefs
         instead = {
             key: change.old
             for key, change in self._own.items()
             if _stamp(base.belief(key)) == _stamp(change.new)
         }
-        why = objection(it._plan, reading := Reading(base, instead), it.goal)
+        why = objection(self._plan, reading := Reading(base, instead), self._goal)
         if self._watch is not None:
-            it.agent._watches.follow(self._watch, reading)
+            self._agent._watches.follow(self._watch, reading)
         return why
 
 

@@ -52,7 +52,7 @@ class Intention:
             self._condition = above
             self.ctx = ctx.scope(plan.name)
         else:
-            self._condition = Condition(self, above)
+            self._condition = Condition(agent, goal, plan, above)
             self.ctx = ctx.scope(plan.name, recheck=self._condition.recheck)
 
     @property

@@ -146,7 +146,7 @@ async def _attempt(it: "Intention") -> Any:
                 else:
                     with anyio.CancelScope(deadline=goal._due or math.inf) as it._scope:
                         if reconsiders and condition:
-                            condition.follow()
+                            condition.follow(it._scope)
                         finished = await _steps(it)
             except Exception as error:
                 if not (condition and condition.lost) or isinstance(error, LimitExceeded):
