@@ -1,6 +1,5 @@
 """The runtime's own address, where replies and cancellations arrive."""
 
-import dataclasses
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -81,9 +80,7 @@ class Replies:
         if self.exchanges.setdefault(conversation, exchange) is not exchange:
             raise UsageError(f"A request of conversation {conversation!r} is already waiting.")
         try:
-            asked = dataclasses.replace(
-                message, conversation_id=conversation, reply_to=self.address
-            )
+            asked = message._asking(conversation, self.address)
             await self._bus.send(receiver, asked)
             reply: Any = None
             if timeout is None:

@@ -1,11 +1,21 @@
 """Waiting for a change, at no cost while nobody waits."""
 
+import asyncio
 from collections import deque
 from typing import Generic, TypeVar
 
 import anyio
 
 T = TypeVar("T")
+Event = asyncio.Event | anyio.Event
+
+
+def new_event() -> Event:
+    """An event to wait on at once. On asyncio, anyio's wrapper would double what a wait costs."""
+    try:
+        return asyncio.Event() if asyncio.current_task() else anyio.Event()
+    except RuntimeError:  # trio
+        return anyio.Event()
 
 
 class Signal:
@@ -14,7 +24,7 @@ class Signal:
     __slots__ = ("_event",)
 
     def __init__(self) -> None:
-        self._event: anyio.Event | None = None
+        self._event: Event | None = None
 
     def notify(self) -> None:
         if self._event is not None:
@@ -23,7 +33,7 @@ class Signal:
 
     async def wait(self) -> None:
         if self._event is None:
-            self._event = anyio.Event()
+            self._event = new_event()
         await self._event.wait()
 
 
