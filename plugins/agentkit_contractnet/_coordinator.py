@@ -190,7 +190,8 @@ class Coordinator(BaseAgent[Any]):
                     contract.heard.notify()
                 elif ours or task_id in self._ledger.owners:
                     owner = self._ledger.owners.get(task_id)
-                    await self._auctioneer.turn_away(sender, ours, task_id, owner)
+                    tell = partial(self._auctioneer.turn_away, sender, ours, task_id, owner)
+                    self.runtime.start_soon(tell)  # waiting for it would make the next bid late too
         elif message.topic == wire.results:
             for task_id, _ in keyed(message, wire.result):
                 contract = self._contracts.get(task_id)

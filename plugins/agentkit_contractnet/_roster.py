@@ -14,6 +14,8 @@ import anyio
 from agentkit import Capability
 from agentkit.plugin import Signal
 
+_ANSWERS = 1000  # awaited at once. More would queue up, and miss their window
+
 
 @dataclass(slots=True)
 class Member:
@@ -137,6 +139,7 @@ class Roster:
                     turn.member = member
                     member.promised += 1
                     self._give(ticket)
+        free = min(free, max(4, _ANSWERS // (len(self.members) or 1)))
         strangers = not self.members or (self.listed and not self.listed <= self.members.keys())
         while self._line and (free > self._auctions or (strangers and self._auctions < 32)):
             if (ticket := heappop(self._line)) in self._waiting:

@@ -255,3 +255,29 @@ async def test_a_second_coordinator_stands_by_and_passes_its_tasks_on():
 def test_misuse_is_refused(make):
     with pytest.raises(UsageError):
         make()
+
+
+async def test_a_large_net_holds_no_more_auctions_at_once_than_it_can_hear():
+    asked, answer = set(), anyio.Event()
+
+    def bid_of(price):
+        async def bid(task):
+            asked.add(task.prompt)
+            await answer.wait()
+            return price
+
+        return bid
+
+    async def look():
+        while len(asked) < 10:
+            await anyio.sleep(0.001)
+        await anyio.wait_all_tasks_blocked()
+        assert len(asked) == 10
+        answer.set()
+
+    crew = [worker(f"w{n}", bid=bid_of(100 - n), concurrency=30) for n in range(100)]
+    async with Runtime() as runtime, anyio.create_task_group() as tasks:
+        await runtime.start(pool := Coordinator("pool", bid_window=60), *crew)
+        tasks.start_soon(look)
+        results = await all_results(pool, map(str, range(30)))
+    assert {result.agent for result in results} == {"w99"}
