@@ -178,7 +178,7 @@ def compare(peers, row, url):
     """Print a row's figures, and return how many of them miss their target."""
     ours, peer, theirs, figures = ROWS[row]
     pairs, missed = [], 0
-    for _ in range(ROUNDS if figures else 1):
+    for _ in range(ROUNDS):
         mine = other = measure(peers, sys.executable, HERE / "ours.py", ours, MODEL_URL=url)
         if peer is not None:
             script = (
@@ -197,7 +197,9 @@ def compare(peers, row, url):
         verdict = f"{target} {'met' if met else 'MISSED'}"
         print(f"| {title} | {a} | {peer or 'ours'} {b} | {ratio:.2f} | {verdict} |", flush=True)
     if not figures:
-        print(json.dumps(mine), flush=True)
+        for title in mine["rates"]:
+            rate = median(each["rates"][title] for each, _ in pairs)
+            print(f"| {title} | {rate:,} | | | |", flush=True)
     return missed
 
 

@@ -194,7 +194,10 @@ async def routing():
 
 
 async def auction():
-    """Tasks a second by the wall clock, with the coordinator and its workers in one process."""
+    """Tasks a second by the wall clock, with the coordinator and its workers in one process.
+
+    The window is long, so that every auction hears every bid however busy the process is.
+    """
     import tempfile
     from pathlib import Path
 
@@ -207,7 +210,7 @@ async def auction():
 
     async def rate(url, workers, count):
         async with Runtime(store=url, bus=url) as runtime:
-            pool = Coordinator(f"pool{workers}", allocation="best-bid")
+            pool = Coordinator(f"pool{workers}", allocation="best-bid", bid_window=10)
             crew = [FunctionAgent(shout, name=f"w{n}") for n in range(workers)]
             await runtime.start(
                 pool, *(Worker(w, net=pool.name, bid=lambda task: 1, concurrency=4) for w in crew)
@@ -218,9 +221,13 @@ async def auction():
             assert sorted(outputs) == sorted(task.upper() for task in tasks)
             return round(count / (time.perf_counter() - began))
 
-    out = {f"memory_{n}": await rate("memory://", n, 2000) for n in (1, 10, 100)}
+    rates = {}
     with tempfile.TemporaryDirectory() as folder, RedisServer(Path(folder)) as redis:
-        return out | {f"redis_{n}": await rate(redis.url, n, 500) for n in (1, 10, 100)}
+        for place, url, count in ("in memory", "memory://", 1000), ("on Redis", redis.url, 300):
+            for workers in (1, 10, 100):
+                title = f"Tasks a second {place}, workers: {workers}"
+                rates[title] = await rate(url, workers, count)
+    return {"rates": rates}
 
 
 if __name__ == "__main__":
