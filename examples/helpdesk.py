@@ -235,6 +235,7 @@ if __name__ == "__main__":
     parser.add_argument("--embedder", default="local", help="lexical needs no download")
     parser.add_argument("--traces", metavar="FILE", help="keep the traces, for `agentkit trace`")
     parser.add_argument("--otlp", action="store_true", help="export as the OTEL_* variables say")
+    sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(not anyio.run(main, parser.parse_args()))
     except AgentkitError as error:
