@@ -31,8 +31,8 @@ class Lot:
     barred: Collection[str]
     strangers: bool
     """Whether a hand-written participant may win it."""
-    patient_until: float
-    """Until then it waits for a worker to join, rather than fail."""
+    patient: bool
+    """Whether it waits for a worker to join, rather than fail, while the net is unsettled."""
 
 
 @dataclass(slots=True)
@@ -58,6 +58,11 @@ class Auctioneer:
         self._agent, self._wire, self._roster = agent, wire, roster
         self._allocation, self._window, self._lease = allocation, window, lease
         self._rounds: dict[str, _Round] = {}
+        self._settled_at = 0.0
+
+    def unsettle(self) -> None:
+        """The net has just begun or lost a worker, so others may be about to join."""
+        self._settled_at = anyio.current_time() + self._lease
 
     async def sell(self, lot: Lot) -> dict[str, Any]:
         """The award, as JSON data. Its worker's load is raised, and the caller must lower it."""
@@ -85,13 +90,13 @@ class Auctioneer:
             await self._call_off(round)
             if wanted := round.busy | round.bids.keys():
                 continue
-            if anyio.current_time() >= lot.patient_until:
+            if not lot.patient or anyio.current_time() >= self._settled_at:
                 asked = sum(self._fits(lot, worker) for worker in roster.members)
                 why = f"all {asked} that were asked refused" if asked else "none is available"
                 raise NoWorker(f"No worker of {self._wire.net!r} takes the task: {why}.")
             wanted = None
             if roster.members.keys() <= known:
-                with anyio.CancelScope(deadline=lot.patient_until):
+                with anyio.CancelScope(deadline=self._settled_at):
                     await roster.changed.wait()
 
     async def hear(self, message: Message) -> list[str]:
@@ -134,6 +139,8 @@ class Auctioneer:
         await post(self._agent, self._wire.net, self._wire.tasks, "confirm", {"roll_call": True})
 
     def dismiss(self, worker: str) -> None:
+        if worker in self._roster.members:
+            self.unsettle()
         self._roster.forget(worker)
         for round in self._rounds.values():
             round.missing.discard(worker)
@@ -184,12 +191,14 @@ class Auctioneer:
         return [Bid(w, value, roster.loads[w]) for w, (value, _) in offers if roster.room(w)]
 
     def _fits(self, lot: Lot, worker: str) -> bool:
-        """A capability that some worker declares goes only to those that do."""
+        """A capability goes to the workers that declare it, or else to those that declare none."""
         roster, wanted = self._roster, lot.task.capability
         if worker in lot.barred or not roster.allows(worker):
             return False
-        if wanted not in roster.capabilities or (member := roster.members.get(worker)) is None:
+        if wanted is None or (member := roster.members.get(worker)) is None:
             return True
+        if wanted not in roster.capabilities:
+            return not member.capabilities or self._agent.has_capability(wanted)
         return any(each.name == wanted for each in member.capabilities)
 
     async def _announce(self, lot: Lot, window: float) -> None:

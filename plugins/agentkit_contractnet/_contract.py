@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 class Contract:
     def __init__(
-        self, pool: "Coordinator", ctx: Context[Any], task_id: str, task: Task[Any], patience: float
+        self, pool: "Coordinator", ctx: Context[Any], task_id: str, task: Task[Any], patient: bool
     ) -> None:
         self._pool, self._ctx, self._id, self._task = pool, ctx, task_id, task
         above = ctx.metadata.get(AWARD) or {}
@@ -38,13 +38,14 @@ class Contract:
         members = pool._roster.members.items() if held else ()
         self._barred = {name for name, m in members if held[wire.address(name)] >= m.concurrency}
         same_bus = ctx.runtime.bus is pool.runtime.bus  # a grant must carry the run's terms
-        self._lot = Lot(task_id, task, self._barred, same_bus, patience)
+        self._lot = Lot(task_id, task, self._barred, same_bus, patient)
         self.owner: str | None = None
         self.report: Message | None = None  # from a hand-written worker
         self.heard = Signal()
 
     async def fulfil(self) -> Result[Any]:
         pool, result, attempts = self._pool, None, 0
+        excused: set[str] = set()
         while result is None or attempts < pool._attempts:
             award, fresh = await self._award()
             if (worker := award.get("worker")) is None:
@@ -62,12 +63,16 @@ class Contract:
                 pool._roster.give_back(worker)
             if result.error is None or _is_final(result.error):
                 break
-            self._barred.add(worker)
-            self._lot.patient_until = 0
-            if fresh and isinstance(result.error, AgentLost | BusError):
+            # What went wrong inside its work, say with an agent that it called, is not its absence.
+            own = not award["ours"] or result.agent == pool._wire.address(worker)
+            absence = result.error if own else None
+            if fresh and isinstance(absence, AgentLost | BusError):
                 await pool._auctioneer.bury(worker)
-            attempts += not isinstance(result.error, AgentStopped | BusError)  # it had just left
-            if attempts < pool._attempts and (settled := await self._settle(award, result)):
+            left = isinstance(absence, AgentStopped | BusError)
+            (excused if left and worker not in excused else self._barred).add(worker)
+            self._lot.patient &= left or isinstance(absence, AgentLost)
+            attempts += not left
+            if attempts < pool._attempts and (settled := await self._settle(award, result, own)):
                 return settled
         return result
 
@@ -123,14 +128,14 @@ class Contract:
         self._ctx.lower_trust(self.report.trust)
         return [self.report.performative, self.report.content[self._pool._wire.result + self._id]]
 
-    async def _settle(self, award: dict[str, Any], result: Result[Any]) -> Result[Any] | None:
+    async def _settle(
+        self, award: dict[str, Any], result: Result[Any], own: bool
+    ) -> Result[Any] | None:
         """Another worker would repeat what this one did, so a person decides. None: go on."""
-        worker, lost = award["worker"], isinstance(result.error, AgentLost)
+        worker, lost = award["worker"], own and isinstance(result.error, AgentLost)
         if award["ours"]:  # about a lost `Worker`, the kernel has asked already
             calls = () if lost else result.calls
-            tools = [
-                c.tool for c in calls if c.status in ("completed", "unknown") and not c.idempotent
-            ]
+            tools = [call.tool for call in calls if call.status != "denied" and not call.idempotent]
         else:
             tools = ["work that cannot be seen"] if lost else []
         if not tools:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
 from functools import partial
+from inspect import iscoroutinefunction
 from types import MappingProxyType
 from typing import Any, Self, Unpack
 
@@ -34,7 +35,7 @@ from agentkit_contractnet._contract import Contract
 from agentkit_contractnet._ledger import Ledger, OnAllComplete
 from agentkit_contractnet._mapping import Tasks, mapped
 from agentkit_contractnet._roster import Roster
-from agentkit_contractnet._wire import PROTOCOL, Wire, keyed, task_from
+from agentkit_contractnet._wire import PROTOCOL, Wire, check_functions, keyed, task_from
 
 log = logging.getLogger("agentkit")
 
@@ -68,10 +69,13 @@ class Coordinator(BaseAgent[Any]):
         **options: Unpack[AgentOptions],
     ) -> None:
         super().__init__(name, **options)
-        if not callable(allocation) and allocation not in ORDERS:
-            raise UsageError(f"allocation is a function or one of {', '.join(ORDERS)}.")
-        if not (bid_window > 0 and lease > 0 and attempts > 0):
-            raise UsageError("bid_window, lease and attempts are each above 0.")
+        if iscoroutinefunction(allocation) or not (callable(allocation) or allocation in [*ORDERS]):
+            raise UsageError(f"allocation is a sync function or one of {', '.join(ORDERS)}.")
+        if not all(isinstance(n, int | float) and n > 0 for n in (bid_window, lease, attempts)):
+            raise UsageError("bid_window, lease and attempts are each a number above 0.")
+        if not isinstance(tasks, Mapping | None):
+            raise UsageError('tasks= takes payloads by id, such as {"1": "a parcel"}.')
+        check_functions(on_task_assigned=on_task_assigned, on_all_complete=on_all_complete)
         if isinstance(workers, str):
             raise UsageError(f"workers takes a collection of names. Write [{workers!r}].")
         self._wire = Wire(name, topics, prefixes)
@@ -90,7 +94,6 @@ class Coordinator(BaseAgent[Any]):
         )
         self._ledger = Ledger(self._on_all_complete)
         self._contracts: dict[str, Contract] = {}
-        self._settling_until = 0.0
 
     @property
     def workers(self) -> list[str]:
@@ -134,12 +137,12 @@ class Coordinator(BaseAgent[Any]):
             raise NoWorker(f"Coordinator {self.name!r} has no workers, as it is not started.")
         if ctx.record("standby", lambda: self.state == "standby"):
             return await ctx.delegate(self.runtime.remote(self.name, lease=self._lease), task)
-        task_id, patience = ctx.run_id if ctx.session_new else ctx.idempotency_key, 0.0
+        task_id = f"run/{ctx.run_id if ctx.session_new else ctx.idempotency_key}"
         if announced := PROTOCOL in task.tags:  # nobody waits for it, so it can wait for workers
-            task_id, patience = ctx.run_id.removeprefix(f"{self.name}/"), self._settling_until
+            task_id = ctx.run_id.removeprefix(f"{self.name}/")
             task = replace(task, tags=[tag for tag in task.tags if tag != PROTOCOL])
         self._ledger.open[task_id] = None
-        contract = self._contracts[task_id] = Contract(self, ctx, task_id, task, patience)
+        contract = self._contracts[task_id] = Contract(self, ctx, task_id, task, announced)
         try:
             result = await contract.fulfil()
         except BaseException as error:
@@ -159,7 +162,7 @@ class Coordinator(BaseAgent[Any]):
 
     async def on_start(self, tasks: TaskGroup) -> None:
         runtime = self.runtime
-        self._settling_until = anyio.current_time() + self._lease
+        self._auctioneer.unsettle()
         for worker in self.workers:
             self._auctioneer.dismiss(worker)
         for entry in await runtime.store.list(self._wire.roster_key()):
@@ -199,12 +202,7 @@ class Coordinator(BaseAgent[Any]):
                     contract.report = message
                     contract.heard.notify()
         elif not ours and message.performative != "failure":
-            found = {key: task_from(key, payload) for key, payload in keyed(message, wire.task)}
-            if not found and message.topic is None:
-                raise UsageError(f'A coordinator takes {{"{wire.task}ID": PAYLOAD}}.')
-            fresh = {key: task for key, task in found.items() if key not in self._ledger.open}
-            for handle in [self._open(key, task, message) for key, task in fresh.items()]:
-                await handle
+            await self._on_tasks(message)
 
     async def on_cancelled(self, run_id: str) -> None:
         for task_id in [key for key, paused in self._ledger.open.items() if paused == run_id]:
@@ -221,9 +219,27 @@ class Coordinator(BaseAgent[Any]):
         other._furnish()
         return other
 
+    async def _on_tasks(self, message: Message) -> None:
+        payloads, prefix = dict(keyed(message, self._wire.task)), self._wire.task
+        if not payloads and message.topic is None:
+            raise UsageError(f'A coordinator takes {{"{prefix}ID": PAYLOAD}}.')
+        handles, refused = [], []
+        for task_id, payload in payloads.items():
+            try:
+                if task_id not in self._ledger.open:
+                    handles.append(self._open(task_id, task_from(task_id, payload), message))
+            except UsageError as error:
+                refused.append(f"{prefix}{task_id:.60} is refused. {error}")
+        for handle in handles:
+            await handle
+        if refused:
+            raise UsageError(" ".join(refused[:10]))
+
     async def _on_presence(self, message: Message) -> None:
         worker, presence = message.sender, message.content["presence"]
-        if presence == "joining":
+        if message.content.get("names", self._wire.names) != self._wire.names:
+            log.warning("Worker %r has other topics or prefixes than net %r", worker, self.name)
+        elif presence == "joining":
             self._roster.join(worker, message.content["card"])
         elif presence == "leaving":
             self._auctioneer.dismiss(worker)
@@ -231,7 +247,8 @@ class Coordinator(BaseAgent[Any]):
             self._roster.heard(worker, full=False)
         if message.reply_to is not None:
             with suppress(BusError):
-                await self.runtime.bus.send(message.reply_to, message.reply("confirm"))
+                answer = message.reply("confirm", {"names": self._wire.names})
+                await self.runtime.bus.send(message.reply_to, answer)
 
     async def _sow(self, seeds: Mapping[str, Task[Any]]) -> None:
         await anyio.sleep(self._window)  # for the workers that are started with the coordinator
@@ -264,15 +281,18 @@ class Coordinator(BaseAgent[Any]):
                 else:
                     result = self._failed(ids["run_id"], error)
             if announced and result.status != "paused" and self.state == "running":
-                await self._close(task_id, result, announced)  # unless `handle` has
+                again = task_id in self._ledger.results
+                await self._close(task_id, result, announced, again)  # unless `handle` has
 
         if announced:
             self._ledger.open.setdefault(task_id)
         runtime.start_soon(partial(follow, handle := begin()))
         return handle
 
-    async def _close(self, task_id: str, result: Result[Any], announced: bool) -> None:
-        if await self._ledger.close(task_id, result) and announced:
+    async def _close(
+        self, task_id: str, result: Result[Any], announced: bool, again: bool = False
+    ) -> None:
+        if await self._ledger.close(task_id, result, self.runtime, again=again) and announced:
             said = safe_message(result.error) if result.error else result.output
             message = Message(
                 "failure" if result.error else "inform",

@@ -1,9 +1,11 @@
 """Who has which task, how each ended, and when a wave of them is over."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any
 
-from agentkit import Result
+from agentkit import Result, Runtime
 from agentkit_contractnet._wire import call_back, remember
 
 OnAllComplete = Callable[[Mapping[str, Result[Any]]], object]
@@ -17,14 +19,21 @@ class Ledger:
         self._on_all_complete = on_all_complete
         self._wave: dict[str, Result[Any]] = {}
 
-    async def close(self, task_id: str, result: Result[Any]) -> bool:
-        """Accept a task's result, unless it has one."""
+    async def close(
+        self, task_id: str, result: Result[Any], runtime: Runtime, *, again: bool
+    ) -> bool:
+        """Accept an open task's result. With `again` it is an old one, and joins no wave."""
         if self.open.pop(task_id, False) is False:
             return False
         remember(self.results, task_id, result)
         if self._on_all_complete is not None:
-            self._wave[task_id] = result
-            if not self.open:
+            if not again:
+                self._wave[task_id] = result
+            if self._wave and not self.open:
                 wave, self._wave = self._wave, {}
-                await call_back(self._on_all_complete, wave)
+                finish = partial(call_back, self._on_all_complete, wave)
+                if iscoroutinefunction(self._on_all_complete):
+                    runtime.start_soon(finish)  # or it would count against the last task's timeout
+                else:
+                    await finish()
         return True

@@ -25,9 +25,10 @@ class Wire:
     ) -> None:
         self.net = net
         named = {name: f"{net}.{name}" for name in ("tasks", "claims", "grants", "results")}
-        self.tasks, self.claims, self.grants, self.results = _over(named, topics, "topics")
         starts = {name: f"{name}." for name in ("task", "claim", "grant", "result")}
-        self.task, self.claim, self.grant, self.result = _over(starts, prefixes, "prefixes")
+        self.names = [*_over(named, topics, "topics"), *_over(starts, prefixes, "prefixes")]
+        self.tasks, self.claims, self.grants, self.results = self.names[:4]
+        self.task, self.claim, self.grant, self.result = self.names[4:]
 
     def roster_key(self, worker: str = "") -> str:
         return store_key("worker", self.net, worker)
@@ -67,6 +68,12 @@ async def post(
             await agent.runtime.bus.publish(topic, message)
     except BusError as error:
         log.warning("%r could not publish on %r: %s", agent.name, topic, error)
+
+
+def check_functions(**options: object) -> None:
+    for option, value in options.items():
+        if value is not None and not callable(value):
+            raise UsageError(f"{option}= takes a function, not {value!r:.60}.")
 
 
 async def call_back(callback: Callable[..., object] | None, *arguments: object) -> None:

@@ -33,6 +33,7 @@ from agentkit_contractnet._wire import (
     PROTOCOL,
     Wire,
     call_back,
+    check_functions,
     keyed,
     post,
     remember,
@@ -74,6 +75,9 @@ class Worker(BaseAgent[Any]):
             raise UsageError("A worker takes an agent, or else both step= and name=.")
         if concurrency < 1:
             raise UsageError(f"concurrency is at least 1, not {concurrency!r}.")
+        check_functions(step=step, bid=bid, can_claim=can_claim, on_rejected=on_rejected)
+        if inspect.iscoroutinefunction(can_claim):
+            raise UsageError("can_claim is sync. To refuse after a wait, return None from bid.")
         self._wire = Wire(net, topics, prefixes)
         self.agent = agent
         self.id = name or agent.name
@@ -143,11 +147,17 @@ class Worker(BaseAgent[Any]):
     async def on_start(self, tasks: TaskGroup) -> None:
         self._tasks, self._led, runtime = tasks, False, self.runtime
         await runtime.store.commit([Put(self._wire.roster_key(self.id), self._card())])
-        content = {"presence": "joining", "card": self._card()}
+        content = {"presence": "joining", "card": self._card(), "names": self._wire.names}
         hello = Message("confirm", sender=self.id, content=content, protocol=PROTOCOL)
         with suppress(BusError, RunTimeout):  # a coordinator that starts later reads the store
             reply = await runtime.request(self._wire.net, hello, timeout=_JOIN)
             self._led |= reply.performative == "confirm"
+            names = reply.content.get("names") if isinstance(reply.content, dict) else None
+            if names not in (None, self._wire.names):
+                await runtime.store.commit([Delete(self._wire.roster_key(self.id))])
+                raise UsageError(
+                    f"Give worker {self.id!r} its coordinator's topics= and prefixes=: {names}."
+                )
 
     async def on_stop(self) -> None:
         self._tasks = None

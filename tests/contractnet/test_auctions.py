@@ -31,9 +31,9 @@ async def test_the_lowest_bid_wins_and_the_others_are_told(store_url, coordinato
         await runtime.start(*([pool, *crew] if coordinator_first else [*crew, pool]))
         result = await pool.run("go", run_id="job", timeout=30)
         await runtime.idle()
-    assert (result.output, result.agent, told) == ("cheap: go", "cheap", [("job", "outbid")])
-    assert (pool.owners, pool.complete, crew[0].claimed) == ({"job": "cheap"}, True, [])
-    assert pool.results["job"].output == crew[1].results["job"].output == "cheap: go"
+    assert (result.output, result.agent, told) == ("cheap: go", "cheap", [("run/job", "outbid")])
+    assert (pool.owners, pool.complete, crew[0].claimed) == ({"run/job": "cheap"}, True, [])
+    assert pool.results["run/job"].output == crew[1].results["run/job"].output == "cheap: go"
     [award] = [span for span in spans() if span.name == "award pool"]
     assert award.attributes["agentkit.reason"] == "cheap (2) wins by best-bid over dear (9)."
 

@@ -2,6 +2,8 @@ import anyio
 import pytest
 
 from agentkit import (
+    AgentLost,
+    AgentStopped,
     Budget,
     BudgetExceeded,
     FunctionAgent,
@@ -9,6 +11,8 @@ from agentkit import (
     Rejected,
     Runtime,
     RunTimeout,
+    UnknownReceiver,
+    UsageError,
 )
 from agentkit_contractnet import Coordinator, Worker
 from tests.contractnet.crew import worker
@@ -128,3 +132,57 @@ async def test_a_worker_that_died_unseen_costs_one_window_and_is_then_forgotten(
         assert [(await pool.run("go")).duration for _ in range(2)] == [1, 0]
         assert not (await pool.run("other")).ok and pool.workers == ["van"]
         assert await runtime.store.get("worker/pool/ghost") is None
+
+
+async def test_a_tool_that_raises_may_have_had_its_effect(runtime):
+    tries = []
+
+    async def pay(cents: int):
+        tries.append(cents)
+        raise ConnectionError("the reply was lost")
+
+    await runtime.start(pool := Coordinator("pool"), payer("a", 1, pay), payer("b", 2, pay))
+    assert ([item.kind for item in (await pool.run("go")).pending], tries) == (["in_doubt"], [1])
+
+
+@pytest.mark.parametrize("error", [AgentLost, AgentStopped, UnknownReceiver])
+async def test_losing_a_helper_is_the_workers_failure_and_not_its_absence(runtime, error):
+    (pay, paid), gone = bank(), error("the helper is gone")
+    crew = [payer(name, ord(name), pay, then=gone) for name in "ab"]
+    await runtime.start(pool := Coordinator("pool", bid_window=60), *crew)
+    [item] = (await pool.run("go")).pending
+    assert (item.kind, paid, pool.workers) == ("in_doubt", [ord("a")], ["a", "b"])
+
+
+async def test_a_workers_own_bus_error_counts_as_an_attempt(runtime):
+    pay, paid = bank(idempotent=True)
+    crew = [payer(name, 1, pay, then=UnknownReceiver("no helper")) for name in "abc"]
+    await runtime.start(pool := Coordinator("pool", attempts=2), *crew)
+    assert (type((await pool.run("go")).error), paid) == (UnknownReceiver, [1, 1])
+
+
+@pytest.mark.parametrize(
+    ("attempt", "says"),
+    [
+        (lambda: Coordinator("p", allocation=[]), "a sync function or one of"),
+        (lambda: Coordinator("p", bid_window="1"), "a number above 0"),
+        (lambda: Coordinator("p", workers="van"), "a collection of names"),
+        (lambda: Coordinator("p", tasks=["a"]), "payloads by id"),
+        (lambda: Coordinator("p", on_all_complete=3), "on_all_complete= takes a function"),
+        (lambda: Coordinator("p", topics={"task": "jobs"}), "maps any of"),
+        (lambda: Coordinator("p").map(["a"], run_id="one"), "takes no run_id"),
+        (lambda: worker("a", bid=5), "bid= takes a function"),
+        (lambda: worker("a", can_claim=anyio.sleep), "can_claim is sync"),
+        (lambda: worker("a", concurrency=0), "at least 1"),
+    ],
+)
+def test_a_mistake_is_named_at_once(attempt, says):
+    with pytest.raises(UsageError, match=says):
+        attempt()
+
+
+async def test_a_worker_with_other_topics_is_refused_at_its_start(runtime):
+    await runtime.start(pool := Coordinator("pool", topics={"tasks": "jobs"}))
+    with pytest.raises(UsageError, match="its coordinator's topics= and prefixes="):
+        await runtime.start(worker("van"))
+    assert pool.workers == []

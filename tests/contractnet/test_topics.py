@@ -1,8 +1,9 @@
 """Seeded and streamed tasks, and participants that speak the message keys by hand."""
 
 import anyio
+import pytest
 
-from agentkit import FunctionAgent, Message, Policy, Runtime
+from agentkit import Capability, FunctionAgent, Message, Policy, Runtime, Task
 from agentkit_bdi import BDIAgent
 from agentkit_contractnet import Coordinator, Worker
 from tests.contractnet.crew import inform, worker
@@ -190,3 +191,69 @@ async def test_malformed_messages_harm_nobody():
         refusal = await runtime.request("pool", Message("request", content={"goal": "x"}))
         assert "task.ID" in refusal.content["error"]
         assert (await pool.run("go")).ok
+
+
+@jumping_clock
+@pytest.mark.parametrize("drain", [False, True])
+async def test_streamed_tasks_outlast_the_restart_of_the_only_worker(drain):
+    async with Runtime() as runtime:
+        await runtime.start(pool := Coordinator("pool"), van := worker("van", takes=10))
+        await anyio.sleep(100)
+        await runtime.bus.publish("pool.tasks", inform("me", {f"task.{n}": "go" for n in "abc"}))
+        await anyio.sleep(1)
+        await runtime.stop(van, drain=drain)
+        await anyio.sleep(5)
+        await runtime.start(worker("van"))
+        await runtime.idle()
+    assert {key: result.ok for key, result in pool.results.items()} == dict.fromkeys("abc", True)
+
+
+@jumping_clock
+async def test_a_seed_waits_for_a_worker_with_its_capability():
+    pool = Coordinator("pool", tasks={"seam": Task("this", capability="weld")})
+    async with Runtime() as runtime:
+        await runtime.start(pool, worker("painter", offers=[Capability("paint")]))
+        await anyio.sleep(5)
+        await runtime.start(worker("welder", offers=[Capability("weld")]))
+        await runtime.idle()
+    assert pool.results["seam"].agent == "welder"
+
+
+@jumping_clock
+async def test_a_runs_id_does_not_clash_with_a_streamed_tasks():
+    async with Runtime() as runtime:
+        await runtime.start(pool := Coordinator("pool"), worker("van", takes=10, concurrency=2))
+        direct = runtime.submit(pool, "direct", run_id="17")
+        await anyio.sleep(1)
+        await runtime.bus.publish("pool.tasks", inform("me", {"task.17": "streamed"}))
+        await runtime.idle()
+    assert (await direct.result()).output == "van: direct"
+    assert pool.results["17"].output == "van: streamed"
+
+
+@jumping_clock
+async def test_a_wave_is_reported_once_and_outside_any_timeout():
+    waves = []
+
+    async def report(results):
+        await anyio.sleep(60)
+        waves.append(list(results))
+
+    async with Runtime() as runtime:
+        await runtime.start(pool := Coordinator("pool", on_all_complete=report), worker("van"))
+        assert (await pool.run("go", run_id="quick", timeout=5)).ok
+        for _ in range(2):
+            await runtime.idle()
+            await runtime.bus.publish("pool.tasks", inform("me", {"task.a": "go"}))
+        await runtime.idle()
+    assert waves == [["run/quick"], ["a"]]
+
+
+async def test_one_bad_task_is_named_and_the_rest_of_its_message_is_done():
+    async with Runtime() as runtime:
+        await runtime.start(pool := Coordinator("pool"), worker("van"))
+        batch = inform("me", {"task.a": "go", "task.b": "", "task.c": "go"})
+        reply = await runtime.request("pool", batch, timeout=30)
+        await runtime.idle()
+    assert "task.b is refused. The task is empty." in reply.content["error"]
+    assert sorted(pool.results) == ["a", "c"]
