@@ -2,12 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import anyio
-from anyio.lowlevel import checkpoint
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from agentkit._calls._terms import Terms
 from agentkit._guards._budget import Budget
@@ -43,6 +43,7 @@ class RunState:
     __slots__ = (
         "active",
         "activity",
+        "after_replay",
         "asked",
         "budgets",
         "changed",
@@ -79,6 +80,7 @@ class RunState:
         self.parked: Counter[str] | None = None  # calls that wait for a person, or enclose one
         self.pending: list[Pending] = []
         self.asked: list[str] = []
+        self.after_replay: dict[str, list[Callable[[], object]]] = {}  # by scope
         self.budgets: set[Budget] = set()
         self.unsettled: list[tuple[Sequence[Budget], Usage]] = []
 
@@ -138,8 +140,16 @@ class RunState:
             journal.check_size()
         except DataError as error:
             await self.abort(error, resumable=False)
-        if not journal.earlier:
-            return
+        if journal.earlier:
+            await self._catch_up(scope, what)
+        if self.after_replay:
+            for above in [path for path in self.after_replay if f"{scope}/".startswith(f"{path}/")]:
+                for callback in self.after_replay.pop(above):
+                    callback()
+            await checkpoint_if_cancelled()
+
+    async def _catch_up(self, scope: str, what: str) -> None:
+        journal = self.journal
         left, waited, pause = len(journal.earlier), 0.0, 0.0
         while journal.earlier and (missed := next(journal.skipped(scope), None)):
             if len(journal.earlier) < left:

@@ -220,6 +220,13 @@ class Context(Situation[DepsT]):
             self._run.journal.open_scopes.add(inner._path)
         return inner
 
+    def after_replay(self, callback: Callable[[], object]) -> None:
+        """Call `callback` just before the next call in this scope that is made and not replayed.
+
+        There it can look at what changed meanwhile, and cancel the work before it has an effect.
+        """
+        self._run.after_replay.setdefault(self._path, []).append(callback)
+
     def abandon(self, note: object) -> None:
         """Record that this scope was cut short, since a replay would not be cut at that place."""
         if self._run.journal.earlier:  # it was cut in the middle of its replay
@@ -244,6 +251,8 @@ class Context(Situation[DepsT]):
         del self._token
         if scopes := self._run.journal.open_scopes:
             scopes.discard(self._path)
+        if self._run.after_replay:
+            self._run.after_replay.pop(self._path, None)
 
     async def gather(
         self, *branches: Callable[["Context[DepsT]"], Awaitable[T]], limit: int | None = None

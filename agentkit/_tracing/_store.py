@@ -46,7 +46,7 @@ SELECT run.trace_id, run.run_id, data FROM (
 ) AS run JOIN spans USING (run_id, trace_id) ORDER BY began DESC, run.run_id, started
 """
 _BY_RUN = "SELECT trace_id FROM spans WHERE run_id = ? ORDER BY started DESC LIMIT 1"
-_BY_DIGITS = "SELECT DISTINCT trace_id FROM spans WHERE trace_id BETWEEN ?1 AND ?1 || 'g' LIMIT 2"
+_BY_DIGITS = "SELECT DISTINCT trace_id FROM spans WHERE trace_id BETWEEN ? AND ? || 'g' LIMIT 2"
 
 
 class TraceStore(SpanProcessor):
@@ -102,7 +102,7 @@ class TraceStore(SpanProcessor):
             wanted = (id.encode(errors="replace").decode(),)
             found = db.execute(_BY_RUN, wanted).fetchall()
             if id and not found:
-                found = db.execute(_BY_DIGITS, wanted).fetchall()
+                found = db.execute(_BY_DIGITS, wanted * 2).fetchall()
             if not found:
                 raise NotFound(f"There is no run or trace {id!r} in {self.path}.")
             if len(found) > 1:

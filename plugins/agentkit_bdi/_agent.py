@@ -1,14 +1,12 @@
 """The BDI agent."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, Unpack
 
 import anyio
 from anyio.abc import TaskGroup
-from anyio.lowlevel import checkpoint
 from opentelemetry.trace import get_current_span
 
 from agentkit import (
@@ -32,12 +30,9 @@ from agentkit_bdi._plans import Declarations, Plan, PlanLibrary
 from agentkit_bdi._pursuit import pursue
 from agentkit_bdi._queue import GoalQueue
 from agentkit_bdi._rules import Rules
-from agentkit_bdi._scheduler import Select, Slot
+from agentkit_bdi._scheduler import HELD, Select, Slot
 from agentkit_bdi._stored import OwnBeliefs
 from agentkit_bdi._watching import Watches
-
-_INSIDE: ContextVar[tuple[tuple["BDIAgent", str], ...]] = ContextVar("agentkit_bdi", default=())
-_DELIVERY_TURNS = 10
 
 
 class BDIAgent(BaseAgent[Any], Declarations):
@@ -64,8 +59,16 @@ class BDIAgent(BaseAgent[Any], Declarations):
         **options: Unpack[AgentOptions],
     ) -> None:
         super().__init__(name, **options)
-        if max_intentions is not None and max_intentions < 1:
+        if max_intentions is not None and (type(max_intentions) is not int or max_intentions < 1):
             raise UsageError(f"max_intentions is at least 1, or None, not {max_intentions!r}.")
+        if not (beliefs is None or isinstance(beliefs, Mapping) or hasattr(beliefs, "revise")):
+            raise UsageError(f"beliefs= takes a mapping or a BeliefBase, not {beliefs!r:.60}.")
+        if not isinstance(plans, PlanLibrary | None):
+            raise UsageError(f"plans= takes a PlanLibrary, not {plans!r:.60}.")
+        if not isinstance(fallback, BaseAgent | None):
+            raise UsageError(f"fallback= takes an agent, not {fallback!r:.60}.")
+        if select is not None and not callable(select):
+            raise UsageError(f"select= takes a function of a list of goals, not {select!r:.60}.")
         self.plans = PlanLibrary() if plans is None else plans
         self._fallback = None if fallback is None else _handing_to(fallback)
         self._reconsider = reconsider
@@ -116,8 +119,8 @@ class BDIAgent(BaseAgent[Any], Declarations):
                 f"tick() needs a started agent that was made with manual=True, and {self.name!r} "
                 "is not one. Any other runs by itself."
             )
-        for _ in range(_DELIVERY_TURNS):
-            await checkpoint()
+        with anyio.move_on_after(timeout):
+            await self._mail.settled()
         await self.beliefs.refresh()
         self._arm()
         await self.goals._scheduler.tick(timeout)
@@ -186,17 +189,17 @@ class BDIAgent(BaseAgent[Any], Declarations):
             await self.beliefs.attach(None)
 
     async def _in_turn(self, ctx: Context[Any], goal: Goal) -> Any:
-        inside = (self, ctx.root_id)
         if goal._slot is None:
-            if inside in _INSIDE.get():  # one of its own plans called it, and holds the slot
+            if self.goals._scheduler.held():  # one of its own plans called it
                 return await pursue(self, ctx, goal)
             goal._slot = Slot(self.goals._scheduler, goal, by_hand=False)
         await goal._slot.acquire()
-        token = _INSIDE.set((*(each for each in _INSIDE.get() if each[1] == ctx.root_id), inside))
+        above = (each for each in HELD.get() if each[1] == ctx.root_id)
+        token = HELD.set((*above, (goal._slot, ctx.root_id)))
         try:
             return await pursue(self, ctx, goal)
         finally:
-            _INSIDE.reset(token)
+            HELD.reset(token)
 
     async def _settle(self, visiting: Runtime) -> None:
         """Bring the beliefs up to date, on the store of the runtime that the agent lives on."""

@@ -1,24 +1,14 @@
 """Which plan to try next. The choice is recorded, since beliefs move on and a replay must not."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from agentkit import Context, Trust
 from agentkit.plugin import lowest_trust
 from agentkit_bdi._beliefs import Beliefs
-from agentkit_bdi._goal import Goal
+from agentkit_bdi._goal import Goal, Skipped
 from agentkit_bdi._plans import Plan
 from agentkit_bdi._watching import Reading
-
-
-@dataclass(slots=True)
-class Skipped:
-    """A plan that did not apply. `read` holds values, so it stays out of errors and spans."""
-
-    plan: str
-    why: str
-    read: str
 
 
 def choose(

@@ -1,10 +1,10 @@
 """A running plan's `when`, looked at again on live beliefs, with the plan's own writes left out."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from agentkit import PolicyDenied
+from agentkit import Context, PolicyDenied
 from agentkit_bdi._beliefs import Belief, BeliefChange
 from agentkit_bdi._choice import objection
 from agentkit_bdi._watching import Reading, Watch
@@ -23,6 +23,7 @@ class Condition:
 
     __slots__ = (
         "_agent",
+        "_behind",
         "_goal",
         "_own",
         "_plan",
@@ -44,6 +45,7 @@ class Condition:
         self._watch: Watch | None = None
         self._writes = 0
         self._stale = False
+        self._behind: Context[Any] | None = None  # of a plan that is not judged until it catches up
 
     @property
     def lost_above(self) -> bool:
@@ -58,12 +60,23 @@ class Condition:
                 f"The approval is void: the condition of plan {self._plan.name!r} no longer holds."
             )
 
-    def follow(self, scope: anyio.CancelScope) -> None:
-        """From now on, cancel `scope` when the condition ceases to hold."""
+    def follow(self, scope: anyio.CancelScope, ctx: Context[Any]) -> None:
+        """Cancel `scope` when the condition ceases to hold, but not in what is only replayed."""
         self._scope, self._watch = scope, Watch(self._reconsider)
         self._objection()
+        if ctx.replaying:
+            self._behind = ctx
+            ctx.after_replay(self.catch_up)
+
+    def catch_up(self) -> bool:
+        """Judge what changed while the run was suspended, and say whether that ends the plan."""
+        if self._behind is not None:
+            self._behind = None
+            self._judge()
+        return (self.outer is not None and self.outer.catch_up()) or self.lost is not None
 
     def unfollow(self) -> None:
+        self._behind = None
         if self._watch is not None:
             self._agent._watches.follow(self._watch, None)
             self._watch = None
@@ -91,7 +104,11 @@ class Condition:
 
     def _reconsider(self, _: BeliefChange | None = None) -> None:
         self._stale = self._writes > 0
-        if self._watch is not None and not self._stale and self._objection() is not None:
+        if not self._stale and not (self._behind and self._behind.replaying):
+            self._judge()
+
+    def _judge(self) -> None:
+        if self._watch is not None and self._objection() is not None:
             self.lost = "its condition ceased to hold"
             self._scope.cancel()
 

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from agentkit.plugin import printable, to_data, to_json
-from agentkit_bdi._choice import Skipped
 from agentkit_bdi._errors import GoalFailed, describe
-from agentkit_bdi._goal import Goal
+from agentkit_bdi._goal import Goal, Skipped
 
 if TYPE_CHECKING:
     from agentkit_bdi._intention import Intention

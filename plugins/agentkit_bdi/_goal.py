@@ -1,6 +1,7 @@
 """A goal, and the task that carries one into a run of its own."""
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -11,13 +12,21 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
     from agentkit import Context, Result
-    from agentkit_bdi._choice import Skipped
     from agentkit_bdi._intention import Intention
     from agentkit_bdi._scheduler import Slot
 
 GoalStatus = Literal["pending", "active", "achieved", "failed", "dropped"]
 OWN_TASK = "agentkit.bdi"
 """The tag of a task that an agent made of one of its goals."""
+
+
+@dataclass(slots=True)
+class Skipped:
+    """A plan that did not apply. `read` holds values, so it stays out of errors and spans."""
+
+    plan: str
+    why: str
+    read: str
 
 
 class Goal:
@@ -49,6 +58,7 @@ class Goal:
     _slot: "Slot | None" = None
     _due: float | None = None
     _dropped: str | None = None
+    _cleaning = 0  # clean-ups under way below it
     _storing = False  # its run is about to be written to a durable store
     _result: "Result[Any] | None" = None  # of the delegate that achieved it
     _span: "Span | None" = None  # in which it was added
@@ -127,6 +137,11 @@ class Goal:
         """Its name in errors and spans, where a user's words must not go."""
         spoken = self.name is self.prompt and (" " in self.name or len(self.name) > 64)
         return "(free text)" if spoken else self.name
+
+    def _interrupt(self) -> None:
+        for each in self._history:
+            if not isinstance(each, Skipped):
+                each._interrupt()
 
     @property
     def _top(self) -> "Goal":

@@ -12,8 +12,8 @@ from agentkit.plugin import Signal, digest, new_id, to_data
 from agentkit_bdi import _pursuit
 from agentkit_bdi._beliefs import BeliefBase, Beliefs
 from agentkit_bdi._condition import Condition
-from agentkit_bdi._goal import Goal, link
-from agentkit_bdi._plans import Plan
+from agentkit_bdi._goal import Goal, link, seconds
+from agentkit_bdi._plans import Plan, check_predicate
 from agentkit_bdi._recorded import RecordedBeliefs
 from agentkit_bdi._watching import Reading, Watch
 
@@ -125,6 +125,7 @@ class Intention:
         self, condition: Callable[[Beliefs], object], *, timeout: float | None = None
     ) -> None:
         """Wait until `condition(beliefs)` holds, or raise `RunTimeout`."""
+        check_predicate(condition, "The condition of wait_until")
         watches, changed = self.agent._watches, Signal()
         held: list[Reading | Exception] = []
 
@@ -171,11 +172,15 @@ class Intention:
         self, wait: Callable[[], Awaitable[Any]], timeout: float | None, what: str
     ) -> Any:
         """Not a `ctx.step`, which would keep a sibling's approval from pausing the run."""
+        if timeout:
+            seconds(timeout, "A timeout")
         slot, self.state = self.goal._slot, "waiting"
         with self.ctx.scope("wait") as scope:
             try:
                 if (outcome := scope.abandoned()) is None:
                     outcome = []
+                    if self._condition is not None:
+                        self._condition.catch_up()
                     async with nullcontext() if slot is None else slot.lent():
                         with anyio.move_on_after(timeout):
                             outcome = [await wait()]
@@ -208,7 +213,8 @@ class Intention:
         return goal
 
     def _interrupt(self) -> None:
-        if self._scope is not None:
+        """A clean-up that is under way below is let finish, and then calls this again."""
+        if self._scope is not None and not self.goal._cleaning:
             self._scope.cancel()
 
 

@@ -3,6 +3,8 @@
 import logging
 from typing import TYPE_CHECKING, Any
 
+from anyio.lowlevel import checkpoint
+
 from agentkit import BusError, DataError, Message, Performative, Runtime, Trust, UsageError
 from agentkit.plugin import Signal, digest, lowest_trust, to_data
 from agentkit_bdi._beliefs import checked
@@ -17,18 +19,38 @@ if TYPE_CHECKING:
 log = logging.getLogger("agentkit")
 _PRIORITY = {"request": 5, "achieve": 8}
 _REMEMBERED = 1000
+_DELIVERY_TURNS = 10
 
 
 class Mail:
-    __slots__ = ("_agent", "_arrival", "_replies", "_seen")
+    __slots__ = ("_agent", "_arrival", "_begun", "_done", "_replies", "_seen")
 
     def __init__(self, agent: "BDIAgent") -> None:
         self._agent = agent
         self._replies: dict[str, Message] = {}
         self._seen: dict[str, int] = {}
         self._arrival = Signal()
+        self._begun = self._done = 0
 
     async def perceive(self, message: Message) -> None:
+        self._begun += 1
+        try:
+            await self._take_in(message)
+        finally:
+            self._done += 1
+            self._arrival.notify()
+
+    async def settled(self) -> None:
+        """Wait until the messages that have reached this process are taken in."""
+        done = None
+        while done != self._begun:
+            while self._done < self._begun:
+                await self._arrival.wait()
+            done = self._done
+            for _ in range(_DELIVERY_TURNS):
+                await checkpoint()
+
+    async def _take_in(self, message: Message) -> None:
         agent, kind = self._agent, message.performative
         plans = [p for p in agent.plans._listening(message.topic) if _fits(p, message)]
         goals = [Goal(plan.name, priority=plan.priority) for plan in plans]
@@ -50,7 +72,6 @@ class Mail:
             PERCEIVING.reset(token)
         if message.conversation_id and kind in ("confirm", "failure", "inform"):
             _remember(self._replies, message.conversation_id, message)
-            self._arrival.notify()
         occasion = self._occasion(message) if goals else None
         for number, goal in enumerate(goals):
             goal._message, goal._id = message, occasion and f"{occasion}-{number}"
@@ -106,6 +127,8 @@ async def reply(
     try:
         if answer.receiver:
             await runtime.bus.send(answer.receiver, answer)
+    except DataError as error:
+        await reply(runtime, sender, message, "failure", {"error": f"The answer is lost. {error}"})
     except BusError as error:
         log.info("A reply to %r was not delivered: %s", answer.receiver, error)
 

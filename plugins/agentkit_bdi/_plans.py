@@ -94,10 +94,10 @@ class Declarations:
         """
         _check_options(options, PlanOptions.__optional_keys__)
         if not (isinstance(goal, str) and goal):
-            _check_predicate(goal, 'A plan\'s goal, unless it is a name as in @plan("deploy"),')
+            check_predicate(goal, 'A plan\'s goal, unless it is a name as in @plan("deploy"),')
         traits: dict[str, Any] = {"goal": goal, "reconsider": options.get("reconsider")}
         if (when := options.get("when")) is not None:
-            traits |= {"when": _check_predicate(when, "when="), "role": "its condition holds"}
+            traits |= {"when": check_predicate(when, "when="), "role": "its condition holds"}
         if options.get("description") or options.get("examples"):
             if not isinstance(goal, str):
                 raise UsageError("A plan that is described needs a goal's name, to be routed to.")
@@ -122,7 +122,7 @@ class Declarations:
         The values that the condition read are the goal's params. With `reconsider`, the
         function is dropped once the condition is false again.
         """
-        _check_predicate(condition, "A rule's condition")
+        check_predicate(condition, "A rule's condition")
         traits: dict[str, Any] = {"condition": condition, "role": "its condition became true"}
         if reconsider:
             traits |= {"when": lambda beliefs, _: condition(beliefs), "reconsider": True}
@@ -140,7 +140,7 @@ class Declarations:
         if performative not in (None, *get_args(Performative)):
             raise UsageError(f"{performative!r} is not one of {get_args(Performative)}.")
         if when is not None:
-            _check_predicate(when, "when=")
+            check_predicate(when, "when=")
 
         def accepts(message: Message) -> object:
             return performative in (None, message.performative) and (not when or when(message))
@@ -262,7 +262,7 @@ def _check_options(options: Iterable[str], known: frozenset[str]) -> None:
         raise TypeError(f"There is no option {min(unknown)!r}. Known: {', '.join(sorted(known))}.")
 
 
-def _check_predicate(function: Any, what: str) -> Any:
+def check_predicate(function: Any, what: str) -> Any:
     if not callable(function) or inspect.iscoroutinefunction(function):
         raise UsageError(f"{what} is a plain function, not async, that returns true or false.")
     return function

@@ -7,14 +7,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from agentkit import AgentkitError, Context, LimitExceeded, Result
 from agentkit.plugin import suggest
 from agentkit_bdi import _intention
-from agentkit_bdi._choice import Skipped, choose
+from agentkit_bdi._choice import choose
 from agentkit_bdi._errors import GoalDropped, GoalFailed, NoPlan, describe, shorten
 from agentkit_bdi._explain import considered
-from agentkit_bdi._goal import Goal, link
+from agentkit_bdi._goal import Goal, Skipped, link
+from agentkit_bdi._scheduler import ending
 
 if TYPE_CHECKING:
     from agentkit_bdi._agent import BDIAgent
@@ -47,7 +49,7 @@ async def pursue_all(agent: "BDIAgent", ctx: Context[Any], goals: Sequence[Goal]
         nonlocal left
         try:
             for need in goal._needs:
-                await _ending(need)
+                await ending(need, slot)
                 if need.status != "achieved":
                     goal.status, goal.reason = "dropped", f"{need._label!r} was not achieved"
                     return
@@ -68,16 +70,6 @@ async def pursue_all(agent: "BDIAgent", ctx: Context[Any], goals: Sequence[Goal]
     return [goal.output for goal in goals]
 
 
-async def _ending(goal: Goal) -> None:
-    if (slot := goal._slot) is None:
-        while not goal.ended:
-            await goal._signal().wait()
-    elif not goal.ended:
-        async with slot.lent():
-            while not goal.ended:
-                await goal._signal().wait()
-
-
 async def _traced(agent: "BDIAgent", ctx: Context[Any], goal: Goal) -> Any:
     with ctx.span(f"goal {goal._label}", {"agentkit.goal.priority": goal.priority}) as span:
         try:
@@ -94,7 +86,9 @@ async def _pursue(agent: "BDIAgent", ctx: Context[Any], goal: Goal) -> Any:
         goal._due = anyio.current_time() + goal.deadline
     plans, last = agent._plans_for(goal), None
     try:
-        while goal._dropped is None:
+        if goal._dropped and not ctx.replaying:  # a replay may have clean-ups to finish
+            raise _dropped(goal, goal._dropped)
+        while True:
             plan, skipped = choose(ctx, agent.beliefs, goal, plans)
             if skipped:
                 known = {each.plan for each in history}
@@ -113,7 +107,6 @@ async def _pursue(agent: "BDIAgent", ctx: Context[Any], goal: Goal) -> Any:
             else:
                 goal.status = "achieved"
                 return goal.output
-        raise _dropped(goal, goal._dropped)
     except Exception as error:
         goal.status = "dropped" if goal._dropped else "failed"
         goal.reason = goal._dropped or describe(error)[0]
@@ -146,7 +139,9 @@ async def _attempt(it: "Intention") -> Any:
                 else:
                     with anyio.CancelScope(deadline=goal._due or math.inf) as it._scope:
                         if reconsiders and condition:
-                            condition.follow(it._scope)
+                            condition.follow(it._scope, ctx)
+                        if goal._dropped:
+                            ctx.after_replay(it._interrupt)
                         finished = await _steps(it)
             except Exception as error:
                 if not (condition and condition.lost) or isinstance(error, LimitExceeded):
@@ -216,24 +211,45 @@ async def _recover(
     if note.get("kind") == "dropped":
         goal._dropped = note["why"]
     chores = [
-        (agent.plans._named[p], Goal(n, params=given)) for p, n, given in note.get("below", ())
+        (agent.plans._named[p], _below(it, n, given)) for p, n, given in note.get("below", ())
     ]
     for plan, whose in [*chores, (it._plan, goal)]:
         if plan.cleanup is not None and not _in_doubt(ctx, calls):
             history.append(chore := _intention.Intention(agent, whose, plan.cleanup, ctx))
-            chore.error, whose._traced = error, goal._traced
-            try:
-                await (_attempt_traced(chore) if goal._traced else _attempt(chore))
-            except LimitExceeded:
-                raise
-            except Exception:
-                log.warning("The clean-up of plan %r failed", plan.name, exc_info=True)
-    if goal._dropped:
-        raise _dropped(goal, goal._dropped)
+            chore.error = error
+            await _clean_up(chore)
+    if dropped := ctx.record("dropped", lambda: goal._dropped):
+        goal._dropped = dropped
+        raise _dropped(goal, dropped)
     if tool := _in_doubt(ctx, calls):
         raise _failure(agent, goal, error, f"no other plan was tried, as {tool!r} is in doubt")
     if note.get("kind") == "late" or (goal._parent and _condition_lost(goal._parent)):
         raise _failure(agent, goal, error)
+    if goal._due and ctx.record("late", lambda: anyio.current_time() >= (goal._due or 0)):
+        raise _failure(agent, goal, error, f"its deadline of {goal.deadline:g} s passed")
+
+
+def _below(it: "Intention", name: str, params: dict[str, Any]) -> Goal:
+    """It stands for a sub-goal that was cut short, which a replay does not reach."""
+    goal, own = Goal(name, params=params), it.goal
+    goal._parent, goal.prompt, goal._traced, goal.run_id = it, own.prompt, own._traced, own.run_id
+    return goal
+
+
+async def _clean_up(chore: "Intention") -> None:
+    top = chore.goal._top
+    top._cleaning += 1
+    try:
+        await (_attempt_traced(chore) if top._traced else _attempt(chore))
+    except LimitExceeded:
+        raise
+    except Exception:
+        log.warning("Plan %r failed", chore.plan, exc_info=True)
+    finally:
+        top._cleaning -= 1
+    if top._dropped and not chore.ctx.replaying:
+        top._interrupt()
+        await checkpoint_if_cancelled()
 
 
 def _condition_lost(it: "Intention") -> bool:

@@ -3,19 +3,19 @@
 import logging
 from collections import ChainMap
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
 from opentelemetry import trace
 
-from agentkit import Context, Message, NotFound, RunHandle, Runtime, Task, UsageError
+from agentkit import Context, Message, NotFound, RunCancelled, RunHandle, Runtime, Task, UsageError
 from agentkit.plugin import current_context, digest, safe_message
-from agentkit_bdi._choice import Skipped
 from agentkit_bdi._errors import describe
-from agentkit_bdi._goal import OWN_TASK, Goal, GoalStatus, goal_of, id_of, link, task_of
+from agentkit_bdi._goal import OWN_TASK, Goal, GoalStatus, Skipped, goal_of, id_of, link, task_of
 from agentkit_bdi._mail import reply
-from agentkit_bdi._scheduler import Scheduler, Select, Slot
+from agentkit_bdi._scheduler import Scheduler, Select, Slot, ending
 
 if TYPE_CHECKING:
     from agentkit_bdi._agent import BDIAgent
@@ -36,18 +36,18 @@ class GoalQueue:
         self._limited, self._manual = limit is not None, manual
         self._open: dict[str, Goal] = {}
         self._ended: dict[str, Goal] = {}
-        self._paused: dict[str, list[Goal]] = {}  # by run id
+        self._paused: dict[str, dict[str, Goal]] = {}  # by run id, and place in the run
         self._held_back: list[Goal] = []  # until there is a runtime to run them on
         self._visited: Runtime | None = None
         self._kicked = False
         self._count = 0
 
-    def add(self, goal: Goal | str, /, *more: Goal) -> Goal:
+    def add(self, goal: Goal | str, /, *more: Goal | str) -> Goal:
         """Queue goals, which may depend on each other and on known ones. It returns the first.
 
         Each becomes a run of its own, once the agent is started or running a task.
         """
-        goals = [Goal(goal) if isinstance(goal, str) else goal, *more]
+        goals = [each if isinstance(each, Goal) else Goal(each) for each in (goal, *more)]
         for each in goals:
             if each.status != "pending" or self.get(each.id) is not None:
                 raise UsageError(f"Goal {each.id!r} was added before. Make a new one.")
@@ -66,21 +66,16 @@ class GoalQueue:
         goal._dropped = reason or "it was dropped"
         if goal.run_id is None:
             self._end(goal, "dropped", goal._dropped)
-        elif goal in self._paused.get(goal.run_id, ()):
-            if (runtime := self._runtime()) is not None and goal._task is None:
-                runtime.start_soon(partial(runtime.cancel, goal.run_id))
+        elif goal in self._paused.get(goal.run_id, {}).values():
+            self._withdraw(goal)
         else:
             if goal._slot is not None:
                 goal._slot.changed.notify()
-            for each in goal._history:
-                if not isinstance(each, Skipped):
-                    each._interrupt()
+            goal._interrupt()
 
     async def wait(self, goal: Goal | str) -> Goal:
         """Wait until a goal is achieved, has failed or is dropped."""
-        goal = self._find(goal)
-        while not goal.ended:
-            await goal._signal().wait()
+        await ending(goal := self._find(goal), self._scheduler.held())
         return goal
 
     def __iter__(self) -> Iterator[Goal]:
@@ -163,7 +158,20 @@ class GoalQueue:
     def _release_held(self) -> None:
         held, self._held_back = self._held_back, []
         for goal in held:
-            self._offer(goal)
+            (self._withdraw if goal._dropped and not goal.ended else self._offer)(goal)
+
+    def _withdraw(self, goal: Goal) -> None:
+        """Cancel a paused goal's run. If the run is another agent's, the drop waits for it."""
+
+        async def cancel(runtime: Runtime, run_id: str) -> None:
+            run = await runtime.inspect(run_id)
+            if run.agent == self._agent.name and run.parent is None:
+                await runtime.cancel(run_id)
+
+        if (runtime := self._runtime()) is not None:
+            with suppress(UsageError):
+                return runtime.start_soon(partial(cancel, runtime, goal.run_id or ""))
+        self._held_back.append(goal)
 
     def _runtime(self) -> Runtime | None:
         """Where goals run: where the agent is started, or else where it was last given a task."""
@@ -172,25 +180,31 @@ class GoalQueue:
         return None if state == "draining" else self._visited
 
     def _launch(self, goal: Goal) -> bool:
-        runtime, run_id = self._runtime(), "goal-" + digest([self._agent.name, goal.id])
-        try:
-            if runtime is None:
-                raise UsageError("The agent is not started.")
-            with trace.use_span(goal._span or trace.INVALID_SPAN, record_exception=False):
-                handle = runtime.submit(
-                    self._agent,
-                    task_of(goal),
-                    cause=goal._cause,
-                    auto_resume=True,
-                    stream=False,
-                    run_id=run_id,
-                )
-        except UsageError:
+        if (runtime := self._runtime()) is None or not (handle := self._submit(runtime, goal)):
             self._hold_back(goal)
             return False
-        goal.run_id, goal._cause, goal._span = run_id, None, None
+        goal.run_id, goal._cause, goal._span = handle.run_id, None, None
         runtime.start_soon(partial(self._follow, goal, handle))
         return True
+
+    def _submit(self, runtime: Runtime, goal: Goal) -> RunHandle[Any] | None:
+        span = trace.use_span(goal._span or trace.INVALID_SPAN, record_exception=False)
+        with suppress(UsageError), span:
+            return runtime.submit(
+                self._agent,
+                task_of(goal),
+                cause=goal._cause,
+                auto_resume=True,
+                stream=False,
+                run_id="goal-" + digest([self._agent.name, goal.id]),
+            )
+        return None
+
+    def _rule_out(self, goal: Goal) -> None:
+        """Store the run of a goal that never began as cancelled, or a replay would add it anew."""
+        runtime = self._runtime()
+        if runtime and runtime.durable and (handle := self._submit(runtime, goal)):
+            handle.cancel()
 
     async def _follow(self, goal: Goal, handle: RunHandle[Any]) -> None:
         """A run may end without reaching the agent, as when the store has its result already."""
@@ -201,21 +215,26 @@ class GoalQueue:
             error = raised
         if goal.status == "pending" and (error or result.ok):
             reason = describe(error)[0] if error else None
-            self._end(goal, "failed" if error else "achieved", reason, error)
+            status: GoalStatus = "dropped" if isinstance(error, RunCancelled) else "failed"
+            self._end(goal, status if error else "achieved", reason, error)
 
     def _begin(self, task: Task[Any], ctx: Context[Any]) -> Goal:
         """The goal that a task stands for."""
         run_id = ctx.run_id
         self._visited = ctx.runtime
-        for old in self._paused.pop(run_id, ()) if self._paused else ():
-            if old._task is not None:  # the replay makes it anew
-                self._open.pop(old.id, None)
+        resumed = None
+        if self._paused and (paused := self._paused.get(run_id)):
+            resumed = paused.pop(ctx.idempotency_key, None)
+            if not paused:
+                del self._paused[run_id]
         if OWN_TASK in task.tags:
             goal = self._open.get(task.data["id"]) or goal_of(task)
             ctx.lower_trust(goal._trust)
             goal._stir()
             if goal._slot is None:
                 goal._slot = Slot(self._scheduler, goal, by_hand=self._manual)
+        elif resumed is not None:
+            goal = resumed
         else:
             goal = goal_of(task)
             self._count += 1
@@ -232,9 +251,9 @@ class GoalQueue:
         elif ctx.suspending:
             self._free(goal)
             goal.status, goal.reason, goal._due = "active", "its run is paused", None
-            self._paused.setdefault(ctx.run_id, []).append(goal)
+            self._paused.setdefault(ctx.run_id, {})[ctx.idempotency_key] = goal
             if len(self._paused) > _MAX_PAUSED:  # other processes finish them, and never say so
-                for old in self._paused.pop(next(iter(self._paused))):
+                for old in self._paused.pop(next(iter(self._paused))).values():
                     self._open.pop(old.id, None)
         elif isinstance(error, Exception):
             status: GoalStatus = "dropped" if goal._dropped else "failed"
@@ -243,7 +262,7 @@ class GoalQueue:
             self._end(goal, "dropped", "its run was cancelled or timed out")
 
     def _cancelled(self, run_id: str) -> None:
-        for goal in self._paused.pop(run_id, ()):
+        for goal in self._paused.pop(run_id, {}).values():
             self._end(goal, "dropped", goal._dropped or "its run was cancelled")
 
     def _free(self, goal: Goal) -> None:
@@ -259,11 +278,13 @@ class GoalQueue:
         error: Exception | None = None,
         trust: Any = "trusted",
     ) -> None:
-        ending = [(goal, status, reason)]
-        while ending:  # not recursive, since a chain of dependents may be long
-            goal, status, reason = ending.pop()
+        falling = [(goal, status, reason)]
+        while falling:  # not recursive, since a chain of dependents may be long
+            goal, status, reason = falling.pop()
             if self._open.pop(goal.id, None) is None:
                 continue
+            if goal.run_id is None and isinstance(goal._cause, Context):
+                self._rule_out(goal)
             goal.status, goal.reason, goal._cause, goal._needs = status, reason, None, ()
             self._ended[goal.id] = goal
             if len(self._ended) > KEPT:
@@ -274,7 +295,7 @@ class GoalQueue:
                 if status == "achieved":
                     self._offer(other)
                 else:
-                    ending.append((other, "dropped", f"{goal._label!r} was not achieved"))
+                    falling.append((other, "dropped", f"{goal._label!r} was not achieved"))
             goal._dependents = None
             self._free(goal)
             goal._stir()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from anyio.lowlevel import checkpoint
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from agentkit import Trust
 from agentkit.plugin import lowest_trust
@@ -57,11 +57,13 @@ class RecordedBeliefs(BeliefBase):
 
     async def revise(self, key: str, decide: Decide) -> BeliefChange:
         ctx, agent, condition = self._ctx, self._it.agent, self._it._condition
-        change = None
+        change, live = None, not ctx.replaying
         if condition is not None:
+            if live and condition.catch_up():
+                await checkpoint_if_cancelled()
             condition.before_write()
         try:
-            if agent._in_memory and not ctx.replaying and not ctx.runtime.durable:
+            if agent._in_memory and live and not ctx.runtime.durable:
                 base: Any = self._base
                 change = made = base._revise_now(key, decide)
                 ctx.record("believe", lambda: _dump(made))

@@ -3,17 +3,20 @@
 import logging
 import math
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
+from contextvars import ContextVar
 from heapq import heappop, heappush
 
 import anyio
 from anyio.lowlevel import checkpoint
 
-from agentkit.plugin import Signal
+from agentkit.plugin import Signal, current_context
 from agentkit_bdi._goal import Goal
 
 log = logging.getLogger("agentkit")
 Select = Callable[[Sequence[Goal]], Goal]
+HELD: ContextVar[tuple[tuple["Slot", str], ...]] = ContextVar("agentkit_bdi", default=())
+"""The slots of the plans that the calling code is inside, each with the id of its root run."""
 
 
 class Slot:
@@ -74,6 +77,14 @@ class Slot:
         self.scheduler.noticed(self)
 
 
+async def ending(goal: Goal, slot: Slot | None) -> None:
+    """Wait until `goal` ends, and lend it the waiting plan's `slot` meanwhile."""
+    if not goal.ended:
+        async with nullcontext() if slot is None else slot.lent():
+            while not goal.ended:
+                await goal._signal().wait()
+
+
 class Scheduler:
     """Grants turns one at a time, so that goals begin in the same order on any event loop."""
 
@@ -87,6 +98,12 @@ class Scheduler:
         self._granted: Slot | None = None  # it has yet to notice
         self._stepping: set[Slot] = set()
         self._changed = Signal()
+
+    def held(self) -> Slot | None:
+        """The slot of the plan that the calling code is inside, if it is one of this agent's."""
+        ctx = current_context()
+        inside = (slot for slot, root in HELD.get() if ctx and root == ctx.root_id)
+        return next((slot for slot in inside if slot.scheduler is self), None)
 
     def enqueue(self, slot: Slot) -> None:
         if not slot.ticket:

@@ -206,3 +206,14 @@ async def test_timers_and_subscriptions_survive_a_restart():
         await runtime.bus.publish("news", inform({"n": 1}))
         await anyio.sleep(15)
     assert (beats, heard) == ([10, 20, 40, 110], [{"n": 1}])
+
+
+async def test_a_tick_takes_in_every_message_that_has_arrived(store_url):
+    ops, seen = BDIAgent("ops", manual=True), []
+    ops.on(performative="inform")(lambda it: seen.append(it.message.content["n"]))
+    async with Runtime(store=store_url) as runtime:
+        await runtime.start(ops)
+        for n in range(30):
+            await runtime.bus.send("ops", Message("inform", content={"n": n}))
+        await ops.tick(timeout=None)
+    assert sorted(seen) == list(range(30))

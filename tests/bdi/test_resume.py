@@ -162,3 +162,18 @@ async def test_a_requested_goal_goes_on_after_a_restart_and_still_replies(tmp_pa
         await runtime.approve(item.id)
         assert (await inbox.receive()).content == {"goal": "pay", "output": "paid 4"}
     assert paid == [4]
+
+
+async def test_a_paused_goal_goes_on_by_itself_after_a_restart(tmp_path):
+    pay, paid = bank(approval=True)
+    for life in range(2):
+        ops = BDIAgent("ops", tools=[pay])
+        ops.plan("order")(lambda it: it.ctx.call_tool("pay", {"cents": 1}))
+        async with Runtime(store=f"sqlite:///{tmp_path}/a.db") as runtime:
+            for item in await runtime.pending():
+                await runtime.approve(item.id)
+            await runtime.start(ops)
+            if not life:
+                ops.goals.add("order")
+            await runtime.idle()
+        assert paid == [1] * life
