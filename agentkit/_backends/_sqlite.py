@@ -8,13 +8,12 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
 import anyio
-from anyio.lowlevel import RunVar, checkpoint_if_cancelled, current_token
 
+from agentkit._backends._thread import OwnThread
 from agentkit._ports._store import Append, Delete, Entry, Put, Write
 from agentkit._values._errors import Conflict, StoreError, UsageError
 
@@ -68,8 +67,7 @@ class SQLiteStore:
         self._db: sqlite3.Connection | None = None
         self._lock = threading.Lock()
         # Its own thread, so that sync tools which fill the shared one cannot starve the journal.
-        self._limiter: RunVar[anyio.CapacityLimiter] = RunVar("sqlite")
-        self._thread: ThreadPoolExecutor | None = None
+        self._thread = OwnThread("agentkit-sqlite")
 
     async def get(self, key: str) -> Entry | None:
         rows = await self._select("SELECT key, data, version FROM entries WHERE key = ?", key)
@@ -107,25 +105,11 @@ class SQLiteStore:
                     self._db = None
 
         with anyio.CancelScope(shield=True):
-            await self._off_the_loop(close)
-        thread, self._thread = self._thread, None
-        if thread is not None:
-            thread.shutdown(wait=False)
+            await self._thread.run(close)
+        self._thread = OwnThread("agentkit-sqlite")  # the old one ends once its jobs are done
 
     async def _select(self, query: str, *values: object) -> Sequence[Any]:
         return await self._in_thread(lambda db: db.execute(query, values).fetchall())
-
-    async def _off_the_loop(self, job: Callable[[], T]) -> T:
-        if hasattr(loop := current_token().native_token, "run_in_executor"):  # asyncio
-            # anyio's threads take several turns of the loop for each call, at twice the CPU.
-            await checkpoint_if_cancelled()
-            self._thread = self._thread or ThreadPoolExecutor(1, "agentkit-sqlite")
-            with anyio.CancelScope(shield=True):
-                result: T = await loop.run_in_executor(self._thread, job)
-                return result
-        if (limiter := self._limiter.get(None)) is None:
-            self._limiter.set(limiter := anyio.CapacityLimiter(1))
-        return await anyio.to_thread.run_sync(job, limiter=limiter)
 
     async def _in_thread(self, work: Callable[[sqlite3.Connection], T]) -> T:
         def job() -> T:
@@ -135,7 +119,7 @@ class SQLiteStore:
                 return work(self._db)
 
         try:
-            return await self._off_the_loop(job)
+            return await self._thread.run(job)
         except sqlite3.Error as error:
             hint = _HINTS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, "")
             raise StoreError(f"The store {self.path} failed: {error}. {hint}".strip()) from error

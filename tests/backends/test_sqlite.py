@@ -3,6 +3,7 @@
 import sqlite3
 import subprocess
 import sys
+import threading
 from contextlib import aclosing, closing
 
 import anyio
@@ -171,3 +172,18 @@ async def test_processes_that_make_the_file_together_lose_no_update(tmp_path):
         assert child.returncode == 0
     async with aclosing(SQLiteStore(tmp_path / "new.db")) as store:
         assert (await store.get("n")).value == 300
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("closed", [False, True])
+async def test_its_thread_ends_with_the_store(tmp_path, closed):
+    before, store = set(threading.enumerate()), SQLiteStore(tmp_path / "a.db")
+    await store.commit([Put("key", 1)])
+    [thread] = set(threading.enumerate()) - before
+    if closed:
+        await store.aclose()
+    else:
+        store._db.close()  # or Python 3.13 warns
+        del store
+    thread.join(30)
+    assert not thread.is_alive()
