@@ -149,3 +149,14 @@ async def test_an_agents_beliefs_outlive_it_on_a_durable_store(tmp_path):
             await runtime.idle()
             assert agent.beliefs.query() == {"open": True}
     assert fired == [1]
+
+
+async def test_beliefs_written_before_a_start_are_stored(tmp_path):
+    for life in range(2):
+        ops = BDIAgent("ops", beliefs={"gone": 1})
+        if not life:
+            await ops.beliefs.set("early", [1])
+            await ops.beliefs.remove("gone")
+        async with Runtime(store=f"sqlite:///{tmp_path}/a.db") as runtime:
+            await runtime.start(ops)
+            assert ops.beliefs.query() == {"early": [1]}

@@ -118,3 +118,22 @@ async def test_a_task_with_only_data_is_not_given_to_whoever_comes_first():
     assert (await router.route(Task("", data={"order": 7}, tags=["money"]))).agent == "billing"
     alone = SemanticRouter(shop()[:1], "lexical")
     assert (await alone.route(Task("", data={"order": 7}))).agent == alone.agents[0].name
+
+
+@pytest.mark.parametrize(
+    ("attempt", "says"),
+    [
+        (lambda router: SemanticRouter([], threshold=2), "from 0 to 1"),
+        (lambda router: SemanticRouter([], embedder=len), "async embed"),
+        (lambda router: router.add("billing"), "takes agents"),
+        (lambda router: router.add(shop()[0]), "Two agents are named"),
+        (lambda router: router.add_example("billing", " "), "example is empty"),
+        (
+            lambda router: router.add_example("billing", "x", capability="biling"),
+            "has no capability",
+        ),
+    ],
+)
+def test_a_mistake_with_a_router_is_named_at_once(attempt, says):
+    with pytest.raises((UsageError, NotFound), match=says):
+        attempt(SemanticRouter(shop(), embedder=LexicalEmbedder()))

@@ -173,3 +173,18 @@ def test_the_command_shows_what_loads_and_why_not(tmp_path):
     done = subprocess.run(command, capture_output=True, encoding="utf-8")
     assert done.returncode == 1 and "1 of 2 skills load." in done.stdout
     assert "stock: Count the café's stock" in done.stdout and "frontmatter" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("---\ndescription: Count\n---\nCount.", "has no `name`"),
+        ("---\njust words\nname: stock\n---\nCount.", "is not `key: value`"),
+        (CLEAN.replace("Count the", "x" * 200_000), "frontmatter is past the limit"),
+        (CLEAN + "x" * 2_000_000, "It is past the limit"),
+    ],
+    ids=["nameless", "prose", "long frontmatter", "long file"],
+)
+def test_text_that_is_no_skill_is_refused_with_the_cause(text, says):
+    with pytest.raises(SkillError, match=says):
+        parse_skill(text)
