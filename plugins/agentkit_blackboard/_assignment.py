@@ -1,9 +1,10 @@
 """Who gets a task: the router's choice, as far as a person agrees with it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from agentkit import Context, NoRoute, Rejected, Task, UsageError
+from agentkit import Context, Decision, NoRoute, Rejected, Task, UsageError
 from agentkit_blackboard._autonomy import TrackRecord
 from agentkit_blackboard._roster import store_correction
 from agentkit_blackboard._routing import Candidate, RouteDecision
@@ -20,7 +21,7 @@ class Assignment:
     """The agent to give it to, then those to try if its answers fail verification."""
     confidence: float
     answer: str | None = None
-    """What a person said, if one was asked: approved, modified or rejected."""
+    """What a person said, if one was asked: approved, modified, rejected, or corrected."""
     refusal: Exception | None = None
 
 
@@ -50,10 +51,7 @@ async def assign(
         return replace(
             assignment, answer="rejected", refusal=Rejected(f"The task was rejected{why}")
         )
-    changes = decision.arguments or {}
-    if unknown := changes.keys() - proposed.keys():
-        raise UsageError(f"An answer can change {', '.join(proposed)}, but not {min(unknown)!r}.")
-    if changes := {key: value for key, value in changes.items() if value != proposed[key]}:
+    if changes := changes_in(decision, proposed):
         assignment.answer = "modified"
         prompt, data = changes.get("prompt", task.prompt), changes.get("data", task.data)
         assignment.task = replace(task, prompt=prompt, data=data)
@@ -64,8 +62,19 @@ async def assign(
             raise NoRoute(f"The answer names no agent: {name!r}. {desk._roster.hint(name)}")
         chosen = next((c for c in rest if c.agent == name), Candidate(name, None, 0.0, 0.0))
     chosen = replace(chosen, capability=changes.get("capability", chosen.capability))
+    if (wanted := changes.get("capability")) is not None:
+        offers = desk._roster.chosen(chosen.agent).capabilities
+        if not ctx.record("offered", lambda: any(offer.name == wanted for offer in offers)):
+            raise NoRoute(f"The answer names no capability of {chosen.agent!r}: {wanted!r:.60}.")
     if (chosen != first or route.agent is None) and "prompt" not in changes:
         scope = Scope.of(ctx, desk.name)
         await store_correction(scope, ctx, task.prompt, chosen.agent, chosen.capability)
     assignment.candidates = [chosen]
     return assignment
+
+
+def changes_in(decision: Decision, proposed: Mapping[str, Any]) -> dict[str, Any]:
+    given = decision.arguments or {}
+    if unknown := given.keys() - proposed.keys():
+        raise UsageError(f"An answer can change {', '.join(proposed)}, but not {min(unknown)!r}.")
+    return {key: value for key, value in given.items() if value != proposed[key]}

@@ -73,13 +73,13 @@ class TrackRecord:
         )
 
     def add(self, agent: str, outcome: Outcome, answer: str | None) -> None:
-        """`answer` is what a person said beforehand: approved, modified, rejected or nothing."""
-        data = self._data
+        """`answer` is what a person did: approved, modified, rejected, corrected, or nothing."""
+        data, good = self._data, outcome == "completed" and answer != "corrected"
         data["recent"] = [*data.get("recent", []), outcome][-_RECENT_TASKS:]
         if outcome != "rejected":
             rate = data.setdefault("success", {}).get(agent, _NEWCOMER)
-            data["success"][agent] = rate + _LEARNING_RATE * ((outcome == "completed") - rate)
-        if outcome != "completed" or answer == "modified":
+            data["success"][agent] = rate + _LEARNING_RATE * (good - rate)
+        if not good or answer == "modified":
             change = _TIGHTEN
         else:  # asking turned out to be needless, or a tightened threshold slowly relaxes
             change = -_EASE if answer == "approved" or data.get("drift", 0.0) > 0 else 0.0

@@ -82,13 +82,16 @@ async def carry_out(ctx: Context[Any], model: ModelChoice, task: Task[Any], plan
     last = [part["id"] for part in plan if part["id"] not in needed]
     ended = {part["id"]: anyio.Event() for part in plan}
     results: dict[str, Result[Any]] = {}
+    if not isinstance(given := task.data.get("inputs", {}), Mapping):
+        given = {"inputs": given}
 
     async def do(part: Mapping[str, Any], slot: Context[Any]) -> None:
         needs = part.get("needs", ())
         for name in needs:
             await ended[name].wait()
         if all(name in results and results[name].ok for name in needs):
-            inputs = {"inputs": {name: results[name].output for name in needs}} if needs else {}
+            found = {name: results[name].output for name in needs}
+            inputs = {"inputs": {**given, **found}} if needs else {}
             subtask = replace(task, prompt=part["prompt"], data={**task.data, **inputs})
             if [part["id"]] != last:
                 subtask.output_schema = subtask.output_type = None

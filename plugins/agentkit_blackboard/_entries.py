@@ -9,6 +9,8 @@ from agentkit.plugin import lowest_trust, to_json
 
 Severity = Literal["debug", "info", "warning", "error", "critical"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+RAW = "tool_output"
+"""The kind of the entries that a sandboxed tool posts."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

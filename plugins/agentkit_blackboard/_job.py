@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from agentkit import Context, InvalidOutput, NoRoute, Rejected, Result, Task
 from agentkit.plugin import safe_message, to_data
-from agentkit_blackboard._assignment import Assignment, assign
+from agentkit_blackboard._assignment import Assignment, assign, changes_in
 from agentkit_blackboard._autonomy import TrackRecord
 from agentkit_blackboard._board import Board
 from agentkit_blackboard._decomposition import carry_out, split
@@ -51,7 +51,7 @@ class Job:
                     plan = await split(ctx, model, task, desk.router.agents)
                 if plan is not None:
                     await self._post("plan", plan, desk.name)
-                    return await carry_out(ctx, model, task, plan)
+                    return await self._joined(await carry_out(ctx, model, task, plan), assignment)
             if not (desk._asks and route.candidates):
                 raise NoRoute(route.reason, candidates=to_data(route.candidates))
         if route.agent is not None or not survey["wakes"]:
@@ -67,9 +67,18 @@ class Job:
             turn = await self._solve(assignment, opening)
             if turn.stopped == "reset" and self._turns.metrics.can_reset:
                 turn = await self._start_over(assignment, opening, turn)
-            turn.result = await self._released(turn.result)
+            turn.result = await self._released(turn.result, assignment)
         await self._remember(turn, assignment)
         return turn.result
+
+    async def _joined(self, output: Any, assignment: Assignment) -> Any:
+        """Each sub-task's answer has been released. What a model made of them has not."""
+        if isinstance(output, Result) or self._task.schema is None:
+            return output
+        name, run_id = self._desk.name, self._ctx.run_id
+        await self._post(RESULT, output, name)
+        result = Result(status="completed", output=output, agent=name, run_id=run_id)
+        return await self._released(result, assignment)
 
     async def _survey(self, opening: BoardEntry) -> Any:
         desk, ctx = self._desk, self._ctx
@@ -98,8 +107,11 @@ class Job:
         while (woken := await agenda.next(critic=desk.critic is not None)) is not None:
             name, posts, entries = woken
             if name is not None:
-                turn = latest = await self._work.woken(task, name, posts, entries)
-                answer = turn if posts == RESULT and turn.result.output is not None else answer
+                turn = await self._work.woken(task, name, posts, entries)
+                if turn.result.output is None:
+                    latest = latest or turn
+                else:
+                    answer, latest = turn if posts == RESULT else answer, turn
             else:
                 assert desk.critic is not None
                 reading = Task(task.prompt, data={"entry": entries[0].position})
@@ -129,7 +141,7 @@ class Job:
             await self._post(kind, result.output, result.agent)
         return result.ok
 
-    async def _released(self, result: Result[Any]) -> Result[Any]:
+    async def _released(self, result: Result[Any], assignment: Assignment) -> Result[Any]:
         """The answer, once it fits the schema and has passed any checkpoint."""
         ctx = self._ctx
         if result.ok and self._desk.autonomy.level in ("manual", "supervised"):
@@ -138,8 +150,9 @@ class Job:
             if decision.action != "approve":
                 why = f": {decision.reason}" if decision.reason else "."
                 return failure(ctx, result.agent, Rejected(f"The answer was rejected{why}"))
-            if "output" in (decision.arguments or {}):
-                result = replace(result, output=(decision.arguments or {})["output"])
+            if changes := changes_in(decision, {"output": to_data(result.output)}):
+                result, assignment.answer = replace(result, output=changes["output"]), "corrected"
+                await self._post(RESULT, result.output, self._desk.name)
         try:
             if result.ok and self._task.schema is not None:
                 self._task.parse(result.output)

@@ -7,7 +7,7 @@ from typing import Any
 import anyio
 
 from agentkit import Append, Context, Put, Store, Write
-from agentkit_blackboard._entries import BoardEntry
+from agentkit_blackboard._entries import RAW, BoardEntry
 from agentkit_blackboard._writing import channel_of, write
 
 Draft = dict[str, Any]
@@ -77,6 +77,9 @@ def _entry(position: int, item: Mapping[str, Any]) -> BoardEntry:
 
 
 def withdrawn(entry: BoardEntry, head: Mapping[str, Any]) -> bool:
-    """Whether a reset of the entry's task came after it. The task itself stands."""
+    """Whether a reset of the entry's task came after it.
+
+    The task itself stands. So does the output of a sandboxed tool, which may not run again.
+    """
     reset_at: int = head.get("resets", {}).get(entry.task or "", 0)
-    return entry.position < reset_at and entry.kind != "task"
+    return entry.position < reset_at and entry.kind not in ("task", RAW)

@@ -5,10 +5,9 @@ from typing import Any
 
 from agentkit import Context
 from agentkit_blackboard._board import Board
-from agentkit_blackboard._entries import BoardEntry
+from agentkit_blackboard._entries import RAW, BoardEntry
 from agentkit_blackboard._log import withdrawn
 from agentkit_blackboard._roster import Roster
-from agentkit_blackboard._safety._critic import RAW
 
 _CRITIC = ""  # no agent has this name
 

@@ -109,6 +109,8 @@ class Turns:
 
         if tier is not None:
             options["model"] = partial(pick, tier)
+        elif review:  # an orchestrator above may have tiers
+            options["model"] = lambda own: own
         inner = ctx.scope("turn", middleware=middleware, **options)
         self.effects.begin()
         outcome = await watch.run(inner, lambda: inner.delegate(agent, task, review=review))

@@ -83,3 +83,25 @@ async def test_a_strict_schema_earns_the_confidence_to_go_ahead():
 
     assert (await run({"type": "string"})).status == "paused"
     assert (await run({"enum": ["refunded", "refused"]})).ok
+
+
+async def test_a_corrected_answer_is_posted_and_lowers_confidence():
+    desk = desk_of(billing(lambda: "wrong"), autonomy="supervised")
+    person = Person(True, {"output": "right"})
+    result = await desk.run("refund my order", approver=person)
+    posted = await desk.board(result.session_id).read(kind="result")
+    assert (result.output, [entry.content for entry in posted]) == ("right", ["wrong", "right"])
+    await desk.run("refund my order", approver=person)
+    assert re.search(r"threshold of 0.65 .* past success 0.60", person.asked[2].reason)
+
+
+@pytest.mark.parametrize(
+    ("answers", "says"),
+    [
+        ([True, {"answer": "right"}], "can change output, but not 'answer'"),
+        ([{"capability": "refnud"}], "no capability of 'billing'"),
+    ],
+)
+async def test_a_mistyped_change_is_not_taken_for_an_approval(answers, says):
+    desk = desk_of(billing(), autonomy="supervised")
+    assert says in str((await desk.run("refund my order", approver=Person(*answers))).error)

@@ -213,3 +213,10 @@ async def test_a_view_says_when_it_is_cut_and_bad_sizes_are_refused():
         await board.view(max_tokens=-5)
     with pytest.raises(UsageError, match="limit"):
         await board.read(limit=-1)
+
+
+async def test_an_agent_with_nothing_to_say_leaves_the_answer_alone():
+    desk = desk_of()
+    desk.add(billing(lambda: 100), posts="price")
+    desk.add(FunctionAgent(lambda: None, name="logger"), on="price")
+    assert (await desk.run("refund my order")).output == 100

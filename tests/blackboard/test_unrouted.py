@@ -5,7 +5,7 @@ import json
 import anyio
 import pytest
 
-from agentkit import Capability, NoRoute, Runtime, Task
+from agentkit import Capability, NoRoute, Rejected, Runtime, Task
 from agentkit.testing import FunctionModel, ScriptedModel
 from agentkit_blackboard import Orchestrator
 from tests.blackboard.desk import OFF_TOPIC, billing, clerk, desk_of, shipping
@@ -131,3 +131,21 @@ async def test_an_orchestrator_can_be_an_agent_of_another():
     inner = desk_of(billing(), shipping(), capabilities=[shop])
     outer = Orchestrator("front", agents=[inner], embedder="lexical")
     assert (await outer.run("where is my parcel")).agent == "shipping"
+
+
+async def test_what_a_model_makes_of_the_sub_answers_is_released_by_a_person_too():
+    model = ScriptedModel([BOTH, '{"text": "all done"}'])
+    desk = desk_of(billing(), shipping(), model=model, autonomy="supervised")
+
+    def person(item):
+        return item.arguments.get("output") != {"text": "all done"}
+
+    result = await desk.run(Task(OFF_TOPIC, output_schema={"type": "object"}), approver=person)
+    assert isinstance(result.error, Rejected)
+
+
+async def test_a_sub_task_keeps_the_inputs_of_its_task():
+    model = ScriptedModel([plan(("a", "refund my order"), ("b", "where is my parcel", "a"))])
+    desk = desk_of(billing(), shipping(lambda task: task.data["inputs"]), model=model)
+    result = await desk.run(Task(OFF_TOPIC, data={"inputs": {"mine": 1}}))
+    assert result.output == {"mine": 1, "a": "refunded"}

@@ -14,10 +14,11 @@ from agentkit import (
     ModelError,
     Put,
     Runtime,
+    Trust,
     UsageError,
     Write,
 )
-from agentkit.plugin import digest, to_data
+from agentkit.plugin import digest, lowest_trust, to_data
 from agentkit_blackboard._memory._episodes import MAX_PROMPT, Episode, Note, load_episode
 from agentkit_blackboard._memory._procedures import Procedure, ProcedureBook
 from agentkit_blackboard._memory._shelf import Record, Shelf, Vector, packed
@@ -108,18 +109,29 @@ class Experience:
         await write(store, self._episodes.key, self._ctx, change)
 
     async def _keep(self, texts: Sequence[str]) -> None:
-        shelf, trust = self._notes, "trusted" if self._ctx is None else self._ctx.trust
+        shelf = self._notes
+        trust: Trust = "trusted" if self._ctx is None else self._ctx.trust
 
         async def change() -> tuple[None, Sequence[Write]]:
-            records = [{"text": text, "trust": trust, "at": time.time()} for text in texts]
+            kept = [text for text in texts if not await self._outranked(text, trust)]
+            records = [{"text": text, "trust": trust, "at": time.time()} for text in kept]
             await self._add_vectors(records)
             head, version = await shelf.head()
             writes: list[Write] = []
-            for number, text in enumerate(texts, head["next"]):
+            for number, text in enumerate(kept, head["next"]):
                 writes += [*await self._dropping(text), Put(self._label(text), number)]
             return None, [*writes, *shelf.adding(head, version, records)]
 
         await write(shelf.store, shelf.key, self._ctx, change)
+
+    async def _outranked(self, text: str, trust: Trust) -> bool:
+        """Whether a more trusted writer has said the same."""
+        shelf = self._notes
+        if trust == "trusted" or (label := await shelf.store.get(self._label(text))) is None:
+            return False
+        known = await shelf.store.get(shelf.at(label.value))
+        theirs: Trust = known.value["trust"] if known else trust
+        return lowest_trust(theirs, trust) != theirs
 
     def _label(self, text: str) -> str:
         return f"{self._notes.key}/text/{digest(text)}"

@@ -18,8 +18,6 @@ from agentkit import (
 from agentkit.plugin import safe_message
 from agentkit_blackboard._board import Board
 
-RAW = "tool_output"
-"""The kind of the entries that a sandboxed tool posts."""
 FINDING = "finding"
 """The kind of the entries that the critic makes of them."""
 _KINDS = InvalidOutput, ModelError, PolicyDenied

@@ -25,7 +25,7 @@ from agentkit import (
 )
 from agentkit.plugin import ToolLike, ToolOptions, current_context, require, safe_message
 from agentkit_blackboard._board import Board
-from agentkit_blackboard._safety._critic import RAW
+from agentkit_blackboard._entries import RAW
 from agentkit_blackboard._safety._isolation import isolated
 
 log = logging.getLogger("agentkit")
