@@ -28,7 +28,8 @@ class Batch:
         self._as_json = as_json
         self._durable = program.runtime.durable
         self._sessions: defaultdict[object, anyio.Lock] = defaultdict(anyio.Lock)
-        self._held: dict[int, Result[Any] | AgentkitError] = {}
+        self._paused: dict[object, Line] = {}  # by session
+        self._held: dict[int, Result[Any] | AgentkitError | Line] = {}
         self._printed = 0
         self._counts: Counter[str] = Counter()
         self._earlier = 0
@@ -67,18 +68,25 @@ class Batch:
         else:
             note("Interrupted. With --store, a batch goes on where it stopped.")
 
-    async def _perform(self, line: Line) -> Result[Any]:
+    async def _perform(self, line: Line) -> Result[Any] | Line:
+        """Its result, or else the earlier line of its session that waits for a person."""
         if not isinstance(line.task, Task):
             raise line.task
         options = line.options.copy()
         turn: Any = nullcontext()
-        if isinstance(session := options.get("session_id"), str):  # turns keep the file's order
+        session = repr([options.get(name) for name in ("tenant_id", "user_id", "session_id")])
+        if named := isinstance(options.get("session_id"), str):  # turns keep the file's order
             turn = self._sessions[session]
         async with turn:
+            if session in self._paused:
+                return self._paused[session]
             if self._durable and isinstance(first := options["run_id"], str):
                 options["run_id"] = await self._current_try(first)
             runtime, agent = self._program.runtime, self._program.agent
-            return await runtime.submit(agent, line.task, stream=False, **options).result()
+            result = await runtime.submit(agent, line.task, stream=False, **options).result()
+            if named and result.status == "paused":
+                self._paused[session] = line
+            return result
 
     async def _current_try(self, first: str) -> str:
         """A failed run is final, so each retry has an id of its own: `first.2`, `first.3`..."""
@@ -108,6 +116,9 @@ class Batch:
             self._usage += outcome.usage
             for item in outcome.pending:
                 note(f"line {line.number}: paused: item {item.id}, {question(item)}")
+        elif isinstance(outcome, Line):
+            data, error = {"status": "waiting", "output": None, "error": None}, None
+            note(f"line {line.number}: waiting for line {outcome.number} of its session")
         else:
             data, error = (
                 {"status": "failed", "output": None, "error": error_data(outcome)},

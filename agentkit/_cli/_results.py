@@ -36,6 +36,8 @@ def error_data(error: Exception) -> dict[str, str]:
 def question(item: Pending) -> str:
     """The arguments are never shortened: what is approved must have been seen."""
     call = f"{item.tool or 'asks'} {as_text(item.arguments)}"
+    if item.decision is not None and item.decision.arguments is not None:
+        call += f", changed to {as_text(item.decision.arguments)}"
     return f"{item.agent}: {call} ({item.reason})"
 
 

@@ -120,3 +120,13 @@ def test_a_json_array_is_refused_whole_and_not_run_in_part(cli):
     array = cli.write("tasks.json", '[\n{"prompt": "a"},\n{"prompt": "b"}\n]')
     ran = cli("run", "app.py:depot", "--input", array)
     assert ran.code == 2 and "one JSON array" in ran.err and cli.lines("began") == []
+
+
+def test_a_line_waits_behind_a_paused_line_of_its_session(stored):
+    lines = "".join(json.dumps({"prompt": n, "session_id": "s"}) + "\n" for n in "12")
+    command = "run", "app.py:refunds", "--json", "--input", stored.write("a.jsonl", lines)
+    for statuses in ["paused", "waiting"], ["completed", "paused"]:
+        ran = stored(*command)
+        assert (ran.code, [record["status"] for record in ran.records]) == (3, statuses)
+        stored("runs", "approve", stored("runs", "pending", "--json").records[0]["id"])
+    assert outputs(stored(*command)) == ["paid 1", "paid 2"]

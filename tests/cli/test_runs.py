@@ -13,7 +13,8 @@ def test_a_run_is_listed_approved_resumed_and_shown(stored):
     waiting = stored("runs", "pending").out
     assert item in waiting and 'pay {"cents": 500}' in waiting
 
-    stored("runs", "approve", item, "--by", "night shift", "--arguments", '{"cents": 300}')
+    first = stored("runs", "approve", item, "--by", "night shift", "--arguments", '{"cents": 300}')
+    assert 'pay {"cents": 500}, changed to {"cents": 300}' in first.out
     second = stored("runs", "reject", item)
     assert second.code == 2 and "already answered: approve by night shift" in second.err
     assert stored("runs", "resume", "app.py", "r1").out == "paid 300\n"
