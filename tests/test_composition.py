@@ -18,13 +18,13 @@ from agentkit import (
     Usage,
     tool,
 )
-from agentkit.testing import FunctionModel
+from agentkit.testing import FunctionModel, ScriptedModel
 from agentkit_bdi import BDIAgent
 from agentkit_blackboard import Orchestrator
 from agentkit_contractnet import Coordinator, Worker
 from agentkit_loop import LoopAgent
 from tests.redis_server import redis_url, shared_redis  # noqa: F401
-from tests.support import jumping_clock
+from tests.support import bank, jumping_clock
 
 TASK = "ship the web build"
 EVERYWHERE = pytest.mark.parametrize(
@@ -166,3 +166,28 @@ async def test_a_cycle_with_no_auction_in_it_ends_at_the_limit_of_depth():
     desk = Orchestrator("desk", agents=[ops], embedder="lexical")
     ops.plan("deploy", examples=[TASK])(lambda it: it.ctx.delegate(desk, TASK))
     assert "in a cycle?" in str((await desk.run(TASK)).error)
+
+
+@pytest.mark.parametrize("design", ["auction", "plans"])
+async def test_a_tool_that_waits_for_room_lets_its_sibling_pause_the_run(design):
+    pay, paid = bank(approval=True)
+
+    async def payer(ctx):
+        return await ctx.call_tool("pay", {"cents": 1})
+
+    if design == "auction":
+        inner, *crew = Coordinator("inner"), Worker(FunctionAgent(payer, tools=[pay]), net="inner")
+    else:
+        inner, crew = BDIAgent("inner", max_intentions=1, tools=[pay]), []
+        inner.plan(lambda goal: True)(lambda it: payer(it.ctx))
+    both = [ToolCall(name, "inner", f'{{"prompt": "{name}"}}') for name in "ab"]
+    model = ScriptedModel([ModelResponse(tool_calls=both), "done"])
+    top = LoopAgent("top", model=model, tools=[inner.as_tool()])
+    async with Runtime() as runtime:
+        await runtime.start(inner, *crew, top)
+        result = await top.run("go", timeout=20)
+        while result.status == "paused":
+            for item in result.pending:
+                await runtime.approve(item.id)
+            result = await runtime.resume(result.run_id)
+    assert (result.unwrap(), len(paid)) == ("done", 2)

@@ -3,8 +3,8 @@
 import inspect
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import anyio
@@ -99,24 +99,37 @@ async def _consult(approver: Approver, item: Pending) -> Decision:
     return decision
 
 
+@contextmanager
+def waiting(frame: Frame) -> Iterator[None]:
+    """Meanwhile, the tool calls that `frame` is inside do not keep the run from pausing."""
+    run = frame._run
+    if run.parked is None:
+        run.parked = Counter()
+    run.parked.update(frame._enclosing)
+    run.changed.notify()
+    try:
+        yield
+    finally:
+        if frame._enclosing and not run.suspending:
+            run.parked -= Counter(frame._enclosing)
+
+
 async def park(frame: Frame, items: Sequence[Pending]) -> NoReturn:
     """Wait until no other call of the run is active, then unwind it."""
     run = frame._run
-    parked = run.parked = run.parked or Counter()
-    parked.update(frame._enclosing)
     run.pending += items
-    run.changed.notify()
     try:
-        while True:
-            while run.active > len(parked):
-                await run.changed.wait()
-            seen = run.activity
-            for _ in range(_SETTLE_TURNS):
-                await checkpoint()
-            if run.activity == seen and run.active <= len(parked):
-                run.stop(None, resumable=True)
-                await anyio.sleep_forever()
+        with waiting(frame):
+            while True:
+                while run.active > len(run.parked or ()):
+                    await run.changed.wait()
+                seen = run.activity
+                for _ in range(_SETTLE_TURNS):
+                    await checkpoint()
+                if run.activity == seen and run.active <= len(run.parked or ()):
+                    run.stop(None, resumable=True)
+                    await anyio.sleep_forever()
     finally:
         if not run.suspending:
-            parked -= Counter(frame._enclosing)
             run.pending = [item for item in run.pending if item not in items]
+            run.withdrawn = [*run.withdrawn, *(item.id for item in items)]

@@ -61,6 +61,7 @@ class RunState:
         "suspended",
         "telemetry",
         "unsettled",
+        "withdrawn",
     )
 
     def __init__(self, core: "Core", run_id: str, journal: Journal, nonce: float) -> None:
@@ -80,6 +81,7 @@ class RunState:
         self.parked: Counter[str] | None = None  # calls that wait for a person, or enclose one
         self.pending: list[Pending] = []
         self.asked: list[str] = []
+        self.withdrawn: Sequence[str] = ()  # items whose call was cut short as it waited
         self.after_replay: dict[str, list[Callable[[], object]]] = {}  # by scope
         self.budgets: set[Budget] = set()
         self.unsettled: list[tuple[Sequence[Budget], Usage]] = []

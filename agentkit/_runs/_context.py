@@ -4,11 +4,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import AbstractContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
-import anyio
 from opentelemetry.trace import Span, SpanKind
 from typing_extensions import TypeVar
 
-from agentkit._calls._asking import ask
+from agentkit._calls._asking import ask, waiting
 from agentkit._calls._middleware import Middleware
 from agentkit._calls._model_chain import call_model
 from agentkit._calls._state import CURRENT
@@ -19,6 +18,7 @@ from agentkit._journal._lease import lost
 from agentkit._ports._model import Embedder, ModelChoice, model_name
 from agentkit._ports._store import Store, Write
 from agentkit._runs._delegation import delegate
+from agentkit._runs._gathering import gather
 from agentkit._runs._messaging import deliver
 from agentkit._runs._options import RunOptions, narrow
 from agentkit._runs._recording import RunStore, Transaction, step, transact
@@ -27,7 +27,6 @@ from agentkit._runs._spending import Charge, charge
 from agentkit._tracing._attributes import client_attributes
 from agentkit._tracing._telemetry import UNTRACED, Operation
 from agentkit._values._chat import ModelRequest, ModelResponse
-from agentkit._values._errors import sole
 from agentkit._values._events import Observer
 from agentkit._values._json import to_data, twice
 from agentkit._values._message import Message
@@ -258,31 +257,17 @@ class Context(Situation[DepsT]):
         self, *branches: Callable[["Context[DepsT]"], Awaitable[T]], limit: int | None = None
     ) -> list[T]:
         """Run functions of a context at once, each in its own scope. One's error cancels all."""
-        scopes = [self.scope("slot") for _ in branches]
         if len(branches) == 1:
-            with scopes[0] as inner:
+            with self.scope("slot") as inner:
                 return [await branches[0](inner)]
-        terms = self._terms.copy()
-        terms.share /= min(len(branches), limit or len(branches)) or 1
-        outputs: list[Any] = [None] * len(branches)
-        slots = iter(enumerate(scopes))
+        return await gather(self, branches, limit)
 
-        async def work() -> None:
-            for index, scope in slots:
-                scope._terms = terms
-                with scope:
-                    outputs[index] = await branches[index](scope)
+    def waiting(self) -> AbstractContextManager[None]:
+        """`with ctx.waiting()`: a wait that another branch of the run may have to end.
 
-        try:
-            async with anyio.create_task_group() as tasks:
-                for _ in range(min(len(branches), limit or len(branches))):
-                    tasks.start_soon(work)
-            return outputs
-        except ExceptionGroup as group:
-            failure = sole(group)
-        finally:
-            self._run.journal.open_scopes.difference_update(scope._path for scope in scopes)
-        raise failure
+        If that branch waits for a person, the run pauses, even when this is inside a tool.
+        """
+        return waiting(self)
 
     @asynccontextmanager
     async def lease(self, name: str) -> AsyncIterator[None]:
@@ -297,7 +282,8 @@ class Context(Situation[DepsT]):
             lease = await leases.try_acquire(name)
         finally:
             run.leave()
-        lease = lease or await leases.acquire(name)
+        with waiting(self):
+            lease = lease or await leases.acquire(name)
         if lease is None:
             raise lost(name)
         run.journal.fences.append(lease)

@@ -15,6 +15,7 @@ from agentkit._journal._headers import (
     TRACE,
     Header,
     RunStatus,
+    cancel_tree,
     open_key,
     questions_in,
     run_key,
@@ -123,7 +124,7 @@ class Run:
         if core.private and not self._named:  # nobody else can know the id
             lease = await core.leases.try_acquire(key)
         else:
-            lease = None if self.resuming else await core.leases.try_acquire(key, self._opening())
+            lease = None if self.resuming else await self._open()
         if lease is not None:
             return await self._perform(lease, {})
 
@@ -144,6 +145,19 @@ class Run:
             await core.leases.release(lease)
             return result
         return await self._perform(lease, records)
+
+    async def _open(self) -> Lease | None:
+        """asyncio's own cancellation passes a shield, and the commit may land all the same."""
+        store = self.core.store
+        try:
+            return await self.core.leases.try_acquire(self._key, self._opening())
+        except anyio.get_cancelled_exc_class():
+            with anyio.CancelScope(shield=True), suppress(StoreError):
+                entry = None if self.owned else await store.get(self._key)
+                if entry is not None and entry.value["started"] == self._started:
+                    error = RunCancelled(f"Run {self.run_id!r} was cancelled.")
+                    await cancel_tree(store, self.run_id, error)
+            raise
 
     def _new_header(self) -> Header:
         header = {
@@ -305,6 +319,8 @@ class Run:
                     writes.append(Delete(open_key(run_id)))
             else:
                 header["pending"] = [item.id for item in state.pending]
+                gone = set(state.withdrawn) - {item.id for item in state.pending}
+                writes += [Delete(store_key("pending", item)) for item in gone]
                 if self._header is None:
                     writes.append(Put(open_key(run_id), run_id))
             writes.append(Put(self._key, header))

@@ -193,7 +193,8 @@ class BDIAgent(BaseAgent[Any], Declarations):
             if self.goals._scheduler.held():  # one of its own plans called it
                 return await pursue(self, ctx, goal)
             goal._slot = Slot(self.goals._scheduler, goal, by_hand=False)
-        await goal._slot.acquire()
+        with ctx.waiting():
+            await goal._slot.acquire()
         above = (each for each in HELD.get() if each[1] == ctx.root_id)
         token = HELD.set((*above, (goal._slot, ctx.root_id)))
         try:

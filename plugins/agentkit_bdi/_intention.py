@@ -175,7 +175,7 @@ class Intention:
         if timeout:
             seconds(timeout, "A timeout")
         slot, self.state = self.goal._slot, "waiting"
-        with self.ctx.scope("wait") as scope:
+        with self.ctx.scope("wait") as scope, scope.waiting():
             try:
                 if (outcome := scope.abandoned()) is None:
                     outcome = []

@@ -86,7 +86,8 @@ class Contract:
                 return award, False
             with scope.span(f"award {pool.name}", {"agentkit.task.id": self._id}) as span:
                 try:
-                    award = await pool._auctioneer.sell(self._lot)
+                    with scope.waiting():
+                        award = await pool._auctioneer.sell(self._lot)
                 except NoWorker as error:
                     award = {"reason": str(error)}
                 span.set_attribute("agentkit.reason", award["reason"])

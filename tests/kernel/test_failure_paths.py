@@ -1,5 +1,6 @@
 """What a run does when the store, the bus, a guard or a rival gets in its way."""
 
+import asyncio
 from typing import Annotated
 
 import anyio
@@ -183,3 +184,73 @@ async def test_after_replay_is_called_before_the_first_new_call_of_its_scope(sto
         await runtime.approve(paused.pending[0].id)
         await runtime.resume(paused.run_id)
     assert log == [1, 2, "caught up", 3, 4]
+
+
+@jumping_clock
+async def test_a_replay_skips_the_branches_that_an_error_cut_short():
+    (note, noted), (pay, paid), ended = bank(name="note"), bank(approval=True), []
+
+    async def quick(ctx):
+        await anyio.sleep(2)
+        ended.append(await ctx.call_tool("note", {"cents": 0}))
+
+    async def endless(ctx):
+        for cents in range(1, 100):
+            await ctx.call_tool("note", {"cents": cents})
+            await anyio.sleep(1)
+
+    async def failing(ctx):
+        await ctx.step("check", lambda: anyio.sleep(3.5))
+        raise ToolError("out of stock")
+
+    @agent(tools=[note, pay])
+    async def shop(ctx):
+        with pytest.raises(ToolError, match="out of stock"):
+            await ctx.gather(quick, endless, failing)
+        return await ctx.call_tool("pay", {"cents": 9})
+
+    paused = await shop.run("go")
+    await shop.runtime.approve(paused.pending[0].id)
+    result = await shop.runtime.resume(paused.run_id)
+    assert (result.unwrap(), sorted(noted), paid) == ("paid 9", [0, 1, 2, 3, 4], [9])
+    assert (ended, len(result.calls)) == (["paid 0"] * 2, 6)
+
+
+@jumping_clock
+async def test_a_question_is_withdrawn_when_its_delegate_times_out():
+    pay, _ = bank(approval=True)
+
+    @agent(tools=[pay], timeout=1)
+    async def clerk(ctx):
+        await ctx.call_tool("pay", {"cents": 1})
+
+    @agent(tools=[pay])
+    async def boss(ctx):
+        await ctx.gather(
+            lambda c: c.delegate(clerk, "go"), lambda c: c.step("slow", lambda: anyio.sleep(5))
+        )
+        await ctx.call_tool("pay", {"cents": 9})
+
+    await boss.run("go")
+    assert [item.arguments for item in await boss.runtime.pending()] == [{"cents": 9}]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_run_that_asyncio_cancels_in_its_first_commit_is_cancelled_for_good():
+    landed = anyio.Event()
+
+    class Slow(MemoryStore):
+        async def commit(self, writes):
+            revision = await super().commit(writes)
+            if not landed.is_set():
+                landed.set()
+                await anyio.sleep_forever()
+            return revision
+
+    async with Runtime(store=Slow()) as runtime:
+        await runtime.start(worker := slow_payer(0)[0]())
+        caller = asyncio.create_task(worker.run("go", run_id="r"))
+        await landed.wait()
+        caller.cancel()
+        await asyncio.wait([caller])
+        assert ((await runtime.inspect("r")).status, await runtime.recover()) == ("cancelled", [])

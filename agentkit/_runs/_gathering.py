@@ -1,0 +1,60 @@
+"""Branches of a run that go on at once."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from agentkit._values._errors import ReplayDiverged, sole
+
+if TYPE_CHECKING:
+    from agentkit._runs._context import Context
+
+Branch = Callable[["Context[Any]"], Awaitable[Any]]
+
+
+async def gather(ctx: "Context[Any]", branches: Sequence[Branch], limit: int | None) -> list[Any]:
+    """An error cuts other branches short. A replay would cut them elsewhere, so it skips them."""
+    journal, width = ctx._run.journal, min(len(branches), limit or len(branches))
+    terms = ctx._terms.copy()
+    terms.share /= width or 1
+    scopes = [ctx.scope("slot") for _ in branches]
+    with ctx.scope("cut") as mark:
+        earlier = mark.abandoned()
+    outputs: dict[int, Any] = {}
+    errors: dict[int, BaseException] = {}
+    slots = iter(range(len(branches)) if earlier is None else earlier["ended"])
+
+    async def work() -> None:
+        for index in slots:
+            scopes[index]._terms = terms
+            try:
+                with scopes[index] as scope:
+                    outputs[index] = await branches[index](scope)
+            except Exception as error:
+                errors[index] = sole(error)
+                if earlier is None:
+                    tasks.cancel_scope.cancel()
+                    return
+
+    try:
+        for index, scope in enumerate(scopes) if earlier else ():
+            if index not in earlier["ended"]:
+                ctx._recount(journal.take_under(scope._path))
+        async with anyio.create_task_group() as tasks:
+            for _ in range(width):
+                tasks.start_soon(work)
+    finally:
+        journal.open_scopes.difference_update(scope._path for scope in scopes)
+    if earlier is not None:
+        changed = f"Branch {earlier['failed']} of a gather failed, but not in its replay."
+        raise errors.get(earlier["failed"]) or ReplayDiverged(changed)
+    if not errors:
+        return [outputs[index] for index in range(len(branches))]
+    failed = next(iter(errors))
+    for index, scope in enumerate(scopes) if journal.earlier else ():
+        if index not in outputs and index not in errors:  # it was cut in the middle of its replay
+            ctx._recount(journal.take_under(scope._path))
+    if not ctx.suspending:  # then the others were paused, not cut
+        mark.abandon({"failed": failed, "ended": sorted([*outputs, *errors])})
+    raise errors[failed]
