@@ -187,7 +187,7 @@ class TraceStore(SpanProcessor):
     def _connection(self) -> Iterator[sqlite3.Connection]:
         """One for each use, so that nothing needs closing and threads share none."""
         try:
-            with closing(sqlite3.connect(self.path, _LOCK_WAIT)) as db, db:
+            with closing(sqlite3.connect(self.path, timeout=_LOCK_WAIT)) as db, db:
                 yield db
         except sqlite3.Error as error:
             raise StoreError(f"The trace store {self.path} cannot be used: {error}.") from error
