@@ -14,6 +14,7 @@ from agentkit._values._errors import suggest
 from agentkit._values._extras import require
 from agentkit._values._faults import dump_error, load_error
 from agentkit._values._json import digest, from_json, new_id, to_data, to_json
+from agentkit._values._result import had_effect
 from agentkit._values._schema import schema_errors
 from agentkit._values._signal import Signal
 from agentkit._values._trust import lowest_trust
@@ -30,6 +31,7 @@ __all__ = [
     "digest",
     "dump_error",
     "from_json",
+    "had_effect",
     "hookimpl",
     "intercept",
     "key_parts",

@@ -30,7 +30,7 @@ from agentkit._values._faults import dump_error, load_error
 from agentkit._values._json import digest, to_data
 from agentkit._values._message import Message
 from agentkit._values._pending import Pending, load_pending
-from agentkit._values._result import CallRecord, Result
+from agentkit._values._result import Result, had_effect
 from agentkit._values._task import Task
 from agentkit._values._usage import dump_usage
 
@@ -284,7 +284,7 @@ class _Child:
             self._note({"end": {"error": dump_error(error), "doubt": ["unknown"]}})
             await self._grant.settle(None)
         else:
-            effects = [call.tool for call in result.calls if _had_effect(call)]
+            effects = [call.tool for call in result.calls if had_effect(call)]
             effects += [
                 "a remote call" for r in records.values() if "child" in r and "end" not in r
             ]
@@ -306,7 +306,3 @@ class _Child:
     def _note(self, fields: Record) -> None:
         self._record.update(fields)
         self._run.journal.add(self._key, fields)
-
-
-def _had_effect(call: CallRecord) -> bool:
-    return call.status != "denied" and not call.idempotent

@@ -38,6 +38,11 @@ class CallRecord:
         return self.status == "unknown" and not self.idempotent
 
 
+def had_effect(call: CallRecord) -> bool:
+    """Whether another agent that starts the task afresh could repeat what this call did."""
+    return call.status != "denied" and not call.idempotent
+
+
 @dataclass(slots=True, kw_only=True)
 class Result(Generic[T]):
     """The outcome of a run or a delegation. Its totals include all that it delegated."""

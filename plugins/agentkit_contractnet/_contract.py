@@ -18,7 +18,7 @@ from agentkit import (
     Result,
     Task,
 )
-from agentkit.plugin import Signal
+from agentkit.plugin import Signal, had_effect
 from agentkit_contractnet._auction import Lot, NoWorker
 from agentkit_contractnet._wire import AWARD, PROTOCOL, call_back, post, remember
 
@@ -136,7 +136,7 @@ class Contract:
         worker, lost = award["worker"], own and isinstance(result.error, AgentLost)
         if award["ours"]:  # about a lost `Worker`, the kernel has asked already
             calls = () if lost else result.calls
-            tools = [call.tool for call in calls if call.status != "denied" and not call.idempotent]
+            tools = [call.tool for call in calls if had_effect(call)]
         else:
             tools = ["work that cannot be seen"] if lost else []
         if not tools:
