@@ -122,15 +122,20 @@ async def reply(
     trust: Trust = "trusted",
 ) -> None:
     """The asker may have no mailbox, or be gone."""
-    answer = message.reply(performative, content, sender=sender)
-    answer.trust = lowest_trust(trust, message.trust)
+
+    async def send(performative: Performative, content: Any, trust: Trust) -> None:
+        answer = message.reply(performative, content, sender=sender)
+        answer.trust = lowest_trust(trust, message.trust)
+        try:
+            if answer.receiver:
+                await runtime.bus.send(answer.receiver, answer)
+        except BusError as error:
+            log.info("A reply to %r was not delivered: %s", answer.receiver, error)
+
     try:
-        if answer.receiver:
-            await runtime.bus.send(answer.receiver, answer)
+        await send(performative, content, trust)
     except DataError as error:
-        await reply(runtime, sender, message, "failure", {"error": f"The answer is lost. {error}"})
-    except BusError as error:
-        log.info("A reply to %r was not delivered: %s", answer.receiver, error)
+        await send("failure", {"error": f"The answer is lost. {error}"}, "trusted")
 
 
 def _requested(message: Message) -> Goal:
