@@ -3,6 +3,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from agentkit import Runtime
+
 
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
@@ -15,6 +17,12 @@ def store_url(request, tmp_path):
     if request.param == "memory":
         return "memory://"
     return f"sqlite:///{tmp_path}/agents.db?synchronous=normal"
+
+
+@pytest.fixture
+async def runtime(store_url):
+    async with Runtime(store=store_url) as runtime:
+        yield runtime
 
 
 @pytest.fixture

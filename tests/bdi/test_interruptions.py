@@ -8,12 +8,6 @@ from agentkit_bdi import BDIAgent, Goal
 from tests.support import bank, jumping_clock
 
 
-@pytest.fixture
-async def runtime(store_url):
-    async with Runtime(store=store_url) as runtime:
-        yield runtime
-
-
 def paying(cents):
     return lambda it: it.ctx.call_tool("pay", {"cents": cents})
 

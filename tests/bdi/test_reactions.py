@@ -10,12 +10,6 @@ def inform(content, sender="sensor", **fields):
     return Message("inform", sender=sender, content=content, **fields)
 
 
-@pytest.fixture
-async def runtime(store_url):
-    async with Runtime(store=store_url) as runtime:
-        yield runtime
-
-
 async def test_temperature_fires_each_time_that_it_becomes_too_high(runtime):
     ops, alerts = BDIAgent("ops"), []
 

@@ -6,12 +6,6 @@ from agentkit_bdi import BDIAgent, Goal
 from tests.support import bank, jumping_clock
 
 
-@pytest.fixture
-async def runtime(store_url):
-    async with Runtime(store=store_url) as runtime:
-        yield runtime
-
-
 async def approved(runtime, result):
     assert result.status == "paused"
     await runtime.approve(result.pending[0].id)

@@ -19,12 +19,6 @@ from tests.contractnet.crew import worker
 from tests.support import ASK, bank, jumping_clock, metered
 
 
-@pytest.fixture
-async def runtime(store_url):
-    async with Runtime(store=store_url) as runtime:
-        yield runtime
-
-
 def payer(name, price, pay, *, then=None, **options):
     async def work(ctx):
         paid = await ctx.call_tool("pay", {"cents": price})

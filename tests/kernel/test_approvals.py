@@ -16,12 +16,6 @@ from agentkit import (
 from tests.support import ASK, agent, bank, jumping_clock, metered
 
 
-@pytest.fixture
-async def runtime(store_url):
-    async with Runtime(store=store_url) as runtime:
-        yield runtime
-
-
 def payer(pay, *sums, **options):
     @agent("payer", tools=[pay], **options)
     async def payer(ctx):

@@ -16,7 +16,6 @@ from agentkit import (
     Put,
     ReplayDiverged,
     RunConflict,
-    Runtime,
     Task,
     ToolCrashed,
     UsageError,
@@ -28,12 +27,6 @@ from tests.support import ASK, agent, bank, jumping_clock, metered
 
 class Order(BaseModel):
     due: date
-
-
-@pytest.fixture
-async def runtime(store_url):
-    async with Runtime(store=store_url) as runtime:
-        yield runtime
 
 
 async def twice(runtime, body, tools=()):

@@ -9,12 +9,6 @@ def anyio_backend():
 
 
 @pytest.fixture
-async def runtime(store_url):
-    async with Runtime(store=store_url) as runtime:
-        yield runtime
-
-
-@pytest.fixture
 def reopened(tmp_path):
     """`async with reopened() as runtime`: another life of one SQLite file."""
     return lambda: Runtime(store=f"sqlite:///{tmp_path}/agents.db?synchronous=normal")
