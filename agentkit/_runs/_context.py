@@ -282,8 +282,9 @@ class Context(Situation[DepsT]):
             lease = await leases.try_acquire(name)
         finally:
             run.leave()
-        with waiting(self):
-            lease = lease or await leases.acquire(name)
+        if lease is None:
+            with waiting(self):
+                lease = await leases.acquire(name)
         if lease is None:
             raise lost(name)
         run.journal.fences.append(lease)

@@ -37,10 +37,14 @@ async def gather(ctx: "Context[Any]", branches: Sequence[Branch], limit: int | N
                     tasks.cancel_scope.cancel()
                     return
 
-    try:
-        for index, scope in enumerate(scopes) if earlier else ():
-            if index not in earlier["ended"]:
+    def skip_all_but(ended: Sequence[int]) -> None:
+        for index, scope in enumerate(scopes):
+            if index not in ended:
                 ctx._recount(journal.take_under(scope._path))
+
+    try:
+        if earlier is not None:
+            skip_all_but(earlier["ended"])
         async with anyio.create_task_group() as tasks:
             for _ in range(width):
                 tasks.start_soon(work)
@@ -51,10 +55,9 @@ async def gather(ctx: "Context[Any]", branches: Sequence[Branch], limit: int | N
         raise errors.get(earlier["failed"]) or ReplayDiverged(changed)
     if not errors:
         return [outputs[index] for index in range(len(branches))]
-    failed = next(iter(errors))
-    for index, scope in enumerate(scopes) if journal.earlier else ():
-        if index not in outputs and index not in errors:  # it was cut in the middle of its replay
-            ctx._recount(journal.take_under(scope._path))
+    failed, ended = next(iter(errors)), sorted([*outputs, *errors])
+    if journal.earlier:  # the others were cut in the middle of their replay
+        skip_all_but(ended)
     if not ctx.suspending:  # then the others were paused, not cut
-        mark.abandon({"failed": failed, "ended": sorted([*outputs, *errors])})
+        mark.abandon({"failed": failed, "ended": ended})
     raise errors[failed]

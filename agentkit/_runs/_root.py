@@ -318,8 +318,8 @@ class Run:
                 if self._header is not None:
                     writes.append(Delete(open_key(run_id)))
             else:
-                header["pending"] = [item.id for item in state.pending]
-                gone = set(state.withdrawn) - {item.id for item in state.pending}
+                pending = header["pending"] = [item.id for item in state.pending]
+                gone = set(state.withdrawn).difference(pending)
                 writes += [Delete(store_key("pending", item)) for item in gone]
                 if self._header is None:
                     writes.append(Put(open_key(run_id), run_id))

@@ -137,10 +137,11 @@ class Coordinator(BaseAgent[Any]):
             raise NoWorker(f"Coordinator {self.name!r} has no workers, as it is not started.")
         if ctx.record("standby", lambda: self.state == "standby"):
             return await ctx.delegate(self.runtime.remote(self.name, lease=self._lease), task)
-        task_id = f"run/{ctx.run_id if ctx.session_new else ctx.idempotency_key}"
         if announced := PROTOCOL in task.tags:  # nobody waits for it, so it can wait for workers
             task_id = ctx.run_id.removeprefix(f"{self.name}/")
             task = replace(task, tags=[tag for tag in task.tags if tag != PROTOCOL])
+        else:
+            task_id = f"run/{ctx.run_id if ctx.session_new else ctx.idempotency_key}"
         self._ledger.open[task_id] = None
         contract = self._contracts[task_id] = Contract(self, ctx, task_id, task, announced)
         try:
