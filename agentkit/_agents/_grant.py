@@ -20,7 +20,7 @@ class Grant:
         self._reservation = Reservation(self._local, run.core.store, run.run_id, "")
         self._held = Usage()
         self._reported = load_usage(record["usage"]) if "usage" in record else Usage()
-        run.budgets.update(self._local)
+        run.budgets |= set(self._local)
         for budget in self._local if "usage" in record else ():
             if run.run_id not in budget._charged_runs:
                 budget._add(self._reported)

@@ -11,8 +11,9 @@ from anyio.lowlevel import checkpoint, current_token
 from typing_extensions import TypeVar
 
 from agentkit._calls._middleware import AMBIENT
+from agentkit._calls._state import TURN
 from agentkit._calls._terms import Terms
-from agentkit._runs._context import current_context
+from agentkit._runs._context import Context, current_context
 from agentkit._runs._core import Core
 from agentkit._runs._delegation import delegate
 from agentkit._runs._options import RunOptions, narrow
@@ -53,16 +54,31 @@ def prepare(
     )
 
 
-async def launch(
+def launch(
     agent: "BaseAgent[Any]", task: Task[Any], options: RunOptions, listener: Observer | None = None
-) -> Result[Any]:
+) -> Coroutine[Any, Any, Result[Any]]:
     if (ctx := current_context()) is None:
         core = agent.runtime._core
-        if core.turn_is_due():
-            await checkpoint()
-        return await perform(prepare(core, agent, task, options, Terms(), listener))
+        run = prepare(core, agent, task, options, Terms(), listener)
+        core.calls += 1
+        return perform(run) if core.calls % TURN else _after_others(run)
     if listener is None:
-        return await delegate(ctx, agent, task, options, review=False)
+        return delegate(ctx, agent, task, options, review=False)
+    return _delegate_aloud(ctx, agent, task, options, listener)
+
+
+async def _after_others(run: Run) -> Result[Any]:
+    await checkpoint()
+    return await perform(run)
+
+
+async def _delegate_aloud(
+    ctx: Context[Any],
+    agent: "BaseAgent[Any]",
+    task: Task[Any],
+    options: RunOptions,
+    listener: Observer,
+) -> Result[Any]:
     with ctx.scope("stream", observer=listener) as inner:
         inner._terms.streaming = True
         result = await delegate(inner, agent, task, options, review=False)
@@ -70,7 +86,7 @@ async def launch(
     return result
 
 
-def perform(run: Run) -> Awaitable[Result[Any]]:
+def perform(run: Run) -> Coroutine[Any, Any, Result[Any]]:
     if run.agent.spawns and run.core.host() is None:
         return run.core.hosting(run.execute)
     return run.execute()

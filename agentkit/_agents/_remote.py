@@ -106,7 +106,7 @@ class _Child:
         )
 
     def count(self) -> None:
-        self._ctx._work.tally.add_records([self._record])
+        self._ctx._work.add_records([self._record])
 
     async def withdraw(self) -> None:
         """The caller has given up, so the child must stop, or never begin."""
@@ -240,7 +240,7 @@ class _Child:
         await self._grant.release()
         child = Run(core, agent, self._task, ctx._terms.copy(), self._id, agent.timeout)
         child.parent, child.parent_id, child.root_id = self._run, ctx.run_id, self._run.root_id
-        child.trust = ctx.trust
+        child.trust, child.rechecks = ctx.trust, ctx._rechecks
         result = await child.execute()
         if result.error is not None and child.interrupted(result):
             await self._run.abort(result.error, resumable=True)

@@ -15,6 +15,7 @@ from agentkit._journal._questions import answer, find_question, open_question
 from agentkit._values._errors import PolicyDenied, StoreError, UsageError
 from agentkit._values._json import digest, to_data
 from agentkit._values._pending import Approver, Decision, Pending, PendingKind, load_pending
+from agentkit._values._signal import Signal
 
 _SETTLE_TURNS = 20  # turns of the event loop in which sibling tasks may begin their calls
 
@@ -73,7 +74,7 @@ async def decide(frame: Frame, key: str, item: Pending, *, stored: bool) -> Deci
         if decision is not None:
             run.journal.add(key, record | {"decision": to_data(decision)})
             return decision
-        run.asked.append(item.id)
+        run.asked += (item.id,)
         await run.commit([] if known else [open_question(item)], (key, record))
         return None
     except StoreError as error:
@@ -106,7 +107,8 @@ def waiting(frame: Frame) -> Iterator[None]:
     if run.parked is None:
         run.parked = Counter()
     run.parked.update(frame._enclosing)
-    run.changed.notify()
+    if run.changed is not None:
+        run.changed.notify()
     try:
         yield
     finally:
@@ -117,12 +119,13 @@ def waiting(frame: Frame) -> Iterator[None]:
 async def park(frame: Frame, items: Sequence[Pending]) -> NoReturn:
     """Wait until no other call of the run is active, then unwind it."""
     run = frame._run
-    run.pending += items
+    run.pending += (*items,)
+    changed = run.changed = run.changed or Signal()
     try:
         with waiting(frame):
             while True:
                 while run.active > len(run.parked or ()):
-                    await run.changed.wait()
+                    await changed.wait()
                 seen = run.activity
                 for _ in range(_SETTLE_TURNS):
                     await checkpoint()
@@ -131,5 +134,5 @@ async def park(frame: Frame, items: Sequence[Pending]) -> NoReturn:
                     await anyio.sleep_forever()
     finally:
         if not run.suspending:
-            run.pending = [item for item in run.pending if item not in items]
+            run.pending = tuple(item for item in run.pending if item not in items)
             run.withdrawn = [*run.withdrawn, *(item.id for item in items)]

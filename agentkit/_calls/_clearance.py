@@ -65,7 +65,7 @@ async def approve(frame: Frame, call: Cleared, *, began: bool) -> Cleared:
         raise Rejected(f"The call to {name!r} was rejected{why}")
     if decision.arguments is not None:
         call = check(frame, call.tool, decision.arguments)
-    for recheck in () if began else frame._terms.rechecks:
+    for recheck in () if began else frame._rechecks:
         await _guard("A check before the approved call", recheck)
     return call
 

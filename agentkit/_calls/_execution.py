@@ -4,7 +4,6 @@ import logging
 from typing import Any
 
 import anyio
-from anyio.lowlevel import checkpoint_if_cancelled
 
 from agentkit._calls._clearance import Cleared
 from agentkit._calls._state import CURRENT, Frame
@@ -27,7 +26,7 @@ async def execute(frame: Frame, caller: str, call: Cleared, record: Record) -> A
     """Run the tool in its own scope, `frame`, and return its output as JSON data."""
     run, tool = frame._run, call.tool
     await run.admit(caller, f"call {tool.name}")
-    await checkpoint_if_cancelled()
+    await run.backend.checkpoint_if_cancelled()
     record["began"] = record.get("began", 0) + 1
     if tool.idempotent:
         record["idempotent"] = True

@@ -1,20 +1,21 @@
 """The path of a model call: replay, then for each candidate trace, budget and middleware."""
 
-import dataclasses
 from collections.abc import Awaitable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from anyio.lowlevel import checkpoint_if_cancelled
 from opentelemetry.trace import SpanKind
 
 from agentkit._calls._middleware import Call, through
+from agentkit._calls._responses import copied, dump_response, load_response, tidied
 from agentkit._calls._state import Frame
 from agentkit._guards._reservation import DEFAULT_MAX_TOKENS, Reservation, Room, output_allowance
 from agentkit._journal._journal import Record
 from agentkit._ports._model import Model, ModelChoice, model_name
 from agentkit._tracing._attributes import client_attributes, content_attributes, response_attributes
 from agentkit._tracing._telemetry import Operation, Telemetry
-from agentkit._values._chat import ModelRequest, ModelResponse, ToolCall
+from agentkit._values._chat import ModelRequest, ModelResponse
 from agentkit._values._errors import (
     AgentkitError,
     BudgetExceeded,
@@ -25,8 +26,8 @@ from agentkit._values._errors import (
 )
 from agentkit._values._events import TextEvent
 from agentkit._values._faults import dump_error, load_error
-from agentkit._values._json import digest, new_id, to_data, to_json
-from agentkit._values._usage import Price, Usage, dump_usage, load_usage
+from agentkit._values._json import digest
+from agentkit._values._usage import Price, Usage, dump_usage
 
 
 class _Unpriced(BudgetExceeded):
@@ -41,32 +42,38 @@ async def call_model(
         frame._recount([record])
         if "error" in record:
             raise load_error(record["error"])
-        return _load(record)
+        return load_response(record)
     call = _ModelCall(frame, quiet)
-    siblings = frame._models = frame._models or []
-    siblings.append(call)
-    if len(siblings) > 1:
-        siblings[0].overlapped = call.overlapped = True
+    if frame._models:
+        frame._models[0].overlapped = call.overlapped = True
+    frame._models += (call,)
     run.active += 1
     try:
         await run.admit(frame._path, "call a model")
         if run.scope.cancel_called:
             await checkpoint_if_cancelled()
         try:
-            models = _candidates(frame, choice)
-            response = await (
-                call.first_answer(models, request) if models[1:] else call.ask(models[0], request)
-            )
+            if (override := frame._terms.model) is not None:
+                choice = _overridden(choice, override)
+            if isinstance(choice, (list, tuple)):
+                response = await call.first_answer(choice, request)
+            else:
+                response = await call.ask(choice, request)  # type: ignore[arg-type]
         except UsageError:
             raise
         except AgentkitError as error:
-            await call.record(request, {"error": dump_error(error), "steps": 0})
+            call.record(request, {"error": dump_error(error), "steps": 0})
+            await call.save()
             raise
-        await call.record(request, _dump(response))
-        response.usage = call.usage
+        call.record(request, dump_response(response))
+        if call.reservation is not None or run.journal.durable:
+            await call.save()
+        if response.usage is not call.usage:
+            response = copied(response)
+            response.usage = call.usage
         return response
     finally:
-        siblings.remove(call)
+        frame._models = tuple(filter(call.is_not, frame._models)) if call.overlapped else ()
         run.leave()
         if call.reservation is not None:
             await call.reservation.settle(call.usage)
@@ -84,14 +91,9 @@ def _fingerprint(request: ModelRequest) -> str:
     return "model:" + digest([request.system, [message.text for message in request.messages[-2:]]])
 
 
-def _candidates(frame: Frame, choice: ModelChoice) -> Sequence[Model | str]:
-    if (override := frame._terms.model) is not None:
-        is_function = callable(override) and not hasattr(override, "complete")
-        choice = override(choice) if is_function else override  # type: ignore[operator,assignment]
-    models: Any = choice if isinstance(choice, (list, tuple)) else (choice,)
-    if not models:
-        raise UsageError("The list of models is empty.")
-    return models  # type: ignore[no-any-return]
+def _overridden(choice: ModelChoice, override: Any) -> ModelChoice:
+    is_function = callable(override) and not hasattr(override, "complete")
+    return override(choice) if is_function else override  # type: ignore[no-any-return]
 
 
 class _ModelCall:
@@ -105,9 +107,14 @@ class _ModelCall:
         self.reservation: Reservation | None = None
         self.usage: Usage | None = None
 
+    def is_not(self, other: object) -> bool:
+        return other is not self
+
     async def first_answer(
         self, models: Sequence[Model | str], request: ModelRequest
     ) -> ModelResponse:
+        if not models:
+            raise UsageError("The list of models is empty.")
         for model in models[:-1]:
             try:
                 return await self.ask(model, request)
@@ -116,13 +123,17 @@ class _ModelCall:
                     raise
         return await self.ask(models[-1], request)
 
-    async def record(self, request: ModelRequest, record: Record) -> None:
+    def record(self, request: ModelRequest, record: Record) -> None:
         frame = self.frame
-        run = frame._run
         if self.usage is not None:
-            record["usage"] = dump_usage(self.usage)
-            frame._work.tally.add_usage(self.usage, record.get("steps", 1))
-        run.journal.add(frame._key(_fingerprint(request) if self.overlapped else "model"), record)
+            spent = record["usage"] = dump_usage(self.usage)
+            frame._work.add_usage(spent, record.get("steps", 1))
+        key = frame._key(_fingerprint(request) if self.overlapped else "model")
+        frame._run.journal.add(key, record)
+
+    async def save(self) -> None:
+        """Settle the reservation, and store the record."""
+        run = self.frame._run
         reservation, self.reservation = self.reservation, None
         if reservation is not None:
             await reservation.settle(self.usage, run.commit)
@@ -163,23 +174,22 @@ class _ModelCall:
             request = await self._reserve(model, request)
         if not frame._terms.middleware:
             return await self._complete(model, request)
-        allowed = dataclasses.replace(request, messages=list(request.messages))
+        allowed = replace(request, messages=list(request.messages))
 
         async def last(call: Call) -> ModelResponse:
             if call.model is None or call.request is None:
                 raise UsageError("Middleware removed the call's model or request.")
             changed = call.model is not model or call.request != allowed or self.usage is not None
+            asked = call.request
             if changed and frame._terms.budgets:
-                return await self._complete(
-                    call.model, await self._reserve(call.model, call.request)
-                )
-            return await self._complete(call.model, call.request)
+                asked = await self._reserve(call.model, asked)
+            return copied(await self._complete(call.model, asked))
 
         ctx: Any = frame
-        offered = dataclasses.replace(request, messages=list(request.messages))
+        offered = replace(request, messages=list(request.messages))
         call = Call(kind="model", name=model_name(model), ctx=ctx, model=model, request=offered)
         try:
-            response = _tidied(await through(frame._terms.middleware, last)(call))
+            response = tidied(await through(frame._terms.middleware, last)(call))
         except AgentkitError:
             raise
         except Exception as error:
@@ -215,18 +225,18 @@ class _ModelCall:
 
         if self.reservation is not None:
             await self.reservation.settle(None)
-        run.budgets.update(budgets)
+        run.budgets |= set(budgets)
         self.reservation = Reservation(budgets, run.core.store, run.run_id, run.core.leases.holder)
         await self.reservation.hold(claim)
-        return dataclasses.replace(request, max_tokens=allowed)
+        return replace(request, max_tokens=allowed)
 
     async def _complete(self, model: Model, request: ModelRequest) -> ModelResponse:
         terms = self.frame._terms
         try:
             if terms.streaming and (stream := getattr(model, "stream", None)) is not None:
-                response = _tidied(await stream(request, self._deliver))
+                response = tidied(await stream(request, self._deliver))
             else:
-                response = _tidied(await model.complete(request))
+                response = tidied(await model.complete(request))
                 if terms.observers:
                     self._deliver(response.text)
         except AgentkitError:
@@ -250,47 +260,3 @@ class _ModelCall:
             frame._emit(
                 TextEvent(agent=frame._work.agent.name, run_id=frame._run.root_id, text=text)
             )
-
-
-def _tidied(response: ModelResponse) -> ModelResponse:
-    """A copy in which text is a string, and each call has an id of its own and JSON text."""
-    if not isinstance(response, ModelResponse):
-        raise ModelError(f"A model must return a ModelResponse, not a {type(response).__name__}.")
-    calls: list[ToolCall] = []
-    seen = set()
-    for call in response.tool_calls or ():
-        call_id = call.id if call.id and call.id not in seen else f"call_{new_id()}"
-        seen.add(call_id)
-        arguments: Any = call.arguments or "{}"
-        text = to_data(arguments) if isinstance(arguments, str) else to_json(arguments).decode()
-        calls.append(ToolCall(call_id, call.name, text))
-    return ModelResponse(
-        to_data(response.text or ""),
-        tool_calls=calls or (),
-        usage=response.usage,
-        finish_reason=response.finish_reason,
-        provider_data=response.provider_data and to_data(response.provider_data),
-        id=response.id,
-        model=response.model,
-    )
-
-
-def _dump(response: ModelResponse) -> Record:
-    record: Record = {"text": response.text}
-    if response.tool_calls:
-        record["asks"] = [[call.id, call.name, call.arguments] for call in response.tool_calls]
-    if response.provider_data:
-        record["provider"] = response.provider_data
-    if response.finish_reason is not None:
-        record["finish"] = response.finish_reason
-    return record
-
-
-def _load(record: Record) -> ModelResponse:
-    return ModelResponse(
-        record["text"],
-        tool_calls=[ToolCall(*call) for call in record.get("asks", ())] or (),
-        usage=load_usage(record["usage"]),
-        finish_reason=record.get("finish"),
-        provider_data=record.get("provider"),
-    )

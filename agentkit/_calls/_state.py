@@ -7,17 +7,17 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import anyio
+from anyio.abc import AsyncBackend
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from agentkit._calls._terms import Terms
+from agentkit._calls._terms import Recheck, Terms
 from agentkit._guards._budget import Budget
 from agentkit._guards._reservation import Reservation
-from agentkit._journal._journal import Journal, Record
-from agentkit._journal._tally import Tally
+from agentkit._journal._journal import Journal, Record, too_large
+from agentkit._journal._tally import UNSPENT, Tally
 from agentkit._ports._store import Write
 from agentkit._values._errors import (
     Conflict,
-    DataError,
     ReplayDiverged,
     StoreError,
     UsageError,
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("agentkit")
 CURRENT: "ContextVar[Any]" = ContextVar("agentkit_context", default=None)
+TURN = 32  # calls that never wait must not starve other tasks, or timeouts
+_NO_BUDGETS: frozenset[Budget] = frozenset()
 _CATCH_UP = 2.0  # how long a replay waits for concurrent code to reach its records
 
 
@@ -45,6 +47,7 @@ class RunState:
         "activity",
         "after_replay",
         "asked",
+        "backend",
         "budgets",
         "changed",
         "core",
@@ -64,27 +67,36 @@ class RunState:
         "withdrawn",
     )
 
-    def __init__(self, core: "Core", run_id: str, journal: Journal, nonce: float) -> None:
+    def __init__(
+        self,
+        core: "Core",
+        run_id: str,
+        journal: Journal,
+        nonce: float,
+        backend: type[AsyncBackend],
+        deadline: float,
+    ) -> None:
         self.core = core
         self.run_id = self.root_id = run_id
         self.nonce = nonce  # tells this run from an earlier, pruned one of the same id
         self.journal = journal
         self.telemetry = core.telemetry.current()
-        self.scope = anyio.CancelScope()
+        self.backend = backend  # anyio's functions would each look for it again
+        self.scope = backend.create_cancel_scope(deadline=deadline)
         self.parent: RunState | None = None  # the caller, while it runs this child in its own task
         self.fatal: Exception | None = None
         self.suspended = False
         self.ended = False
         self.active = 0  # calls in flight
         self.activity = 0
-        self.changed = Signal()
+        self.changed: Signal | None = None  # made by the first call that parks
         self.parked: Counter[str] | None = None  # calls that wait for a person, or enclose one
-        self.pending: list[Pending] = []
-        self.asked: list[str] = []
+        self.pending: tuple[Pending, ...] = ()
+        self.asked: tuple[str, ...] = ()
         self.withdrawn: Sequence[str] = ()  # items whose call was cut short as it waited
         self.after_replay: dict[str, list[Callable[[], object]]] = {}  # by scope
-        self.budgets: set[Budget] = set()
-        self.unsettled: list[tuple[Sequence[Budget], Usage]] = []
+        self.budgets = _NO_BUDGETS
+        self.unsettled: tuple[tuple[Sequence[Budget], Usage], ...] = ()
 
     @property
     def suspending(self) -> bool:
@@ -107,7 +119,8 @@ class RunState:
         """A call that was counted in `active` is over."""
         self.active -= 1
         self.activity += 1
-        self.changed.notify()
+        if self.changed is not None:
+            self.changed.notify()
 
     async def commit(
         self, writes: Sequence[Write] = (), also: tuple[str, Record] | None = None
@@ -116,7 +129,7 @@ class RunState:
             raise UsageError(f"Run {self.run_id!r} has ended, so its context can do no more.")
         try:
             while self.unsettled:
-                budgets, usage = self.unsettled.pop()
+                (budgets, usage), self.unsettled = self.unsettled[-1], self.unsettled[:-1]
                 reservation = Reservation(
                     budgets, self.core.store, self.run_id, self.core.leases.holder
                 )
@@ -132,16 +145,18 @@ class RunState:
         if self.ended:
             raise UsageError(f"Run {self.run_id!r} has ended, so its context can do no more.")
         journal, core = self.journal, self.core
-        if core.turn_is_due():
-            await checkpoint()
+        core.calls += 1
+        if not core.calls % TURN:
+            await self.backend.checkpoint()
+        full = len(journal.queued) > journal.room
+        if not (full or self.unsettled or journal.earlier or self.after_replay):
+            return
         if self.scope.cancel_called:
             return
         if self.unsettled:
             await self.commit()
-        try:
-            journal.check_size()
-        except DataError as error:
-            await self.abort(error, resumable=False)
+        if full:
+            await self.abort(too_large(), resumable=False)
         if journal.earlier:
             await self._catch_up(scope, what)
         if self.after_replay:
@@ -170,15 +185,15 @@ class RunState:
         )
 
 
-class Work:
-    """One agent at work on one task."""
+class Work(Tally):
+    """One agent at work on one task. `parent` is the work that delegated it."""
 
-    __slots__ = ("agent", "tally", "trust")
+    __slots__ = ("agent", "trust")
 
-    def __init__(self, agent: "BaseAgent[Any]", trust: Trust, tally: Tally) -> None:
+    def __init__(self, agent: "BaseAgent[Any]", trust: Trust, parent: "Work | None") -> None:
         self.agent = agent
         self.trust = trust
-        self.tally = tally
+        self.parent, self.spent, self.steps, self.calls = parent, UNSPENT, 0, []
 
     def lower_trust(self, trust: Trust) -> None:
         if RANK[trust] < RANK[self.trust]:
@@ -188,35 +203,57 @@ class Work:
 class Frame:
     """A scope of a run, as the chain sees it. `Context` is its public face."""
 
-    __slots__ = ("_counts", "_enclosing", "_models", "_path", "_run", "_terms", "_token", "_work")
+    __slots__ = (
+        "_counts",
+        "_enclosing",
+        "_models",
+        "_path",
+        "_rechecks",
+        "_run",
+        "_terms",
+        "_token",
+        "_work",
+    )
 
     def __init__(
-        self, run: RunState, terms: Terms, work: Work, path: str, enclosing: tuple[str, ...]
+        self,
+        run: RunState,
+        terms: Terms,
+        work: Work,
+        path: str,
+        enclosing: tuple[str, ...],
+        rechecks: tuple[Recheck, ...],
     ) -> None:
         self._run = run
         self._terms = terms
         self._work = work
         self._path = path
         self._enclosing = enclosing  # the keys of the tool calls that this scope is inside
+        self._rechecks = rechecks  # called just before an approved call
         self._counts: dict[str, int] = {}
-        self._models: list[Any] | None = None  # model calls in flight in this scope
+        self._models: tuple[Any, ...] = ()  # model calls in flight in this scope
 
     def _key(self, name: str) -> str:
         """The key of the next thing called `name` in this scope."""
-        occurrence = self._counts.get(name, 0)
-        self._counts[name] = occurrence + 1
-        return f"{self._path}/{name.replace('/', '%2F')}#{occurrence}"
+        if "/" in name:
+            name = name.replace("/", "%2F")
+        counts = self._counts
+        if name not in counts:
+            counts[name] = 1
+            return f"{self._path}/{name}#0"
+        counts[name] = (occurrence := counts[name]) + 1
+        return f"{self._path}/{name}#{occurrence}"
 
     def _emit(self, event: Event) -> None:
         emit(self._terms.observers, event)
 
     def _recount(self, records: Sequence[Record]) -> None:
         """Count replayed work, in the totals and in the budgets that have not yet seen it."""
-        usage = self._work.tally.add_records(records)
+        usage = self._work.add_records(records)
         run = self._run
         for budget in self._terms.budgets:
             if budget.key is None:
-                run.budgets.add(budget)
+                run.budgets |= {budget}
                 if run.run_id not in budget._charged_runs:
                     budget._add(usage)
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import compress
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from agentkit._guards._budget import Budget, dump_budget, for_one_run, load_budget
@@ -20,7 +18,6 @@ if TYPE_CHECKING:
 ModelOverride = ModelChoice | Callable[[ModelChoice], ModelChoice]
 Recheck = Callable[[], Awaitable[None] | None]
 _STORED = ("user_id", "tenant_id", "session_id", "session_named", "audit_id", "metadata", "depth")
-_stored = attrgetter(*_STORED)
 
 
 @dataclass(slots=True)
@@ -41,7 +38,6 @@ class Terms:
     observers: tuple[Observer, ...] = ()
     streaming: bool = False
     model: ModelOverride | None = None
-    rechecks: tuple[Recheck, ...] = ()
     share: float = 1.0
     """The part of the budget that a remote child is granted: less than all among siblings."""
 
@@ -62,7 +58,6 @@ class Terms:
             self.observers,
             self.streaming,
             self.model,
-            self.rechecks,
             self.share,
         )
 
@@ -98,7 +93,19 @@ class Terms:
         return new if same else Budget(**caps, key=new.key)
 
     def dump(self) -> dict[str, Any]:
-        data = dict(compress(zip(_STORED, values := _stored(self), strict=True), values))
+        data: dict[str, Any] = {"session_id": self.session_id} if self.session_id else {}
+        if self.user_id:
+            data["user_id"] = self.user_id
+        if self.tenant_id:
+            data["tenant_id"] = self.tenant_id
+        if self.session_named:
+            data["session_named"] = True
+        if self.audit_id:
+            data["audit_id"] = self.audit_id
+        if self.metadata:
+            data["metadata"] = self.metadata
+        if self.depth:
+            data["depth"] = self.depth
         if self.policies:
             data["policies"] = to_data(self.policies)
         if self.budgets:

@@ -112,9 +112,9 @@ class Tool:
         parameters = self._parameters
         return await self._run(parameters.validate(parameters.unquoted(dict(arguments))), ctx)
 
-    async def _run(self, values: dict[str, Any], ctx: Any) -> Any:
+    def _run(self, values: dict[str, Any], ctx: Any) -> Awaitable[Any]:
         call = self._bind(values, ctx)
-        return await (call() if self._is_async else in_thread(call))
+        return call() if self._is_async else in_thread(call)
 
     def _bind(self, values: dict[str, Any], ctx: Any) -> Callable[[], Any]:
         return partial(self._handler, values, *([ctx] if self._takes_context else []))

@@ -60,7 +60,7 @@ async def call_tool(frame: Frame, wanted: str | Tool, given: Arguments, call_id:
             raise load_error(record["error"])
         return live_form(tool, record["out"])
 
-    scope = type(frame)(run, frame._terms, work, key, (*frame._enclosing, key))
+    scope = type(frame)(run, frame._terms, work, key, (*frame._enclosing, key), frame._rechecks)
     call = _ToolCall(scope, frame._path, tool, record, refusal)
     if run.telemetry is None and not frame._terms.observers:
         return live_form(tool, await call.settle())
@@ -140,7 +140,7 @@ class _ToolCall:
         run, key = frame._run, frame._path
         journal = run.journal
         if journal.earlier:
-            journal.open_scopes.add(key)
+            journal.open_scopes[key] = None
         outcome: Record = {}
         run.active += 1
         try:
@@ -152,21 +152,25 @@ class _ToolCall:
                 unknown = isinstance(error, OutcomeUnknown) or self._unaccounted(error)
                 status = "unknown" if unknown else "failed" if "began" in record else "denied"
                 outcome = {"status": status, "error": dump_error(error)}
-                await self._record(outcome)
+                self._record(outcome)
+                if journal.durable:
+                    await run.commit()
                 raise
             outcome = {"status": "completed", "out": output}
-            await self._record(outcome)
+            self._record(outcome)
+            if journal.durable:
+                await run.commit()
             return output
         finally:
             if outcome or "began" in record:
-                frame._work.tally.add_call(call_record(record))
-            journal.open_scopes.discard(key)
+                frame._work.add_call(call_record(record))
+            journal.open_scopes.pop(key, None)
             run.leave()
 
     def _unaccounted(self, error: Exception) -> bool:
         return error is self.refusal and "began" in self.record and not self.record.get("raw")
 
-    async def _record(self, outcome: Record) -> None:
+    def _record(self, outcome: Record) -> None:
         frame = self.frame
         run = frame._run
         if run.journal.earlier:  # what an interrupted try did inside the call still counts
@@ -175,8 +179,6 @@ class _ToolCall:
             outcome["trust"] = frame._work.trust
         self.record.update(outcome)
         run.journal.add(frame._path, outcome if "began" in self.record else self.record)
-        if run.journal.durable:
-            await run.commit()
 
     async def _pass(self) -> Any:
         frame, record, tool = self.frame, self.record, self.tool
@@ -200,7 +202,9 @@ class _ToolCall:
         for earlier_try in range(1, record["began"]):
             frame._run.journal.earlier.pop(f"{frame._path}/doubt#{earlier_try}", None)
         # The question comes before whatever the interrupted try recorded inside the call.
-        asker = type(frame)(frame._run, frame._terms, frame._work, self.caller, frame._enclosing)
+        asker = type(frame)(
+            frame._run, frame._terms, frame._work, self.caller, frame._enclosing, frame._rechecks
+        )
         decision = await ask(
             asker,
             f"{frame._path}/doubt#{record['began']}",

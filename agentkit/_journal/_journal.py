@@ -5,7 +5,7 @@ The stored log is a list of batches of `[key, fields]`, and a later batch adds f
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from typing import Any
 
 import anyio
@@ -27,6 +27,13 @@ async def read_records(store: Store, key: str) -> dict[str, Record]:
     return records
 
 
+def too_large() -> DataError:
+    return DataError(
+        f"The run's journal is past its limit of {MAX_RECORDS:,} records or 256 MiB. "
+        "Split the work into several runs."
+    )
+
+
 def _ordered(records: dict[str, Record]) -> tuple[dict[str, int], list[str]]:
     return {key: at for at, key in enumerate(records)}, sorted(records)
 
@@ -38,47 +45,40 @@ class Journal:
     """The records of one attempt at a run, and those of earlier attempts that await replay."""
 
     __slots__ = (
-        "_buffer",
         "_bytes",
         "_key",
         "_lock",
         "_order",
         "_store",
-        "count",
         "durable",
         "earlier",
         "fences",
         "open_scopes",
+        "queued",
+        "room",
     )
 
     def __init__(
-        self, store: Store, key: str, lease: Lease, earlier: dict[str, Record], *, durable: bool
+        self, store: Store, key: str, lease: Lease, earlier: dict[str, Record], durable: bool
     ) -> None:
         self._store = store
         self._key = key
-        self._buffer: list[tuple[str, Record]] = []
+        self.queued: list[tuple[str, Record]] = []
         self._lock: anyio.Lock | None = None
         self._order = _ordered(earlier) if earlier else _NO_ORDER
         self._bytes = 0
-        self.count = len(earlier)
+        self.room = MAX_RECORDS - len(earlier)
+        """How many records may be queued before the run is past its limits."""
         self.durable = durable
         """False on a private memory store. No crash can leave that behind, so its records are
         written with the run's next write, or when the run pauses or ends."""
         self.earlier = earlier
-        self.fences = [lease]
-        self.open_scopes: set[str] = set()
+        self.fences: tuple[Lease, ...] = (lease,) if durable else ()
+        self.open_scopes: dict[str, None] = {}  # not a set, which the cycle collector would track
 
     def add(self, key: str, fields: Record) -> None:
         """Queue a record of JSON data, which nobody may change afterwards."""
-        self.count += 1
-        self._buffer.append((key, fields))
-
-    def check_size(self) -> None:
-        if self.count > MAX_RECORDS or self._bytes > MAX_JOURNAL_BYTES:
-            raise DataError(
-                f"The run's journal is past its limit of {MAX_RECORDS:,} records or 256 MiB. "
-                "Split the work into several runs."
-            )
+        self.queued.append((key, fields))
 
     def take_under(self, scope: str) -> list[Record]:
         """Consume the records inside a scope that will not run again, in the order written."""
@@ -99,15 +99,18 @@ class Journal:
             if scope == owner or scope.startswith(owner + "/"):
                 yield key
 
-    async def commit(
+    def commit(
         self, writes: Sequence[Write] = (), also: tuple[str, Record] | None = None
-    ) -> int:
+    ) -> Awaitable[int]:
         """Write the queued records, `also` and `writes` at once, if the run's leases still hold.
 
         After a `Conflict` on `writes` the queued records are still queued, and `also` is gone.
         """
-        if not self.durable:
-            return await self._commit(writes, also)
+        return (self._commit_in_order if self.durable else self._commit)(writes, also)
+
+    async def _commit_in_order(
+        self, writes: Sequence[Write], also: tuple[str, Record] | None
+    ) -> int:
         if self._lock is None:
             self._lock = anyio.Lock(fast_acquire=True)
         # The lock keeps a later record from reaching the store before one that it depends on.
@@ -118,23 +121,26 @@ class Journal:
 
     def unwritten(self) -> list[Write]:
         """The queued records as a write, for the commit that ends the attempt."""
-        batch, self._buffer = self._buffer, []
+        batch, self.queued = self.queued, []
         return [Append(self._key, (batch,))] if batch else []
 
     async def _commit(self, writes: Sequence[Write], also: tuple[str, Record] | None) -> int:
-        queued = self._buffer
+        queued = self.queued
         if not (queued or also or writes):
             return 0
-        append = Append(self._key, (queued if also is None else [*queued, also],))
-        fences = [Check(lease.key, expect=lease.version) for lease in self.fences if lease.version]
-        self._buffer = []
+        batch = queued if also is None else [*queued, also]
+        append = Append(self._key, (batch,))
+        fences = (
+            [Check(each.key, expect=each.version) for each in self.fences] if self.durable else ()
+        )
+        self.queued = []
         try:
             revision = await self._store.commit([*fences, append, *writes])
         except BaseException as error:
-            self._buffer[:0] = queued
+            self.queued[:0] = queued
             if isinstance(error, Conflict) and any(error.key == fence.key for fence in fences):
                 raise lost(error.key) from None
             raise
-        self.count += also is not None
         self._bytes += len(append.data[0])
+        self.room = self.room - len(batch) if self._bytes <= MAX_JOURNAL_BYTES else -1
         return revision

@@ -6,6 +6,7 @@ Holders do not renew each lease: a runtime keeps one heartbeat that vouches for 
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import anyio
@@ -27,7 +28,7 @@ class Lease:
         self.key = key
         self.version = 0  # stays 0 on a private store, where nothing is written
         self.on_lost: Callable[[], None] | None = None
-        self.queue: list[anyio.Event] = []
+        self.queue: deque[anyio.Event] | None = None
 
 
 class Leases:
@@ -53,14 +54,15 @@ class Leases:
             if not wait:
                 return None
             turn = anyio.Event()
-            ahead.queue.append(turn)
+            queue = ahead.queue = deque() if ahead.queue is None else ahead.queue
+            queue.append(turn)
             try:
                 await turn.wait()
             except BaseException:
                 if turn.is_set():
                     self._pass_on(self._held[key])
                 else:
-                    ahead.queue.remove(turn)
+                    queue.remove(turn)
                 raise
             lease = self._held[key]
         try:
@@ -72,11 +74,14 @@ class Leases:
         self._pass_on(lease)
         return None
 
+    def hold(self, name: str) -> Lease | None:
+        """Take a lease against this runtime's own contenders. A private store has no others."""
+        lease = Lease("lease/" + name)
+        return lease if self._held.setdefault(lease.key, lease) is lease else None
+
     async def try_acquire(self, name: str, also: Sequence[Write] = ()) -> Lease | None:
         """Take a lease that nobody holds, in one commit with `also`. It never waits."""
-        key = "lease/" + name
-        lease = Lease(key)
-        if self._held.setdefault(key, lease) is not lease:
+        if (lease := self.hold(name)) is None:
             return None
         try:
             if not self._private:
@@ -190,7 +195,7 @@ class Leases:
         if lease.queue:
             following = self._held[lease.key] = Lease(lease.key)
             following.queue = lease.queue
-            following.queue.pop(0).set()
+            lease.queue.popleft().set()
         else:
             del self._held[lease.key]
 

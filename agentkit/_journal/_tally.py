@@ -1,27 +1,36 @@
 """The totals of an agent's work, counted live or rebuilt from records."""
 
 from collections.abc import Iterable
+from operator import add
+from typing import Any
 
 from agentkit._journal._journal import Record
 from agentkit._values._result import CallRecord
-from agentkit._values._usage import Usage, load_usage
+from agentkit._values._usage import Usage, dump_usage, load_usage
+
+UNSPENT = dump_usage(Usage())
 
 
 class Tally:
     """Whatever is added here is added to the tallies of the delegating agents too."""
 
-    __slots__ = ("calls", "parent", "steps", "usage")
+    __slots__ = ("calls", "parent", "spent", "steps")
 
     def __init__(self, parent: "Tally | None" = None) -> None:
         self.parent = parent
-        self.usage = Usage()
+        self.spent = UNSPENT
         self.steps = 0
         self.calls: list[CallRecord] = []
 
-    def add_usage(self, usage: Usage, steps: int) -> None:
+    @property
+    def usage(self) -> Usage:
+        return load_usage(self.spent)
+
+    def add_usage(self, usage: list[Any], steps: int) -> None:
+        """`usage` is in the journal's form."""
         tally: Tally | None = self
         while tally is not None:
-            tally.usage += usage
+            tally.spent = usage if tally.spent is UNSPENT else [*map(add, tally.spent, usage)]
             tally.steps += steps
             tally = tally.parent
 
@@ -36,9 +45,8 @@ class Tally:
         total = Usage()
         for record in records:
             if "usage" in record:
-                usage = load_usage(record["usage"])
-                self.add_usage(usage, record.get("steps", 1))
-                total += usage
+                self.add_usage(record["usage"], record.get("steps", 1))
+                total += load_usage(record["usage"])
             if "tool" in record:
                 self.add_call(call_record(record))
             for call in record.get("calls", ()):

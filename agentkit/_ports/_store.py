@@ -41,7 +41,7 @@ class Append:
 
     def __init__(self, key: str, items: Iterable[object], *, expect: int | None = None) -> None:
         self.key = key
-        self.data = list(map(to_json, items))
+        self.data = [*map(to_json, items)]
         self.expect = expect
 
 

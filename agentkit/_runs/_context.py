@@ -205,18 +205,18 @@ class Context(Situation[DepsT]):
         called just before any approved call below, and voids the approval by raising.
         """
         terms = self._terms
-        if options or middleware or observer or recheck:
+        if options or middleware or observer:
             terms = terms.copy()
             if options:
                 narrow(terms, options)
             terms.middleware += (middleware,) if middleware else ()
             terms.observers += (observer,) if observer else ()
-            terms.rechecks += (recheck,) if recheck else ()
+        rechecks = self._rechecks if recheck is None else (*self._rechecks, recheck)
         inner: Context[DepsT] = Context(
-            self._run, terms, self._work, self._key(name), self._enclosing
+            self._run, terms, self._work, self._key(name), self._enclosing, rechecks
         )
         if self._run.journal.earlier:
-            self._run.journal.open_scopes.add(inner._path)
+            self._run.journal.open_scopes[inner._path] = None
         return inner
 
     def after_replay(self, callback: Callable[[], object]) -> None:
@@ -245,13 +245,13 @@ class Context(Situation[DepsT]):
         self._token = CURRENT.set(self)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None:
         CURRENT.reset(self._token)
         del self._token
-        if scopes := self._run.journal.open_scopes:
-            scopes.discard(self._path)
-        if self._run.after_replay:
-            self._run.after_replay.pop(self._path, None)
+        run = self._run
+        if run.journal.open_scopes or run.after_replay:
+            run.journal.open_scopes.pop(self._path, None)
+            run.after_replay.pop(self._path, None)
 
     async def gather(
         self, *branches: Callable[["Context[DepsT]"], Awaitable[T]], limit: int | None = None
@@ -287,11 +287,11 @@ class Context(Situation[DepsT]):
                 lease = await leases.acquire(name)
         if lease is None:
             raise lost(name)
-        run.journal.fences.append(lease)
+        run.journal.fences += (lease,)
         try:
             yield
         finally:
-            run.journal.fences.remove(lease)
+            run.journal.fences = tuple(other for other in run.journal.fences if other is not lease)
             await leases.release(lease)
 
 

@@ -7,7 +7,6 @@ import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from agentkit._calls._state import Frame, Work
-from agentkit._journal._tally import Tally
 from agentkit._runs._options import RunOptions, narrow
 from agentkit._runs._performance import Performance
 from agentkit._values._errors import DepthExceeded
@@ -31,8 +30,9 @@ async def delegate(
     narrow(terms, options)
     terms.depth += 1
     key = caller._key(f"{agent.name}:{digest([task.prompt, task.data, task.capability])}")
-    work = Work(agent, caller._work.trust, Tally(caller._work.tally))
-    performance = Performance(type(caller)(run, terms, work, key, caller._enclosing), task)
+    work = Work(agent, caller._work.trust, caller._work)
+    frame = type(caller)(run, terms, work, key, caller._enclosing, caller._rechecks)
+    performance = Performance(frame, task)
 
     if (record := journal.earlier.pop(key, None)) is not None:
         performance.frame._recount(journal.take_under(key))
@@ -41,7 +41,7 @@ async def delegate(
         work.lower_trust(record.get("trust", "trusted"))
     else:
         if journal.earlier:
-            journal.open_scopes.add(key)
+            journal.open_scopes[key] = None
         try:
             play = partial(_play, performance, options.get("timeout", agent.timeout))
             await (run.core.hosting(play) if agent.spawns and not run.core.host() else play())
@@ -49,7 +49,7 @@ async def delegate(
             caller._work.lower_trust(work.trust)
             raise
         finally:
-            journal.open_scopes.discard(key)
+            journal.open_scopes.pop(key, None)
         journal.add(key, performance.outcome())
         agent._count(performance.error is None, performance.duration)
 
@@ -68,9 +68,11 @@ async def _play(performance: Performance, timeout: float | None) -> None:
             "Do agents call each other in a cycle?"
         )
         return
-    scope = None
-    if timeout is not None and anyio.current_time() + timeout < anyio.current_effective_deadline():
-        scope = anyio.move_on_after(timeout)
+    scope, backend = None, frame._run.backend
+    if timeout is not None:
+        deadline = backend.current_time() + timeout
+        if deadline < backend.current_effective_deadline():
+            scope = backend.create_cancel_scope(deadline=deadline)
     if frame._run.telemetry is None:
         await _finish(performance, scope, timeout)
         return
@@ -83,7 +85,7 @@ async def _play(performance: Performance, timeout: float | None) -> None:
 async def _finish(
     performance: Performance, scope: anyio.CancelScope | None, timeout: float | None
 ) -> None:
-    await performance.play(scope, timeout, anyio.current_time())
+    await performance.play(scope, timeout, performance.frame._run.backend.current_time())
     if performance.frame._run.scope.cancel_called:
         # Whatever the agent returned or raised while unwinding is not its result.
         await checkpoint_if_cancelled()

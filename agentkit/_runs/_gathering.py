@@ -49,7 +49,8 @@ async def gather(ctx: "Context[Any]", branches: Sequence[Branch], limit: int | N
             for _ in range(width):
                 tasks.start_soon(work)
     finally:
-        journal.open_scopes.difference_update(scope._path for scope in scopes)
+        for scope in scopes:
+            journal.open_scopes.pop(scope._path, None)
     if earlier is not None:
         changed = f"Branch {earlier['failed']} of a gather failed, but not in its replay."
         raise errors.get(earlier["failed"]) or ReplayDiverged(changed)

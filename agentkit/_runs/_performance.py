@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -22,24 +23,29 @@ from agentkit._values._shape import Shape, returned_shape, shape_of
 from agentkit._values._task import Task
 
 log = logging.getLogger("agentkit")
+_UNBOUNDED = nullcontext()
 _declared: Callable[[Any], Shape | None] = lru_cache(maxsize=1024)(returned_shape)
 
 
 class Performance:
-    """`frame` is the agent's own scope, with terms that nobody else holds yet."""
+    """`frame` is the agent's own scope. Its terms are narrowed by the agent's defaults."""
 
-    __slots__ = ("by", "data", "duration", "error", "frame", "output", "task", "trace_id")
+    __slots__ = ("_plain", "by", "data", "duration", "error", "frame", "output", "task", "trace_id")
 
     def __init__(self, frame: Frame, task: Task[Any]) -> None:
         self.frame = frame
         self.task = task
-        self.by = frame._work.agent.name
+        agent = frame._work.agent
+        self.by = agent.name
         self.output: Any = None  # as `handle` returned it
         self.data: Any = None  # as the journal holds it
         self.error: Exception | None = None
+        self._plain = False  # it is known that the output has no declared type
         self.duration = 0.0
         self.trace_id: str | None = None
-        agent, terms = frame._work.agent, frame._terms
+        if not (agent.policy or agent.budget or agent.approver is not None or agent.debug):
+            return
+        terms = frame._terms = frame._terms.copy()
         if agent.policy is not None:
             terms.add_policies(agent.policy)
         if agent.budget is not None:
@@ -53,36 +59,31 @@ class Performance:
         self, scope: anyio.CancelScope | None, timeout: float | None, began: float
     ) -> None:
         """Run `handle`. A failure is kept in `error`; only cancellation passes through."""
-        frame = self.frame
+        frame: Any = self.frame
+        run, agent = frame._run, frame._work.agent
         token = CURRENT.set(frame)
         try:
-            if scope is None:
-                await self._handle()
-            else:
-                with scope:
-                    await self._handle()
-                if scope.cancelled_caught:
-                    name = frame._work.agent.name
-                    raise RunTimeout(f"Agent {name!r} did not finish in {timeout or 0:g} s.")
+            with scope or _UNBOUNDED:
+                if run.scope.cancel_called:
+                    await checkpoint()
+                if not agent._ready:
+                    await agent._initialize(run.core)
+                self._keep(await agent.handle(self.task, frame))
+            if scope is not None and scope.cancelled_caught:
+                raise RunTimeout(f"Agent {agent.name!r} did not finish in {timeout or 0:g} s.")
         except Exception as raised:
             error = sole(raised)
             self.error = error if isinstance(error, Exception) else raised
             if isinstance(error, AgentkitError):
                 self._keep_partial(error)
-            elif not frame._run.scope.cancel_called:
-                log.error("Agent %r raised", frame._work.agent.name, exc_info=raised)
+            elif not run.scope.cancel_called:
+                log.error("Agent %r raised", agent.name, exc_info=raised)
         finally:
             CURRENT.reset(token)
-            self.duration = anyio.current_time() - began
+            self.duration = run.backend.current_time() - began
 
-    async def _handle(self) -> None:
-        ctx: Any = self.frame
-        agent, task = ctx._work.agent, self.task
-        if ctx._run.scope.cancel_called:
-            await checkpoint()
-        if not agent._ready:
-            await agent._initialize(ctx._run.core)
-        output = await agent.handle(task, ctx)
+    def _keep(self, output: Any) -> None:
+        agent, task = self.frame._work.agent, self.task
         if isinstance(output, Result):  # the agent passes on the work of another
             self.by = output.agent
             if output.error is not None:
@@ -91,6 +92,7 @@ class Performance:
         if task.output_type is not None or task.output_schema is not None:
             output = task.parse(output)
         shape = output_shape(agent, task)
+        self._plain = shape is None
         try:
             self.data = to_data(output) if shape is None else shape.dump(output)
         except DataError as error:
@@ -118,7 +120,7 @@ class Performance:
     def result(self) -> Result[Any]:
         frame = self.frame
         work = frame._work
-        if self.error is None:
+        if self.error is None and not self._plain:
             output = typed_output(work.agent, self.task, self.data)
         else:
             output = to_data(self.data)
@@ -129,9 +131,9 @@ class Performance:
             agent=self.by,
             run_id=frame._run.run_id,
             session_id=frame._terms.session_id,
-            usage=work.tally.usage,
-            steps=work.tally.steps,
-            calls=work.tally.calls,
+            usage=work.usage,
+            steps=work.steps,
+            calls=work.calls,
             duration=self.duration,
             trust=work.trust,
             trace_id=self.trace_id,
@@ -170,8 +172,7 @@ class Performance:
         span: Span = operation.span
         work, telemetry = self.frame._work, self.frame._run.telemetry
         span.set_attributes(
-            {"agentkit.status": status, "agentkit.trust": work.trust}
-            | total_attributes(work.tally.usage)
+            {"agentkit.status": status, "agentkit.trust": work.trust} | total_attributes(work.usage)
         )
         if self.error is not None:
             operation.fail(self.error)

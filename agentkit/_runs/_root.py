@@ -1,89 +1,42 @@
 """A root run: take its lease, replay and perform it, and store how it ended."""
 
-import time
-from collections.abc import Callable
+import math
 from contextlib import suppress
 from dataclasses import is_dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import anyio
+from anyio.lowlevel import current_token
 
 from agentkit._calls._state import RunState, Work, emit
-from agentkit._calls._terms import Terms
-from agentkit._journal._headers import (
-    FINAL,
-    TRACE,
-    Header,
-    RunStatus,
-    cancel_tree,
-    open_key,
-    questions_in,
-    run_key,
-    stored_result,
-)
-from agentkit._journal._journal import Journal, Record, read_records
+from agentkit._calls._terms import Recheck, Terms
+from agentkit._journal._headers import FINAL, TRACE, RunStatus, questions_in
+from agentkit._journal._journal import Journal, Record
 from agentkit._journal._lease import Lease, lost
-from agentkit._journal._tally import Tally
-from agentkit._ports._store import Check, Delete, Put, Write, store_key
 from agentkit._runs._context import Context
-from agentkit._runs._core import Core, Paused
-from agentkit._runs._performance import Performance, typed_output
+from agentkit._runs._core import Paused
+from agentkit._runs._performance import Performance
+from agentkit._runs._stored import StoredRun
 from agentkit._tracing._telemetry import Telemetry
-from agentkit._values._errors import Conflict, LeaseLost, RunCancelled, RunConflict, StoreError
+from agentkit._values._errors import LeaseLost, RunCancelled, StoreError
 from agentkit._values._events import PausedEvent, ResultEvent
-from agentkit._values._json import new_id
 from agentkit._values._message import traceparent
 from agentkit._values._result import Result
-from agentkit._values._task import Task
-from agentkit._values._trust import Trust, lowest_trust
-
-if TYPE_CHECKING:
-    from agentkit._agents._base import BaseAgent
 
 
-class Run:
+class Run(StoredRun):
     """One try at a run id: it executes the run, or waits for whoever does, or reads its result."""
 
-    trust: Trust = "trusted"
     link: str | None = None
     """The span that caused this run, in another trace."""
     trace_parent: str | None = None
     parent: RunState | None = None
-    parent_id: str | None = None
     root_id: str | None = None
-    cause_id: str | None = None
-    owned = False
-    """The runtime owns it, so a cancellation from outside is a shutdown, and it can go on later."""
-    auto_resume = False
-    resuming = False
+    rechecks: tuple[Recheck, ...] = ()
     data: Any = None
     """The output as JSON data, if this try produced it."""
-    on_recorded: Callable[[], None] | None = None
-    state: RunState | None = None
     _stopped: tuple[Exception, bool] | None = None
-    _header: Header | None = None  # None until the store has it
-    _elapsed = 0.0
-
-    def __init__(
-        self,
-        core: Core,
-        agent: "BaseAgent[Any]",
-        task: Task[Any],
-        terms: Terms,
-        run_id: str | None,
-        timeout: float | None,
-    ) -> None:
-        self.core = core
-        self.agent = agent
-        self.task = task
-        self.terms = terms
-        self.timeout = timeout
-        self._named = run_id is not None
-        self.run_id = run_id or new_id()
-        self._key = run_key(self.run_id)
-        self._started = time.time()
-        if terms.session_id is None:
-            terms.session_id = new_id()
 
     def stop(self, error: Exception, *, resumable: bool) -> None:
         self._stopped = error, resumable
@@ -100,166 +53,32 @@ class Run:
         core = self.core
         core.busy += 1
         try:
-            try:
-                result = await self._claim_and_perform(wait)
-            except StoreError as error:
-                if not wait and self.state is None:
-                    raise
-                result = Result(
-                    status="failed",
-                    output=None,
-                    error=error,
-                    agent=self.agent.name,
-                    run_id=self.run_id,
-                )
+            # On a private store, nobody else can know an id that was just made.
+            if core.private and not self._named and (lease := core.leases.hold(self._key)):
+                result = await self._perform(lease, {})
+            else:
+                claim = await self._claim(wait)
+                result = claim if isinstance(claim, Result) else await self._perform(*claim)
+        except StoreError as error:
+            if not wait and self.state is None:
+                raise
+            name = self.agent.name
+            result = Result(
+                status="failed", output=None, error=error, agent=name, run_id=self.run_id
+            )
         finally:
             core.leave()
         if self.terms.observers and self.parent_id is None:
             self._announce(result)
         return result
 
-    async def _claim_and_perform(self, wait: bool) -> Result[Any]:
-        core, key = self.core, self._key
-        self._first = self.terms.dump()
-        if core.private and not self._named:  # nobody else can know the id
-            lease = await core.leases.try_acquire(key)
-        else:
-            lease = None if self.resuming else await self._open()
-        if lease is not None:
-            return await self._perform(lease, {})
-
-        self._header = None
-        if (result := await self._read_header()) is not None:
-            return result
-        if self._header is not None and self.on_recorded is not None:
-            self.on_recorded()
-        if (lease := await core.leases.acquire(key, wait=wait)) is None:
-            raise lost(key)
-        try:
-            if (result := await self._read_header()) is None:
-                records = await self._reopen(lease)
-        except BaseException:
-            await core.leases.release(lease)
-            raise
-        if result is not None:
-            await core.leases.release(lease)
-            return result
-        return await self._perform(lease, records)
-
-    async def _open(self) -> Lease | None:
-        """asyncio's own cancellation passes a shield, and the commit may land all the same."""
-        store = self.core.store
-        try:
-            return await self.core.leases.try_acquire(self._key, self._opening())
-        except anyio.get_cancelled_exc_class():
-            with anyio.CancelScope(shield=True), suppress(StoreError):
-                entry = None if self.owned else await store.get(self._key)
-                if entry is not None and entry.value["started"] == self._started:
-                    error = RunCancelled(f"Run {self.run_id!r} was cancelled.")
-                    await cancel_tree(store, self.run_id, error)
-            raise
-
-    def _new_header(self) -> Header:
-        header = {
-            "agent": self.agent.name,
-            "task": self.task.to_data(),
-            "terms": self._first,
-            "status": "running",
-            "started": self._started,
-            "timeout": self.timeout,
-        }
-        if self.trust != "trusted":
-            header["trust"] = self.trust
-        if self.parent_id is not None:
-            header["parent"] = self.parent_id
-        if self.cause_id is not None:
-            header["cause"] = self.cause_id
-        if self.auto_resume:
-            header["auto"] = True
-        if self.agent._remote:
-            header["remote"] = True
-        return header
-
-    def _opening(self) -> list[Write]:
-        self._header = self._new_header()
-        return [Put(self._key, self._header, expect=0), Put(open_key(self.run_id), self.run_id)]
-
-    async def publish(self) -> None:
-        """Let readers of a private store see the run as it stands."""
-        if self.state is not None and self.core.private:
-            await self.state.commit(self._opening() if self._header is None else ())
-
-    async def _read_header(self) -> Result[Any] | None:
-        """Refuse an id that is another run's. Return the result if the run is over."""
-        store = self.core.store
-        if (entry := await store.get(self._key)) is None:
-            return None
-        header = self._header = entry.value
-        for what, stored, given in (
-            ("agent", header["agent"], self.agent.name),
-            ("task", header["task"], self.task.to_data()),
-            ("user", header["terms"].get("user_id"), self.terms.user_id),
-            ("tenant", header["terms"].get("tenant_id"), self.terms.tenant_id),
-        ):
-            if stored != given:
-                raise RunConflict(
-                    f"Run id {self.run_id!r} was used with another {what}. Use a new id."
-                )
-        if header["status"] not in FINAL:
-            return None
-        self.core.paused.pop(self.run_id, None)
-        result = stored_result(self.run_id, header, await read_records(store, self._key))
-        if result.ok:
-            result.output = typed_output(self.agent, self.task, result.output)
-        return result
-
-    async def _reopen(self, lease: Lease) -> dict[str, Record]:
-        """Restore what the run began with, mark it as running, and read its journal."""
-        store, header = self.core.store, self._header
-        writes: list[Write] = [Check(lease.key, expect=lease.version)]
-        if header is None:
-            writes += self._opening()
-        else:
-            stored = header["terms"]
-            if self.parent_id is None:  # a child has its budgets and time anew from its caller
-                self.timeout, self._elapsed = header["timeout"], header.get("elapsed", 0.0)
-            else:
-                stored = stored | {"budgets": []}
-            self.terms.restore(stored)
-            self.trust = lowest_trust(self.trust, header.get("trust", "trusted"))
-            self.auto_resume = header.get("auto", False)
-            self._started = header["started"]
-            writes.append(Put(self._key, header | {"status": "running", "updated": time.time()}))
-        try:
-            await store.commit(writes)
-        except Conflict as conflict:
-            raise lost(conflict.key) from None
-        return await read_records(store, self._key)
-
     async def _perform(self, lease: Lease, records: dict[str, Record]) -> Result[Any]:
-        core, run_id = self.core, self.run_id
         first_span = records.pop(TRACE, None) if records else None
-        journal = Journal(core.store, self._key, lease, records, durable=not core.private)
-        state = self.state = RunState(core, run_id, journal, self._started)
-        state.parent, state.root_id = self.parent, self.root_id or run_id
-        if records:
-            state.asked = [item.id for item in questions_in(records)]
-            core.paused.pop(run_id, None)
-        if not core.private:
-            lease.on_lost = lambda: state.stop(lost(lease.key), resumable=True)
-        self._began = anyio.current_time()
-        if self.timeout is not None:
-            state.scope.deadline = self._began + self.timeout - self._elapsed
-        if self._stopped is not None:
-            state.stop(self._stopped[0], resumable=self._stopped[1])
-        elif core.closing is not None:
-            state.stop(core.closing, resumable=True)
-        core.live[run_id] = self
-        if self.on_recorded is not None:
-            self.on_recorded()
-
-        work = Work(self.agent, self.trust, Tally())
-        performance = Performance(Context(state, self.terms.copy(), work, "", ()), self.task)
+        state = self._begin(lease, records)
+        work = Work(self.agent, self.trust, None)
+        performance = Performance(
+            Context(state, self.terms, work, "", (), self.rechecks), self.task
+        )
         try:
             if state.telemetry is None:
                 await performance.play(state.scope, self.timeout, self._began)
@@ -269,7 +88,8 @@ class Run:
         except BaseException:
             state.suspended |= self.owned and state.fatal is None
             if not state.suspending:
-                performance.error = state.fatal or RunCancelled(f"Run {run_id!r} was cancelled.")
+                cancelled = RunCancelled(f"Run {self.run_id!r} was cancelled.")
+                performance.error = state.fatal or cancelled
             with anyio.CancelScope(shield=True), suppress(StoreError):  # it is left to `recover`
                 await self._close(
                     lease, performance, "running" if state.suspending else "cancelled"
@@ -279,7 +99,32 @@ class Run:
             await self._close(lease, performance, status)
         except StoreError as error:
             performance.error = error
-        return await self._result(performance, status)
+        if isinstance(performance.error, LeaseLost):  # it may have been cancelled from outside
+            with suppress(StoreError):
+                if (stored := await self._read_header()) is not None:
+                    return stored
+        return self._result(performance, status)
+
+    def _begin(self, lease: Lease, records: dict[str, Record]) -> RunState:
+        core, run_id, backend = self.core, self.run_id, current_token().backend_class
+        journal = Journal(core.store, self._key, lease, records, not core.private)
+        self._began = backend.current_time()
+        due = math.inf if self.timeout is None else self._began + self.timeout - self._elapsed
+        state = self.state = RunState(core, run_id, journal, self._started, backend, due)
+        state.parent, state.root_id = self.parent, self.root_id or run_id
+        if records:
+            state.asked = tuple(item.id for item in questions_in(records))
+            core.paused.pop(run_id, None)
+        if not core.private:
+            lease.on_lost = partial(_lose, state, lease.key)
+        if self._stopped is not None:
+            state.stop(self._stopped[0], resumable=self._stopped[1])
+        elif core.closing is not None:
+            state.stop(core.closing, resumable=True)
+        core.live[run_id] = self
+        if self.on_recorded is not None:
+            self.on_recorded()
+        return state
 
     async def _play_traced(
         self, performance: Performance, telemetry: Telemetry, first_span: Record | None
@@ -306,25 +151,7 @@ class Run:
                 with anyio.CancelScope(shield=True), suppress(StoreError):  # reported below
                     await state.commit()
             state.ended = True
-            header = (self._header or self._new_header()) | {
-                "status": status,
-                "updated": time.time(),
-                "elapsed": self._elapsed + performance.duration,
-            }
-            writes = state.journal.unwritten()
-            if final:
-                header["end"] = performance.outcome()
-                writes += [Delete(store_key("pending", item)) for item in state.asked]
-                if self._header is not None:
-                    writes.append(Delete(open_key(run_id)))
-            else:
-                pending = header["pending"] = [item.id for item in state.pending]
-                gone = set(state.withdrawn).difference(pending)
-                writes += [Delete(store_key("pending", item)) for item in gone]
-                if self._header is None:
-                    writes.append(Put(open_key(run_id), run_id))
-            writes.append(Put(self._key, header))
-            await core.leases.release(lease, writes)
+            await core.leases.release(lease, self._closing(performance, status))
         finally:
             state.ended = True
             if core.live.get(run_id) is self:
@@ -334,17 +161,15 @@ class Run:
         if final:
             self.agent._count(status == "completed", performance.duration)
             if core.private:
-                await core.retire(run_id, state.asked)
+                await core.retire(run_id, self._key, state.asked)
         elif self.parent_id is None:
             kept = Terms(deps=self.terms.deps, budgets=self.terms.budgets, model=self.terms.model)
-            watched = [i.id for i in state.pending if self.auto_resume and status == "paused"]
+            watched = (
+                [i.id for i in state.pending] if self.auto_resume and status == "paused" else ()
+            )
             core.remember(run_id, Paused(self.agent, self.task, kept, watched))
 
-    async def _result(self, performance: Performance, status: RunStatus) -> Result[Any]:
-        if isinstance(performance.error, LeaseLost):  # it may have been cancelled from outside
-            with suppress(StoreError):
-                if (stored := await self._read_header()) is not None:
-                    return stored
+    def _result(self, performance: Performance, status: RunStatus) -> Result[Any]:
         result = performance.result()
         result.duration += self._elapsed
         self.data = performance.data
@@ -352,9 +177,9 @@ class Run:
             return result
         if status == "paused":
             result.status, result.output = "paused", None
-            result.pending = performance.frame._run.pending
-        elif self.parent_id is None and _carries_its_type(performance.output):
-            result.output = performance.output
+            result.pending = list(performance.frame._run.pending)
+        elif (output := performance.output) is not self.data and self.parent_id is None:
+            result.output = output if _carries_its_type(output) else result.output
         return result
 
     def _announce(self, result: Result[Any]) -> None:
@@ -379,6 +204,10 @@ def verdict(performance: Performance) -> RunStatus:
         performance.error = state.diverged(next(iter(state.journal.earlier)), "finished")
         performance.data = None
     return "completed" if performance.error is None else "failed"
+
+
+def _lose(state: RunState, key: str) -> None:
+    state.stop(lost(key), resumable=True)
 
 
 def _carries_its_type(output: object) -> bool:

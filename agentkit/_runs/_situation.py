@@ -59,7 +59,7 @@ class Situation(Frame, Generic[DepsT]):
     @property
     def session_new(self) -> bool:
         """Whether the session id was made for this very agent and task, so has no history."""
-        is_root = self._work.tally.parent is None and self._run.root_id == self._run.run_id
+        is_root = self._work.parent is None and self._run.root_id == self._run.run_id
         return is_root and not self._terms.session_named
 
     @property
@@ -83,8 +83,8 @@ class Situation(Frame, Generic[DepsT]):
     @property
     def tools(self) -> list[Tool]:
         """The agent's tools, then those that the runtime's plugins add."""
-        own = self._work.agent.tools
-        return [*own, *(tool for tool in self._run.core.tools if tool.name not in own)]
+        own, added = self._work.agent.tools._tools, self._run.core.tools._tools
+        return [*(own | added | own if added else own).values()]
 
     @property
     def trust(self) -> Trust:
@@ -93,12 +93,12 @@ class Situation(Frame, Generic[DepsT]):
     @property
     def usage(self) -> Usage:
         """What this agent has used on this task so far, with its delegates."""
-        return self._work.tally.usage
+        return self._work.usage
 
     @property
     def steps(self) -> int:
         """How many model calls that took."""
-        return self._work.tally.steps
+        return self._work.steps
 
     @property
     def activity(self) -> int | None:
@@ -109,7 +109,7 @@ class Situation(Frame, Generic[DepsT]):
     @property
     def calls(self) -> Sequence[CallRecord]:
         """The tool calls of this agent on this task so far, with those of its delegates."""
-        return self._work.tally.calls
+        return self._work.calls
 
     @property
     def budgets(self) -> Sequence[Budget]:

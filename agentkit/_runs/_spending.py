@@ -29,11 +29,11 @@ def charge(frame: Frame, tokens: int, usd: float) -> Charge:
         frame._recount([record])
         return Charge(run)
     usage, budgets = Usage(tokens, usd=usd), frame._terms.budgets
-    run.journal.add(key, {"usage": dump_usage(usage), "steps": 0})
-    frame._work.tally.add_usage(usage, 0)
-    run.budgets.update(budgets)
+    run.journal.add(key, {"usage": (spent := dump_usage(usage)), "steps": 0})
+    frame._work.add_usage(spent, 0)
+    run.budgets |= set(budgets)
     for budget in budgets:
         budget._add(usage)
     if keyed := [budget for budget in budgets if budget.key is not None]:
-        run.unsettled.append((keyed, usage))
+        run.unsettled += ((keyed, usage),)
     return Charge(run)

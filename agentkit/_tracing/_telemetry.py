@@ -13,7 +13,8 @@ from agentkit._values._usage import Usage
 
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _IDLE = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
-_METRICS = metrics.get_meter_provider.__globals__
+_TRACE, _METRICS = vars(trace), metrics.get_meter_provider.__globals__
+_HIDDEN = object()  # this version of the API keeps its provider elsewhere
 _METRIC_LABELS = (
     "gen_ai.operation.name",
     "gen_ai.provider.name",
@@ -67,16 +68,16 @@ class TelemetrySource:
         self, tracers: trace.TracerProvider | None, meters: metrics.MeterProvider | None
     ) -> None:
         self._given = tracers, meters
-        self._globally: tuple[object, object] = self, self
+        self._globally: tuple[object, object] | None = None
         self._seen: tuple[object, object] | None = None
         self._telemetry: Telemetry | None = None
 
     def current(self) -> Telemetry | None:
         # Asking for an unset provider searches the environment, which costs a twentieth of a run.
-        globally = vars(trace).get("_TRACER_PROVIDER", {}), _METRICS.get("_METER_PROVIDER", {})
-        if globally[0] is self._globally[0] and globally[1] is self._globally[1]:
+        globally = _TRACE.get("_TRACER_PROVIDER", _HIDDEN), _METRICS.get("_METER_PROVIDER", _HIDDEN)
+        if globally == self._globally:
             return self._telemetry
-        self._globally = globally
+        self._globally = None if _HIDDEN in globally else globally
         tracers = self._given[0] or trace.get_tracer_provider()
         meters = self._given[1] or metrics.get_meter_provider()
         if (tracers, meters) != self._seen:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from _json import encode_basestring_ascii, make_encoder
 from hashlib import blake2b
 from typing import Any
 
@@ -11,7 +12,10 @@ from agentkit._values._errors import DataError
 
 MAX_BYTES = 16 * 1024 * 1024
 _SCALARS = frozenset({bool, float, type(None)})
-_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
+# What `json.dumps(sort_keys=True)` builds anew for every call, at more cost than the encoding.
+_canonical = make_encoder(
+    None, json.JSONEncoder().default, encode_basestring_ascii, None, ":", ",", True, False, True
+)
 _spare_ids: list[str] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_spare_ids.clear)
@@ -35,18 +39,23 @@ def from_json(text: str | bytes) -> Any:
         raise DataError(f"Not valid JSON: {error}") from None
 
 
-def to_data(value: object) -> Any:
+def is_plain(value: object) -> bool:
+    """Whether it is a string that plainly needs no check before it is stored."""
+    return type(value) is str and len(value) < 4096 and value.isascii()
+
+
+def to_data(value: Any) -> Any:
     """A copy of `value` made only of JSON types: what a store or a bus would give back."""
     kind = type(value)
-    if kind in _SCALARS or (kind is int and -(2**63) <= value < 2**63):  # type: ignore[operator]
-        return value
-    if kind is str and len(value) < 4096 and value.isascii():  # type: ignore[attr-defined,arg-type]
+    if is_plain(value) if kind is str else abs(value) < 2**63 if kind is int else kind in _SCALARS:
         return value
     return from_json(to_json(value))
 
 
 def twice(value: object) -> tuple[Any, Any]:
     """`to_data` for a journal, and again for a caller, who may change it."""
+    if value is None:
+        return None, None
     if type(value) in (dict, list, tuple):
         return from_json(text := to_json(value)), pydantic_core.from_json(text)
     data = to_data(value)
@@ -55,7 +64,7 @@ def twice(value: object) -> tuple[Any, Any]:
 
 def digest(data: object) -> str:
     """A short, stable fingerprint of JSON data. The order of keys does not matter."""
-    return blake2b(_canonical(data).encode(), digest_size=10).hexdigest()
+    return blake2b("".join(_canonical(data, 0)).encode(), digest_size=10).hexdigest()
 
 
 def new_id() -> str:

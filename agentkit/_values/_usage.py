@@ -47,15 +47,10 @@ def dump_usage(usage: Usage) -> list[Any]:
 
 
 def load_usage(data: list[Any]) -> Usage:
-    return Usage(
-        data[0],
-        data[1],
-        cache_read_tokens=data[2],
-        cache_write_tokens=data[3],
-        reasoning_tokens=data[4],
-        usd=data[5],
-        estimated=data[6],
-    )
+    usage = Usage(data[0], data[1])
+    usage.cache_read_tokens, usage.cache_write_tokens = data[2], data[3]
+    usage.reasoning_tokens, usage.usd, usage.estimated = data[4], data[5], data[6] > 0
+    return usage
 
 
 @dataclass(frozen=True, slots=True)
