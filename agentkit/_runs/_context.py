@@ -137,14 +137,19 @@ class Context(Situation[DepsT]):
         """
         return await step(self, name, function)
 
-    def record(self, name: str, function: Callable[[], T]) -> T:
-        """`step` for sync code. The value is JSON data, stored before the run's next effect."""
+    def record(self, name: str, function: Callable[[], T], *, copy: bool = True) -> T:
+        """`step` for sync code. The value is JSON data, stored before the run's next effect.
+
+        Without `copy` it is kept as it is, so it must be JSON data already, and never change.
+        """
         journal, key = self._run.journal, self._key(name)
         if journal.earlier and (record := journal.earlier.pop(key, None)) is not None:
             return record["value"]  # type: ignore[no-any-return]
-        kept, given = twice(function())
-        journal.add(key, {"value": kept})
-        return given  # type: ignore[no-any-return]
+        kept = given = function()
+        if copy:
+            kept, given = twice(given)
+        journal.queued.append((key, {"value": kept}))
+        return given
 
     async def transact(self, name: str, transaction: Transaction[T]) -> T:
         """Read, decide and write, once.

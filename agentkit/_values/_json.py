@@ -11,6 +11,7 @@ import pydantic_core
 from agentkit._values._errors import DataError
 
 MAX_BYTES = 16 * 1024 * 1024
+_BIG = 2**63
 _SCALARS = frozenset({bool, float, type(None)})
 # What `json.dumps(sort_keys=True)` builds anew for every call, at more cost than the encoding.
 _canonical = make_encoder(
@@ -47,19 +48,22 @@ def is_plain(value: object) -> bool:
 def to_data(value: Any) -> Any:
     """A copy of `value` made only of JSON types: what a store or a bus would give back."""
     kind = type(value)
-    if is_plain(value) if kind is str else abs(value) < 2**63 if kind is int else kind in _SCALARS:
+    if (
+        is_plain(value)
+        if kind is str
+        else -_BIG < value < _BIG
+        if kind is int
+        else kind in _SCALARS
+    ):
         return value
     return from_json(to_json(value))
 
 
-def twice(value: object) -> tuple[Any, Any]:
+def twice(value: Any) -> tuple[Any, Any]:
     """`to_data` for a journal, and again for a caller, who may change it."""
-    if value is None:
-        return None, None
-    if type(value) in (dict, list, tuple):
-        return from_json(text := to_json(value)), pydantic_core.from_json(text)
-    data = to_data(value)
-    return data, to_data(data) if type(data) in (dict, list) else data
+    if value is None or type(value) in (str, int, bool, float):
+        return (data := to_data(value)), data
+    return from_json(text := to_json(value)), pydantic_core.from_json(text)
 
 
 def digest(data: object) -> str:

@@ -1,6 +1,6 @@
 """The BDI agent."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, Unpack
@@ -21,7 +21,7 @@ from agentkit import (
     UsageError,
 )
 from agentkit.plugin import ToolLike
-from agentkit_bdi._beliefs import BeliefBase, BeliefChange
+from agentkit_bdi._beliefs import BeliefBase
 from agentkit_bdi._explain import goal_data, intention_data, story
 from agentkit_bdi._goal import Goal
 from agentkit_bdi._intention import Intention
@@ -86,7 +86,7 @@ class BDIAgent(BaseAgent[Any], Declarations):
         self._moving: anyio.Lock | None = None
         self._in_memory = False
         self._writes = 0
-        beliefs.watch(self._changed)
+        beliefs.watch(self._watches.wake)
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
         if not self._in_memory or ctx.runtime is not self._home:
@@ -254,14 +254,6 @@ class BDIAgent(BaseAgent[Any], Declarations):
             self.runtime.start_soon(partial(self.subscribe, plan.topic))
         if self._tasks is not None:
             self._arm()
-
-    def _changed(self, change: BeliefChange) -> None:
-        for watch in self._watches.concerned(change.key):
-            watch.wake(change)
-
-    def _plans_for(self, goal: Goal) -> Sequence[Plan]:
-        plans = self.plans._relevant(goal)
-        return plans if self._fallback is None or goal._reaction else [*plans, self._fallback]
 
 
 def _handing_to(agent: BaseAgent[Any]) -> Plan:

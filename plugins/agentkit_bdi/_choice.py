@@ -1,6 +1,7 @@
 """Which plan to try next. The choice is recorded, since beliefs move on and a replay must not."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from agentkit import Context, Trust
@@ -12,20 +13,24 @@ from agentkit_bdi._watching import Reading
 
 
 def choose(
-    ctx: Context[Any], beliefs: Beliefs, goal: Goal, plans: Sequence[Plan]
-) -> tuple[Plan | None, Sequence[Skipped]]:
-    """The first of `plans` that applies, and those that were passed over."""
+    ctx: Context[Any], beliefs: Beliefs, goal: Goal, plans: Sequence[Plan], history: list[Any]
+) -> Plan | None:
+    """The first of `plans` that applies. Those that were passed over are added to `history`."""
     if not plans:
-        return None, ()
+        return None
     if (first := plans[0]).when is None and not callable(first.goal):
-        return first, ()
-    made = ctx.record("choice", lambda: _consider(beliefs, goal, plans))
-    if made == first.name:
-        return first, ()
+        return first
+    made = ctx.record("choice", partial(_consider, beliefs, goal, plans), copy=False)
+    return first if made == first.name else _chosen(ctx, made, plans, history)
+
+
+def _chosen(ctx: Context[Any], made: Any, plans: Sequence[Plan], history: list[Any]) -> Plan | None:
     whole: Any = (made, "trusted", ()) if type(made) is str else made
     name, trust, skipped = whole
     ctx.lower_trust(trust)
-    return next((p for p in plans if p.name == name), None), [Skipped(*each) for each in skipped]
+    known = {each.plan for each in history}
+    history += [Skipped(*each) for each in skipped if each[0] not in known]
+    return next((plan for plan in plans if plan.name == name), None)
 
 
 def objection(plan: Plan, reading: Reading, goal: Goal) -> str | None:

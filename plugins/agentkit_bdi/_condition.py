@@ -1,5 +1,6 @@
 """A running plan's `when`, looked at again on live beliefs, with the plan's own writes left out."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -31,8 +32,11 @@ class Condition:
         "_stale",
         "_watch",
         "_writes",
+        "changes",
         "lost",
         "outer",
+        "reconsiders",
+        "watched",
     )
 
     def __init__(
@@ -41,6 +45,11 @@ class Condition:
         self._agent, self._goal, self._plan = agent, goal, plan
         self.outer = outer
         self.lost: str | None = None
+        self.reconsiders = agent._reconsider if plan.reconsider is None else plan.reconsider
+        self.watched: bool = self.reconsiders or (outer is not None and outer.watched)
+        """Whether it, or one above it, is judged at each change."""
+        self.changes: list[BeliefChange] = []
+        """The plan's writes that are not yet in `_own`."""
         self._own: dict[str, BeliefChange] = {}  # from before its first write to after its last
         self._watch: Watch | None = None
         self._writes = 0
@@ -82,7 +91,7 @@ class Condition:
             self._watch = None
 
     def before_write(self) -> None:
-        """Listeners hear of a write before it is known to be our own, so judgement must wait."""
+        """If `watched`: listeners hear of a write before it is known to be ours, so judges wait."""
         condition: Condition | None = self
         while condition is not None:
             condition._writes += 1
@@ -92,14 +101,11 @@ class Condition:
         condition: Condition | None = self
         while condition is not None:
             if change is not None:
-                last = condition._own.get(change.key)
-                follows = last is not None and _stamp(last.new) == _stamp(change.old)
-                condition._own[change.key] = (
-                    BeliefChange(change.key, last.old, change.new) if last and follows else change
-                )
-            condition._writes -= 1
-            if condition._stale:
-                condition._reconsider()
+                condition.changes.append(change)
+            if self.watched:
+                condition._writes -= 1
+                if condition._stale:
+                    condition._reconsider()
             condition = condition.outer
 
     def _reconsider(self, _: BeliefChange | None = None) -> None:
@@ -113,10 +119,15 @@ class Condition:
             self._scope.cancel()
 
     def _objection(self) -> str | None:
-        base = self._agent.beliefs
+        base, own = self._agent.beliefs, self._own
+        for change in self.changes:
+            last = own.get(change.key)
+            follows = last is not None and _stamp(last.new) == _stamp(change.old)
+            own[change.key] = replace(change, old=last.old) if last and follows else change
+        self.changes.clear()
         instead = {
             key: change.old
-            for key, change in self._own.items()
+            for key, change in own.items()
             if _stamp(base.belief(key)) == _stamp(change.new)
         }
         why = objection(self._plan, reading := Reading(base, instead), self._goal)

@@ -36,37 +36,30 @@ class Goal:
     `depends_on` are achieved, and it fails unless it is achieved within `deadline` seconds.
     """
 
-    # A goal is made for every `achieve`, so whatever is usually left alone is set on the class.
-    status: GoalStatus = "pending"
+    status: GoalStatus
     priority: float = 5
-    depends_on: Sequence[str] = ()
-    deadline: float | None = None
-    prompt = ""
+    depends_on: Sequence[str]
+    deadline: float | None
+    prompt: str
     """The words of the task that this goal, or the one above it, came from."""
-    output: Any = None
-    reason: str | None = None
+    output: Any
+    reason: str | None
     """Why it failed, was dropped, or cannot go on yet."""
-    run_id: str | None = None
+    run_id: str | None
 
+    # A goal is made for every `achieve`. What a sub-goal never touches is set on the class, and
+    # the rest is not, since CPython is slow to use an attribute that its class also has.
     _id: str | None = None
-    _depth = 0
-    _parent: "Intention | None" = None
-    _history: "Sequence[Intention | Skipped]" = ()
     _needs: "Sequence[Goal]" = ()
     _dependents: "list[Goal] | None" = None
     _spawned: "list[Goal] | None" = None
-    _slot: "Slot | None" = None
-    _due: float | None = None
-    _dropped: str | None = None
     _cleaning = 0  # clean-ups under way below it
     _storing = False  # its run is about to be written to a durable store
     _result: "Result[Any] | None" = None  # of the delegate that achieved it
     _span: "Span | None" = None  # in which it was added
-    _traced = False
     _stirred: Signal | None = None
     _task: Task[Any] | None = None
     _cause: "Context[Any] | Message | None" = None
-    _reaction: str | None = None  # the plan of the rule, message or timer that it stands for
     _message: Message | None = None
     _owes_reply = False
     _trust: Trust = "trusted"
@@ -83,7 +76,17 @@ class Goal:
     ) -> None:
         if type(name) is not str or not name:
             raise UsageError(f"A goal's name is a string, not {name!r:.60}.")
-        self.name = name
+        self.name, self.status, self.prompt = name, "pending", ""
+        self.depends_on = ()
+        self.deadline = self.output = self.reason = self.run_id = None
+        self._parent: Intention | None = None
+        self._depth = 0
+        self._history: Sequence[Intention | Skipped] = ()
+        self._slot: Slot | None = None
+        self._due: float | None = None
+        self._dropped: str | None = None
+        self._traced = False
+        self._reaction: str | None = None  # the plan of the rule, message or timer it stands for
         self.params: dict[str, Any] = to_data(params) if params else {}
         if params and type(self.params) is not dict:
             raise UsageError(f"A goal's params are a mapping, not a {type(params).__name__}.")

@@ -28,28 +28,28 @@ IntentionState = Literal["pending", "executing", "waiting", "completed", "failed
 class Intention:
     """What a plan's function is given."""
 
-    state: IntentionState = "pending"
+    state: IntentionState
     step = 0
     """The position of the current step, from 0."""
-    output: Any = None
+    output: Any
     """What the last step returned."""
     error: Exception | None = None
     """Why it failed. In a clean-up, why the plan did."""
 
-    _children: Sequence[Goal] = ()
-    _beliefs: RecordedBeliefs | None = None
     _forgotten = 0
     _spawned = 0
     _scope: anyio.CancelScope | None = None
-    _condition: Condition | None = None
 
     def __init__(self, agent: "BDIAgent", goal: Goal, plan: Plan, ctx: Context[Any]) -> None:
         self.agent = agent
         self.goal = goal
+        self.state, self.output = "pending", None
         self._plan = plan
-        above = goal._parent._condition if goal._parent else None
+        self._children: Sequence[Goal] = ()
+        self._beliefs: RecordedBeliefs | None = None
+        above = None if goal._parent is None else goal._parent._condition
         if plan.when is None:
-            self._condition = above
+            self._condition: Condition | None = above
             self.ctx = ctx.scope(plan.name)
         else:
             self._condition = Condition(agent, goal, plan, above)
@@ -62,7 +62,8 @@ class Intention:
     @property
     def beliefs(self) -> BeliefBase:
         """The agent's beliefs. Use these in a plan: they replay, and carry trust both ways."""
-        self._beliefs = self._beliefs or RecordedBeliefs(self)
+        if self._beliefs is None:
+            self._beliefs = RecordedBeliefs(self)
         return self._beliefs
 
     @property

@@ -1,21 +1,22 @@
 """Pursuing a goal: choose a plan, attempt it, clean up after a failure, and choose again."""
 
 import logging
-import math
 from collections.abc import Awaitable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from agentkit import AgentkitError, Context, LimitExceeded, Result
+from agentkit import AgentkitError, Context, LimitExceeded, Result, UsageError
 from agentkit.plugin import suggest
 from agentkit_bdi import _intention
 from agentkit_bdi._choice import choose
+from agentkit_bdi._condition import Condition
 from agentkit_bdi._errors import GoalDropped, GoalFailed, NoPlan, describe, shorten
 from agentkit_bdi._explain import considered
 from agentkit_bdi._goal import Goal, Skipped, link
+from agentkit_bdi._plans import Plan
 from agentkit_bdi._scheduler import ending
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from agentkit_bdi._intention import Intention
 
 log = logging.getLogger("agentkit")
+_UNFINISHED = object()
 
 
 class _Cut(GoalDropped):
@@ -31,6 +33,16 @@ class _Cut(GoalDropped):
     def __init__(self, note: dict[str, Any]) -> None:
         super().__init__(note["why"])
         self._note = note
+
+
+class _Ended:
+    """The context of a plan that is over."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise UsageError("The plan has ended, so its intention can do no more.")
+
+
+_ENDED: Any = _Ended()
 
 
 def pursue(agent: "BDIAgent", ctx: Context[Any], goal: Goal) -> Awaitable[Any]:
@@ -84,16 +96,14 @@ async def _pursue(agent: "BDIAgent", ctx: Context[Any], goal: Goal) -> Any:
     goal.status, goal.reason, goal._history = "active", None, history
     if goal.deadline is not None and goal._due is None:
         goal._due = anyio.current_time() + goal.deadline
-    plans, last = agent._plans_for(goal), None
+    plans, last = agent.plans._relevant(goal), None
+    if agent._fallback is not None and not goal._reaction:
+        plans = [*plans, agent._fallback]
     try:
         if goal._dropped and not ctx.replaying:  # a replay may have clean-ups to finish
             raise _dropped(goal, goal._dropped)
         while True:
-            plan, skipped = choose(ctx, agent.beliefs, goal, plans)
-            if skipped:
-                known = {each.plan for each in history}
-                history += [each for each in skipped if each.plan not in known]
-            if plan is None:
+            if (plan := choose(ctx, agent.beliefs, goal, plans, history)) is None:
                 raise _failure(agent, goal, last)
             history.append(it := _intention.Intention(agent, goal, plan, ctx))
             calls = len(ctx.calls)
@@ -103,7 +113,7 @@ async def _pursue(agent: "BDIAgent", ctx: Context[Any], goal: Goal) -> Any:
                 raise
             except Exception as error:
                 await _recover(ctx, it, error, calls, history)
-                plans, last = [other for other in plans if other is not plan], error
+                plans, last = _without(plans, plan), error
             else:
                 goal.status = "achieved"
                 return goal.output
@@ -117,6 +127,10 @@ async def _pursue(agent: "BDIAgent", ctx: Context[Any], goal: Goal) -> Any:
         raise
 
 
+def _without(plans: Sequence[Plan], tried: Plan) -> list[Plan]:
+    return [plan for plan in plans if plan is not tried]
+
+
 async def _attempt_traced(it: "Intention") -> Any:
     with it.ctx.span(f"plan {it.plan}", {"agentkit.reason": it._plan.role}):
         return await _attempt(it)
@@ -124,33 +138,32 @@ async def _attempt_traced(it: "Intention") -> Any:
 
 async def _attempt(it: "Intention") -> Any:
     ctx, goal, plan = it.ctx, it.goal, it._plan
-    condition = it._condition if plan.when is not None else None
-    reconsiders = it.agent._reconsider if plan.reconsider is None else plan.reconsider
+    condition = None if plan.when is None else it._condition
     with ctx:
         try:
             if (note := ctx.abandoned()) is not None:
                 raise _Cut(note)
-            finished = False
             try:
-                if plan.is_cleanup or not (
-                    goal._parent is None or goal._due or (reconsiders and condition)
+                if not plan.is_cleanup and (
+                    goal._parent is None or goal._due or (condition and condition.reconsiders)
                 ):
-                    finished = await _steps(it)
+                    output = await _interruptible(it, condition)
+                elif goal._slot is None and len(plan.steps) == 1:
+                    it.state = "executing"
+                    output = await plan.steps[0](it)
                 else:
-                    with anyio.CancelScope(deadline=goal._due or math.inf) as it._scope:
-                        if reconsiders and condition:
-                            condition.follow(it._scope, ctx)
-                        if goal._dropped:
-                            ctx.after_replay(it._interrupt)
-                        finished = await _steps(it)
+                    output = await _steps(it)
+                if type(output) is Result:  # the plan passes on the work of a delegate
+                    goal._result, output = output, output.unwrap()
             except Exception as error:
                 if not (condition and condition.lost) or isinstance(error, LimitExceeded):
                     raise
-            if not finished or (condition and condition.lost):
+                output = _UNFINISHED
+            if output is _UNFINISHED or (condition is not None and condition.lost):
                 ctx.abandon(note := _note(it, condition.lost if condition else None))
                 raise _Cut(note)
-            it.state = "completed"
-            return it.output
+            it.state, it.output = "completed", output
+            return output
         except Exception as error:
             it.state, it.error = "dropped" if type(error) is _Cut else "failed", error
             raise
@@ -158,12 +171,30 @@ async def _attempt(it: "Intention") -> Any:
             it.state = "waiting" if ctx.suspending else "dropped"
             raise
         finally:
-            it._scope = it._condition = it._beliefs = None  # they would keep it in a cycle
-            if reconsiders and condition:
-                condition.unfollow()
+            # It is kept for `explain`, and must keep neither its run nor a cycle alive.
+            it.ctx, it._condition, it._beliefs = _ENDED, None, None
 
 
-async def _steps(it: "Intention") -> bool:
+async def _interruptible(it: "Intention", condition: Condition | None) -> Any:
+    """The steps, unless a drop, the deadline or a change of belief cuts them short."""
+    goal, scope = it.goal, anyio.move_on_after(None)
+    if goal._due:
+        scope.deadline = goal._due
+    try:
+        with scope as it._scope:
+            if condition is not None and condition.reconsiders:
+                condition.follow(scope, it.ctx)
+            if goal._dropped:
+                it.ctx.after_replay(it._interrupt)
+            return await _steps(it)
+        return _UNFINISHED
+    finally:
+        it._scope = None
+        if condition is not None:
+            condition.unfollow()
+
+
+async def _steps(it: "Intention") -> Any:
     slot = it.goal._slot
     if slot is not None and not slot.going:
         await slot.acquire()
@@ -173,9 +204,7 @@ async def _steps(it: "Intention") -> bool:
             await (anyio.lowlevel.checkpoint() if slot is None else slot.next_step())
         it.state = "executing"
         it.output = await step(it)
-    if type(it.output) is Result:  # the plan passes on the work of a delegate
-        it.goal._result, it.output = it.output, it.output.unwrap()
-    return True
+    return it.output
 
 
 def _note(it: "Intention", lost: str | None) -> dict[str, Any]:
@@ -237,7 +266,7 @@ def _below(it: "Intention", name: str, params: dict[str, Any]) -> Goal:
 
 
 async def _clean_up(chore: "Intention") -> None:
-    top = chore.goal._top
+    top, ctx = chore.goal._top, chore.ctx
     top._cleaning += 1
     try:
         await (_attempt_traced(chore) if top._traced else _attempt(chore))
@@ -247,7 +276,7 @@ async def _clean_up(chore: "Intention") -> None:
         log.warning("Plan %r failed", chore.plan, exc_info=True)
     finally:
         top._cleaning -= 1
-    if top._dropped and not chore.ctx.replaying:
+    if top._dropped and not ctx.replaying:
         top._interrupt()
         await checkpoint_if_cancelled()
 

@@ -318,9 +318,10 @@ class GoalQueue:
 
 def _unlink(goal: Goal) -> None:
     """Free a goal's tree now. Left to the cycle collector, that takes a fifth of all the time."""
-    history, goal._history = goal._history, ()
-    for each in history:
-        if not isinstance(each, Skipped):
-            for child in each._children:
-                _unlink(child)
-            each._children = ()
+    goals = [goal]
+    for goal in goals:
+        for each in goal._history:
+            if not isinstance(each, Skipped) and each._children:
+                goals += each._children
+                each._children = ()
+        goal._history = ()

@@ -58,15 +58,15 @@ class RecordedBeliefs(BeliefBase):
     async def revise(self, key: str, decide: Decide) -> BeliefChange:
         ctx, agent, condition = self._ctx, self._it.agent, self._it._condition
         change, live = None, not ctx.replaying
-        if condition is not None:
+        if condition is not None and condition.watched:
             if live and condition.catch_up():
                 await checkpoint_if_cancelled()
             condition.before_write()
         try:
             if agent._in_memory and live and not ctx.runtime.durable:
                 base: Any = self._base
-                change = made = base._revise_now(key, decide)
-                ctx.record("believe", lambda: _dump(made))
+                change = base._revise_now(key, decide)
+                ctx.record("believe", partial(_dump, change), copy=False)
                 agent._writes += 1
                 if not agent._writes % _TURN:
                     await checkpoint()

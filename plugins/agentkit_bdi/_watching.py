@@ -78,6 +78,11 @@ class Watches:
             _move(self._by_prefix, watch, watch.prefixes, prefixes)
         watch.keys, watch.prefixes = keys, prefixes
 
+    def wake(self, change: BeliefChange) -> None:
+        if change.key in self._by_key or self._by_prefix:
+            for watch in self.concerned(change.key):
+                watch.wake(change)
+
     def concerned(self, key: str) -> list[Watch]:
         """The watches that read `key`, oldest first."""
         found = self._by_key.get(key)
