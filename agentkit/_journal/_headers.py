@@ -45,7 +45,7 @@ class RunInfo:
 
 def run_key(run_id: str) -> str:
     """Holds the header as its value and the journal as its log."""
-    return "run/" + (run_id if run_id.isalnum() else store_key(run_id))
+    return "run/" + store_key(run_id)
 
 
 def open_key(run_id: str) -> str:

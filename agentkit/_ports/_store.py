@@ -101,7 +101,10 @@ class Store(Protocol):
 
 def store_key(*parts: str | None) -> str:
     """Join parts into a key, escaped so that no part can pass for two. `None` differs from ""."""
-    return "/".join(["!" if p is None else p if p.isalnum() else quote(p, safe="") for p in parts])
+    key = ""
+    for part in parts:
+        key += "/!" if part is None else "/" + (part if part.isalnum() else quote(part, safe=""))
+    return key[1:]
 
 
 def key_parts(key: str) -> list[str | None]:

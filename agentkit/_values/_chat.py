@@ -67,9 +67,9 @@ class ChatMessage:
     is_error: bool = False
     provider_data: Mapping[str, Any] | None = None
     """Opaque JSON (reasoning, signatures), under a key that only its provider reads."""
-    _chars: int = field(init=False, repr=False, compare=False)
+    _chars: int = field(default=0, init=False, repr=False, compare=False)  # 0 until measured
 
-    def __post_init__(self) -> None:
+    def _measure(self) -> int:
         content = self.content
         if isinstance(content, str):
             chars = len(content)
@@ -78,6 +78,7 @@ class ChatMessage:
         for call in self.tool_calls:
             chars += len(call.name) + len(call.arguments or "")
         self._chars = chars + _MESSAGE_CHARS
+        return self._chars
 
     @property
     def text(self) -> str:
@@ -131,7 +132,7 @@ class ModelRequest:
 
     def estimate_tokens(self) -> int:
         """The input's size, at four characters a token and 1,000 tokens an image."""
-        chars = len(self.system or "") + sum(map(_size, self.messages))
+        chars = len(self.system or "") + sum([m._chars or m._measure() for m in self.messages])
         return (chars + sum(map(_size, self.tools))) // _CHARS_PER_TOKEN + 1
 
 

@@ -25,6 +25,7 @@ from agentkit import (
     Runtime,
     Store,
     Task,
+    Tool,
     ToolCall,
     Usage,
     UsageError,
@@ -38,6 +39,7 @@ from agentkit_loop._output import correction, parse_answer
 from agentkit_loop._sessions import Sessions
 from agentkit_loop._skill import Skill, SkillRegistry
 from agentkit_loop._skill_format import load_skills
+from agentkit_loop._toolbox import Offer
 from agentkit_loop._turn import Turn
 
 OutputT = TypeVar("OutputT", default=str)
@@ -109,6 +111,7 @@ class LoopAgent(BaseAgent[OutputT]):
         self.builtins = builtins
         self.on_step = on_step
         self._given = sessions, memory, embedder
+        self._offer: tuple[list[Tool], bool | None, Offer] = [], None, ({}, ())
         self._opened: tuple[Runtime, Sessions, Memory] | None = None
         self._wanted(Task("Refuse a type that pydantic cannot validate."))
         self._check_tool_names()
@@ -117,7 +120,8 @@ class LoopAgent(BaseAgent[OutputT]):
         wanted, retries = self._wanted(task), self.output_retries
         if not isinstance(instructions := self.instructions, str):
             instructions = await resolved(instructions, ctx) or ""
-        async with Turn(ctx, *self._stores_on(ctx.runtime)) as turn:
+        sessions, memory = self._stores_on(ctx.runtime)
+        async with Turn(ctx, sessions, memory) as turn:
             schema = None if wanted is None else wanted.schema
             talk = Conversation(self, ctx, turn, task, instructions, schema)
             try:

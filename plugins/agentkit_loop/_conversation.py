@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from agentkit import (
@@ -60,8 +61,9 @@ class Conversation:
         self._schema = schema
         self._toolbox = Toolbox(agent, ctx, turn.skills)
         self._system = self._system_prompt()
+        self._model: object = None
         self._context_window: int | None = None
-        self._seen: set[tuple[str, str, str]] = set()
+        self._seen: dict[tuple[str, str, object], None] = {}
         self._repeats = self._checked_calls = 0
         self._in_doubt: str | None = None
         self.last_text: str | None = None
@@ -82,24 +84,29 @@ class Conversation:
         model: Any = (
             await resolved(agent.model, self._ctx) if callable(agent.model) else agent.model
         )
-        self._context_window = agent.context_window or self._window_of(model)
+        if model is not self._model:
+            self._model = model
+            self._context_window = agent.context_window or self._window_of(model)
         if self._context_window is not None:
             await self._fit(model, self._limit())
-        for overflows in range(_OVERFLOWS + 1):
+        overflows = 0
+        while True:
             try:
                 reply = await self._ctx.call_model(model, self._request())
                 break
             except ContextOverflow:
                 if overflows == _OVERFLOWS or not await self._fit(model, turn.window.tokens // 2):
                     raise
+                overflows += 1
         turn.answered = True
         self.last_text = reply.text or self.last_text
-        self.calls = [sendable(call, turn.window.call_ids) for call in reply.tool_calls] or ()
-        if self.calls or reply.text.strip():  # providers refuse an empty message
-            data = reply.provider_data
-            turn.add(
-                ChatMessage("assistant", reply.text, tool_calls=self.calls, provider_data=data)
-            )
+        self.calls = asked = reply.tool_calls
+        if asked:
+            self.calls = [*map(sendable, asked, repeat(turn.window.call_ids))]
+        if asked or reply.text.strip():  # providers refuse an empty message
+            message = ChatMessage("assistant", reply.text)
+            message.tool_calls, message.provider_data = self.calls, reply.provider_data
+            turn.add(message)
         return reply
 
     async def run_tools(self, reply: ModelResponse) -> list[ChatMessage]:
@@ -116,12 +123,13 @@ class Conversation:
                     "more tools, which could repeat its effect. Check what happened first."
                 )
             await self._toolbox.run(reply, self.calls, results, self._room())
-            for record in self._ctx.calls[self._checked_calls :]:
+            made = self._ctx.calls
+            for record in made[self._checked_calls :]:
                 if record.in_doubt and self._in_doubt is None:
                     self._in_doubt = record.tool
                     last = results[-1]
                     results[-1] = dataclasses.replace(last, content=last.text + _IN_DOUBT)
-            self._checked_calls = len(self._ctx.calls)
+            self._checked_calls = len(made)
         finally:
             self._turn.add(*results)
         return results
@@ -129,8 +137,8 @@ class Conversation:
     def check_progress(self, reply: ModelResponse, results: Sequence[ChatMessage]) -> None:
         """A step gets on if one of its calls, or one of its results, is new in this turn."""
         known = len(self._seen)
-        for call, result in zip(reply.tool_calls, results, strict=True):
-            self._seen.add((call.name, call.arguments, result.text))
+        for at, call in enumerate(reply.tool_calls):
+            self._seen[call.name, call.arguments, results[at].content] = None
         self._repeats = self._repeats + 1 if len(self._seen) == known else 0
         if self._repeats == self._agent.max_repeats:
             raise NoProgress(

@@ -42,7 +42,9 @@ class Place:
         self._ctx = ctx
         self._key = key
         self._hold: _Hold | None = None
-        self._token = _ENCLOSING.set((*(t for t in enclosing if t[0] == mine[0]), mine))
+        if enclosing and enclosing[0][0] != mine[0]:  # they are of the run that caused this one
+            enclosing = ()
+        self._token = _ENCLOSING.set((*enclosing, mine))
 
     @property
     def shared(self) -> bool:
@@ -66,14 +68,15 @@ class Place:
                 await lease.enter_async_context(self._ctx.lease(self._key))
                 hold.lease = lease
 
-    async def leave(self) -> None:
+    def leave(self) -> AsyncExitStack | None:
+        """It returns the session's lease if that is now to be given up."""
         _ENCLOSING.reset(self._token)
         if (hold := self._hold) is not None:
             hold.users -= 1
             if not hold.users:
                 del _holds[self._name()]
-                if hold.lease is not None:
-                    await hold.lease.aclose()
+                return hold.lease
+        return None
 
     def _name(self) -> tuple[int, str, str]:
         return id(self._ctx.runtime), self._ctx.run_id, self._key

@@ -33,7 +33,7 @@ class Sessions:
 
     def __init__(self, store: Store, agent: str, *, runs: Store | None = None) -> None:
         self._store = store
-        self._agent = agent
+        self._agent = store_key(agent)
         self._runs = store if runs is None else runs
         self._windows: Recent[tuple[Header, Window]] = Recent(128)
 
@@ -59,8 +59,11 @@ class Sessions:
         await self._store.commit([Delete(key)])
         return found or bool(waiting)
 
-    def _key(self, tenant_id: str | None, user_id: str | None, *session_id: str) -> str:
-        return store_key("session", tenant_id, user_id, self._agent, *session_id)
+    def _key(self, tenant_id: str | None, user_id: str | None, session_id: str) -> str:
+        return self._key_of(store_key(tenant_id, user_id), session_id)
+
+    def _key_of(self, owner: str, session_id: str) -> str:
+        return f"session/{owner}/{self._agent}/{store_key(session_id)}"
 
     async def _read(self, key: str) -> tuple[Header | None, Window]:
         """The session as it stands. The window is the caller's to change."""
@@ -83,29 +86,30 @@ class Sessions:
         start = header["start"]
         return _window(await self._store.read(key, start=start, limit=header["turns"] - start))
 
-    async def _appending(
-        self, key: str, base: Header | None, turn: Record, *, unsure: bool
+    def _appending(
+        self, key: str, header: Header | None, turn: Record
     ) -> tuple[Header, Sequence[Write]]:
-        """The writes that add a turn which began at `base`, and the header after them.
-
-        With `unsure`, other turns may have been stored since, and so may this one.
-        """
-        store, header = self._store, base
-        if unsure:
-            entry = await store.get(key)
-            stored = entry.value if entry else None
-            lives = base and stored and stored["created"] == base["created"]
-            since = base["turns"] if base and lives else 0
-            later = await store.read(key, start=since)
-            counted = stored["turns"] if stored else 0
-            header = _advanced(stored, later[max(0, counted - since) :])
-            if header and any(_covers(other, turn) for other in later):
-                return header, () if header is stored else [Put(key, header)]
-            if later or (base and not lives):  # its window lacks those, or holds what was erased
-                turn = {field: value for field, value in turn.items() if field != "window"}
+        """The header after a turn is added, and the writes that add it."""
         after = _with_turn(header, turn)
-        expect = after["turns"] - 1 if is_atomic(store) else None
+        expect = after["turns"] - 1 if is_atomic(self._store) else None
         return after, [Append(key, (turn,), expect=expect), Put(key, after)]
+
+    async def _merging(
+        self, key: str, base: Header | None, turn: Record
+    ) -> tuple[Header, Sequence[Write]]:
+        """`_appending`, when others may have been stored since `base`, and so may this turn."""
+        entry = await self._store.get(key)
+        stored = entry.value if entry else None
+        lives = base and stored and stored["created"] == base["created"]
+        since = base["turns"] if base and lives else 0
+        later = await self._store.read(key, start=since)
+        counted = stored["turns"] if stored else 0
+        header = _advanced(stored, later[max(0, counted - since) :])
+        if header and any(_covers(other, turn) for other in later):
+            return header, () if header is stored else [Put(key, header)]
+        if later or (base and not lives):  # its window lacks those, or holds what was erased
+            turn = {field: value for field, value in turn.items() if field != "window"}
+        return self._appending(key, header, turn)
 
     async def list(
         self, *, user_id: str | None, tenant_id: str | None = None
@@ -119,7 +123,7 @@ class Sessions:
                 updated_at=entry.value["updated"],
                 trust=entry.value.get("trust", "trusted"),
             )
-            async for page in pages(self._store, self._key(tenant_id, user_id) + "/")
+            async for page in pages(self._store, self._key(tenant_id, user_id, ""))
             for entry in page
         ]
         return sorted(found, key=lambda session: -session.updated_at)

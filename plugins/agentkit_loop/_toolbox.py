@@ -1,8 +1,9 @@
 """The tools that a model is offered in a turn, and what it is told of each call."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from agentkit import (
@@ -23,6 +24,7 @@ from agentkit_loop._history import interrupted
 if TYPE_CHECKING:
     from agentkit_loop._agent import LoopAgent
 
+Offer = tuple[Mapping[str, Tool], Sequence[ToolSpec]]
 _CUT_OFF = " The reply was cut off at the token limit, so the call was not run. Send less."
 
 
@@ -34,10 +36,7 @@ class Toolbox:
         self._ctx = ctx
         self._loaded = loaded
         self._limit: LimitExceeded | None = None
-        self.tools = {tool.name: tool for tool in ctx.tools}
-        for name, tool in memory_tools().items() if agent.builtins else ():
-            self.tools.setdefault(name, tool)
-        self.specs = [tool.spec for tool in self.tools.values()]
+        self.tools, self.specs = _offered(agent, ctx.tools)
         if agent.builtins and agent.skills:
             self._offer_skills()
         for name in loaded:
@@ -55,16 +54,12 @@ class Toolbox:
         `calls` are those of `reply` as the history holds them. `room` is in characters.
         """
         done: dict[str, ChatMessage] = {}
-
-        async def call(at: int, ctx: Context[Any]) -> None:
-            cut = reply.finish_reason == "length" and at == len(calls) - 1
-            done[calls[at].id] = await self._call(ctx, reply.tool_calls[at], calls[at], cut, room)
-
         try:
             if len(calls) == 1:
-                await call(0, self._ctx)
+                await self._call(reply, calls, room, done, 0, self._ctx)
             else:
-                branches = (partial(call, at) for at in range(len(calls)))
+                call = partial(self._call, reply, calls, room, done)
+                branches = map(partial, repeat(call), range(len(calls)))
                 await self._ctx.gather(*branches, limit=self._agent.max_parallel_tools)
         finally:
             for made in calls:
@@ -75,10 +70,17 @@ class Toolbox:
             raise self._limit
 
     async def _call(
-        self, ctx: Context[Any], asked: ToolCall, sent: ToolCall, cut: bool, room: int | None
-    ) -> ChatMessage:
+        self,
+        reply: ModelResponse,
+        calls: Sequence[ToolCall],
+        room: int | None,
+        done: dict[str, ChatMessage],
+        at: int,
+        ctx: Context[Any],
+    ) -> None:
+        asked, sent = reply.tool_calls[at], calls[at]
         arguments = asked.arguments
-        if cut := cut and sent.arguments == "{}":
+        if cut := reply.finish_reason == "length" and sent is calls[-1] and sent.arguments == "{}":
             arguments = "{"  # nothing at all may be left of them, and that would pass for none
         failed = True
         try:
@@ -95,7 +97,8 @@ class Toolbox:
             text, failed = output if isinstance(output, str) else to_json(output).decode(), False
         if room is not None and len(text) > room and asked.name != "load_skill":
             text = _shortened(text, room)
-        return ChatMessage("tool", text, tool_call_id=sent.id, is_error=failed)
+        result = done[sent.id] = ChatMessage("tool", text)
+        result.tool_call_id, result.is_error = sent.id, failed
 
     def _no_such(self, name: str) -> str:
         for skill in self._agent.skills:
@@ -114,7 +117,6 @@ class Toolbox:
 
     def _unlock(self, name: str) -> None:
         if (skill := self._agent.skills.get(name)) is not None:
-            self.specs = list(self.specs)  # earlier requests hold the old list
             for tool in skill.tools:
                 self._offer(tool)
 
@@ -128,8 +130,18 @@ class Toolbox:
 
     def _offer(self, tool: Tool, spec: ToolSpec | None = None) -> None:
         if tool.name not in self.tools:
-            self.tools[tool.name] = tool
-            self.specs.append(spec or tool.spec)
+            self.tools = {**self.tools, tool.name: tool}
+            self.specs = (*self.specs, spec or tool.spec)
+
+
+def _offered(agent: "LoopAgent[Any]", tools: list[Tool]) -> Offer:
+    """What a turn begins with. Turns share it for as long as the agent's tools stay the same."""
+    if agent._offer[:2] != (tools, agent.builtins):
+        by_name = {tool.name: tool for tool in tools}
+        for name, tool in memory_tools().items() if agent.builtins else ():
+            by_name.setdefault(name, tool)
+        agent._offer = tools, agent.builtins, (by_name, tuple(t.spec for t in by_name.values()))
+    return agent._offer[2]
 
 
 def _shortened(text: str, room: int) -> str:

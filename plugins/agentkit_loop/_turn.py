@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -37,7 +38,11 @@ class Turn:
         self._ctx = ctx
         self._sessions = sessions
         self._memory = memory
-        self._key = sessions._key(ctx.tenant_id, ctx.user_id, ctx.session_id)
+        self._owner = store_key(ctx.tenant_id, ctx.user_id)
+        self._key = sessions._key_of(self._owner, ctx.session_id)
+        self._new = ctx.session_new
+        self._shares_store = sessions._store is ctx.runtime.store
+        self._stored: Header | None = None
         self._messages: list[ChatMessage] = []
         self._replayed = True
         self._reindexed = False
@@ -51,7 +56,7 @@ class Turn:
         ctx = self._ctx
         self._place = Place(ctx, self._key)
         try:
-            if not ctx.session_new:
+            if not self._new:
                 await self._place.wait()
             opening = await ctx.transact("session", self._open)
             if "paused" in opening:
@@ -64,7 +69,8 @@ class Turn:
                 await self._place.wait()  # by now others may know the id of a new session
                 self.window: Window = await self._sessions._read_as_of(self._key, self.base)
         except BaseException:
-            await self._place.leave()
+            if (lease := self._place.leave()) is not None:
+                await lease.aclose()
             raise
         if self.base is not None:
             ctx.lower_trust(self.base.get("trust", "trusted"))
@@ -88,7 +94,8 @@ class Turn:
                     await self._break_off()
                     raise
         finally:
-            await self._place.leave()
+            if (lease := self._place.leave()) is not None:
+                await lease.aclose()
 
     def add(self, *messages: ChatMessage) -> None:
         self._messages += messages
@@ -102,7 +109,7 @@ class Turn:
         """Bring the memory index up to date. It changes the prompt's prefix."""
 
         async def newest() -> tuple[Any, Sequence[Write]]:
-            return (await self._index())[:INDEX_FACTS], ()
+            return (await self._memory._index(self._owner))[:INDEX_FACTS], ()
 
         self._show(await self._ctx.transact("index", newest))
 
@@ -111,14 +118,11 @@ class Turn:
         for fact in self.facts:
             self._ctx.lower_trust(fact.trust)
 
-    async def _index(self) -> Sequence[Any]:
-        return await self._memory._index(store_key(self._ctx.tenant_id, self._ctx.user_id))
-
     async def _open(self) -> tuple[Record, Sequence[Write]]:
         self._replayed = False
         opening: Record = {"id": new_id()}
         header = None
-        if self._ctx.session_new:
+        if self._new:
             self.window = Window()
         elif paused := await self._settle_waiting():
             return {"paused": paused}, ()
@@ -127,8 +131,8 @@ class Turn:
             opening["header"] = header
         # New facts leave a session's index alone. One that is no longer true does not.
         if header is None or self.window.index:
-            index = await self._index()
-            if any(line not in index for line in self.window.index) or (index and header is None):
+            index = await self._memory._index(self._owner)
+            if index if header is None else not all(map(index.__contains__, self.window.index)):
                 opening["memory"] = index[:INDEX_FACTS]
         return opening, ()
 
@@ -153,13 +157,13 @@ class Turn:
             "run": ctx.run_id,
             "at": time.time(),
             "status": status,
-            "messages": [message.to_data() for message in self._messages],
+            "messages": [*map(ChatMessage.to_data, self._messages)],
         }
         if ctx.session_named:
             record["named"] = True
         if ctx.trust != "trusted":
             record["trust"] = ctx.trust
-        if loaded := self.skills[len(self.base.get("skills", ())) if self.base else 0 :]:
+        if self.skills and (loaded := self.skills[len((self.base or {}).get("skills", ())) :]):
             record["skills"] = loaded
         if self.folded and status != "interrupted":
             record["window"] = self.window.to_data()
@@ -168,33 +172,34 @@ class Turn:
         return record
 
     async def _save(self, record: Record) -> None:
-        ctx, sessions, key = self._ctx, self._sessions, self._key
-        store = sessions._store
-        unsure = self._replayed
-        header: Header | None = None
-
-        async def appending() -> tuple[None, Sequence[Write]]:
-            nonlocal header, unsure
-            # Where no commit conflicts, only a look can show that a sibling was stored first.
-            unsure = unsure or (self._place.shared and not is_atomic(store))
-            header, writes = await sessions._appending(key, self.base, record, unsure=unsure)
-            unsure = True  # it is called again only after a conflict
-            return None, writes
-
-        async def saving() -> tuple[None, Sequence[Write]]:
-            writes: Sequence[Write] = ()
-            if store is ctx.runtime.store:
-                _, writes = await appending()
-            else:
-                await self._commit(appending)
-            return None, [*writes, Delete(self._waiting_key())] if self._replayed else writes
-
-        await ctx.transact("turn", saving)
-        if header is None:
+        simply = self._shares_store and not self._replayed
+        await self._ctx.transact(
+            "turn", partial(self._appending if simply else self._saving, record)
+        )
+        if (header := self._stored) is None:
             return
         self._drop_if_unnamed(header)
         if self.base and not self._replayed and header["turns"] == self.base["turns"] + 1:
-            sessions._windows.put(key, (header, self.window))
+            self._sessions._windows.put(self._key, (header, self.window))
+
+    async def _appending(self, record: Record) -> tuple[None, Sequence[Write]]:
+        sessions = self._sessions
+        # It is called again only after a conflict. Where no commit conflicts, only a look can
+        # show that a sibling was stored first.
+        unsure = self._replayed or self._stored is not None
+        if unsure or (not is_atomic(sessions._store) and self._place.shared):
+            self._stored, writes = await sessions._merging(self._key, self.base, record)
+        else:
+            self._stored, writes = sessions._appending(self._key, self.base, record)
+        return None, writes
+
+    async def _saving(self, record: Record) -> tuple[None, Sequence[Write]]:
+        writes: Sequence[Write] = ()
+        if self._shares_store:
+            _, writes = await self._appending(record)
+        else:
+            await self._commit(partial(self._appending, record))
+        return None, [*writes, Delete(self._waiting_key())] if self._replayed else writes
 
     async def _break_off(self) -> None:
         """This is kept out of the journal, since a replay would not break off at the same point."""
@@ -218,16 +223,14 @@ class Turn:
         self._drop_if_unnamed(header)
 
     async def _store_unrecorded(self, base: Header | None, turn: Record) -> Header:
-        return await self._commit(
-            lambda: self._sessions._appending(self._key, base, turn, unsure=True)
-        )
+        return await self._commit(partial(self._sessions._merging, self._key, base, turn))
 
     async def _commit(self, change: Change[T]) -> T:
         async with self._place.gate:
             return await commit(self._sessions._store, change)
 
     def _drop_if_unnamed(self, header: Header) -> None:
-        if self._sessions._store is self._ctx.runtime.store and "named" not in header:
+        if self._shares_store and "named" not in header:
             unchanged = Append(self._key, (), expect=header["turns"])
             self._ctx.drop_with_run([unchanged, Delete(self._key)])
 

@@ -278,7 +278,7 @@ class Node(BaseModel):
 
 
 async def test_a_model_is_shown_parameters_as_they_were_declared():
-    async def ship(to: Address, floor: int | None, speed: Literal["fast", "slow"] | None = None):
+    async def ship(to: Address, floor: int | None, speed: Literal["air", "sea"] | None = None):
         return to.city
 
     async def count(tree: Node):
