@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
+from anyio.abc import TaskStatus
 
 from agentkit import BaseAgent, BusError, Delete, Message, NoRoute, StoreError, Task
 from agentkit.plugin import Signal
@@ -16,6 +17,7 @@ from agentkit_contractnet._roster import Roster
 from agentkit_contractnet._wire import PROTOCOL, Wire, keyed, post
 
 log = logging.getLogger("agentkit")
+_COMEBACK = 2.0  # seconds for a coordinator to get its name or its bus back, or another to take it
 
 
 class NoWorker(NoRoute):
@@ -59,45 +61,45 @@ class Auctioneer:
         self._allocation, self._window, self._lease = allocation, window, lease
         self._rounds: dict[str, _Round] = {}
         self._settled_at = 0.0
+        self._sales: set[anyio.CancelScope] | None = None  # None while no answer would be heard
+        self._opened = Signal()
+
+    async def preside(self, task_status: TaskStatus[None]) -> None:
+        """Let auctions be held until this is cancelled, as the coordinator's subscriptions are."""
+        sales = self._sales = set()
+        self._opened.notify()
+        try:
+            task_status.started()
+            await anyio.sleep_forever()
+        finally:
+            self._sales = None
+            for sale in sales:  # or the workers would seem silent, and be buried
+                sale.cancel()
 
     def unsettle(self) -> None:
         """The net has just begun or lost a worker, so others may be about to join."""
         self._settled_at = anyio.current_time() + self._lease
 
     async def sell(self, lot: Lot) -> dict[str, Any]:
-        """The award, as JSON data. Its worker's load is raised, and the caller must lower it."""
-        roster, ticket = self._roster, self._roster.ticket()
-        wanted = {w for w in roster.members if self._fits(lot, w)} if lot.barred else None
+        """The award, as JSON data. Its worker's load is raised, and the caller must lower it.
+
+        If this instance no longer leads the net, the award has `deposed` and no worker.
+        """
         while True:
-            turn = await roster.wait_for_turn(ticket, wanted)
-            known = {*roster.members, *(roster.listed or ())}
-            round = self._rounds[lot.id] = _Round(lot, {w for w in known if self._fits(lot, w)})
-            round.eager = self._allocation == "first-claim"
-            try:
-                await self._collect(round, anybody=not known)
-                if bids := self._usable(round):
-                    bid, reason = allocate(self._allocation, lot.task, bids, roster.last_won)
-                    roster.take(bid.worker)
-                    ours = round.bids[bid.worker][1]
-                    return {"worker": bid.worker, "ours": ours, "reason": reason}
-            except BaseException:
-                with anyio.move_on_after(1, shield=True):
-                    await self._call_off(round)
-                raise
-            finally:
-                del self._rounds[lot.id]
-                roster.end_turn(turn)
-            await self._call_off(round)
-            if wanted := round.busy | round.bids.keys():
-                continue
-            if not lot.patient or anyio.current_time() >= self._settled_at:
-                asked = sum(self._fits(lot, worker) for worker in roster.members)
-                why = f"all {asked} that were asked refused" if asked else "none is available"
-                raise NoWorker(f"No worker of {self._wire.net!r} takes the task: {why}.")
-            wanted = None
-            if roster.members.keys() <= known:
-                with anyio.CancelScope(deadline=self._settled_at):
-                    await roster.changed.wait()
+            if self._sales is None:
+                with anyio.move_on_after(_COMEBACK):
+                    await self._opened.wait()
+            if (sales := self._sales) is None:
+                break
+            with anyio.CancelScope() as sale:
+                sales.add(sale)
+                try:
+                    return await self._auction(lot)
+                finally:
+                    sales.remove(sale)
+        if self._agent.state == "stopped":
+            raise NoWorker(f"Coordinator {self._wire.net!r} has no workers, as it is not started.")
+        return {"deposed": True, "reason": "another instance leads the net"}
 
     async def hear(self, message: Message) -> list[str]:
         """Take in a claim or a refusal. It returns the ids of the tasks claimed too late."""
@@ -152,6 +154,40 @@ class Auctioneer:
         self.dismiss(worker)
         with suppress(StoreError):
             await self._agent.runtime.store.commit([Delete(self._wire.roster_key(worker))])
+
+    async def _auction(self, lot: Lot) -> dict[str, Any]:
+        roster, ticket = self._roster, self._roster.ticket()
+        wanted = {w for w in roster.members if self._fits(lot, w)} if lot.barred else None
+        while True:
+            turn = await roster.wait_for_turn(ticket, wanted)
+            known = {*roster.members, *(roster.listed or ())}
+            round = self._rounds[lot.id] = _Round(lot, {w for w in known if self._fits(lot, w)})
+            round.eager = self._allocation == "first-claim"
+            try:
+                await self._collect(round, anybody=not known)
+                if bids := self._usable(round):
+                    bid, reason = allocate(self._allocation, lot.task, bids, roster.last_won)
+                    roster.take(bid.worker)
+                    ours = round.bids[bid.worker][1]
+                    return {"worker": bid.worker, "ours": ours, "reason": reason}
+            except BaseException:
+                with anyio.move_on_after(1, shield=True):
+                    await self._call_off(round)
+                raise
+            finally:
+                del self._rounds[lot.id]
+                roster.end_turn(turn)
+            await self._call_off(round)
+            if wanted := round.busy | round.bids.keys():
+                continue
+            if not lot.patient or anyio.current_time() >= self._settled_at:
+                asked = sum(self._fits(lot, worker) for worker in roster.members)
+                why = f"all {asked} that were asked refused" if asked else "none is available"
+                raise NoWorker(f"No worker of {self._wire.net!r} takes the task: {why}.")
+            wanted = None
+            if roster.members.keys() <= known:
+                with anyio.CancelScope(deadline=self._settled_at):
+                    await roster.changed.wait()
 
     async def _collect(self, round: _Round, *, anybody: bool) -> None:
         """Gather answers. With no offer in the window, it waits on for known workers."""

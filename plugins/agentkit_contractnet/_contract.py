@@ -32,11 +32,14 @@ class Contract:
     ) -> None:
         self._pool, self._ctx, self._id, self._task = pool, ctx, task_id, task
         above = ctx.metadata.get(AWARD) or {}
-        self._held: list[str] = above["held"] if above.get("root") == ctx.root_id else []
+        above = above if above.get("root") == ctx.root_id else {}
+        self._held: list[str] = above.get("held", [])
+        self._attempts: int = above.get("attempts", 0)
         # A worker whose every slot waits for this very task would never have room for it.
         held, wire = Counter(self._held), pool._wire
         members = pool._roster.members.items() if held else ()
         self._barred = {name for name, m in members if held[wire.address(name)] >= m.concurrency}
+        self._barred.update(above.get("barred", ()))
         same_bus = ctx.runtime.bus is pool.runtime.bus  # a grant must carry the run's terms
         self._lot = Lot(task_id, task, self._barred, same_bus, patient)
         self.owner: str | None = None
@@ -44,10 +47,13 @@ class Contract:
         self.heard = Signal()
 
     async def fulfil(self) -> Result[Any]:
-        pool, result, attempts = self._pool, None, 0
+        pool, result = self._pool, None
         excused: set[str] = set()
-        while result is None or attempts < pool._attempts:
+        while result is None or self._attempts < pool._attempts:
             award, fresh = await self._award()
+            if "deposed" in award:
+                last = await self._hand_on()
+                return result if result is not None and isinstance(last.error, NoWorker) else last
             if (worker := award.get("worker")) is None:
                 if result is None:
                     raise NoWorker(award["reason"])
@@ -71,8 +77,9 @@ class Contract:
             left = isinstance(absence, AgentStopped | BusError)
             (excused if left and worker not in excused else self._barred).add(worker)
             self._lot.patient &= left or isinstance(absence, AgentLost)
-            attempts += not left
-            if attempts < pool._attempts and (settled := await self._settle(award, result, own)):
+            self._attempts += not left
+            again = self._attempts < pool._attempts
+            if again and (settled := await self._settle(award, result, own)):
                 return settled
         return result
 
@@ -102,6 +109,14 @@ class Contract:
         about = {"task": self._id, "root": ctx.root_id, "held": [*self._held, address]}
         remote = pool.runtime.remote(address, lease=pool._lease)
         return await ctx.delegate(remote, self._task, metadata={AWARD: about})
+
+    async def _hand_on(self) -> Result[Any]:
+        """Have the instance that now leads the net go on from the attempts made here."""
+        pool, ctx = self._pool, self._ctx
+        tried = {"attempts": self._attempts, "barred": sorted(self._barred)}
+        about = {"root": ctx.root_id, "held": self._held, **tried}
+        leader = pool.runtime.remote(pool.name, lease=pool._lease)
+        return await ctx.delegate(leader, self._task, metadata={AWARD: about})
 
     async def _grant(self) -> Result[Any]:
         """Award to a hand-written participant, which renews its lease by claiming again."""

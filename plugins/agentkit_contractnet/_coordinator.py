@@ -168,6 +168,7 @@ class Coordinator(BaseAgent[Any]):
             self._auctioneer.dismiss(worker)
         for entry in await runtime.store.list(self._wire.roster_key()):
             self._roster.join(key_parts(entry.key)[-1] or "", entry.value)
+        await tasks.start(self._auctioneer.preside)
         await self._auctioneer.call_roll()
         tasks.start_soon(self._doubt_the_full)
         if runtime.durable:
