@@ -38,6 +38,13 @@ def test_a_crash_names_its_place_and_has_a_traceback_only_on_request(cli):
         ("run app.py:echo --input gone.jsonl", "Cannot read gone.jsonl: No such file"),
         ("run app.py:echo hi --data [1]", "--data takes a JSON object"),
         ("run app.py:echo hi --concurrency 0", "--concurrency"),
+        ("run app.py:echo hi --data {", "--data: "),
+        ("run app.py:echo --input app.py --run-id r", "are fields of each line"),
+        ("run app.py:echo --input app.py --encoding klingon", "Cannot read app.py as klingon"),
+        ("run empty.py hi", "empty.py has no agent"),
+        ("run my-app:echo hi", "neither a .py file nor a module"),
+        ("chat app.py:echo --instructions brief", "has its own skills and instructions"),
+        ("serve app.py --mcp --protocol mcp", "either --mcp or --protocol"),
         ("runs list", "Name the store"),
         ("runs list --store sqlite:///typo.db", "There is no store at"),
         ("trace", "There is no file traces.db."),
@@ -45,6 +52,7 @@ def test_a_crash_names_its_place_and_has_a_traceback_only_on_request(cli):
 )
 def test_misuse_is_one_line_and_leaves_no_file(cli, arguments, message):
     cli.write("broken.py", "settings = {}\nsettings['KEY']\n")
+    cli.write("empty.py", "")
     ran = cli(*arguments.split())
     assert (ran.code, ran.out) == (2, "")
     assert ran.err.startswith("error: ") and ran.err.count("\n") == 1

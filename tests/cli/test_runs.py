@@ -69,3 +69,17 @@ def test_a_wrong_store_or_id_is_one_line_and_makes_no_file(cli):
         ran = cli("runs", *arguments.split())
         assert (ran.code, ran.err.count("\n")) == (code, 1) and words in ran.err
     assert not (cli.folder / "typo.db").exists()
+
+
+def test_a_run_that_is_over_cannot_be_cancelled_and_keeps_its_result(stored):
+    stored("run", "app.py:echo", "hello", "--run-id", "r1")
+    ran = stored("runs", "cancel", "r1")
+    assert ran.code == 2 and "already over" in ran.err
+    assert stored("runs", "resume", "app.py", "r1").out == "hello\n"
+
+
+def test_a_run_id_is_refused_for_another_task(stored):
+    stored("run", "app.py:depot", "a", "--run-id", "r1")
+    ran = stored("run", "app.py:depot", "b", "--run-id", "r1")
+    assert ran.code == 2 and "was used with another task" in ran.err
+    assert stored.lines("shipped") == ["a"]

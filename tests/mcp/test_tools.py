@@ -251,3 +251,29 @@ async def test_an_error_in_the_block_comes_out_as_it_is():
     with pytest.raises(KeyError):
         async with mcp_tools(paged(["a"])):
             raise KeyError
+
+
+async def test_a_server_that_fails_to_list_is_named_and_one_with_no_tools_gives_none():
+    async def fail(*_):
+        raise MCPError(types.INTERNAL_ERROR, "Not today")
+
+    with pytest.raises(ToolError, match="did not list its tools: .*Not today"):
+        async with mcp_tools(partial(Client, Server("broken", on_list_tools=fail))):
+            pass
+    async with mcp_tools(partial(Client, Server("bare"))) as tools:
+        assert list(tools) == []
+
+
+async def test_a_result_that_does_not_fit_its_own_schema_is_in_doubt():
+    async def page(*_):
+        counted = {"type": "object", "required": ["count"]}
+        listed = types.Tool(name="a", input_schema={"type": "object"}, output_schema=counted)
+        return types.ListToolsResult(tools=[listed])
+
+    async def misfit(*_):
+        return types.CallToolResult(content=[], structured_content={"other": 1})
+
+    server = Server("misfit", on_list_tools=page, on_call_tool=misfit)
+    async with mcp_tools(partial(Client, server)) as tools:
+        result = await use(tools, "a")
+    assert (type(result.error), result.calls[0].in_doubt) == (OutcomeUnknown, True)

@@ -237,3 +237,15 @@ async def test_a_stream_that_ends_after_some_text_fails_and_is_not_repeated(
     assert "".join(event.text for event in texts).startswith("The tota")
     assert last.result.status == "failed" and type(last.result.error) is ModelError
     assert len(server.requests) == 1
+
+
+async def test_an_error_inside_a_choice_runs_no_tool_and_has_the_upstreams_words(
+    server, loop, ran, streamed
+):
+    error = {"code": 400, "message": "Provider failed", "metadata": {"raw": "No such region"}}
+    said = {"tool_calls": [fragment("{}", "1", "count", index=0)]}
+    reply = {"choices": [{"index": 0, "delta" if streamed else "message": said, "error": error}]}
+    server.will(Stream([reply, DONE]) if streamed else reply)
+    result = await run(loop(CHAT.model("m", base_url=server.url)), streamed)
+    assert (type(result.error), ran, len(server.requests)) == (ModelError, [], 1)
+    assert "Provider failed: No such region" in str(result.error)

@@ -131,6 +131,44 @@ async def test_a_full_server_and_a_foreign_key_refuse_the_whole_commit(redis_ser
         assert ((await store.get("kept")).value, await store.read("log")) == (1, [])
 
 
+async def test_a_server_that_forgets_its_scripts_is_given_them_again(redis_server):
+    async with (
+        aclosing(RedisStore(redis_server.url)) as store,
+        Redis.from_url(redis_server.url) as raw,
+    ):
+        await store.commit([Append("log", ["before"])])
+        await raw.script_flush()
+        await store.commit([Append("log", ["after"])])
+        assert await store.read("log") == ["before", "after"]
+
+
+async def test_a_write_waits_while_the_server_is_a_replica_and_is_made_once(redis_server):
+    async def refused():
+        return "errorstat_READONLY" in await raw.info("errorstats")
+
+    async with (
+        aclosing(RedisStore(redis_server.url)) as store,
+        Redis.from_url(redis_server.url) as raw,
+    ):
+        await store.commit([Append("log", ["before"])])
+        await raw.replicaof("127.0.0.1", redis_server.port)  # of itself, so it keeps its data
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(store.commit, [Append("log", ["during"])])
+            await until(refused)
+            await raw.replicaof("NO", "ONE")
+        assert await store.read("log") == ["before", "during"]
+
+
+async def test_a_log_that_another_program_wrote_to_is_a_store_error(redis_server):
+    async with (
+        aclosing(RedisStore(redis_server.url)) as store,
+        Redis.from_url(redis_server.url) as raw,
+    ):
+        await raw.rpush("{agentkit}:log:taken", "not JSON")
+        with pytest.raises(StoreError, match="a value that agentkit did not write"):
+            await store.read("taken")
+
+
 async def test_tls_works_and_checks_the_certificate(tmp_path):
     certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
@@ -178,6 +216,8 @@ async def test_a_password_is_used_and_never_shown(tmp_path, caplog):
         ("redis://127.0.0.1?password=hunter2", "no option 'password'"),
         ("redis://:hunter2@127.0.0.1?prefx=a", "Did you mean 'prefix'"),
         ("redis://:hunter2@127.0.0.1?lease=0", "positive number"),
+        ("redis://:hunter2@127.0.0.1?lease=soon", "positive number"),
+        ("redis://:hunter2@127.0.0.1?prefix={a}", "without braces"),
         ("redis://:hunter2@127.0.0.1?ssl_ca_certs=a", "Write rediss://"),
         ("reddis://:hunter2@127.0.0.1", "Did you mean"),
         (":hunter2@127.0.0.1", "not a URL"),
