@@ -1,8 +1,10 @@
 """No public name or signature is removed or narrowed. `python -m tests.test_api` lists new ones."""
 
 import dataclasses
+import dis
 import importlib
 import inspect
+import itertools
 import json
 import sys
 import typing
@@ -19,6 +21,7 @@ PLUGINS = sorted(
     path.name for path in (Path(__file__).parent.parent / "plugins").glob("agentkit_*")
 )
 MODULES = ["agentkit", "agentkit.plugin", "agentkit.testing", *PLUGINS]
+GIVEN = {"Context", "GoalQueue", "Intention", "RunHandle"}  # users get these, and never make them
 
 
 def signature(function):
@@ -38,12 +41,22 @@ def signature(function):
     return ["async" if inspect.iscoroutinefunction(function) else "sync", *found]
 
 
+def assigned_to_self(function):
+    for load, store in itertools.pairwise(dis.get_instructions(function)):
+        # Python 3.13 loads the value and `self` in one instruction.
+        target = load.argval[-1] if load.opname.endswith("FAST_LOAD_FAST") else load.argval
+        if store.opname == "STORE_ATTR" and target == "self":
+            yield store.argval
+
+
 def members(kind):
     own = [base for base in kind.__mro__ if base.__module__.startswith("agentkit")]
     shared = kind is not agentkit.BaseAgent and agentkit.BaseAgent in own  # listed there
     for base in reversed([b for b in own if not (shared and b is agentkit.BaseAgent)]):
-        for name in [*vars(base).get("__annotations__", ()), *vars(base)]:
-            if not name.startswith("_") or name == "__init__":
+        functions = filter(inspect.isfunction, vars(base).values())
+        assigned = [name for function in functions for name in assigned_to_self(function)]
+        for name in [*vars(base).get("__annotations__", ()), *vars(base), *assigned]:
+            if not name.startswith("_") or (name == "__init__" and kind.__name__ not in GIVEN):
                 yield name, inspect.getattr_static(kind, name, None)
 
 

@@ -17,7 +17,7 @@ from agentkit._calls._terms import Terms
 from agentkit._journal._questions import answer
 from agentkit._runs._options import RunOptions
 from agentkit._runs._root import Run
-from agentkit._values._errors import DataError, UsageError
+from agentkit._values._errors import DataError, StoreError, UsageError
 from agentkit._values._events import Event, PausedEvent, ResultEvent
 from agentkit._values._faults import dump_error
 from agentkit._values._message import Message
@@ -99,6 +99,8 @@ class _Served:
                 with suppress(UsageError):  # a shared store has it already
                     await answer(run.core.store, item, decision)
             result = await run.execute()
+        except StoreError:  # the caller sends the task again
+            return None
         except Exception as error:
             return self._reply("failure", {"error": str(error), "raised": dump_error(error)})
         if run.interrupted(result):

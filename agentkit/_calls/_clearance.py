@@ -15,6 +15,7 @@ from agentkit._values._errors import (
     InvalidArguments,
     PolicyDenied,
     Rejected,
+    StoreError,
 )
 from agentkit._values._json import digest
 
@@ -65,8 +66,11 @@ async def approve(frame: Frame, call: Cleared, *, began: bool) -> Cleared:
         raise Rejected(f"The call to {name!r} was rejected{why}")
     if decision.arguments is not None:
         call = check(frame, call.tool, decision.arguments)
-    for recheck in () if began else frame._rechecks:
-        await _guard("A check before the approved call", recheck)
+    try:
+        for recheck in () if began else frame._rechecks:
+            await _guard("A check before the approved call", recheck)
+    except StoreError as error:  # that is no verdict, so the approval stands
+        await frame._run.abort(error, resumable=True)
     return call
 
 

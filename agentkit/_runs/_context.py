@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
 
 from opentelemetry.trace import Span, SpanKind
 from typing_extensions import TypeVar
@@ -27,6 +27,7 @@ from agentkit._runs._spending import Charge, charge
 from agentkit._tracing._attributes import client_attributes
 from agentkit._tracing._telemetry import UNTRACED, Operation
 from agentkit._values._chat import ModelRequest, ModelResponse
+from agentkit._values._errors import StoreError
 from agentkit._values._events import Observer
 from agentkit._values._json import to_data, twice
 from agentkit._values._message import Message
@@ -188,6 +189,13 @@ class Context(Situation[DepsT]):
         """Put a question to a person. Unless an approver answers it, the run pauses."""
         return await ask(self, self._key(f"ask:{kind}"), kind, reason, arguments=arguments)
 
+    async def suspend(self, error: StoreError) -> NoReturn:
+        """Unwind the run and leave it open, since a store that it reads directly has failed.
+
+        No agent can catch this. The caller gets `error`, and can resume the run.
+        """
+        await self._run.abort(error, resumable=True)
+
     def span(
         self, name: str, attributes: Mapping[str, Any] | None = None
     ) -> AbstractContextManager[Span]:
@@ -282,14 +290,17 @@ class Context(Situation[DepsT]):
         """
         run = self._run
         leases = run.core.leases
-        run.active += 1
         try:
-            lease = await leases.try_acquire(name)
-        finally:
-            run.leave()
-        if lease is None:
-            with waiting(self):
-                lease = await leases.acquire(name)
+            run.active += 1
+            try:
+                lease = await leases.try_acquire(name)
+            finally:
+                run.leave()
+            if lease is None:
+                with waiting(self):
+                    lease = await leases.acquire(name)
+        except StoreError as error:
+            await self.suspend(error)
         if lease is None:
             raise lost(name)
         run.journal.fences += (lease,)

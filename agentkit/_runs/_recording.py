@@ -37,6 +37,10 @@ async def step(frame: Frame, name: str, function: Callable[[], Any]) -> Any:
             run.journal.add(key, {"value": data})
             if run.journal.durable:
                 await run.commit()
+        except Conflict:
+            raise
+        except StoreError as error:
+            await run.abort(error, resumable=True)
         finally:
             run.leave()
     return to_data(data) if shape is None else shape.load_or_keep(data)

@@ -36,6 +36,7 @@ class Run(StoredRun):
     rechecks: tuple[Recheck, ...] = ()
     data: Any = None
     """The output as JSON data, if this try produced it."""
+    _outage: StoreError | None = None  # in claiming the run, or in storing its end
     _stopped: tuple[Exception, bool] | None = None
 
     def stop(self, error: Exception, *, resumable: bool) -> None:
@@ -46,7 +47,7 @@ class Run(StoredRun):
     def interrupted(self, result: Result[Any]) -> bool:
         """Whether `result` reports only that this try broke off, with the run still open."""
         fatal = self.state and self.state.suspended and self.state.fatal
-        return isinstance(result.error, StoreError) or (bool(fatal) and result.error is fatal)
+        return result.error is not None and result.error in (fatal, self._outage)
 
     async def execute(self, *, wait: bool = True) -> Result[Any]:
         """Without `wait`, it raises `LeaseLost` if another owner is alive."""
@@ -62,7 +63,7 @@ class Run(StoredRun):
         except StoreError as error:
             if not wait and self.state is None:
                 raise
-            name = self.agent.name
+            self._outage, name = error, self.agent.name
             result = Result(
                 status="failed", output=None, error=error, agent=name, run_id=self.run_id
             )
@@ -98,7 +99,7 @@ class Run(StoredRun):
         try:
             await self._close(lease, performance, status)
         except StoreError as error:
-            performance.error = error
+            performance.error = self._outage = error
         if isinstance(performance.error, LeaseLost):  # it may have been cancelled from outside
             with suppress(StoreError):
                 if (stored := await self._read_header()) is not None:

@@ -17,6 +17,7 @@ from agentkit import (
     Message,
     Result,
     Runtime,
+    StoreError,
     Task,
     UsageError,
 )
@@ -90,7 +91,10 @@ class BDIAgent(BaseAgent[Any], Declarations):
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
         if not self._in_memory or ctx.runtime is not self._home:
-            await self._settle(ctx.runtime)
+            try:
+                await self._settle(ctx.runtime)
+            except StoreError as error:
+                await ctx.suspend(error)
         goals = self.goals
         goal = goals._begin(task, ctx)
         goal._traced = get_current_span().is_recording()
@@ -102,7 +106,7 @@ class BDIAgent(BaseAgent[Any], Declarations):
             else:
                 output = await self._in_turn(ctx, goal)
             while goal._spawned:  # they must be stored before this run is over
-                await goal._spawned.pop()
+                await goal._spawned.pop()._stored_for(ctx)
         except BaseException as error:
             goals._leave(goal, ctx, error)
             raise

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from agentkit import Message, Task, Trust, UsageError
+from agentkit import Message, StoreError, Task, Trust, UsageError
 from agentkit.plugin import Signal, new_id, to_data
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ class Goal:
     _spawned: "list[Goal] | None" = None
     _cleaning = 0  # clean-ups under way below it
     _storing = False  # its run is about to be written to a durable store
+    _unstored: StoreError | None = None  # why that did not happen
     _result: "Result[Any] | None" = None  # of the delegate that achieved it
     _span: "Span | None" = None  # in which it was added
     _stirred: Signal | None = None
@@ -126,6 +127,12 @@ class Goal:
         while self._storing:
             await self._signal().wait()
         return self
+
+    async def _stored_for(self, cause: "Context[Any]") -> None:
+        """The run that caused it may not end without it, and adds it again when it is resumed."""
+        await self
+        if self._unstored is not None:
+            await cause.suspend(self._unstored)
 
     def _stir(self) -> None:
         self._storing = False

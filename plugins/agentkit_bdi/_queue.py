@@ -10,7 +10,17 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from opentelemetry import trace
 
-from agentkit import Context, Message, NotFound, RunCancelled, RunHandle, Runtime, Task, UsageError
+from agentkit import (
+    Context,
+    Message,
+    NotFound,
+    RunCancelled,
+    RunHandle,
+    Runtime,
+    StoreError,
+    Task,
+    UsageError,
+)
 from agentkit.plugin import current_context, digest, safe_message
 from agentkit_bdi._errors import describe
 from agentkit_bdi._goal import OWN_TASK, Goal, GoalStatus, Skipped, goal_of, id_of, link, task_of
@@ -92,8 +102,9 @@ class GoalQueue:
 
     def _adopt(self, goal: Goal, cause: Context[Any] | Message | None) -> Goal:
         """`add`, for a goal that a replay or a redelivery may offer twice."""
-        if (known := self.get(goal.id)) is not None:
+        if (known := self.get(goal.id)) is not None and known._unstored is None:
             return known
+        self._ended.pop(goal.id, None)
         self._register([goal], cause)
         return goal
 
@@ -215,8 +226,17 @@ class GoalQueue:
             error = raised
         if goal.status == "pending" and (error or result.ok):
             reason = describe(error)[0] if error else None
+            if isinstance(error, StoreError) and goal._storing and await self._may_yet_run(goal):
+                goal._unstored = error
             status: GoalStatus = "dropped" if isinstance(error, RunCancelled) else "failed"
             self._end(goal, status if error else "achieved", reason, error)
+
+    async def _may_yet_run(self, goal: Goal) -> bool:
+        """False if the store has the goal's run, and that is over."""
+        with suppress(NotFound, StoreError):
+            runtime = self._runtime() or self._agent.runtime
+            return (await runtime.inspect(goal.run_id or "")).status == "running"
+        return True
 
     def _begin(self, task: Task[Any], ctx: Context[Any]) -> Goal:
         """The goal that a task stands for."""

@@ -86,7 +86,7 @@ class RecordedBeliefs(BeliefBase):
 
             old, new, firings = await base._revise_once(ctx, key, decide, note)
             for firing in firings:
-                await rules.fire(firing, ctx)
+                await rules.fire(firing, ctx)._stored_for(ctx)
         else:
             old, new = await ctx.step("believe", partial(self._write, key, decide))
         return BeliefChange(key, load_belief(old), load_belief(new))

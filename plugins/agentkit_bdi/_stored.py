@@ -12,7 +12,18 @@ from typing import Any
 
 import anyio
 
-from agentkit import Append, Conflict, Context, Delete, Entry, Put, Store, UsageError, Write
+from agentkit import (
+    Append,
+    Conflict,
+    Context,
+    Delete,
+    Entry,
+    Put,
+    Store,
+    StoreError,
+    UsageError,
+    Write,
+)
 from agentkit.plugin import key_parts, new_id, store_key
 from agentkit_bdi._beliefs import Belief, BeliefChange, Decide, MemoryBeliefs
 
@@ -59,6 +70,9 @@ class StoreBeliefs(MemoryBeliefs):
                     return self._apply(change)
                 except Conflict:
                     await anyio.sleep(_jitter() * attempt * 5e-4)
+                except StoreError:
+                    self._doubt()
+                    raise
         raise Conflict(self._key(key))
 
     async def refresh(self) -> None:
@@ -80,10 +94,18 @@ class StoreBeliefs(MemoryBeliefs):
                 change, writes = await self._propose(ctx.runtime.store, key, decide)
                 return note(change), writes
 
-            record = await ctx.transact("believe", transaction)
+            try:
+                record = await ctx.transact("believe", transaction)
+            except BaseException:
+                self._doubt()
+                raise
             if change is not None:
                 self._apply(change)
         return record
+
+    def _doubt(self) -> None:
+        """A write may have landed unseen. Under a new name, the log tells us of it."""
+        self._writer = ""
 
     async def _propose(
         self, store: Store, key: str, decide: Decide

@@ -67,7 +67,10 @@ class Turn:
             self._id, self.base = opening["id"], opening.get("header")
             if self._replayed:
                 await self._place.wait()  # by now others may know the id of a new session
-                self.window: Window = await self._sessions._read_as_of(self._key, self.base)
+                try:
+                    self.window: Window = await self._sessions._read_as_of(self._key, self.base)
+                except StoreError as error:
+                    await ctx.suspend(error)
         except BaseException:
             if (lease := self._place.leave()) is not None:
                 await lease.aclose()

@@ -12,6 +12,7 @@ from agentkit import (
     MemoryStore,
     RunCancelled,
     Runtime,
+    StoreError,
 )
 from agentkit_contractnet import Coordinator, NoWorker, Worker
 from tests.contractnet.crew import inform, worker
@@ -221,3 +222,16 @@ async def test_map_gives_the_results_so_far_and_then_the_error_of_its_source(run
         with pytest.raises(KeyError, match="two"):
             await anext(results)
         assert [result async for result in results] == []
+
+
+@jumping_clock
+async def test_a_streamed_task_whose_agent_fails_with_a_store_error_of_its_own_ends():
+    @agent()
+    async def far(ctx):
+        raise StoreError("The agent's own store is away.")
+
+    async with Runtime(store=MemoryStore()) as runtime:
+        await runtime.start(pool := Coordinator("pool"), Worker(far, net="pool"))
+        await runtime.bus.publish("pool.tasks", inform("shop", {"task.17": "a parcel"}))
+        await anyio.sleep(200)
+        assert pool.complete

@@ -41,10 +41,10 @@ def payer(**options):
 
 @jumping_clock
 @pytest.mark.parametrize("landing", [False, True], ids=["refused", "reply lost"])
-@pytest.mark.parametrize("where", ["local", "on the bus"])
+@pytest.mark.parametrize("where", ["local", "same runtime", "other runtime"])
 async def test_whichever_store_call_fails_the_run_ends_with_each_effect_once(where, landing):
     async def story(store):
-        (pay, paid), model = bank(approval=True), metered()
+        (pay, paid), model, bus = bank(approval=True), metered(), MemoryBus()
 
         @agent("clerk", tools=[pay])
         async def clerk(ctx):
@@ -57,8 +57,9 @@ async def test_whichever_store_call_fails_the_run_ends_with_each_effect_once(whe
             await ctx.store.commit([Append("ledger", ["open"])])
             return await ctx.delegate(clerk if where == "local" else here.remote("clerk"), "go")
 
-        async with Runtime(store=store) as here:
-            await here.start(boss, clerk)
+        async with Runtime(store=store, bus=bus) as here, Runtime(store=store, bus=bus) as there:
+            await (there if where == "other runtime" else here).start(clerk)
+            await here.start(boss)
             store.armed = True
             result = await see_through(here, lambda: boss.run("go", run_id="r"), paid)
             store.armed = False
@@ -242,3 +243,31 @@ async def test_a_child_that_cannot_be_fenced_off_is_charged_its_whole_grant():
         await there.start(far)
         result = await here.remote("far").run("go", budget=budget, timeout=1)
     assert (type(result.error), budget.spent_tokens) == (RunTimeout, 500)
+
+
+@jumping_clock
+async def test_a_store_failure_in_taking_a_lease_leaves_the_run_open():
+    @agent()
+    async def holder(ctx):
+        async with ctx.lease("desk"):
+            return "held"
+
+    async with Runtime(store=(store := Unsteady(MemoryStore()))) as runtime:
+        await runtime.start(holder)
+        store.fail("commit", "lease/desk")
+        assert type((await holder.run("go", run_id="r")).error) is StoreError
+        assert (await runtime.inspect("r")).status == "running"
+
+
+@agent("far")
+async def far(ctx):
+    raise StoreError("The agent's own store is away.")
+
+
+@jumping_clock
+async def test_a_remote_child_that_failed_for_good_with_a_store_error_ends_its_caller():
+    async with Runtime(store=MemoryStore()) as runtime:
+        await runtime.start(far)
+        for _ in range(3):
+            await runtime.remote("far").run("go", run_id="r")
+        assert sorted(run.status for run in await runtime.runs()) == ["failed", "failed"]

@@ -13,21 +13,24 @@ from tests.support import bank, jumping_clock
 
 @jumping_clock
 @pytest.mark.parametrize("landing", [False, True], ids=["refused", "reply lost"])
-async def test_whichever_call_of_the_sessions_store_fails_the_turn_is_stored_once(landing):
+@pytest.mark.parametrize("apart", [False, True], ids=["one store", "sessions apart"])
+async def test_whichever_store_call_fails_the_turn_is_stored_once(apart, landing):
     def reply(request):
         paid = request.messages[-1].role == "tool"
         return ModelResponse("done") if paid else batch(call("pay", cents=5))
 
     async def story(store):
         pay, paid = bank(approval=True)
-        helper = LoopAgent("helper", model=FunctionModel(reply), tools=[pay], sessions=store)
-        async with Runtime(store=MemoryStore()) as runtime:
+        sessions = store if apart else None
+        helper = LoopAgent("helper", model=FunctionModel(reply), tools=[pay], sessions=sessions)
+        async with Runtime(store=MemoryStore() if apart else store) as runtime:
             await runtime.start(helper)
+            await helper.run("hi", model=FunctionModel(lambda _: "hello"), **SAM)
             store.armed = True
             result = await see_through(runtime, lambda: helper.run("go", run_id="r", **SAM), paid)
             store.armed = False
             assert (result.error, result.output, paid) == (None, "done", [5])
-            assert await stored(helper) == ["go", "", "paid 5", "done"]
+            assert await stored(helper) == ["hi", "hello", "go", "", "paid 5", "done"]
 
     await at_each_store_call(story, landing=landing)
 
