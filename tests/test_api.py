@@ -24,16 +24,16 @@ MODULES = ["agentkit", "agentkit.plugin", "agentkit.testing", *PLUGINS]
 GIVEN = {"Context", "GoalQueue", "Intention", "RunHandle"}  # users get these, and never make them
 
 
-def signature(function):
+def signature(function, method=False):
     """Parameters in order, as `name`, `name=default`, `*name` for keyword-only, or `name/`."""
     found = []
-    for p in inspect.signature(function).parameters.values():
+    for p in [*inspect.signature(function).parameters.values()][method:]:
         if p.kind is p.VAR_KEYWORD and typing.get_origin(p.annotation) is typing.Unpack:
             options = typing.get_args(p.annotation)[0]
             found += [f"*{name}=" for name in sorted(getattr(options, "__optional_keys__", ()))]
         elif p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL):
             found.append("**" if p.kind is p.VAR_KEYWORD else "...")
-        elif p.name != "self" and not p.name.startswith("_"):
+        elif not p.name.startswith("_"):
             plain = isinstance(p.default, str | int | float | type(None))
             default = "" if p.default is p.empty else f"={p.default!r}" if plain else "="
             name = "/" if p.kind is p.POSITIONAL_ONLY else p.name
@@ -71,12 +71,12 @@ def surface():
             for base in value.__mro__[1:] if issubclass(value, BaseException) else ():
                 api[f"{path} is {base.__name__}"] = []
             for member, held in members(value):
-                held = getattr(held, "__func__", held)
+                method, held = inspect.isfunction(held), getattr(held, "__func__", held)
                 ours = inspect.isfunction(held) and (
                     held.__module__.startswith("agentkit") or dataclasses.is_dataclass(value)
                 )
                 if ours or member != "__init__":
-                    api[f"{path}.{member}"] = signature(held) if ours else []
+                    api[f"{path}.{member}"] = signature(held, method) if ours else []
     commands = [("agentkit", typer.main.get_command(_assemble()))]
     for path, command in commands:
         commands += [(f"{path} {n}", c) for n, c in getattr(command, "commands", {}).items()]

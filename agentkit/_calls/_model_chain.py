@@ -35,8 +35,12 @@ class _Unpriced(BudgetExceeded):
 
 
 async def call_model(
-    frame: Frame, choice: ModelChoice, request: ModelRequest, quiet: bool
+    frame: Frame, /, model: ModelChoice, request: ModelRequest, *, quiet: bool = False
 ) -> ModelResponse:
+    """Call a model under the budget. Of several, the next is tried when one fails.
+
+    The text of a `quiet` call, such as a summary, is not sent to listeners.
+    """
     run = frame._run
     if run.journal.earlier and (record := _recorded(frame, request)) is not None:
         frame._recount([record])
@@ -54,11 +58,11 @@ async def call_model(
             await checkpoint_if_cancelled()
         try:
             if (override := frame._terms.model) is not None:
-                choice = _overridden(choice, override)
-            if isinstance(choice, (list, tuple)):
-                response = await call.first_answer(choice, request)
+                model = _overridden(model, override)
+            if isinstance(model, (list, tuple)):
+                response = await call.first_answer(model, request)
             else:
-                response = await call.ask(choice, request)  # type: ignore[arg-type]
+                response = await call.ask(model, request)  # type: ignore[arg-type]
         except UsageError:
             raise
         except AgentkitError as error:

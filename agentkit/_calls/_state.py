@@ -13,7 +13,7 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from agentkit._calls._terms import Recheck, Terms
 from agentkit._guards._budget import Budget
 from agentkit._guards._reservation import Reservation
-from agentkit._journal._journal import Journal, Record, too_large
+from agentkit._journal._journal import NOTHING, Journal, Record, too_large
 from agentkit._journal._tally import UNSPENT, Tally
 from agentkit._ports._store import Write
 from agentkit._values._errors import (
@@ -94,7 +94,7 @@ class RunState:
         self.pending: tuple[Pending, ...] = ()
         self.asked: tuple[str, ...] = ()
         self.withdrawn: Sequence[str] = ()  # items whose call was cut short as it waited
-        self.after_replay: dict[str, list[Callable[[], object]]] = {}  # by scope
+        self.after_replay: dict[str, list[Callable[[], object]]] = NOTHING  # by scope
         self.budgets = _NO_BUDGETS
         self.unsettled: tuple[tuple[Sequence[Budget], Usage], ...] = ()
 

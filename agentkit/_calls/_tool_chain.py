@@ -30,41 +30,47 @@ from agentkit._values._json import digest, from_json, to_data
 Arguments = Mapping[str, Any] | str | None
 
 
-async def call_tool(frame: Frame, wanted: str | Tool, given: Arguments, call_id: str | None) -> Any:
+async def call_tool(
+    frame: Frame, /, tool: str | Tool, arguments: Arguments = None, *, call_id: str | None = None
+) -> Any:
+    """Run a tool under the guards. `arguments` is a mapping, or a model's JSON text.
+
+    It raises an `AgentkitError`, whose `safe_message` is what a model may be told.
+    """
     run, work = frame._run, frame._work
     refusal: Exception | None = None
-    if isinstance(wanted, str):
-        name, tool = wanted, work.agent.tools.get(wanted) or run.core.tools.get(wanted)
+    if isinstance(tool, str):
+        name, found = tool, work.agent.tools.get(tool) or run.core.tools.get(tool)
     else:
-        name, tool = wanted.name, wanted
+        name, found = tool.name, tool
     try:
-        arguments = _parse(given)
+        parsed = _parse(arguments)
     except DataError as error:
-        arguments, refusal = {}, InvalidArguments(f"Invalid arguments for tool {name!r}. {error}")
-    if tool is None:
+        parsed, refusal = {}, InvalidArguments(f"Invalid arguments for tool {name!r}. {error}")
+    if found is None:
         hint = suggest(name, [*work.agent.tools.names(), *run.core.tools.names()])
         refusal = UnknownTool(
             f"Tool {name!r} is not registered on agent {work.agent.name!r}. {hint}"
         )
     else:
-        arguments = tool._parameters.unquoted(arguments)
+        parsed = found._parameters.unquoted(parsed)
 
-    key = frame._key(f"{name[:64]}:{digest(arguments)}")
+    key = frame._key(f"{name[:64]}:{digest(parsed)}")
     record = run.journal.earlier.pop(key, None)
     if record is None:
-        record = {"tool": name, "args": arguments, "agent": work.agent.name}
+        record = {"tool": name, "args": parsed, "agent": work.agent.name}
     elif "status" in record:
         frame._recount([*run.journal.take_under(key), record])
         work.lower_trust(record.get("trust", "trusted"))
         if "error" in record:
             raise load_error(record["error"])
-        return live_form(tool, record["out"])
+        return live_form(found, record["out"])
 
     scope = type(frame)(run, frame._terms, work, key, (*frame._enclosing, key), frame._rechecks)
-    call = _ToolCall(scope, frame._path, tool, record, refusal)
+    call = _ToolCall(scope, frame._path, found, record, refusal)
     if run.telemetry is None and not frame._terms.observers:
-        return live_form(tool, await call.settle())
-    return live_form(tool, await _watched(call, call_id or digest([run.run_id, key])))
+        return live_form(found, await call.settle())
+    return live_form(found, await _watched(call, call_id or digest([run.run_id, key])))
 
 
 def _parse(given: Arguments) -> dict[str, Any]:

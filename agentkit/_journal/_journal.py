@@ -17,6 +17,8 @@ from agentkit._values._errors import Conflict, DataError
 MAX_RECORDS = 250_000
 MAX_JOURNAL_BYTES = 256 * 1024 * 1024
 Record = dict[str, Any]
+NOTHING: dict[str, Any] = {}
+"""Shared by the runs that replay nothing, so nothing may be added to it."""
 
 
 async def read_records(store: Store, key: str) -> dict[str, Record]:
@@ -74,7 +76,7 @@ class Journal:
         written with the run's next write, or when the run pauses or ends."""
         self.earlier = earlier
         self.fences: tuple[Lease, ...] = (lease,) if durable else ()
-        self.open_scopes: dict[str, None] = {}  # not a set, which the cycle collector would track
+        self.open_scopes: dict[str, None] = {} if earlier else NOTHING
 
     def add(self, key: str, fields: Record) -> None:
         """Queue a record of JSON data, which nobody may change afterwards."""

@@ -12,21 +12,19 @@ from agentkit._calls._middleware import Middleware
 from agentkit._calls._model_chain import call_model
 from agentkit._calls._state import CURRENT
 from agentkit._calls._terms import Recheck
-from agentkit._calls._tool import Tool
-from agentkit._calls._tool_chain import Arguments, call_tool
+from agentkit._calls._tool_chain import call_tool
 from agentkit._journal._lease import lost
-from agentkit._ports._model import Embedder, ModelChoice, model_name
+from agentkit._ports._model import Embedder, model_name
 from agentkit._ports._store import Store, Write
 from agentkit._runs._delegation import delegate
 from agentkit._runs._gathering import gather
 from agentkit._runs._messaging import deliver
 from agentkit._runs._options import RunOptions, narrow
-from agentkit._runs._recording import RunStore, Transaction, step, transact
+from agentkit._runs._recording import RunStore, step, transact
 from agentkit._runs._situation import DepsT, Situation
 from agentkit._runs._spending import Charge, charge
 from agentkit._tracing._attributes import client_attributes
 from agentkit._tracing._telemetry import UNTRACED, Operation
-from agentkit._values._chat import ModelRequest, ModelResponse
 from agentkit._values._errors import StoreError
 from agentkit._values._events import Observer
 from agentkit._values._json import to_data, twice
@@ -52,23 +50,10 @@ class Context(Situation[DepsT]):
         """The runtime's store. Reads through it are recorded, and writes happen once."""
         return RunStore(self)
 
-    async def call_tool(
-        self, tool: str | Tool, arguments: Arguments = None, *, call_id: str | None = None
-    ) -> Any:
-        """Run a tool under the guards. `arguments` is a mapping, or a model's JSON text.
-
-        It raises an `AgentkitError`, whose `safe_message` is what a model may be told.
-        """
-        return await call_tool(self, tool, arguments, call_id)
-
-    async def call_model(
-        self, model: ModelChoice, request: ModelRequest, *, quiet: bool = False
-    ) -> ModelResponse:
-        """Call a model under the budget. Of several, the next is tried when one fails.
-
-        The text of a `quiet` call, such as a summary, is not sent to listeners.
-        """
-        return await call_model(self, model, request, quiet)
+    # These are not wrapped, since every waiting run would hold one more frame.
+    call_tool = call_tool
+    call_model = call_model
+    transact = transact
 
     async def embed(self, embedder: Embedder, texts: Sequence[str]) -> Sequence[Sequence[float]]:
         """Embed texts in a span. Vectors are not recorded: record what you decide from them."""
@@ -152,16 +137,6 @@ class Context(Situation[DepsT]):
         journal.queued.append((key, {"value": kept}))
         return given
 
-    async def transact(self, name: str, transaction: Transaction[T]) -> T:
-        """Read, decide and write, once.
-
-        `transaction` reads `runtime.store` and returns a JSON value and a list of writes. They
-        commit with the value's record; on a `Conflict` it is called again, up to 100 times.
-        A replay returns the value and does not call it.
-        """
-        value: T = await transact(self, name, transaction)
-        return value
-
     def drop_with_run(self, writes: Sequence[Write]) -> None:
         """Commit these deletions, unless they conflict, when `memory://` forgets this run."""
         if self._run.core.private:
@@ -237,7 +212,9 @@ class Context(Situation[DepsT]):
 
         There it can look at what changed meanwhile, and cancel the work before it has an effect.
         """
-        self._run.after_replay.setdefault(self._path, []).append(callback)
+        run, path = self._run, self._path
+        run.after_replay = run.after_replay or {}
+        run.after_replay.setdefault(path, []).append(callback)
 
     def abandon(self, note: object) -> None:
         """Record that this scope was cut short, since a replay would not be cut at that place."""

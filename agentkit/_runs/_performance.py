@@ -124,20 +124,14 @@ class Performance:
             output = typed_output(work.agent, self.task, self.data)
         else:
             output = to_data(self.data)
-        return Result(
-            status="completed" if self.error is None else "failed",
-            output=output,
-            error=self.error,
-            agent=self.by,
-            run_id=frame._run.run_id,
-            session_id=frame._terms.session_id,
-            usage=work.usage,
-            steps=work.steps,
-            calls=work.calls,
-            duration=self.duration,
-            trust=work.trust,
-            trace_id=self.trace_id,
+        status: Any = "completed" if self.error is None else "failed"
+        result = Result(
+            status=status, output=output, agent=self.by, run_id=frame._run.run_id, usage=work.usage
         )
+        result.error, result.session_id = self.error, frame._terms.session_id
+        result.steps, result.calls, result.trust = work.steps, work.calls, work.trust
+        result.duration, result.trace_id = self.duration, self.trace_id
+        return result
 
     def operation(
         self, telemetry: Telemetry, *, parent: str | None = None, link: str | None = None

@@ -46,13 +46,19 @@ async def step(frame: Frame, name: str, function: Callable[[], Any]) -> Any:
     return to_data(data) if shape is None else shape.load_or_keep(data)
 
 
-async def transact(frame: Frame, name: str, transaction: Transaction[Any]) -> Any:
+async def transact(frame: Frame, /, name: str, transaction: Transaction[T]) -> T:
+    """Read, decide and write, once.
+
+    `transaction` reads `runtime.store` and returns a JSON value and a list of writes. They
+    commit with the value's record; on a `Conflict` it is called again, up to 100 times.
+    A replay returns the value and does not call it.
+    """
     run = frame._run
     key = frame._key(name)
     if (record := run.journal.earlier.pop(key, None)) is not None:
         if "conflict" in record:
             raise Conflict(record["conflict"])
-        return record["value"]
+        return record["value"]  # type: ignore[no-any-return]
     run.active += 1
     try:
         await run.admit(frame._path, f"the store operation {name!r}")

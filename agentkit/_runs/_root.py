@@ -12,7 +12,7 @@ from anyio.lowlevel import current_token
 from agentkit._calls._state import RunState, Work, emit
 from agentkit._calls._terms import Recheck, Terms
 from agentkit._journal._headers import FINAL, TRACE, RunStatus, questions_in
-from agentkit._journal._journal import Journal, Record
+from agentkit._journal._journal import NOTHING, Journal, Record
 from agentkit._journal._lease import Lease, lost
 from agentkit._runs._context import Context
 from agentkit._runs._core import Paused
@@ -56,7 +56,7 @@ class Run(StoredRun):
         try:
             # On a private store, nobody else can know an id that was just made.
             if core.private and not self._named and (lease := core.leases.hold(self._key)):
-                result = await self._perform(lease, {})
+                result = await self._perform(lease, NOTHING)
             else:
                 claim = await self._claim(wait)
                 result = claim if isinstance(claim, Result) else await self._perform(*claim)
@@ -107,7 +107,8 @@ class Run(StoredRun):
         return self._result(performance, status)
 
     def _begin(self, lease: Lease, records: dict[str, Record]) -> RunState:
-        core, run_id, backend = self.core, self.run_id, current_token().backend_class
+        core, run_id = self.core, self.run_id
+        backend = (core.runtime._token or current_token()).backend_class
         journal = Journal(core.store, self._key, lease, records, not core.private)
         self._began = backend.current_time()
         due = math.inf if self.timeout is None else self._began + self.timeout - self._elapsed

@@ -4,12 +4,13 @@ import json
 import os
 from _json import encode_basestring_ascii, make_encoder
 from hashlib import blake2b
-from typing import Any
+from typing import Any, TypeVar
 
 import pydantic_core
 
 from agentkit._values._errors import DataError
 
+T = TypeVar("T")
 MAX_BYTES = 16 * 1024 * 1024
 _BIG = 2**63
 _SCALARS = frozenset({bool, float, type(None)})
@@ -59,7 +60,7 @@ def to_data(value: Any) -> Any:
     return from_json(to_json(value))
 
 
-def twice(value: Any) -> tuple[Any, Any]:
+def twice(value: T) -> tuple[Any, T]:
     """`to_data` for a journal, and again for a caller, who may change it."""
     if value is None or type(value) in (str, int, bool, float):
         return (data := to_data(value)), data

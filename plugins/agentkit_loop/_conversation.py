@@ -148,16 +148,12 @@ class Conversation:
             )
 
     def _request(self) -> ModelRequest:
-        agent = self._agent
-        return ModelRequest(
-            system=self._system,
-            messages=self._turn.window.messages.copy(),
-            tools=self._toolbox.specs,
-            max_tokens=agent.max_tokens,
-            temperature=agent.temperature,
-            output_schema=self._schema,
-            settings=agent.model_settings,
-        )
+        agent, request = self._agent, ModelRequest()  # keywords would double what it costs
+        request.system, request.messages = self._system, self._turn.window.messages.copy()
+        request.tools, request.output_schema = self._toolbox.specs, self._schema
+        request.max_tokens, request.temperature = agent.max_tokens, agent.temperature
+        request.settings = agent.model_settings
+        return request
 
     def _system_prompt(self) -> str:
         skills = self._agent.skills if "load_skill" in self._toolbox.tools else ()
