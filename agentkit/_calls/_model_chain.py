@@ -158,11 +158,15 @@ class _ModelCall:
         self, telemetry: Telemetry, model: Model, request: ModelRequest
     ) -> ModelResponse:
         attributes = client_attributes("chat", model)
-        attributes["gen_ai.request.max_tokens"] = request.max_tokens
-        attributes["gen_ai.request.temperature"] = request.temperature
-        attributes["gen_ai.request.stream"] = self.frame._terms.streaming or None
         attributes["gen_ai.conversation.id"] = self.frame._terms.session_id
-        operation = Operation(telemetry, f"chat {model_name(model)}", attributes, SpanKind.CLIENT)
+        if request.max_tokens is not None:
+            attributes["gen_ai.request.max_tokens"] = request.max_tokens
+        if request.temperature is not None:
+            attributes["gen_ai.request.temperature"] = request.temperature
+        if self.frame._terms.streaming:
+            attributes["gen_ai.request.stream"] = True
+        name = f"chat {attributes['gen_ai.request.model']}"
+        operation = Operation(telemetry, name, attributes, SpanKind.CLIENT)
         with operation as span:
             response = await self._guarded(model, request)
             usage = self.usage or Usage()

@@ -106,9 +106,10 @@ async def _watched(call: "_ToolCall", call_id: str) -> Any:
                 "gen_ai.tool.name": name,
                 "gen_ai.tool.type": "function",
                 "gen_ai.tool.call.id": call_id,
-                "gen_ai.tool.description": call.tool and call.tool.description,
-                "gen_ai.tool.call.arguments": as_text(arguments) if telemetry.capture else None,
+                "gen_ai.tool.description": call.tool.description if call.tool else "",
             }
+            if telemetry.capture:
+                attributes["gen_ai.tool.call.arguments"] = as_text(arguments)
             with Operation(telemetry, f"execute_tool {name}", attributes) as span:
                 output = await call.settle()
                 if telemetry.capture:

@@ -23,7 +23,7 @@ from agentkit._runs._options import RunOptions, narrow
 from agentkit._runs._recording import RunStore, step, transact
 from agentkit._runs._situation import DepsT, Situation
 from agentkit._runs._spending import Charge, charge
-from agentkit._tracing._attributes import client_attributes
+from agentkit._tracing._attributes import client_attributes, present
 from agentkit._tracing._telemetry import UNTRACED, Operation
 from agentkit._values._errors import StoreError
 from agentkit._values._events import Observer
@@ -176,7 +176,9 @@ class Context(Situation[DepsT]):
     ) -> AbstractContextManager[Span]:
         """An OpenTelemetry span, or one that costs nothing when nothing records."""
         telemetry = self._run.telemetry
-        return UNTRACED if telemetry is None else Operation(telemetry, name, attributes or {})
+        return (
+            UNTRACED if telemetry is None else Operation(telemetry, name, present(attributes or {}))
+        )
 
     def scope(
         self,

@@ -78,8 +78,9 @@ def bus_span(
         "messaging.operation.name": operation,
         "messaging.operation.type": operation,
         "messaging.destination.name": destination,
-        "messaging.message.conversation_id": message.conversation_id,
     }
+    if message.conversation_id is not None:
+        attributes["messaging.message.conversation_id"] = message.conversation_id
     name = f"{operation} {destination}"
     if operation == "send":
         return Operation(telemetry, name, attributes, SpanKind.PRODUCER)

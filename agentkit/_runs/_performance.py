@@ -143,16 +143,22 @@ class Performance:
             "gen_ai.operation.name": name,
             "gen_ai.agent.name": agent.name,
             "gen_ai.agent.version": agent.version,
-            "gen_ai.workflow.name": agent.name if agent.workflow else None,
-            "gen_ai.provider.name": "agentkit" if agent._remote else None,
             "gen_ai.conversation.id": terms.session_id,
             "agentkit.agent.snapshot_id": agent.snapshot_id,
             "agentkit.run.id": frame._run.run_id,
-            "agentkit.run.root": None if frame._path else frame._run.root_id,
-            "agentkit.audit.id": terms.audit_id,
-            "agentkit.tenant.id": terms.tenant_id,
-            "user.id": terms.user_id,
         }
+        if not frame._path:
+            attributes["agentkit.run.root"] = frame._run.root_id
+        if agent.workflow:
+            attributes["gen_ai.workflow.name"] = agent.name
+        if agent._remote:
+            attributes["gen_ai.provider.name"] = "agentkit"
+        if terms.user_id is not None:
+            attributes["user.id"] = terms.user_id
+        if terms.tenant_id is not None:
+            attributes["agentkit.tenant.id"] = terms.tenant_id
+        if terms.audit_id is not None:
+            attributes["agentkit.audit.id"] = terms.audit_id
         if telemetry.capture:
             attributes["gen_ai.input.messages"] = said("user", self.task.prompt)
         kind = SpanKind.CLIENT if agent._remote else SpanKind.INTERNAL

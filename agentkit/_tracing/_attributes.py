@@ -1,5 +1,8 @@
 """The GenAI semantic conventions, as the attributes of our spans."""
 
+from collections.abc import Mapping
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -7,6 +10,22 @@ from agentkit._ports._model import model_name
 from agentkit._values._chat import ChatMessage, ModelRequest, ModelResponse, Text
 from agentkit._values._json import to_json
 from agentkit._values._usage import Usage
+
+_OF_RESPONSE = {"gen_ai.response.id": "id", "gen_ai.response.model": "model"}
+_OF_USAGE = {
+    "gen_ai.usage.cache_read.input_tokens": "cache_read_tokens",
+    "gen_ai.usage.cache_write.input_tokens": "cache_write_tokens",
+    "gen_ai.usage.reasoning.output_tokens": "reasoning_tokens",
+    "agentkit.cost_usd": "usd",
+    "agentkit.usage.estimated": "estimated",
+}
+_DETAILS = (*_OF_RESPONSE, *_OF_USAGE)
+_response_details = attrgetter(*_OF_RESPONSE.values())
+_usage_details = attrgetter(*_OF_USAGE.values())
+
+
+def present(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in attributes.items() if value is not None}
 
 
 def client_attributes(operation: str, model: object) -> dict[str, Any]:
@@ -17,27 +36,21 @@ def client_attributes(operation: str, model: object) -> dict[str, Any]:
     }
     if base_url := getattr(model, "base_url", None):
         url = urlsplit(base_url)
-        attributes["server.address"] = url.hostname
+        attributes["server.address"] = url.hostname or ""
         attributes["server.port"] = url.port or (443 if url.scheme == "https" else 80)
     return attributes
 
 
 def response_attributes(response: ModelResponse, usage: Usage) -> dict[str, Any]:
-    optional = {
-        "gen_ai.response.id": response.id,
-        "gen_ai.response.model": response.model,
-        "gen_ai.response.finish_reasons": response.finish_reason and [response.finish_reason],
-        "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
-        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
-        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
-        "agentkit.cost_usd": usage.usd,
-        "agentkit.usage.estimated": usage.estimated,
-    }
-    return {
+    attributes: dict[str, Any] = {
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
-        **{key: value for key, value in optional.items() if value},
     }
+    if response.finish_reason:
+        attributes["gen_ai.response.finish_reasons"] = [response.finish_reason]
+    if any(details := _response_details(response) + _usage_details(usage)):
+        attributes.update(compress(zip(_DETAILS, details, strict=True), details))
+    return attributes
 
 
 def total_attributes(usage: Usage) -> dict[str, Any]:

@@ -15,8 +15,9 @@ _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _IDLE = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
 _TRACE, _METRICS = vars(trace), metrics.get_meter_provider.__globals__
 _HIDDEN = object()  # this version of the API keeps its provider elsewhere
+_OPERATION = "gen_ai.operation.name"
 _METRIC_LABELS = (
-    "gen_ai.operation.name",
+    _OPERATION,
     "gen_ai.provider.name",
     "gen_ai.request.model",
     "gen_ai.agent.name",
@@ -90,7 +91,10 @@ class TelemetrySource:
 
 
 class Operation:
-    """A current span, and the duration metric of its `gen_ai.operation.name`."""
+    """A current span, and the duration metric of its `gen_ai.operation.name`.
+
+    No attribute may be None: see `present`.
+    """
 
     __slots__ = ("_attributes", "_began", "_telemetry", "_token", "error", "span")
 
@@ -105,7 +109,7 @@ class Operation:
         link: str | None = None,
     ) -> None:
         self._telemetry = telemetry
-        self._attributes = {key: value for key, value in attributes.items() if value is not None}
+        self._attributes = attributes
         self._began = time.perf_counter()
         self.error: str | None = None
         above, links = None, None
@@ -129,8 +133,8 @@ class Operation:
         elif error is not None:
             self.span.set_attribute("agentkit.interrupted", True)
         self.span.end()
-        operation = self._attributes.get("gen_ai.operation.name", "")
-        if (duration := self._telemetry.durations.get(operation)) is not None:
+        durations = self._telemetry.durations
+        if durations and (duration := durations.get(self._attributes.get(_OPERATION, ""))):
             duration.record(time.perf_counter() - self._began, self._labels())
 
     def fail(self, error: BaseException) -> None:

@@ -216,11 +216,17 @@ class LoopAgent(BaseAgent[OutputT]):
 
     def settings(self) -> Mapping[str, Any]:
         models = self.model if isinstance(self.model, list | tuple) else [self.model]
-        plain = "builtins", "context_window", "max_steps", "max_tokens", "max_tool_output"
-        plain_too = "max_repeats", "model_settings", "output_retries", "temperature"
         return {
-            **{name: getattr(self, name) for name in (*plain, *plain_too)},
-            "model": [_label(model) for model in models],
+            "builtins": self.builtins,
+            "context_window": self.context_window,
+            "max_steps": self.max_steps,
+            "max_tokens": self.max_tokens,
+            "max_tool_output": self.max_tool_output,
+            "max_repeats": self.max_repeats,
+            "model_settings": self.model_settings,
+            "output_retries": self.output_retries,
+            "temperature": self.temperature,
+            "model": [*map(_label, models)],
             "instructions": _label(self.instructions),
             "skills": [
                 [s.name, s.description, s.instructions, s.tools.names()] for s in self.skills
