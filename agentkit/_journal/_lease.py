@@ -14,7 +14,7 @@ import anyio
 from agentkit._ports._store import Check, Delete, Put, Store, Write
 from agentkit._values._errors import Conflict, LeaseLost, StoreError
 from agentkit._values._json import new_id
-from agentkit._values._signal import Signal
+from agentkit._values._signal import Signal, shielded
 
 log = logging.getLogger("agentkit")
 
@@ -103,7 +103,7 @@ class Leases:
                 if also:
                     await self._store.commit(also)
                 return
-            with anyio.CancelScope(shield=True):
+            with shielded():
                 await self._store.commit([Delete(lease.key, expect=lease.version), *also])
         except Conflict as conflict:
             if conflict.key != lease.key:
@@ -185,7 +185,7 @@ class Leases:
 
     async def _write(self, lease: Lease, expect: int, also: Sequence[Write]) -> None:
         claim = Put(lease.key, [self.holder, time.time() + self.ttl], expect=expect)
-        with anyio.CancelScope(shield=True):
+        with shielded():
             lease.version = await self._store.commit([claim, *also])
         self._wake.notify()
 

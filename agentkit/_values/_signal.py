@@ -18,6 +18,11 @@ def new_event() -> Event:
         return anyio.Event()
 
 
+def shielded() -> anyio.CancelScope:
+    """`CancelScope(shield=True)`, which anyio would initialise twice."""
+    return anyio.move_on_after(None, shield=True)
+
+
 class Signal:
     """Wakes whoever waits now. Unlike an event, it can be used again, and on any event loop."""
 

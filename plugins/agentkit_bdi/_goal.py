@@ -36,6 +36,8 @@ class Goal:
     `depends_on` are achieved, and it fails unless it is achieved within `deadline` seconds.
     """
 
+    name: str
+    params: dict[str, Any]
     status: GoalStatus
     priority: float = 5
     depends_on: Sequence[str]
@@ -49,6 +51,8 @@ class Goal:
 
     # A goal is made for every `achieve`. What a sub-goal never touches is set on the class, and
     # the rest is not, since CPython is slow to use an attribute that its class also has.
+    _depth: int
+    _traced: bool
     _id: str | None = None
     _needs: "Sequence[Goal]" = ()
     _dependents: "list[Goal] | None" = None
@@ -77,19 +81,9 @@ class Goal:
     ) -> None:
         if type(name) is not str or not name:
             raise UsageError(f"A goal's name is a string, not {name!r:.60}.")
-        self.name, self.status, self.prompt = name, "pending", ""
-        self.depends_on = ()
-        self.deadline = self.output = self.reason = self.run_id = None
-        self._parent: Intention | None = None
-        self._depth = 0
-        self._history: Sequence[Intention | Skipped] = ()
-        self._slot: Slot | None = None
-        self._due: float | None = None
-        self._dropped: str | None = None
-        self._traced = False
-        self._reaction: str | None = None  # the plan of the rule, message or timer it stands for
-        self.params: dict[str, Any] = to_data(params) if params else {}
-        if params and type(self.params) is not dict:
+        self._place(name, None)
+        self.params = to_data(params) if params else {}
+        if type(self.params) is not dict:
             raise UsageError(f"A goal's params are a mapping, not a {type(params).__name__}.")
         if priority is not None:
             if not isinstance(priority, int | float) or priority != priority:
@@ -107,6 +101,24 @@ class Goal:
             if type(id) is not str or not id:
                 raise UsageError(f"A goal's id is a string, not {id!r:.60}.")
             self._id = id
+
+    def _place(self, name: str, parent: "Intention | None") -> None:
+        """Begin as a goal with no options, under `parent`."""
+        self.name, self.status, self.depends_on = name, "pending", ()
+        self.params = {}
+        self.deadline = self.output = self.reason = None
+        self._parent = parent
+        self._history: Sequence[Intention | Skipped] = ()
+        self._due: float | None = None
+        self._dropped: str | None = None
+        self._reaction: str | None = None  # the plan of the rule, message or timer it stands for
+        if parent is None:
+            self.prompt, self.run_id, self._depth, self._traced = "", None, 0, False
+            self._slot: Slot | None = None
+        else:
+            above = parent.goal
+            self.prompt, self.run_id, self._depth = above.prompt, above.run_id, above._depth + 1
+            self._traced, self._slot = above._traced, above._slot
 
     @property
     def id(self) -> str:
@@ -166,11 +178,19 @@ class Goal:
         return self._stirred
 
     @classmethod
-    def _like(cls, goal: "Goal | str", params: Mapping[str, Any]) -> Self:
-        if not isinstance(goal, Goal):
-            return cls(goal, params=params)
-        other = cls(goal.name, params={**goal.params, **params}, deadline=goal.deadline)
-        other.priority, other.depends_on, other._id = goal.priority, goal.depends_on, goal._id
+    def _like(
+        cls, goal: "Goal | str", params: Mapping[str, Any], parent: "Intention | None"
+    ) -> Self:
+        other = cls.__new__(cls)
+        if type(goal) is str and goal:
+            other._place(goal, parent)
+        else:
+            given = goal if isinstance(goal, Goal) else Goal(goal)
+            other._place(given.name, parent)
+            other.priority, other.deadline, other._id = given.priority, given.deadline, given._id
+            other.depends_on, params = given.depends_on, {**given.params, **params}
+        if params:
+            other.params = to_data(params)
         return other
 
 

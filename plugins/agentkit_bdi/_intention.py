@@ -91,7 +91,7 @@ class Intention:
 
     def spawn(self, goal: str | Goal, /, **params: Any) -> Goal:
         """Add a goal that runs on its own, under this run's user, policy, budget and trust."""
-        ctx, spawned = self.ctx, Goal._like(goal, params)
+        ctx, spawned = self.ctx, Goal._like(goal, params, None)
         self._spawned += 1
         spawned._id = spawned._id or digest([ctx.idempotency_key, self._spawned])
         spawned.prompt = self.goal.prompt
@@ -193,17 +193,14 @@ class Intention:
         return outcome[0]
 
     def _sub_goal(self, wanted: str | Goal, params: dict[str, Any], alone: bool = True) -> Goal:
-        own = self.goal
-        goal = Goal(wanted) if type(wanted) is str and not params else Goal._like(wanted, params)
-        if own._depth >= MAX_DEPTH:
+        goal = Goal._like(wanted, params, self)
+        if goal._depth > MAX_DEPTH:
             raise DepthExceeded(
                 f"Sub-goals nest more than {MAX_DEPTH} deep at {goal.name!r}. "
                 "Use a loop, or spawn the next goal."
             )
         if alone and goal.depends_on:
             link([goal], {})
-        goal._parent, goal._depth, goal._slot = self, own._depth + 1, own._slot
-        goal.prompt, goal._traced, goal.run_id = own.prompt, own._traced, own.run_id
         if type(children := self._children) is not list:
             self._children = [goal]
         else:

@@ -239,9 +239,9 @@ async def _recover(
     note = error._note if isinstance(error, _Cut) else {}
     if note.get("kind") == "dropped":
         goal._dropped = note["why"]
-    chores = [
-        (agent.plans._named[p], _below(it, n, given)) for p, n, given in note.get("below", ())
-    ]
+    # New goals stand for the sub-goals that were cut short, which a replay does not reach.
+    below = note.get("below", ())
+    chores = [(agent.plans._named[p], Goal._like(name, given, it)) for p, name, given in below]
     for plan, whose in [*chores, (it._plan, goal)]:
         if plan.cleanup is not None and not _in_doubt(ctx, calls):
             history.append(chore := _intention.Intention(agent, whose, plan.cleanup, ctx))
@@ -256,13 +256,6 @@ async def _recover(
         raise _failure(agent, goal, error)
     if goal._due and ctx.record("late", lambda: anyio.current_time() >= (goal._due or 0)):
         raise _failure(agent, goal, error, f"its deadline of {goal.deadline:g} s passed")
-
-
-def _below(it: "Intention", name: str, params: dict[str, Any]) -> Goal:
-    """It stands for a sub-goal that was cut short, which a replay does not reach."""
-    goal, own = Goal(name, params=params), it.goal
-    goal._parent, goal.prompt, goal._traced, goal.run_id = it, own.prompt, own._traced, own.run_id
-    return goal
 
 
 async def _clean_up(chore: "Intention") -> None:

@@ -33,7 +33,7 @@ class RecordedBeliefs(BeliefBase):
         self._it, self._ctx, self._base = it, it.ctx, it.agent.beliefs
 
     def get(self, key: str, default: Any = None) -> Any:
-        found = self._ctx.record(f"get:{key}", lambda: _brief(self._base.belief(key)))
+        found = self._ctx.record(f"get:{key}", partial(_brief, self._base, key))
         if type(found) is not list:
             return found
         if not found:
@@ -109,9 +109,9 @@ class RecordedBeliefs(BeliefBase):
             self._ctx.lower_trust(belief.trust)
 
 
-def _brief(belief: Belief | None) -> Any:
+def _brief(base: BeliefBase, key: str) -> Any:
     """Most beliefs are trusted scalars, which need no wrapping."""
-    if belief is None:
+    if (belief := base.belief(key)) is None:
         return []
     plain = belief.trust == "trusted" and type(belief.value) is not list
     return belief.value if plain else [belief.value, belief.trust]

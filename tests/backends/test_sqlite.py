@@ -1,5 +1,6 @@
 """Bad input gives a clear error, and damages nothing that is stored."""
 
+import asyncio
 import sqlite3
 import subprocess
 import sys
@@ -106,6 +107,30 @@ async def test_the_event_loop_runs_while_a_write_waits_for_a_lock(path):
                 await anyio.sleep(0.05)
                 other.execute("ROLLBACK")
         assert (await store.get("kept")).value == "new"
+
+
+@pytest.mark.parametrize("native", [False, True], ids=["a scope", "asyncio"])
+async def test_a_write_that_is_cancelled_on_its_way_is_seen_through(path, native):
+    scope, steps = anyio.CancelScope(), []
+
+    async def write():
+        with scope:
+            steps.append(await store.commit([Put("kept", "new")]))
+            await anyio.sleep_forever()
+
+    async with aclosing(SQLiteStore(path, timeout=60)) as store:
+        with closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            task = asyncio.create_task(write())
+            await anyio.wait_all_tasks_blocked()
+            (task if native else scope).cancel()
+            await anyio.sleep(0.02)
+            assert not task.done()
+            other.execute("ROLLBACK")
+            await asyncio.wait([task])
+        entry = await store.get("kept")
+        assert (entry.value, task.cancelled()) == ("new", native)
+        assert steps == ([] if native else [entry.version])
 
 
 # The system refuses to grow any file of this child, as it does when the disk or a quota is full.
