@@ -17,7 +17,7 @@ from statistics import median
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-ROUNDS = 3
+ROUNDS = 7
 PACKAGES = {
     "agno": ["agno", "pydantic"],
     "openai_agents": ["openai-agents", "openai", "pydantic"],
