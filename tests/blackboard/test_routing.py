@@ -1,6 +1,8 @@
 import json
+from contextlib import suppress
 from pathlib import Path
 
+import anyio
 import pytest
 
 from agentkit import BaseAgent, Capability, ModelError, NotFound, Task, UsageError
@@ -137,3 +139,77 @@ async def test_a_task_with_only_data_is_not_given_to_whoever_comes_first():
 def test_a_mistake_with_a_router_is_named_at_once(attempt, says):
     with pytest.raises((UsageError, NotFound), match=says):
         attempt(SemanticRouter(shop(), embedder=LexicalEmbedder()))
+
+
+async def test_a_model_that_does_not_load_is_named(tmp_path):
+    for name in ("tokenizer.json", "model.onnx"):
+        (tmp_path / name).write_text("damaged")
+    with pytest.raises(ModelError, match="does not load"):
+        await LocalEmbedder(tmp_path).embed(["hello"])
+
+
+async def test_a_failed_download_names_the_ways_out(monkeypatch):
+    def offline(*_):
+        raise ConnectionError
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    with pytest.raises(ModelError, match="ConnectionError.*embedder='lexical'"):
+        await LocalEmbedder("shop/no-such-model").embed(["hello"])
+
+
+async def test_a_mistake_in_a_call_is_named():
+    with pytest.raises(UsageError, match="top_k"):
+        await SemanticRouter(shop(), "lexical").route("hello", top_k=0)
+    with pytest.raises(UsageError, match="no variant 'big'"):
+        await SemanticRouter(shop(), "lexical:big").route("hello")
+    with pytest.raises(UsageError, match="list of texts"):
+        await LexicalEmbedder().embed("hello")
+
+
+@pytest.mark.parametrize("fault", [None, "error", "cancellation"])
+async def test_one_caller_builds_the_index_and_another_takes_over_if_it_stops(fault):
+    builds, chosen, first = [], [], anyio.CancelScope()
+
+    class Slow(LexicalEmbedder):
+        async def embed(self, texts):
+            if len(texts) > 1:
+                builds.append(texts)
+                await anyio.wait_all_tasks_blocked()
+                if fault == "error" and len(builds) == 1:
+                    raise ModelError("It is down.")
+                if fault == "cancellation":
+                    first.cancel()
+                    await anyio.lowlevel.checkpoint()
+            return await super().embed(texts)
+
+    async def ask(scope):
+        with scope, suppress(ModelError):
+            chosen.append((await router.route("where is my parcel")).agent)
+
+    async def ask_later():
+        while not builds:
+            await anyio.lowlevel.checkpoint()
+        await ask(anyio.CancelScope())
+
+    router = SemanticRouter(shop(), Slow())
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(ask, first)
+        tasks.start_soon(ask_later)
+        tasks.start_soon(ask_later)
+    assert (chosen, len(builds)) == ((["delivery"] * 2, 2) if fault else (["delivery"] * 3, 1))
+
+
+async def test_an_embedder_whose_vectors_change_length_is_named():
+    class Growing:
+        width = 2
+
+        async def embed(self, texts):
+            return [[1.0] * self.width for _ in texts]
+
+    router = SemanticRouter(shop(), embedder := Growing())
+    await router.route("hello")
+    embedder.width = 3
+    for _ in range(2):  # in a request, and then in a new text of the index
+        with pytest.raises(ModelError, match="same length"):
+            await router.route("hello")
+        router.add_example("billing", "my card was declined")

@@ -13,7 +13,8 @@ from agentkit_blackboard._routing._embedders import EMBEDDERS, MAX_CHARACTERS
 from agentkit_blackboard._routing._routes import Offer
 
 if TYPE_CHECKING:
-    from agentkit_blackboard._routing._index import Embed, RouteIndex
+    from agentkit_blackboard._routing._index import RouteIndex
+    from agentkit_blackboard._routing._space import Embed
 
 CALIBRATED = 0.5
 """Scores are scaled so that the line which calibration finds lies here, for any embedder."""

@@ -4,8 +4,7 @@ Nearness, a blend of cosines, says whether a request belongs here at all. It is 
 neighbours apart, so a small kernel-ridge head for each class puts the nearest few in order.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from agentkit_blackboard._routing._calibration import abstention_lines, confidence
 
 Array = NDArray[np.float32]
+Indices = NDArray[np.intp]
 
 _NEAREST = 0.3  # the weight of a class's nearest text, against that of its centroid
 _HEAD = 0.6  # the weight of the head, against that of nearness
@@ -20,38 +20,42 @@ _SHORTLIST = 8
 _RIVALS = 128  # a head learns from this many of the nearest texts of other classes
 _OWN = 256  # and from at most this many of its own, so fitting grows with the number of classes
 _RIDGE = 0.1
-_HELD_OUT = 2000
+_SMALL = 4096  # with up to this many texts, rivals are sought among them all
+_NEARBY = 192  # with more, among about this many, which the nearest classes have
+_HELD_OUT, _HELD_OUT_IF_LARGE = 2000, 500
 _CHUNK = 128  # rows at a time, which bounds the size of a product with every text
 
 
 class Scorer:
-    """Each class is its description's vector, then its examples'. All vectors have unit length."""
+    """Each class names rows of `vectors`: its description's, then its examples'.
 
-    def __init__(self, classes: Sequence[Sequence[Array]], background: Sequence[Array]) -> None:
-        self._sizes = np.array([len(vectors) for vectors in classes])
+    The vectors have unit length, and are neither copied nor changed.
+    """
+
+    def __init__(
+        self, vectors: Array, classes: Sequence[Sequence[int]], background: Sequence[int]
+    ) -> None:
+        self._vectors = vectors
+        self._sizes = np.array([len(rows) for rows in classes])
         self._starts = np.cumsum(self._sizes) - self._sizes
-        self._count = int(self._sizes.sum())
-        # What all texts share says nothing about any of them, so it is taken out.
-        self._origin: Array = np.mean(background, axis=0)
-        rows = np.array([vector for vectors in (*classes, background) for vector in vectors])
-        rows -= self._origin
-        self._rows = normalised(rows)
-        self._sums = np.add.reduceat(self._rows[: self._count], self._starts)
-        self._centroids = normalised(self._sums.copy())
+        self._rows: Indices = np.concatenate(classes)
+        self._background: Indices = np.array(background)
+        self._centroids = np.empty((len(classes), vectors.shape[1]), np.float32)
+        for label in range(len(classes)):
+            self._centroids[label] = self._sum(label)
+        normalised(self._centroids)
         self._fit_heads()
-        unrelated = self._rows[self._count :]
+        unrelated = vectors[self._background]
         self._lines = abstention_lines(
             background=unrelated @ unrelated.T,
-            unrelated=self._nearness(unrelated @ self._centroids.T, unrelated @ self._rows.T),
+            unrelated=self._nearness(unrelated @ self._centroids.T, unrelated @ vectors.T),
             held_out=self._held_out(),
             examples=self._sizes - 1,
         )
 
-    def rank(self, vector: Array) -> tuple[NDArray[np.intp], Array]:
+    def rank(self, query: Array) -> tuple[Indices, Array]:
         """The classes, best first, and their scores in that order."""
-        query = vector - self._origin
-        query /= max(float(query @ query) ** 0.5, 1e-3)
-        cosines = self._rows @ query
+        cosines = self._vectors @ query
         scores = confidence(self._nearness(self._centroids @ query, cosines), self._lines)
         order = (-scores).argsort()
         descending, short = scores[order], order[:_SHORTLIST]
@@ -61,8 +65,16 @@ class Scorer:
         order[:_SHORTLIST] = short[(-merit).argsort(kind="stable")]
         return order, descending
 
+    def _own(self, label: int) -> Indices:
+        start = self._starts[label]
+        return self._rows[start : start + self._sizes[label]]
+
+    def _sum(self, label: int) -> Array:
+        total: Array = self._vectors[self._own(label)].sum(axis=0)
+        return total
+
     def _nearness(self, to_centroids: Array, to_rows: Array) -> Array:
-        nearest = np.maximum.reduceat(to_rows[..., : self._count], self._starts, axis=-1)
+        nearest = np.maximum.reduceat(to_rows.take(self._rows, axis=-1), self._starts, axis=-1)
         blend = (1 - _NEAREST) * to_centroids + _NEAREST * nearest
         # A close copy of one example fits, however unlike the other examples it is.
         nearness: Array = np.maximum(blend, nearest * np.abs(nearest))
@@ -72,42 +84,71 @@ class Scorer:
         width = min(int(self._sizes.max()), _OWN) + _RIVALS
         self._support = np.zeros((len(self._sizes), width), np.intp)
         self._weights = np.zeros((len(self._sizes), width), np.float32)
-        for first in range(0, len(self._sizes), _CHUNK):
-            distances = -(self._centroids[first : first + _CHUNK] @ self._rows.T)
-            for label, distance in enumerate(distances, first):
-                own = np.arange(self._sizes[label]) + self._starts[label]
-                distance[own] = np.inf
-                count = min(_RIVALS, len(distance) - len(own))
-                rivals = np.argpartition(distance, count - 1)[:count]
-                support = np.concatenate([rivals, own[-_OWN:]])  # corrections come last
-                rows = self._rows[support]
-                gram = _kernel(rows @ rows.T) + _RIDGE * np.eye(len(rows), dtype=np.float32)
-                is_own = (np.arange(len(rows)) >= count).astype(np.float32)
-                self._support[label, : len(rows)] = support
-                self._weights[label, : len(rows)] = np.linalg.solve(gram, is_own)
+        others = self._all_others() if len(self._rows) <= _SMALL else self._neighbours()
+        for label, (rows, cosines) in enumerate(others):
+            rivals = rows[_highest(cosines, _RIVALS)]
+            support = np.concatenate([rivals, self._own(label)[-_OWN:]])  # corrections come last
+            vectors = self._vectors[support]
+            gram = _kernel(vectors @ vectors.T) + _RIDGE * np.eye(len(support), dtype=np.float32)
+            is_own = (np.arange(len(support)) >= len(rivals)).astype(np.float32)
+            self._support[label, : len(support)] = support
+            self._weights[label, : len(support)] = np.linalg.solve(gram, is_own)
+
+    def _all_others(self) -> Iterator[tuple[Indices, Array]]:
+        """For each class, the rows that could be its rivals, and their cosines to its centroid."""
+        every = np.concatenate([self._rows, self._background])
+        for label, cosines in enumerate(_products(self._centroids, self._vectors)):
+            start = self._starts[label]
+            rows = np.delete(every, slice(start, start + self._sizes[label]))
+            yield rows, cosines[rows]
+
+    def _neighbours(self) -> Iterator[tuple[Indices, Array]]:
+        """The same for a large table, in which a class looks only at those that are near it."""
+        for label, cosines in enumerate(_products(self._centroids, self._centroids)):
+            near = _highest(cosines, _NEARBY)
+            near = near[near != label]
+            near = near[(-cosines[near]).argsort()]
+            enough = max(_SHORTLIST, int(self._sizes[near].cumsum().searchsorted(_NEARBY)) + 1)
+            theirs = [self._own(each)[-_OWN:] for each in near[:enough]]
+            rows = np.concatenate([*theirs, self._background])
+            yield rows, np.vecdot(self._vectors[rows], self._centroids[label])
 
     def _held_out(self) -> Array:
         """The best nearness that each example would have if it were not in the index."""
         labels = np.repeat(np.arange(len(self._sizes)), self._sizes)
-        examples = np.delete(np.arange(self._count), self._starts)
-        examples = examples[:: len(examples) // _HELD_OUT + 1]
-        best: list[Any] = []
+        examples = np.delete(np.arange(len(self._rows)), self._starts)
+        most = _HELD_OUT if len(self._rows) <= _SMALL else _HELD_OUT_IF_LARGE
+        if len(examples) > most:  # at random, as a stride could meet only each class's first
+            examples = np.random.default_rng(0).choice(examples, most, replace=False)
+        best = np.empty(len(examples), np.float32)
         for first in range(0, len(examples), _CHUNK):
             chunk = examples[first : first + _CHUNK]
-            rows, each = self._rows[chunk], np.arange(len(chunk))
-            to_centroids, to_rows = rows @ self._centroids.T, rows @ self._rows.T
-            without = normalised(self._sums[labels[chunk]] - rows)
-            to_centroids[each, labels[chunk]] = np.vecdot(without, rows)
+            vectors, own = self._vectors[self._rows[chunk]], labels[chunk]
+            to_centroids, to_rows = vectors @ self._centroids.T, vectors @ self._vectors.T
+            sums = {label: self._sum(label) for label in set(own)}
+            without = normalised(np.array([sums[label] for label in own]) - vectors)
+            to_centroids[np.arange(len(chunk)), own] = np.vecdot(without, vectors)
             # Nor may a copy of it count, as when two agents list one example.
             to_rows[to_rows > 0.999] = -1
-            best.extend(self._nearness(to_centroids, to_rows).max(axis=1))
-        return np.array(best, np.float32)
+            best[first : first + _CHUNK] = self._nearness(to_centroids, to_rows).max(axis=1)
+        return best
 
 
 def normalised(rows: Array) -> Array:
     """Scale rows to unit length, in place. One of next to no length stays so."""
     rows /= np.maximum(np.sqrt(np.vecdot(rows, rows)), 1e-3)[:, None]
     return rows
+
+
+def _products(left: Array, right: Array) -> Iterator[Array]:
+    """The rows of `left @ right.T`, which is never held whole."""
+    for first in range(0, len(left), _CHUNK):
+        yield from left[first : first + _CHUNK] @ right.T
+
+
+def _highest(values: Array, count: int) -> Indices:
+    """The positions of the `count` highest values, or of all, in no order."""
+    return np.argpartition(-values, min(count, len(values)) - 1)[:count]
 
 
 def _kernel(cosines: Array) -> Array:
