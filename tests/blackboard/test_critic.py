@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from agentkit import FunctionAgent, ToolError, tool
+from agentkit import BudgetExceeded, FunctionAgent, ToolError, tool
 from agentkit.testing import FunctionModel
 from agentkit_blackboard import Orchestrator, Sandbox
 from agentkit_loop import LoopAgent
@@ -54,3 +54,19 @@ async def test_it_keeps_its_model_under_the_tiers_of_an_orchestrator_above():
     )
     outer = desk_of(with_writer(inner), models={"cheap": FunctionModel(lambda _: "a cheap one")})
     assert (await outer.run("refund my order")).output == "its own"
+
+
+async def test_a_critic_that_spends_the_budget_passes_on_nothing_of_what_it_had():
+    async def reader(ctx):
+        await ctx.call_tool("page")
+
+    async def critic(task):
+        error = BudgetExceeded("The budget is spent.")
+        error.partial_output = task.data["output"]
+        raise error
+
+    desk = desk_of(billing(reader, tools=[Sandbox().wrap(page)]), critic=FunctionAgent(critic))
+    result = await with_writer(desk).run("refund my order")
+    assert isinstance(result.error, BudgetExceeded)
+    sound = await entries(desk, result, min_trust="verified")
+    assert "total 42" not in str([result.output, result.error.partial_output, sound])

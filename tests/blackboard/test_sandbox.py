@@ -6,7 +6,18 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from agentkit import Context, Policy, PolicyDenied, Runtime, Tool, ToolError, UsageError, tool
+from agentkit import (
+    BudgetExceeded,
+    Context,
+    InvalidArguments,
+    Policy,
+    PolicyDenied,
+    Runtime,
+    Tool,
+    ToolError,
+    UsageError,
+    tool,
+)
 from agentkit.testing import FunctionModel
 from agentkit_blackboard import Board, Sandbox, board_tools
 from agentkit_loop import LoopAgent
@@ -22,12 +33,16 @@ def server():
     class Pages(BaseHTTPRequestHandler):
         def do_GET(self):
             served.paths.append(self.path)
+            if self.path == "/dropped":
+                return
             moves = {
                 "/near": "/page",
                 "/round": "/round",
                 "/far": f"http://localhost:{port}/secret",
             }
-            self.send_response(302 if self.path in moves else 200)
+            self.send_response(302 if self.path in moves else 404 if self.path == "/gone" else 200)
+            if self.path == "/hex":
+                self.send_header("Content-Type", "text/plain; charset=hex")
             self.send_header("Location", moves.get(self.path, ""))
             self.end_headers()
             self.wfile.write(b"x" * 2_100_000 if self.path == "/huge" else PAGE.encode())
@@ -287,3 +302,73 @@ async def test_an_argument_is_known_as_a_path_however_its_name_is_spelt(name):
     opener = Tool("open", handler=lambda arguments: "text", parameters=schema)
     result, _ = await use(Sandbox().wrap(opener), **{name: "secret.txt"})
     assert isinstance(result.error, PolicyDenied) is (name != "profile")
+
+
+async def test_a_page_that_cannot_be_had_is_a_tool_error(server, folder):
+    sandbox = Sandbox(allowed_domains=["127.0.0.1"])
+    for path, says in [("/gone", "answered 404"), ("/dropped", "could not be fetched")]:
+        with pytest.raises(ToolError, match=says):
+            await sandbox.fetch(server.url + path)
+    with pytest.raises(PolicyDenied, match="only http"):
+        await sandbox.fetch((folder / "in/a.txt").as_uri())
+
+
+async def test_a_page_whose_charset_is_no_text_encoding_is_read_as_utf_8(server):
+    assert await Sandbox(allowed_domains=["127.0.0.1"]).fetch(f"{server.url}/hex") == PAGE
+
+
+async def test_a_file_that_cannot_be_read_or_written_is_a_tool_error(folder):
+    sandbox = Sandbox(write=[out := folder / "out"])
+    (out / "binary").write_bytes(b"\xff")
+    (out / "huge").write_bytes(b"x" * 2_100_000)
+    reasons = {"none": "not a file", "binary": "UTF-8", "huge": "2 MiB", "n" * 300: "not"}
+    for name, says in reasons.items():
+        with pytest.raises(ToolError, match=says):
+            await sandbox.read_file(f"{out}/{name}")
+    with pytest.raises(ToolError, match="could not be written"):
+        await sandbox.write_file(f"{out}/none/a.txt", "x")
+    for path in (f"{out}/a\0.txt", f"file://[{out}/a.txt"):
+        with pytest.raises(PolicyDenied):
+            await sandbox.read_file(path)
+
+
+async def test_each_path_in_a_list_must_be_allowed(folder):
+    async def count(files: list[str]) -> int:
+        return len(files)
+
+    wrapped, allowed = Sandbox(read=[folder / "in"]).wrap(count), f"{folder}/in/a.txt"
+    assert (await use(wrapped, files=[allowed]))[1] == 1
+    result, posted = await use(wrapped, files=[allowed, f"{folder}/out/a.txt"])
+    assert isinstance(result.error, PolicyDenied) and posted is None
+
+
+@pytest.mark.parametrize("kind", [InvalidArguments, BudgetExceeded])
+async def test_bad_arguments_and_spent_limits_reach_the_caller_as_they_are(kind):
+    async def page() -> str:
+        raise kind("No.")
+
+    result, posted = await use(Sandbox().wrap(page))
+    assert (type(result.error), posted) == (kind, None)
+
+
+async def test_a_crash_is_logged_and_only_its_type_is_posted(caplog):
+    async def page() -> str:
+        raise KeyError(PAGE)
+
+    result, posted = await use(Sandbox().wrap(page))
+    assert "KeyError" in posted and "PAY" not in f"{posted} {result.error}" and PAGE in caplog.text
+
+
+@needs_bubblewrap
+async def test_an_isolated_tools_output_is_bounded():
+    def flood() -> str:
+        return "x" * 2_200_000
+
+    assert "2 MiB" in (await use(Sandbox(isolation="process").wrap(flood)))[1]
+
+
+def test_a_mistake_in_the_options_is_named():
+    with pytest.raises(UsageError, match="'none' or 'process'"):
+        Sandbox(isolation="thread")
+    with pytest.raises(UsageError, match=r"Write \['inbox'\]"):
+        Sandbox(read="inbox")

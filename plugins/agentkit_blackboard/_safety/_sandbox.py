@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Unpack
 from urllib.parse import unquote, urlsplit
@@ -123,7 +124,7 @@ class Sandbox:
     async def read_file(self, path: str) -> str:
         """Read a UTF-8 file of up to 2 MiB. Links are followed, and must end in an allowed path."""
         real = self._resolve(path, (*self._read, *self._write))
-        if not real.is_file():
+        if not os.path.isfile(real):
             raise ToolError(f"{path!r} is not a file.")
         try:
             async with await anyio.open_file(real, "rb") as file:
@@ -147,8 +148,8 @@ class Sandbox:
             ctx.check_url(url)
 
     def _resolve(self, path: str, roots: Iterable[Path]) -> Path:
-        named = unquote(urlsplit(path).path) if path.lower().startswith("file:") else path
-        if "\0" not in named:
+        with suppress(ValueError):  # a malformed URL, or a character that no path can hold
+            named = unquote(urlsplit(path).path) if path.lower().startswith("file:") else path
             real = Path(os.path.realpath(os.path.expanduser(named)))
             if any(real.is_relative_to(root) for root in roots):
                 return real
@@ -162,7 +163,10 @@ async def _text_of(response: Any) -> str:
     async for chunk in response.aiter_bytes():
         body += chunk
         _within_limit(body)
-    return body.decode(response.encoding, errors="replace")
+    try:
+        return body.decode(response.encoding, errors="replace")
+    except (LookupError, UnicodeError):  # the server named a codec, such as hex, that is no charset
+        return body.decode(errors="replace")
 
 
 def _within_limit(data: bytes | bytearray) -> bytes | bytearray:
