@@ -4,8 +4,18 @@ from dataclasses import replace
 import anyio
 import pytest
 
-from agentkit import BudgetExceeded, PolicyDenied, Runtime, RunTimeout, UsageError, tool
-from agentkit_blackboard import AuditTrail, Contract
+from agentkit import (
+    BudgetExceeded,
+    MemoryStore,
+    PolicyDenied,
+    Put,
+    Runtime,
+    RunTimeout,
+    StoreError,
+    UsageError,
+    tool,
+)
+from agentkit_blackboard import AuditTrail, Contract, Metacognition
 from tests.blackboard.desk import REFUND, billing, desk_of, shipping
 from tests.support import ASK, bank, jumping_clock, metered
 
@@ -143,3 +153,56 @@ def test_a_contract_needs_a_key_for_each_party():
         desk_of(shipping(), contracts=Contract(), signing_keys=KEYS)
     with pytest.raises(UsageError, match="collection"):
         Contract(forbidden_tools="pay")
+
+
+async def test_a_turn_that_the_orchestrator_itself_fails_in_still_seals_its_trail():
+    class Faulty(Metacognition):
+        def decide(self, metrics):
+            raise ZeroDivisionError
+
+    desk = under(Contract(), billing(), observer=Faulty())
+    result = await desk.run("refund my order")
+    [trail] = await desk.audit(result.run_id)
+    assert isinstance(result.error, ZeroDivisionError) and trail.verify(KEYS) == []
+    assert trail.records[-1]["body"]["outcome"] == "failed"
+
+
+@jumping_clock
+@pytest.mark.parametrize("hangs", [False, True])
+async def test_a_store_that_cannot_take_the_seal_does_not_hide_the_cancellation(hangs, caplog):
+    class Failing(MemoryStore):
+        async def commit(self, writes):
+            if any(isinstance(w, Put) and b'"seal"' in w.data for w in writes):
+                await anyio.sleep(1000 * hangs)
+                raise StoreError("The disk is full.")
+            return await super().commit(writes)
+
+    async def hang():
+        await anyio.sleep_forever()
+
+    async with Runtime(store=Failing()) as runtime:
+        await runtime.start(desk := under(Contract(), billing(hang)))
+        result = await desk.run("refund my order", timeout=5)
+        [trail] = await desk.audit(result.run_id)
+    assert isinstance(result.error, RunTimeout) and result.duration <= 15
+    assert "no seal" in trail.verify(KEYS)[0] and "was not sealed" in caplog.text
+
+
+async def test_a_missing_key_is_the_verifiers_mistake_and_not_a_fault_of_the_trail():
+    desk = under(Contract(), billing())
+    [trail] = await desk.audit((await desk.run("refund my order")).run_id)
+    with pytest.raises(UsageError, match="no key for 'billing'"):
+        trail.verify({"desk": KEYS["desk"]})
+
+
+@pytest.mark.parametrize(("name", "arguments"), [("pay", {"cents": "all"}), ("pay_more", {})])
+async def test_a_forbidden_call_that_was_refused_as_malformed_is_no_breach(name, arguments):
+    pay, paid = bank()
+
+    async def handle(ctx):
+        await ctx.call_tool(name, arguments)
+
+    desk = under(Contract(forbidden_tools=["pay*"]), billing(handle, tools=[pay]))
+    result = await desk.run("refund my order")
+    [trail] = await desk.audit(result.run_id)
+    assert (result.ok, paid, trail.verify(KEYS)) == (False, [], [])

@@ -61,7 +61,9 @@ async def audited(
 
     try:
         yield ending
-    except anyio.get_cancelled_exc_class():
+    except (Exception, anyio.get_cancelled_exc_class()) as cause:
+        if isinstance(cause, Exception):
+            ending.outcome = "failed"
         if not ctx.suspending:  # kept out of the journal, as a replay would not stop here
             try:
                 with anyio.fail_after(_GRACE, shield=True):
