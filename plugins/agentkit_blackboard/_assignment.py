@@ -42,19 +42,10 @@ async def assign(
         return Assignment(task=task, candidates=[first, *others], confidence=assessment.confidence)
 
     proposed = {"agent": first.agent, "capability": first.capability}
-    proposed |= {"prompt": task.prompt, "data": task.data}  # type: ignore[dict-item]
     question = f"Give this task to {first.agent!r}? {route.reason} {assessment}"
-    decision = await ctx.ask(f"{question} Autonomy is {level}.", arguments=proposed)
-    assignment = Assignment(task=task, candidates=[first], confidence=1.0, answer="approved")
-    if decision.action != "approve":
-        why = f": {decision.reason}" if decision.reason else "."
-        return replace(
-            assignment, answer="rejected", refusal=Rejected(f"The task was rejected{why}")
-        )
-    if changes := changes_in(decision, proposed):
-        assignment.answer = "modified"
-        prompt, data = changes.get("prompt", task.prompt), changes.get("data", task.data)
-        assignment.task = replace(task, prompt=prompt, data=data)
+    assignment, changes = await _ask(ctx, task, f"{question} Autonomy is {level}.", proposed)
+    if assignment.refusal is not None:
+        return replace(assignment, candidates=[first])
     chosen = first
     if "agent" in changes:
         name = str(changes["agent"])
@@ -71,6 +62,32 @@ async def assign(
         await store_correction(scope, ctx, task.prompt, chosen.agent, chosen.capability)
     assignment.candidates = [chosen]
     return assignment
+
+
+async def assign_to_woken(desk: "Orchestrator", ctx: Context[Any], task: Task[Any]) -> Assignment:
+    """A task that has no route, and wakes agents. Nothing was guessed, so `auto` asks nobody."""
+    if (level := desk.autonomy.level) not in ("manual", "supervised"):
+        return Assignment(task=task, candidates=[], confidence=1.0)
+    question = f"Give this task to the agents that it wakes? Autonomy is {level}."
+    return (await _ask(ctx, task, question, {}))[0]
+
+
+async def _ask(
+    ctx: Context[Any], task: Task[Any], question: str, choice: Mapping[str, Any]
+) -> tuple[Assignment, dict[str, Any]]:
+    """The task as a person lets it go, with no candidates yet, and all that they changed."""
+    proposed = {**choice, "prompt": task.prompt, "data": task.data}
+    decision = await ctx.ask(question, arguments=proposed)
+    assignment = Assignment(task=task, candidates=[], confidence=1.0, answer="approved")
+    if decision.action != "approve":
+        why = f": {decision.reason}" if decision.reason else "."
+        refusal = Rejected(f"The task was rejected{why}")
+        return replace(assignment, answer="rejected", refusal=refusal), {}
+    if changes := changes_in(decision, proposed):
+        assignment.answer = "modified"
+        prompt, data = changes.get("prompt", task.prompt), changes.get("data", task.data)
+        assignment.task = replace(task, prompt=prompt, data=data)
+    return assignment, changes
 
 
 def changes_in(decision: Decision, proposed: Mapping[str, Any]) -> dict[str, Any]:

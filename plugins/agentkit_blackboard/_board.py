@@ -101,6 +101,8 @@ class Board:
     def subscribe(self, *, start: int = 0, **filters: Unpack[Filters]) -> AsyncIterator[BoardEntry]:
         """`async for entry in board.subscribe(...)`: those from `start`, then each as it comes."""
         check_filters(filters)
+        if type(start) is not int:
+            raise UsageError(f"start is a position, not {start!r}.")
         return _Subscription(self, start, filters)
 
     async def view(
@@ -135,7 +137,9 @@ class Board:
         lines = [str(entry) for entry in entries]
         sizes = [len(line) + 1 for line in lines]
         if point := compaction_point(sizes, limit=max(0, room - len(summary["text"]))):
-            call = None if ctx is None or model is None else partial(ctx.call_model, model)
+            call = None
+            if ctx is not None and model is not None:
+                call = partial(ctx.call_model, model, quiet=True)
             text = await summarise(
                 lines[:point], max_tokens=max_tokens // 4, previous=summary["text"], call=call
             )
@@ -200,22 +204,27 @@ class Board:
 
 
 class _Subscription:
-    """It needs no record: whenever it runs, it gives the same entries in the same order."""
+    """Only the head that it starts at is recorded: the entries come in one order at any time."""
 
     def __init__(self, board: Board, start: int, filters: Filters) -> None:
         self._board = board
         self._next = start
         self._filters = filters
+        self._head: Mapping[str, Any] | None = None
         self._ready: list[BoardEntry] = []
 
     def __aiter__(self) -> "_Subscription":
         return self
 
     async def __anext__(self) -> BoardEntry:
-        if self._next < 0:
-            self._next = max(0, (await self._board._head())["length"] + self._next)
+        if (head := self._head) is None:
+            head = self._head = await self._board._head()
+            if self._next < 0:
+                self._next = max(0, head["length"] + self._next)
         while not self._ready:
             page = await self._board._log.wait_for(self._next)
             self._next += len(page)
-            self._ready = [entry for entry in reversed(page) if passes(entry, self._filters)]
+            self._ready = [
+                e for e in reversed(page) if passes(e, self._filters) and not withdrawn(e, head)
+            ]
         return self._board._seen([self._ready.pop()])[0]

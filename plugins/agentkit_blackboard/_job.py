@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from agentkit import Context, InvalidOutput, NoRoute, Rejected, Result, Task
 from agentkit.plugin import safe_message, to_data
-from agentkit_blackboard._assignment import Assignment, assign, changes_in
+from agentkit_blackboard._assignment import Assignment, assign, assign_to_woken, changes_in
 from agentkit_blackboard._autonomy import TrackRecord
 from agentkit_blackboard._board import Board
 from agentkit_blackboard._decomposition import carry_out, split
@@ -37,13 +37,12 @@ class Job:
 
     async def run(self) -> Any:
         desk, ctx, task = self._desk, self._ctx, self._task
-        opening = await self._post("task", {"prompt": task.prompt, "data": task.data}, desk.name)
+        opening = await self._post_task()
         with ctx.span("route") as span:
             survey = await ctx.step("route", lambda: self._survey(opening))
             route, past = RouteDecision._from_data(survey["route"]), TrackRecord(survey["past"])
             span.set_attribute("agentkit.reason", route.reason)
 
-        assignment = Assignment(task=task, candidates=[], confidence=1.0)
         if route.agent is None and not survey["wakes"]:
             model = desk.model or desk._tiers.best
             if model is not None and route.candidates and self._depth < desk.max_depth:
@@ -51,18 +50,23 @@ class Job:
                     plan = await split(ctx, model, task, desk.router.agents)
                 if plan is not None:
                     await self._post("plan", plan, desk.name)
-                    return await self._joined(await carry_out(ctx, model, task, plan), assignment)
+                    return await self._joined(await carry_out(ctx, model, task, plan))
             if not (desk._asks and route.candidates):
                 raise NoRoute(route.reason, candidates=to_data(route.candidates))
         if route.agent is not None or not survey["wakes"]:
             assignment = await assign(desk, ctx, task, route, past)
+        else:
+            assignment = await assign_to_woken(desk, ctx, task)
 
         self._task = assignment.task
+        if (self._task.prompt, self._task.data) != (task.prompt, task.data):
+            opening = await self._post_task()  # agents are woken by what the person let go
         self._turns.metrics = replace(
             self._turns.metrics, confidence=assignment.confidence, kill_rate=past.kill_rate
         )
         if assignment.refusal is not None:
-            turn = Turn(failure(ctx, assignment.candidates[0].agent, assignment.refusal))
+            name = next((each.agent for each in assignment.candidates), desk.name)
+            turn = Turn(failure(ctx, name, assignment.refusal))
         else:
             turn = await self._solve(assignment, opening)
             if turn.stopped == "reset" and self._turns.metrics.can_reset:
@@ -71,13 +75,14 @@ class Job:
         await self._remember(turn, assignment)
         return turn.result
 
-    async def _joined(self, output: Any, assignment: Assignment) -> Any:
+    async def _joined(self, output: Any) -> Any:
         """Each sub-task's answer has been released. What a model made of them has not."""
         if isinstance(output, Result) or self._task.schema is None:
             return output
         name, run_id = self._desk.name, self._ctx.run_id
         await self._post(RESULT, output, name)
         result = Result(status="completed", output=output, agent=name, run_id=run_id)
+        assignment = Assignment(task=self._task, candidates=[], confidence=1.0)
         return await self._released(result, assignment)
 
     async def _survey(self, opening: BoardEntry) -> Any:
@@ -102,7 +107,7 @@ class Job:
             latest, posts = await self._work.routed(task, assignment.candidates)
             if not await self._report(latest, posts):
                 return latest
-            answer = latest if posts == RESULT else None
+            answer = latest if posts == RESULT and latest.result.output is not None else None
         agenda = Agenda(ctx, self._board, desk._roster, opening)
         while (woken := await agenda.next(critic=desk.critic is not None)) is not None:
             name, posts, entries = woken
@@ -180,6 +185,10 @@ class Job:
             usual if self._desk.max_episodes is None else self._desk.max_episodes,
             lambda head: TrackRecord(head).add(agent, outcome, assignment.answer),
         )
+
+    async def _post_task(self) -> BoardEntry:
+        content = {"prompt": self._task.prompt, "data": self._task.data}
+        return await self._post("task", content, self._desk.name)
 
     async def _post(self, kind: str, content: object, author: str) -> BoardEntry:
         """Unlike `Board.post`, it takes anything that the kernel would carry."""

@@ -54,7 +54,9 @@ class Work:
     async def routed(self, task: Task[Any], candidates: Sequence[Candidate]) -> tuple[Turn, str]:
         """The last turn taken, and the kind of entry that its agent posts."""
         desk, ctx, effects = self._desk, self._ctx, self._turns.effects
-        for candidate in candidates:
+        # After a reset it goes on with the same agent: no other knows of that one's effects.
+        reached = next((n for n, each in enumerate(candidates) if each.agent == self.assignee), 0)
+        for candidate in candidates[reached:]:
             agent = desk._roster.chosen(name := candidate.agent)
             self.assignee = name
             posts = ctx.record("posts", lambda: desk._roster.posts.get(self.assignee or "", RESULT))

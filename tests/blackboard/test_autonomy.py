@@ -105,3 +105,17 @@ async def test_a_corrected_answer_is_posted_and_lowers_confidence():
 async def test_a_mistyped_change_is_not_taken_for_an_approval(answers, says):
     desk = desk_of(billing(), autonomy="supervised")
     assert says in str((await desk.run("refund my order", approver=Person(*answers))).error)
+
+
+@pytest.mark.parametrize("level", ["manual", "supervised"])
+async def test_a_person_is_asked_before_a_task_goes_to_the_agents_that_it_wakes(level, runtime):
+    seen = []
+    await runtime.start(desk := desk_of(autonomy=level))
+    desk.add(billing(lambda task: seen.append(task) or "done"), on="task")
+    refused = await desk.run("refund order A1", approver=lambda item: False)
+    assert isinstance(refused.error, Rejected) and seen == []
+    [item] = (await desk.run("refund order A2")).pending
+    await runtime.approve(item.id, arguments={"prompt": "refund order A3"})
+    assert (await runtime.resume(item.run_id, approver=lambda item: True)).output == "done"
+    [task] = seen
+    assert task.prompt == task.data["entries"][0]["content"]["prompt"] == "refund order A3"

@@ -220,3 +220,29 @@ async def test_an_agent_with_nothing_to_say_leaves_the_answer_alone():
     desk.add(billing(lambda: 100), posts="price")
     desk.add(FunctionAgent(lambda: None, name="logger"), on="price")
     assert (await desk.run("refund my order")).output == 100
+
+
+async def test_a_routed_agent_with_nothing_to_say_leaves_the_answer_to_one_that_has():
+    async def look(ctx):
+        await Board(ctx).post(100, kind="price")
+
+    desk = desk_of(billing(look))
+    desk.add(FunctionAgent(lambda: 107, name="customs"), on="price")
+    assert (await desk.run("refund my order")).output == 107
+
+
+async def test_a_summary_is_not_streamed_as_the_text_of_the_answer():
+    desk = desk_of(model=FunctionModel(lambda request: "a summary"), context_tokens=50)
+    desk.add(billing(), on="task")
+    for n in range(20):
+        await desk.board("s").post(f"parcel {n} went to the depot")
+    async with desk.stream("refund my order", session_id="s") as events:
+        kinds = [event.type async for event in events]
+    assert "a summary" in await desk.board("s").view() and "text" not in kinds
+
+
+async def test_a_subscription_can_start_from_the_end():
+    board = desk_of().board("s")
+    for n in range(3):
+        await board.post(n)
+    assert [(await anext(board.subscribe(start=start))).content for start in (-1, -9)] == [2, 0]

@@ -1,10 +1,11 @@
+import json
 import random
 from dataclasses import replace
 
 import pytest
 
-from agentkit import Context, FunctionAgent, Policy, Rejected, Runtime, Task, tool
-from tests.blackboard.desk import Shop, call, clerk, desk_of, this_turn
+from agentkit import Context, FunctionAgent, Image, Policy, Rejected, Runtime, Task, tool
+from tests.blackboard.desk import Shop, call, clerk, desk_of, entries, this_turn
 
 
 async def trained(shop=None, **run_options):
@@ -215,3 +216,81 @@ async def test_a_constant_in_the_task_that_opened_a_conversation_counts():
     desk = desk_of((shop := Shop()).agent, procedures=True)
     steps = [(await desk.run(f"refund order A{n}", session_id="s")).steps for n in (1, 2, 3)]
     assert steps == [4, 4, 0] and shop.refunds[-1] == ("A3", 305)
+
+
+async def test_a_task_too_large_to_learn_from_is_left_to_the_agent():
+    desk = desk_of((shop := Shop()).agent, procedures=True)
+    for n in (1, 2, 3):
+        task = Task(f"refund order A{n}" + " " * 2000 + "now", capability="refund")
+        assert (await desk.run(task)).steps == 4
+    assert await status(desk) == [] and len(shop.refunds) == 3
+
+
+async def test_a_procedure_does_not_take_a_task_whose_image_it_could_not_see():
+    _, desk = await trained()
+    photo = Image.from_bytes(b"photo", "image/png")
+    assert (await desk.run(Task("refund order B7", images=[photo]))).steps == 4
+
+
+async def test_it_follows_arguments_in_lists_and_stops_when_a_field_that_it_needs_is_gone():
+    found, sent = {"A1": {"to": "a1"}, "B2": {"to": "b2"}, "C3": {"via": "c3"}}, []
+
+    @tool(idempotent=True)
+    async def address(order: str) -> dict:
+        return found[order]
+
+    async def send(to: list[str]) -> str:
+        sent.append(to)
+        return to[0]
+
+    def think(request):
+        prompt, results = this_turn(request)
+        if not results:
+            return call("address", order=prompt[-2:])
+        to = list(json.loads(results[0]).values())
+        return results[1] if results[1:] else call("send", to=to)
+
+    desk = desk_of(clerk(think, tools=[address, send]), procedures=True)
+    steps = [(await desk.run(f"refund order {order}")).steps for order in found]
+    assert (steps, sent) == ([3, 0, 3], [["a1"], ["b2"], ["c3"]])
+
+
+async def test_a_call_whose_arguments_vary_in_shape_is_not_compiled():
+    sent = []
+
+    async def check(order: str) -> str:
+        return "fine"
+
+    async def send(order: str, urgent: bool = False) -> str:
+        sent.append(urgent)
+        return "sent"
+
+    def think(request):
+        prompt, results = this_turn(request)
+        order = prompt[-2:]
+        extra = {"urgent": True} if order[0] == "B" else {}
+        return [call("check", order=order), call("send", order=order, **extra), "Done."][
+            len(results)
+        ]
+
+    desk = desk_of(clerk(think, tools=[check, send]), procedures=True)
+    for order in ("A1", "B2", "A3", "B4"):
+        assert (await desk.run(f"refund order {order}")).steps == 3
+    assert sent == [False, True] * 2 and await status(desk) == []
+
+
+async def test_a_crowd_of_wordings_does_not_push_out_a_procedure_in_use():
+    _, desk = await trained()
+    assert (await desk.run("refund order B1")).steps == 0
+    for letter in "abcdefghijklmnopq":
+        await desk.run(Task(f"refund {letter} A1", capability="refund"))
+    assert (await desk.run("refund order B2")).steps == 0
+
+
+async def test_it_stops_where_two_explanations_of_an_argument_disagree():
+    desk, _, paid = two_step_desk(lambda price: call("pay", cents=price))
+    tasks = [{"order": "A1", "replaces": "A1"}, {"order": "B2", "replaces": "A9"}]
+    results = [await desk.run(Task("refund it", capability="refund", data=d)) for d in tasks]
+    assert ([result.steps for result in results], paid) == ([3, 3], [100, 200])
+    [entry] = await entries(desk, results[1], kind="procedure")
+    assert entry.content["outcome"] == "Unfamiliar"

@@ -149,3 +149,19 @@ async def test_a_sub_task_keeps_the_inputs_of_its_task():
     desk = desk_of(billing(), shipping(lambda task: task.data["inputs"]), model=model)
     result = await desk.run(Task(OFF_TOPIC, data={"inputs": {"mine": 1}}))
     assert result.output == {"mine": 1, "a": "refunded"}
+
+
+async def test_inputs_that_are_no_mapping_are_kept_too():
+    model = ScriptedModel([plan(("a", "refund my order"), ("b", "where is my parcel", "a"))])
+    desk = desk_of(billing(), shipping(lambda task: task.data["inputs"]), model=model)
+    result = await desk.run(Task(OFF_TOPIC, data={"inputs": [1]}))
+    assert result.output == {"inputs": [1], "a": "refunded"}
+
+
+async def test_a_task_that_wakes_an_agent_is_not_split_and_one_that_does_not_is():
+    desk = desk_of(billing(), shipping(), model=(model := ScriptedModel([BOTH])))
+    gardener = billing(lambda: "a fern", name="gardener")
+    desk.add(gardener, on="task", when=lambda entry: "garden" in entry.content["data"])
+    assert (await desk.run(Task(OFF_TOPIC, data={"garden": 1}))).output == "a fern"
+    assert not model.requests
+    assert (await desk.run(OFF_TOPIC)).output == {"a": "refunded", "b": "on its way"}
