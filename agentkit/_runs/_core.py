@@ -1,5 +1,6 @@
 """What the runs of one runtime share."""
 
+import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,7 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
-from anyio.abc import TaskGroup
+from anyio.abc import AsyncBackend, TaskGroup
+from anyio.lowlevel import EventLoopToken, current_token
 
 from agentkit._calls._middleware import Middleware
 from agentkit._calls._registry import ToolRegistry
@@ -79,8 +81,15 @@ class Core:
         self.busy = 0
         self.activity = 0
         self.changed = Signal()
+        self._token: EventLoopToken | None = None
         self._keep_runs = keep_runs
         self._finished: deque[tuple[str, str, Sequence[str]]] = deque()
+
+    def backend(self) -> type[AsyncBackend]:
+        """anyio's backend, looked up once for an asyncio loop."""
+        if self._token is None or self._token.native_token is not asyncio._get_running_loop():
+            self._token = current_token()
+        return self._token.backend_class
 
     def leave(self) -> None:
         """Work that was counted in `busy` is over."""

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import anyio
-from anyio.lowlevel import current_token
 
 from agentkit._calls._state import RunState, Work, emit
 from agentkit._calls._terms import Recheck, Terms
@@ -107,8 +106,7 @@ class Run(StoredRun):
         return self._result(performance, status)
 
     def _begin(self, lease: Lease, records: dict[str, Record]) -> RunState:
-        core, run_id = self.core, self.run_id
-        backend = (core.runtime._token or current_token()).backend_class
+        core, run_id, backend = self.core, self.run_id, self.core.backend()
         journal = Journal(core.store, self._key, lease, records, not core.private)
         self._began = backend.current_time()
         due = math.inf if self.timeout is None else self._began + self.timeout - self._elapsed

@@ -18,6 +18,7 @@ _SCALARS = frozenset({bool, float, type(None)})
 _canonical = make_encoder(
     None, json.JSONEncoder().default, encode_basestring_ascii, None, ":", ",", True, False, True
 )
+_new_hash = blake2b(digest_size=10).copy
 _spare_ids: list[str] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_spare_ids.clear)
@@ -69,7 +70,9 @@ def twice(value: T) -> tuple[Any, T]:
 
 def digest(data: object) -> str:
     """A short, stable fingerprint of JSON data. The order of keys does not matter."""
-    return blake2b("".join(_canonical(data, 0)).encode(), digest_size=10).hexdigest()
+    hashed = _new_hash()
+    hashed.update("".join(_canonical(data, 0)).encode())
+    return hashed.hexdigest()
 
 
 def new_id() -> str:
