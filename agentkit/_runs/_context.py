@@ -13,6 +13,7 @@ from agentkit._calls._model_chain import call_model
 from agentkit._calls._state import CURRENT
 from agentkit._calls._terms import Recheck
 from agentkit._calls._tool_chain import call_tool
+from agentkit._journal._journal import too_large
 from agentkit._journal._lease import lost
 from agentkit._ports._model import Embedder, model_name
 from agentkit._ports._store import Store, Write
@@ -135,6 +136,8 @@ class Context(Situation[DepsT]):
         if copy:
             kept, given = twice(given)
         journal.queued.append((key, {"value": kept}))
+        if len(journal.queued) > journal.room:
+            self._run.stop(too_large(), resumable=False)
         return given
 
     def drop_with_run(self, writes: Sequence[Write]) -> None:

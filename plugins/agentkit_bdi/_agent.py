@@ -86,7 +86,7 @@ class BDIAgent(BaseAgent[Any], Declarations):
         self._home: Runtime | None = None
         self._moving: anyio.Lock | None = None
         self._in_memory = False
-        self._writes = 0
+        self._acts = 0
         beliefs.watch(self._watches.wake)
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
@@ -251,6 +251,11 @@ class BDIAgent(BaseAgent[Any], Declarations):
                 last = Goal(plan.name, priority=plan.priority)
                 last._reaction = plan.name
                 self.goals._adopt(last, None)
+
+    def _turn_is_due(self) -> bool:
+        """True for every 64th write or sub-goal: those that never wait must not starve others."""
+        self._acts += 1
+        return not self._acts % 64
 
     def _add(self, plan: Plan) -> None:
         self.plans._add(plan)

@@ -23,8 +23,6 @@ from agentkit_bdi._stored import StoreBeliefs
 if TYPE_CHECKING:
     from agentkit_bdi._intention import Intention
 
-_TURN = 64  # writes that need no wait before other tasks get a turn
-
 
 class RecordedBeliefs(BeliefBase):
     __slots__ = ("_base", "_ctx", "_it")
@@ -67,8 +65,7 @@ class RecordedBeliefs(BeliefBase):
                 base: Any = self._base
                 change = base._revise_now(key, decide)
                 ctx.record("believe", partial(_dump, change), copy=False)
-                agent._writes += 1
-                if not agent._writes % _TURN:
+                if agent._turn_is_due():
                     await checkpoint()
             else:
                 change = await self._once(key, decide)

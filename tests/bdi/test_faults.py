@@ -192,3 +192,42 @@ async def test_a_replay_misses_what_was_absent_and_writes_nothing_again(runtime,
     await runtime.approve(paused.pending[0].id)
     assert (await runtime.resume(paused.run_id)).unwrap() is True
     assert (paid, ops.beliefs["refunds"]) == ([5], 1)
+
+
+async def test_a_plan_that_only_achieves_sub_goals_lets_other_tasks_run():
+    ops = BDIAgent("ops")
+
+    @ops.plan("look")
+    async def look(it):
+        return it.beliefs.get("ready")
+
+    @ops.plan("poll")
+    async def poll(it):
+        for _ in range(1000):
+            if await it.achieve("look"):
+                return "ready"
+
+    async def get_ready():
+        while not any(goal.status == "active" for goal in ops.goals) and not results:
+            await anyio.lowlevel.checkpoint()
+        await ops.beliefs.set("ready", True)
+
+    results = []
+    async with Runtime() as runtime, anyio.create_task_group() as tasks:
+        await runtime.start(ops)
+        tasks.start_soon(get_ready)
+        results.append(await ops.run("poll"))
+    assert results[0].output == "ready"
+
+
+async def test_a_plan_that_only_reads_is_stopped_at_the_journal_s_limit():
+    ops = BDIAgent("ops", timeout=None)
+
+    @ops.plan("count")
+    async def count(it):
+        for _ in range(260):
+            for _ in range(1000):
+                it.beliefs.get("n")
+            await anyio.lowlevel.checkpoint()
+
+    assert "250,000 records" in str((await ops.run("count")).error)
