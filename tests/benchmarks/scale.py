@@ -1,9 +1,11 @@
 """Each structure at a tenth of its size and at its size: `nox -s scale -- [ROW ...]`.
 
-Every measurement has a process of its own. Time is CPU, and memory is the growth of the peak.
+Every measurement has a process of its own. Time is CPU, with the cycle collector's part of it in
+brackets, and memory is the growth of the peak.
 """
 
 import gc
+import os
 import random
 import resource
 import subprocess
@@ -12,7 +14,7 @@ import time
 
 import anyio
 
-from agentkit import BaseAgent, Capability, FunctionAgent, Runtime, ToolCall
+from agentkit import BaseAgent, Capability, FunctionAgent, ModelResponse, Runtime, ToolCall, Usage
 from agentkit.testing import FunctionModel
 from agentkit_bdi import BDIAgent
 from agentkit_blackboard import Orchestrator, SemanticRouter
@@ -106,7 +108,10 @@ async def routes(runtime, count):
 
 
 async def session_turns(runtime, count):
-    await runtime.start(agent := LoopAgent("helper", model=FunctionModel(lambda _: words(50))))
+    async def reply(request):
+        return ModelResponse(words(50), usage=Usage(1, 1))
+
+    await runtime.start(agent := LoopAgent("helper", model=FunctionModel(reply)))
     for _ in range(count):
         (await agent.run(words(50), session_id="one")).unwrap()
 
@@ -128,13 +133,28 @@ async def measure(work, count):
     def peak():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
+    def collection(phase, _):
+        nonlocal collecting
+        collecting += time.process_time() * (1 if phase == "stop" else -1)
+
     async with Runtime() as warm_up:
         await work(warm_up, 100)
     gc.collect()
+    gc.callbacks.append(collection)
+    collecting = 0
     async with Runtime() as runtime:
         memory, began = peak(), time.process_time()
         await work(runtime, count)
-        print(f"{count:,} | {time.process_time() - began:.1f} | {peak() - memory:.0f}")
+        print(time.process_time() - began, collecting, peak() - memory)
+
+
+def cells(name, count):
+    """The fastest of three, since a busy machine only ever adds time."""
+    command = [sys.executable, "-m", __spec__.name, name, str(count)]
+    env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # idle BLAS threads spin, which counts as CPU
+    runs = [[*map(float, subprocess.check_output(command, env=env).split())] for _ in range(3)]
+    cpu, collecting, memory = min(runs)
+    return f"{count:,} | {cpu:.2f} ({collecting:.2f}) | {memory:.0f}"
 
 
 if __name__ == "__main__":
@@ -144,8 +164,5 @@ if __name__ == "__main__":
         sys.exit()
     print("| Work | Count | CPU s | MiB | Count | CPU s | MiB |\n" + "|---" * 7 + "|")
     for name in sys.argv[1:] or rows:
-        command, size = [sys.executable, "-m", __spec__.name, name], SIZES[rows[name]]
-        halves = [
-            subprocess.check_output([*command, str(n)], text=True) for n in (size // 10, size)
-        ]
-        print(f"| {name.replace('_', ' ')} | {' | '.join(map(str.strip, halves))} |", flush=True)
+        small, large = (cells(name, SIZES[rows[name]] // part) for part in (10, 1))
+        print(f"| {name.replace('_', ' ')} | {small} | {large} |", flush=True)
