@@ -90,6 +90,7 @@ class BaseAgent(Generic[OutputT]):
 
     def _begin_life(self) -> None:
         self._ready = False
+        self._delegations = 0  # those to it that are under way
         self._fingerprint: tuple[object, str] = None, ""
         self._initializing: Signal | None = None
         self._host: Host | None = None

@@ -98,7 +98,7 @@ class Host:
         self.stop_reading()
         if drain:
             with anyio.move_on_after(None if drain is True else drain):
-                while any(run.agent is agent for run in core.live.values()):
+                while agent._delegations or any(r.agent is agent for r in core.live.values()):
                     await core.changed.wait()
         if not resumable:
             stopped = AgentStopped(f"Agent {agent.name!r} was stopped.")

@@ -1,12 +1,10 @@
 """A thread of one's own, to which any event loop can hand blocking jobs."""
 
 import asyncio
-import math
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -14,10 +12,11 @@ import anyio
 from anyio.lowlevel import RunVar, current_token
 
 T = TypeVar("T")
+_Job = tuple[Callable[[], Any], "asyncio.Future[Any]"]
 
 
 class OwnThread:
-    """Jobs run in order, and are seen through even in a cancelled scope. It ends when dropped.
+    """Jobs run in order, and are waited for even in a cancelled scope. It ends when dropped.
 
     On asyncio, anyio's threads and an executor both take more turns of the loop for each job.
     """
@@ -38,40 +37,33 @@ class OwnThread:
             jobs = self._jobs = SimpleQueue()
             weakref.finalize(self, jobs.put, None)
             threading.Thread(target=_serve, args=[jobs], name=self._name, daemon=True).start()
-        jobs.put(item := _Job(job, loop.create_future()))
-        try:
-            await item.done
-        except asyncio.CancelledError:  # a shield from the start would cost every job a tenth more
-            jobs.put(marker := _Job(lambda: None, loop.create_future()))
-            with anyio.CancelScope(shield=True):
-                await marker.done
-            if anyio.current_effective_deadline() > -math.inf:
-                raise  # asyncio's own. A scope's comes again, once the caller knows the outcome
-        if item.error is not None:
-            raise item.error
-        result: T = item.result
-        return result
-
-
-@dataclass(slots=True)
-class _Job:
-    work: Callable[[], Any]
-    done: "asyncio.Future[None]"
-    result: Any = None
-    error: BaseException | None = None
+        outcome: asyncio.Future[T] = loop.create_future()
+        with token.backend_class.create_cancel_scope(shield=True):
+            jobs.put((job, outcome))
+            await outcome
+        return outcome.result()
 
 
 def _serve(jobs: "SimpleQueue[_Job | None]") -> None:
-    while (job := jobs.get()) is not None:
-        try:
-            job.result = job.work()
-        except BaseException as error:
-            job.error = error
-        with suppress(RuntimeError):  # the loop has closed
-            job.done.get_loop().call_soon_threadsafe(_finish, job.done)
-        del job  # it would keep the thread's owner alive
+    while (item := jobs.get()) is not None:
+        _perform(*item)
+        del item  # it would keep the thread's owner alive
 
 
-def _finish(done: "asyncio.Future[None]") -> None:
-    if not done.cancelled():
-        done.set_result(None)
+def _perform(job: Callable[[], Any], outcome: "asyncio.Future[Any]") -> None:
+    result, error = None, None
+    try:
+        result = job()
+    except BaseException as raised:
+        error = raised
+    with suppress(RuntimeError):  # the loop has closed
+        outcome.get_loop().call_soon_threadsafe(_settle, outcome, result, error)
+
+
+def _settle(outcome: "asyncio.Future[Any]", result: Any, error: BaseException | None) -> None:
+    if outcome.cancelled():
+        return
+    if error is None:
+        outcome.set_result(result)
+    else:
+        outcome.set_exception(error)

@@ -8,7 +8,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from opentelemetry.trace import SpanKind
 
 from agentkit._calls._middleware import Call, through
-from agentkit._calls._responses import copied, dump_response, load_response, tidied
+from agentkit._calls._responses import dump_response, load_response, tidied
 from agentkit._calls._state import Frame
 from agentkit._guards._reservation import DEFAULT_MAX_TOKENS, Reservation, Room, output_allowance
 from agentkit._journal._journal import Record
@@ -48,9 +48,11 @@ async def call_model(
             raise load_error(record["error"])
         return load_response(record)
     call = _ModelCall(frame, quiet)
-    if frame._models:
-        frame._models[0].overlapped = call.overlapped = True
-    frame._models += (call,)
+    if siblings := frame._models:
+        siblings[0].overlapped = call.overlapped = True
+        siblings.append(call)
+    else:
+        siblings = frame._models = [call]
     run.active += 1
     try:
         await run.admit(frame._path, "call a model")
@@ -72,12 +74,10 @@ async def call_model(
         call.record(request, dump_response(response))
         if call.reservation is not None or run.journal.durable:
             await call.save()
-        if response.usage is not call.usage:
-            response = copied(response)
-            response.usage = call.usage
+        response.usage = call.usage
         return response
     finally:
-        frame._models = tuple(filter(call.is_not, frame._models)) if call.overlapped else ()
+        siblings.remove(call)
         run.leave()
         if call.reservation is not None:
             await call.reservation.settle(call.usage)
@@ -110,9 +110,6 @@ class _ModelCall:
         self.delivered = False
         self.reservation: Reservation | None = None
         self.usage: Usage | None = None
-
-    def is_not(self, other: object) -> bool:
-        return other is not self
 
     async def first_answer(
         self, models: Sequence[Model | str], request: ModelRequest
@@ -191,7 +188,7 @@ class _ModelCall:
             asked = call.request
             if changed and frame._terms.budgets:
                 asked = await self._reserve(call.model, asked)
-            return copied(await self._complete(call.model, asked))
+            return await self._complete(call.model, asked)
 
         ctx: Any = frame
         offered = replace(request, messages=list(request.messages))

@@ -5,25 +5,14 @@ from typing import Any
 from agentkit._journal._journal import Record
 from agentkit._values._chat import ModelResponse, ToolCall
 from agentkit._values._errors import ModelError
-from agentkit._values._json import is_plain, new_id, to_data, to_json
+from agentkit._values._json import new_id, to_data, to_json
 from agentkit._values._usage import load_usage
 
 
 def tidied(response: ModelResponse) -> ModelResponse:
-    """It, or a copy, in which text is a string, and each call has an id of its own and JSON."""
+    """A copy in which text is a string, and each call has an id of its own and JSON text."""
     if not isinstance(response, ModelResponse):
         raise ModelError(f"A model must return a ModelResponse, not a {type(response).__name__}.")
-    asked = response.tool_calls
-    if (
-        is_plain(response.text)
-        and not response.provider_data
-        and (asked == () or (type(asked) is list and len(asked) == 1 and _is_tidy(asked[0])))
-    ):
-        return response
-    return copied(response)
-
-
-def copied(response: ModelResponse) -> ModelResponse:
     calls: list[ToolCall] = []
     seen = set()
     for call in response.tool_calls or ():
@@ -32,19 +21,11 @@ def copied(response: ModelResponse) -> ModelResponse:
         arguments: Any = call.arguments or "{}"
         text = to_data(arguments) if isinstance(arguments, str) else to_json(arguments).decode()
         calls.append(ToolCall(call_id, call.name, text))
-    return ModelResponse(
-        to_data(response.text or ""),
-        tool_calls=calls or (),
-        usage=response.usage,
-        finish_reason=response.finish_reason,
-        provider_data=response.provider_data and to_data(response.provider_data),
-        id=response.id,
-        model=response.model,
-    )
-
-
-def _is_tidy(call: ToolCall) -> bool:
-    return bool(call.id and call.arguments) and is_plain(call.arguments)
+    copy = ModelResponse(to_data(response.text or ""))
+    copy.tool_calls, copy.usage = calls or (), response.usage
+    copy.finish_reason, copy.id, copy.model = response.finish_reason, response.id, response.model
+    copy.provider_data = response.provider_data and to_data(response.provider_data)
+    return copy
 
 
 def dump_response(response: ModelResponse) -> Record:

@@ -14,7 +14,7 @@ from agentkit._calls._terms import Recheck, Terms
 from agentkit._guards._budget import Budget
 from agentkit._guards._reservation import Reservation
 from agentkit._journal._journal import NOTHING, Journal, Record, too_large
-from agentkit._journal._tally import UNSPENT, Tally
+from agentkit._journal._tally import Tally
 from agentkit._ports._store import Write
 from agentkit._values._errors import (
     Conflict,
@@ -191,9 +191,9 @@ class Work(Tally):
     __slots__ = ("agent", "trust")
 
     def __init__(self, agent: "BaseAgent[Any]", trust: Trust, parent: "Work | None") -> None:
+        Tally.__init__(self, parent)
         self.agent = agent
         self.trust = trust
-        self.parent, self.spent, self.steps, self.calls = parent, UNSPENT, 0, []
 
     def lower_trust(self, trust: Trust) -> None:
         if RANK[trust] < RANK[self.trust]:
@@ -231,7 +231,7 @@ class Frame:
         self._enclosing = enclosing  # the keys of the tool calls that this scope is inside
         self._rechecks = rechecks  # called just before an approved call
         self._counts: dict[str, int] = {}
-        self._models: tuple[Any, ...] = ()  # model calls in flight in this scope
+        self._models: list[Any] | None = None  # model calls in flight in this scope
 
     def _key(self, name: str) -> str:
         """The key of the next thing called `name` in this scope."""

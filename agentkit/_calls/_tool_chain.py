@@ -106,8 +106,9 @@ async def _watched(call: "_ToolCall", call_id: str) -> Any:
                 "gen_ai.tool.name": name,
                 "gen_ai.tool.type": "function",
                 "gen_ai.tool.call.id": call_id,
-                "gen_ai.tool.description": call.tool.description if call.tool else "",
             }
+            if call.tool is not None:
+                attributes["gen_ai.tool.description"] = call.tool.description
             if telemetry.capture:
                 attributes["gen_ai.tool.call.arguments"] = as_text(arguments)
             with Operation(telemetry, f"execute_tool {name}", attributes) as span:

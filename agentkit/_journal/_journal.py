@@ -8,10 +8,12 @@ from bisect import bisect_left
 from collections.abc import Awaitable, Iterator, Sequence
 from typing import Any
 
+import anyio
+
 from agentkit._journal._lease import Lease, lost
 from agentkit._ports._store import Append, Check, Store, Write
 from agentkit._values._errors import Conflict, DataError
-from agentkit._values._signal import Signal, shielded
+from agentkit._values._signal import shielded
 
 MAX_RECORDS = 250_000
 MAX_JOURNAL_BYTES = 256 * 1024 * 1024
@@ -48,9 +50,9 @@ class Journal:
     __slots__ = (
         "_bytes",
         "_key",
+        "_lock",
         "_order",
         "_store",
-        "_writing",
         "durable",
         "earlier",
         "fences",
@@ -65,7 +67,7 @@ class Journal:
         self._store = store
         self._key = key
         self.queued: list[tuple[str, Record]] = []
-        self._writing: Signal | None = None
+        self._lock: anyio.Lock | None = None
         self._order = _ordered(earlier) if earlier else _NO_ORDER
         self._bytes = 0
         self.room = MAX_RECORDS - len(earlier)
@@ -113,15 +115,11 @@ class Journal:
         self, writes: Sequence[Write], also: tuple[str, Record] | None
     ) -> int:
         """A later record must not reach the store before one that it depends on."""
+        if self._lock is None:
+            self._lock = anyio.Lock(fast_acquire=True)
         with shielded():
-            while self._writing is not None:
-                await self._writing.wait()
-            written = self._writing = Signal()
-            try:
+            async with self._lock:
                 revision = await self._commit(writes, also)
-            finally:
-                self._writing = None
-                written.notify()
         return revision
 
     def unwritten(self) -> list[Write]:

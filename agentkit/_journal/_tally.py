@@ -8,7 +8,7 @@ from agentkit._journal._journal import Record
 from agentkit._values._result import CallRecord
 from agentkit._values._usage import Usage, dump_usage, load_usage
 
-UNSPENT = dump_usage(Usage())
+_UNSPENT = dump_usage(Usage())
 
 
 class Tally:
@@ -18,7 +18,7 @@ class Tally:
 
     def __init__(self, parent: "Tally | None" = None) -> None:
         self.parent = parent
-        self.spent = UNSPENT
+        self.spent = _UNSPENT
         self.steps = 0
         self.calls: list[CallRecord] = []
 
@@ -30,7 +30,7 @@ class Tally:
         """`usage` is in the journal's form."""
         tally: Tally | None = self
         while tally is not None:
-            tally.spent = usage if tally.spent is UNSPENT else [*map(add, tally.spent, usage)]
+            tally.spent = usage if tally.spent is _UNSPENT else [*map(add, tally.spent, usage)]
             tally.steps += steps
             tally = tally.parent
 

@@ -87,9 +87,10 @@ class Core:
 
     def backend(self) -> type[AsyncBackend]:
         """anyio's backend, looked up once for an asyncio loop."""
-        if self._token is None or self._token.native_token is not asyncio._get_running_loop():
-            self._token = current_token()
-        return self._token.backend_class
+        token = self._token
+        if token is None or token.native_token is not asyncio._get_running_loop():
+            token = self._token = current_token()
+        return token.backend_class
 
     def leave(self) -> None:
         """Work that was counted in `busy` is over."""

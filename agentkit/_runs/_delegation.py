@@ -42,6 +42,7 @@ async def delegate(
     else:
         if journal.earlier:
             journal.open_scopes[key] = None
+        agent._delegations += 1
         try:
             play = partial(_play, performance, options.get("timeout", agent.timeout))
             await (run.core.hosting(play) if agent.spawns and not run.core.host() else play())
@@ -50,6 +51,9 @@ async def delegate(
             raise
         finally:
             journal.open_scopes.pop(key, None)
+            agent._delegations -= 1
+            if agent.state == "draining":
+                agent.runtime._core.changed.notify()
         journal.add(key, performance.outcome())
         agent._count(performance.error is None, performance.duration)
 

@@ -37,10 +37,6 @@ async def step(frame: Frame, name: str, function: Callable[[], Any]) -> Any:
             run.journal.add(key, {"value": data})
             if run.journal.durable:
                 await run.commit()
-        except Conflict:
-            raise
-        except StoreError as error:
-            await run.abort(error, resumable=True)
         finally:
             run.leave()
     return to_data(data) if shape is None else shape.load_or_keep(data)
@@ -113,7 +109,9 @@ class RunStore:
             return len(items)
 
         length = await self._read(f"read:{key}", count)
-        return await self._store.read(key, start=start, limit=length) if items is None else items
+        if items is None:
+            return await self._again(self._store.read(key, start=start, limit=length))
+        return items
 
     async def commit(self, writes: Sequence[Write]) -> int:
         frame = self._frame
@@ -124,7 +122,7 @@ class RunStore:
             if "revision" not in record:  # the process died before it could note that
                 with suppress(AttributeError, StopIteration):
                     first = next(write for write in writes if hasattr(write, "data"))
-                    return (await self._store.get(first.key)).version  # type: ignore[union-attr]
+                    return (await self._again(self._store.get(first.key))).version  # type: ignore[union-attr]
             return int(record.get("revision", 0))
         run.active += 1
         try:
@@ -140,6 +138,13 @@ class RunStore:
 
     async def aclose(self) -> None:
         """The store is the runtime's to close."""
+
+    async def _again(self, read: Awaitable[T]) -> T:
+        """What a replay must read from the store, since the journal does not hold it."""
+        try:
+            return await read
+        except StoreError as error:
+            await self._frame._run.abort(error, resumable=True)
 
     async def _read(self, name: str, read: Callable[[], Awaitable[Any]]) -> Any:
         async def transaction() -> tuple[Any, Sequence[Write]]:

@@ -84,7 +84,8 @@ class Situation(Frame, Generic[DepsT]):
     def tools(self) -> list[Tool]:
         """The agent's tools, then those that the runtime's plugins add."""
         own, added = self._work.agent.tools._tools, self._run.core.tools._tools
-        return [*(own | added | own if added else own).values()]
+        tools = [*own.values()]
+        return tools + [tool for tool in added.values() if tool.name not in own] if added else tools
 
     @property
     def trust(self) -> Trust:

@@ -1,8 +1,6 @@
 """The GenAI semantic conventions, as the attributes of our spans."""
 
 from collections.abc import Mapping
-from itertools import compress
-from operator import attrgetter
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,17 +9,13 @@ from agentkit._values._chat import ChatMessage, ModelRequest, ModelResponse, Tex
 from agentkit._values._json import to_json
 from agentkit._values._usage import Usage
 
-_OF_RESPONSE = {"gen_ai.response.id": "id", "gen_ai.response.model": "model"}
-_OF_USAGE = {
-    "gen_ai.usage.cache_read.input_tokens": "cache_read_tokens",
-    "gen_ai.usage.cache_write.input_tokens": "cache_write_tokens",
-    "gen_ai.usage.reasoning.output_tokens": "reasoning_tokens",
-    "agentkit.cost_usd": "usd",
-    "agentkit.usage.estimated": "estimated",
-}
-_DETAILS = (*_OF_RESPONSE, *_OF_USAGE)
-_response_details = attrgetter(*_OF_RESPONSE.values())
-_usage_details = attrgetter(*_OF_USAGE.values())
+_USAGE_DETAILS = (
+    ("gen_ai.usage.cache_read.input_tokens", "cache_read_tokens"),
+    ("gen_ai.usage.cache_write.input_tokens", "cache_write_tokens"),
+    ("gen_ai.usage.reasoning.output_tokens", "reasoning_tokens"),
+    ("agentkit.cost_usd", "usd"),
+    ("agentkit.usage.estimated", "estimated"),
+)
 
 
 def present(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,8 +42,13 @@ def response_attributes(response: ModelResponse, usage: Usage) -> dict[str, Any]
     }
     if response.finish_reason:
         attributes["gen_ai.response.finish_reasons"] = [response.finish_reason]
-    if any(details := _response_details(response) + _usage_details(usage)):
-        attributes.update(compress(zip(_DETAILS, details, strict=True), details))
+    if response.id:
+        attributes["gen_ai.response.id"] = response.id
+    if response.model:
+        attributes["gen_ai.response.model"] = response.model
+    for key, field in _USAGE_DETAILS:
+        if value := getattr(usage, field):
+            attributes[key] = value
     return attributes
 
 

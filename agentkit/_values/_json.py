@@ -42,21 +42,12 @@ def from_json(text: str | bytes) -> Any:
         raise DataError(f"Not valid JSON: {error}") from None
 
 
-def is_plain(value: object) -> bool:
-    """Whether it is a string that plainly needs no check before it is stored."""
-    return type(value) is str and len(value) < 4096 and value.isascii()
-
-
 def to_data(value: Any) -> Any:
     """A copy of `value` made only of JSON types: what a store or a bus would give back."""
-    kind = type(value)
-    if (
-        is_plain(value)
-        if kind is str
-        else -_BIG < value < _BIG
-        if kind is int
-        else kind in _SCALARS
-    ):
+    if (kind := type(value)) is str:
+        if len(value) < 4096 and value.isascii():
+            return value
+    elif kind in _SCALARS or (kind is int and -_BIG < value < _BIG):
         return value
     return from_json(to_json(value))
 

@@ -1,6 +1,5 @@
 """A running plan's `when`, looked at again on live beliefs, with the plan's own writes left out."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -32,7 +31,6 @@ class Condition:
         "_stale",
         "_watch",
         "_writes",
-        "changes",
         "lost",
         "outer",
         "reconsiders",
@@ -48,8 +46,6 @@ class Condition:
         self.reconsiders = agent._reconsider if plan.reconsider is None else plan.reconsider
         self.watched: bool = self.reconsiders or (outer is not None and outer.watched)
         """Whether it, or one above it, is judged at each change."""
-        self.changes: list[BeliefChange] = []
-        """The plan's writes that are not yet in `_own`."""
         self._own: dict[str, BeliefChange] = {}  # from before its first write to after its last
         self._watch: Watch | None = None
         self._writes = 0
@@ -101,7 +97,11 @@ class Condition:
         condition: Condition | None = self
         while condition is not None:
             if change is not None:
-                condition.changes.append(change)
+                last = condition._own.get(change.key)
+                follows = last is not None and _stamp(last.new) == _stamp(change.old)
+                condition._own[change.key] = (
+                    BeliefChange(change.key, last.old, change.new) if last and follows else change
+                )
             if self.watched:
                 condition._writes -= 1
                 if condition._stale:
@@ -119,15 +119,10 @@ class Condition:
             self._scope.cancel()
 
     def _objection(self) -> str | None:
-        base, own = self._agent.beliefs, self._own
-        for change in self.changes:
-            last = own.get(change.key)
-            follows = last is not None and _stamp(last.new) == _stamp(change.old)
-            own[change.key] = replace(change, old=last.old) if last and follows else change
-        self.changes.clear()
+        base = self._agent.beliefs
         instead = {
             key: change.old
-            for key, change in own.items()
+            for key, change in self._own.items()
             if _stamp(base.belief(key)) == _stamp(change.new)
         }
         why = objection(self._plan, reading := Reading(base, instead), self._goal)

@@ -82,8 +82,6 @@ class Intention:
         """
         self.state = "waiting"
         try:
-            if self.agent._turn_is_due():
-                await anyio.lowlevel.checkpoint()
             if isinstance(goal, (str, Goal)):
                 return await _pursuit.pursue(self.agent, self.ctx, self._sub_goal(goal, params))
             goals = [self._sub_goal(each, params, alone=False) for each in goal]

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Awaitable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from agentkit import AgentkitError, Context, LimitExceeded, Result, UsageError
+from agentkit import AgentkitError, Context, LimitExceeded, Result
 from agentkit.plugin import suggest
 from agentkit_bdi import _intention
 from agentkit_bdi._choice import choose
@@ -33,16 +33,6 @@ class _Cut(GoalDropped):
     def __init__(self, note: dict[str, Any]) -> None:
         super().__init__(note["why"])
         self._note = note
-
-
-class _Ended:
-    """The context of a plan that is over."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise UsageError("The plan has ended, so its intention can do no more.")
-
-
-_ENDED: Any = _Ended()
 
 
 def pursue(agent: "BDIAgent", ctx: Context[Any], goal: Goal) -> Awaitable[Any]:
@@ -143,6 +133,9 @@ async def _attempt(it: "Intention") -> Any:
         try:
             if (note := ctx.abandoned()) is not None:
                 raise _Cut(note)
+            # Only now that it has its scope, or a replay could give that to a sibling.
+            if goal._parent is not None and it.agent._turn_is_due() and not plan.is_cleanup:
+                await anyio.lowlevel.checkpoint()
             try:
                 if not plan.is_cleanup and (
                     goal._parent is None or goal._due or (condition and condition.reconsiders)
@@ -171,15 +164,13 @@ async def _attempt(it: "Intention") -> Any:
             it.state = "waiting" if ctx.suspending else "dropped"
             raise
         finally:
-            # It is kept for `explain`, and must keep neither its run nor a cycle alive.
-            it.ctx, it._condition, it._beliefs = _ENDED, None, None
+            it._condition = it._beliefs = None  # they would keep it in a cycle
 
 
 async def _interruptible(it: "Intention", condition: Condition | None) -> Any:
     """The steps, unless a drop, the deadline or a change of belief cuts them short."""
-    goal, scope = it.goal, anyio.move_on_after(None)
-    if goal._due:
-        scope.deadline = goal._due
+    goal = it.goal
+    scope = anyio.move_on_after(goal._due and goal._due - anyio.current_time())
     try:
         with scope as it._scope:
             if condition is not None and condition.reconsiders:
@@ -259,7 +250,7 @@ async def _recover(
 
 
 async def _clean_up(chore: "Intention") -> None:
-    top, ctx = chore.goal._top, chore.ctx
+    top = chore.goal._top
     top._cleaning += 1
     try:
         await (_attempt_traced(chore) if top._traced else _attempt(chore))
@@ -269,7 +260,7 @@ async def _clean_up(chore: "Intention") -> None:
         log.warning("Plan %r failed", chore.plan, exc_info=True)
     finally:
         top._cleaning -= 1
-    if top._dropped and not ctx.replaying:
+    if top._dropped and not chore.ctx.replaying:
         top._interrupt()
         await checkpoint_if_cancelled()
 

@@ -19,6 +19,7 @@ from agentkit_blackboard._scope import Scope
 from agentkit_blackboard._triggers import Agenda
 from agentkit_blackboard._turns import Turn, Turns, failure
 from agentkit_blackboard._work import Work
+from agentkit_blackboard._writing import read_once
 
 if TYPE_CHECKING:
     from agentkit_blackboard._orchestrator import Orchestrator
@@ -39,7 +40,7 @@ class Job:
         desk, ctx, task = self._desk, self._ctx, self._task
         opening = await self._post_task()
         with ctx.span("route") as span:
-            survey = await ctx.step("route", lambda: self._survey(opening))
+            survey = await read_once(ctx, "route", lambda: self._survey(opening))
             route, past = RouteDecision._from_data(survey["route"]), TrackRecord(survey["past"])
             span.set_attribute("agentkit.reason", route.reason)
 

@@ -25,6 +25,7 @@ from agentkit_blackboard._routing import Candidate
 from agentkit_blackboard._safety._agreement import refusal
 from agentkit_blackboard._scope import Scope
 from agentkit_blackboard._turns import Turn, Turns, failure
+from agentkit_blackboard._writing import read_once
 
 if TYPE_CHECKING:
     from agentkit_blackboard._orchestrator import Orchestrator
@@ -84,7 +85,7 @@ class Work:
 
     async def _by_any_means(self, agent: BaseAgent[Any], task: Task[Any], routing: float) -> Turn:
         ctx, effects = self._ctx, self._turns.effects
-        recalled = await ctx.step("recall", lambda: self._recall(agent, task))
+        recalled = await read_once(ctx, "recall", lambda: self._recall(agent, task))
         learns = recalled["learns"]
         if recalled["recipe"] is not None:
             turn = await self._by_procedure(agent, task, Procedure(recalled["recipe"]))

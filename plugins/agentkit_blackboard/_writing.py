@@ -56,3 +56,12 @@ async def write(store: Store, key: str, ctx: Context[Any] | None, change: Change
         if has_turn:
             channel.turn.release()
             channel.written.notify()
+
+
+async def read_once(ctx: Context[Any], name: str, read: Callable[[], Awaitable[Any]]) -> Any:
+    """`ctx.step` for what reads the runtime's store, whose failure must leave the run open."""
+
+    async def transaction() -> tuple[Any, Sequence[Write]]:
+        return await read(), ()
+
+    return await ctx.transact(name, transaction)

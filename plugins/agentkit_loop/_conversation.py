@@ -61,7 +61,6 @@ class Conversation:
         self._schema = schema
         self._toolbox = Toolbox(agent, ctx, turn.skills)
         self._system = self._system_prompt()
-        self._model: object = None
         self._context_window: int | None = None
         self._seen: dict[tuple[str, str, object], None] = {}
         self._repeats = self._checked_calls = 0
@@ -84,9 +83,7 @@ class Conversation:
         model: Any = (
             await resolved(agent.model, self._ctx) if callable(agent.model) else agent.model
         )
-        if model is not self._model:
-            self._model = model
-            self._context_window = agent.context_window or self._window_of(model)
+        self._context_window = agent.context_window or self._window_of(model)
         if self._context_window is not None:
             await self._fit(model, self._limit())
         overflows = 0

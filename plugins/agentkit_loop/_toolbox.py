@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from agentkit import (
@@ -36,7 +35,8 @@ class Toolbox:
         self._ctx = ctx
         self._loaded = loaded
         self._limit: LimitExceeded | None = None
-        self.tools, self.specs = _offered(agent, ctx.tools)
+        self.tools, specs = _offered(agent, ctx.tools)
+        self.specs = list(specs)
         if agent.builtins and agent.skills:
             self._offer_skills()
         for name in loaded:
@@ -59,7 +59,7 @@ class Toolbox:
                 await self._call(reply, calls, room, done, 0, self._ctx)
             else:
                 call = partial(self._call, reply, calls, room, done)
-                branches = map(partial, repeat(call), range(len(calls)))
+                branches = [partial(call, at) for at in range(len(calls))]
                 await self._ctx.gather(*branches, limit=self._agent.max_parallel_tools)
         finally:
             for made in calls:
@@ -131,17 +131,19 @@ class Toolbox:
     def _offer(self, tool: Tool, spec: ToolSpec | None = None) -> None:
         if tool.name not in self.tools:
             self.tools = {**self.tools, tool.name: tool}
-            self.specs = (*self.specs, spec or tool.spec)
+            self.specs = [*self.specs, spec or tool.spec]  # earlier requests hold the old list
 
 
 def _offered(agent: "LoopAgent[Any]", tools: list[Tool]) -> Offer:
     """What a turn begins with. Turns share it for as long as the agent's tools stay the same."""
-    if agent._offer[:2] != (tools, agent.builtins):
+    known, builtins, offer = agent._offer
+    if known != tools or builtins != agent.builtins:
         by_name = {tool.name: tool for tool in tools}
         for name, tool in memory_tools().items() if agent.builtins else ():
             by_name.setdefault(name, tool)
-        agent._offer = tools, agent.builtins, (by_name, tuple(t.spec for t in by_name.values()))
-    return agent._offer[2]
+        offer = by_name, [tool.spec for tool in by_name.values()]
+        agent._offer = tools, agent.builtins, offer
+    return offer
 
 
 def _shortened(text: str, room: int) -> str:

@@ -175,17 +175,14 @@ class Turn:
         return record
 
     async def _save(self, record: Record) -> None:
-        simply = self._shares_store and not self._replayed
-        await self._ctx.transact(
-            "turn", partial(self._appending if simply else self._saving, record)
-        )
+        await self._ctx.transact("turn", partial(self._saving, record))
         if (header := self._stored) is None:
             return
         self._drop_if_unnamed(header)
         if self.base and not self._replayed and header["turns"] == self.base["turns"] + 1:
             self._sessions._windows.put(self._key, (header, self.window))
 
-    async def _appending(self, record: Record) -> tuple[None, Sequence[Write]]:
+    async def _adding(self, record: Record) -> tuple[None, Sequence[Write]]:
         sessions = self._sessions
         # It is called again only after a conflict. Where no commit conflicts, only a look can
         # show that a sibling was stored first.
@@ -199,9 +196,9 @@ class Turn:
     async def _saving(self, record: Record) -> tuple[None, Sequence[Write]]:
         writes: Sequence[Write] = ()
         if self._shares_store:
-            _, writes = await self._appending(record)
+            _, writes = await self._adding(record)
         else:
-            await self._commit(partial(self._appending, record))
+            await self._commit(partial(self._adding, record))
         return None, [*writes, Delete(self._waiting_key())] if self._replayed else writes
 
     async def _break_off(self) -> None:

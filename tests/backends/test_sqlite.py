@@ -125,7 +125,7 @@ async def test_a_write_that_is_cancelled_on_its_way_is_seen_through(path, native
             await anyio.wait_all_tasks_blocked()
             (task if native else scope).cancel()
             await anyio.sleep(0.02)
-            assert not task.done()
+            assert task.done() == native
             other.execute("ROLLBACK")
             await asyncio.wait([task])
         entry = await store.get("kept")

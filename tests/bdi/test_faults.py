@@ -1,5 +1,7 @@
 """Faults of the store, the bus and the user's own functions, and what goes on despite them."""
 
+import asyncio
+
 import anyio
 import pytest
 
@@ -231,3 +233,28 @@ async def test_a_plan_that_only_reads_is_stopped_at_the_journal_s_limit():
             await anyio.lowlevel.checkpoint()
 
     assert "250,000 records" in str((await ops.run("count")).error)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_sub_goals_begun_together_keep_their_own_records_wherever_a_turn_falls():
+    ops, prices = BDIAgent("ops"), {"pen": 1, "car": 9000}
+
+    @ops.plan("quote")
+    async def quote(it):
+        return await it.ctx.step("price", lambda: prices[it.goal.params["item"]])
+
+    @ops.plan("buy")
+    async def buy(it):
+        quotes = await asyncio.gather(*(it.achieve("quote", item=item) for item in prices))
+        await it.ctx.ask("Go on?")
+        return quotes
+
+    @ops.plan("look")
+    async def look(it):
+        await it.achieve("quote", item="pen")
+
+    for _ in range(64):
+        await ops.run("look")
+        paused = await ops.run("buy")
+        await ops.runtime.approve(paused.pending[0].id)
+        assert (await ops.runtime.resume(paused.run_id)).output == [1, 9000]

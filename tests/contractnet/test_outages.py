@@ -235,3 +235,22 @@ async def test_a_streamed_task_whose_agent_fails_with_a_store_error_of_its_own_e
         await runtime.bus.publish("pool.tasks", inform("shop", {"task.17": "a parcel"}))
         await anyio.sleep(200)
         assert pool.complete
+
+
+@jumping_clock
+async def test_a_drain_finishes_the_tasks_that_were_delegated_to_the_pool():
+    @agent()
+    async def van(ctx):
+        await anyio.sleep(10)
+        return "done"
+
+    @agent()
+    async def boss(ctx):
+        return await ctx.delegate(pool, "a parcel")
+
+    async with Runtime() as runtime:
+        await runtime.start(pool := Coordinator("pool"), Worker(van, net="pool", concurrency=1))
+        handles = [runtime.submit(boss, "go") for _ in range(2)]
+        await anyio.sleep(1)
+        await runtime.stop(pool, drain=True)
+        assert [(await handle.result()).output for handle in handles] == ["done", "done"]

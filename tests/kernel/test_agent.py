@@ -16,14 +16,17 @@ from agentkit import (
     DepthExceeded,
     FunctionAgent,
     InvalidOutput,
+    ModelRequest,
+    ModelResponse,
     Runtime,
     RunTimeout,
     Task,
     ToolCall,
+    Usage,
     UsageError,
     tool,
 )
-from agentkit.testing import ScriptedModel
+from agentkit.testing import FunctionModel, ScriptedModel
 from tests.support import ASK, agent, bank, jumping_clock, metered
 
 
@@ -376,3 +379,15 @@ async def test_a_plain_function_is_an_agent():
         assert (await finder.run("2026-03-04", run_id="r")).unwrap() == date(2026, 3, 4)
     with pytest.raises(UsageError, match="'second'"):
         FunctionAgent(lambda first, second: None)
+
+
+async def test_a_model_s_response_is_its_caller_s_to_change():
+    canned = ModelResponse("hello", usage=Usage(3, 2))
+
+    @agent()
+    async def greeter(ctx):
+        response = await ctx.call_model(FunctionModel(lambda _: canned), ModelRequest())
+        response.text += " Sam"
+        return response.text
+
+    assert [(await greeter.run("go")).output for _ in range(2)] == ["hello Sam"] * 2

@@ -271,3 +271,32 @@ async def test_a_remote_child_that_failed_for_good_with_a_store_error_ends_its_c
         for _ in range(3):
             await runtime.remote("far").run("go", run_id="r")
         assert sorted(run.status for run in await runtime.runs()) == ["failed", "failed"]
+
+
+async def test_an_agent_can_catch_the_failure_of_a_store_of_its_own():
+    (cache := Unsteady(MemoryStore())).down = True
+
+    @agent()
+    async def reader(ctx):
+        try:
+            return await ctx.step("cache", lambda: cache.get("k"))
+        except StoreError:
+            return "no cache"
+
+    assert (await reader.run("go")).output == "no cache"
+
+
+async def test_an_outage_in_the_replay_of_a_log_read_leaves_the_run_open(store):
+    @agent()
+    async def reader(ctx):
+        orders = await ctx.store.read("orders")
+        await ctx.ask("Go on?")
+        return orders
+
+    async with Runtime(store=store) as runtime:
+        await runtime.start(reader)
+        await store.commit([Append("orders", ["A7"])])
+        await runtime.approve((await reader.run("go", run_id="r")).pending[0].id)
+        store.fail("read", "orders")
+        assert type((await runtime.resume("r")).error) is StoreError
+        assert (await runtime.resume("r")).output == ["A7"]
