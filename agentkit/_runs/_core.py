@@ -1,6 +1,5 @@
 """What the runs of one runtime share."""
 
-import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
@@ -10,8 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
-from anyio.abc import AsyncBackend, TaskGroup
-from anyio.lowlevel import EventLoopToken, current_token
+from anyio.abc import TaskGroup
 
 from agentkit._calls._middleware import Middleware
 from agentkit._calls._registry import ToolRegistry
@@ -24,7 +22,7 @@ from agentkit._ports._store import Delete, Store, Write
 from agentkit._tracing._telemetry import TelemetrySource
 from agentkit._values._errors import Conflict, UsageError
 from agentkit._values._events import Observer
-from agentkit._values._signal import Signal
+from agentkit._values._signal import Signal, Tokens
 from agentkit._values._task import Task
 
 if TYPE_CHECKING:
@@ -81,16 +79,9 @@ class Core:
         self.busy = 0
         self.activity = 0
         self.changed = Signal()
-        self._token: EventLoopToken | None = None
+        self.tokens = Tokens()
         self._keep_runs = keep_runs
         self._finished: deque[tuple[str, str, Sequence[str]]] = deque()
-
-    def backend(self) -> type[AsyncBackend]:
-        """anyio's backend, looked up once for an asyncio loop."""
-        token = self._token
-        if token is None or token.native_token is not asyncio._get_running_loop():
-            token = self._token = current_token()
-        return token.backend_class
 
     def leave(self) -> None:
         """Work that was counted in `busy` is over."""

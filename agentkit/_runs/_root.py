@@ -106,7 +106,8 @@ class Run(StoredRun):
         return self._result(performance, status)
 
     def _begin(self, lease: Lease, records: dict[str, Record]) -> RunState:
-        core, run_id, backend = self.core, self.run_id, self.core.backend()
+        core, run_id = self.core, self.run_id
+        backend = core.tokens.current().backend_class
         journal = Journal(core.store, self._key, lease, records, not core.private)
         self._began = backend.current_time()
         due = math.inf if self.timeout is None else self._began + self.timeout - self._elapsed

@@ -5,6 +5,7 @@ from collections import deque
 from typing import Generic, TypeVar
 
 import anyio
+from anyio.lowlevel import EventLoopToken, current_token
 
 T = TypeVar("T")
 Event = asyncio.Event | anyio.Event
@@ -16,6 +17,21 @@ def new_event() -> Event:
         return asyncio.Event() if asyncio.current_task() else anyio.Event()
     except RuntimeError:  # trio
         return anyio.Event()
+
+
+class Tokens:
+    """anyio's `current_token`, which is slow, asked once for an asyncio loop."""
+
+    __slots__ = ("_last",)
+
+    def __init__(self) -> None:
+        self._last: EventLoopToken | None = None
+
+    def current(self) -> EventLoopToken:
+        token = self._last
+        if token is None or token.native_token is not asyncio._get_running_loop():
+            token = self._last = current_token()
+        return token
 
 
 def shielded() -> anyio.CancelScope:

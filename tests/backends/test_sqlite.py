@@ -109,9 +109,11 @@ async def test_the_event_loop_runs_while_a_write_waits_for_a_lock(path):
         assert (await store.get("kept")).value == "new"
 
 
-@pytest.mark.parametrize("native", [False, True], ids=["a scope", "asyncio"])
-async def test_a_write_that_is_cancelled_on_its_way_is_seen_through(path, native):
-    scope, steps = anyio.CancelScope(), []
+@pytest.mark.parametrize(
+    "cancels", ["scope", "task", "scope task", "task scope", "scope wait task"]
+)
+async def test_a_scope_waits_for_a_write_on_its_way_and_asyncio_does_not(path, cancels):
+    scope, steps, native = anyio.CancelScope(), [], "task" in cancels
 
     async def write():
         with scope:
@@ -123,14 +125,18 @@ async def test_a_write_that_is_cancelled_on_its_way_is_seen_through(path, native
             other.execute("BEGIN IMMEDIATE")
             task = asyncio.create_task(write())
             await anyio.wait_all_tasks_blocked()
-            (task if native else scope).cancel()
-            await anyio.sleep(0.02)
+            for what in cancels.split():
+                if what == "wait":
+                    await anyio.wait_all_tasks_blocked()
+                else:
+                    (task if what == "task" else scope).cancel()
+            await anyio.wait_all_tasks_blocked()
             assert task.done() == native
             other.execute("ROLLBACK")
             await asyncio.wait([task])
         entry = await store.get("kept")
-        assert (entry.value, task.cancelled()) == ("new", native)
-        assert steps == ([] if native else [entry.version])
+        assert (entry.value, steps) == ("new", [] if native else [entry.version])
+        assert task.cancelled() == native
 
 
 # The system refuses to grow any file of this child, as it does when the disk or a quota is full.
