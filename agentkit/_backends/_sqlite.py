@@ -7,8 +7,7 @@ import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 import anyio
@@ -32,6 +31,8 @@ MIGRATIONS: Sequence[Sequence[str]] = (
 )
 """Step n takes a file from format n to n + 1. Add a step; never change one."""
 
+_LENGTH = "SELECT coalesce(max(position) + 1, 0) FROM items WHERE key = ?"
+_APPEND = f"INSERT INTO items VALUES (?, ({_LENGTH}), ?)"
 _HINTS = {
     sqlite3.SQLITE_NOTADB: "It is not a SQLite database. Name another file.",
     sqlite3.SQLITE_FULL: "The disk is full. Nothing was written; free some space and run again.",
@@ -190,16 +191,13 @@ def _entry(key: str, data: bytes, version: int) -> Entry:
     return Entry.decode(key, _unpacked(data), version)
 
 
-@contextmanager
-def _transaction(db: sqlite3.Connection) -> Iterator[None]:
+def _transaction(db: sqlite3.Connection) -> sqlite3.Connection:
     db.execute("BEGIN IMMEDIATE")
-    with db:
-        yield
+    return db
 
 
 def _length(db: sqlite3.Connection, key: str) -> int:
-    query = "SELECT coalesce(max(position) + 1, 0) FROM items WHERE key = ?"
-    return int(db.execute(query, (key,)).fetchone()[0])
+    return int(db.execute(_LENGTH, (key,)).fetchone()[0])
 
 
 def _version(db: sqlite3.Connection, key: str) -> int:
@@ -214,20 +212,19 @@ def _commit(db: sqlite3.Connection, writes: Sequence[Write]) -> int:
                 measure = _length if isinstance(write, Append) else _version
                 if measure(db, write.key) != write.expect:
                     raise Conflict(write.key)
-        revision = int(db.execute("SELECT value FROM revision").fetchone()[0])
-        if any(isinstance(write, Put) for write in writes):
-            revision += 1
-            db.execute("UPDATE revision SET value = ?", (revision,))
+        before = revision = int(db.execute("SELECT value FROM revision").fetchone()[0])
         for write in writes:
             key = write.key
             if isinstance(write, Put):
+                revision = before + 1
                 row = key, revision, _packed(write.data)
                 db.execute("REPLACE INTO entries VALUES (?, ?, ?)", row)
             elif isinstance(write, Append):
-                items = enumerate(map(_packed, write.data), _length(db, key))
-                rows = ((key, *item) for item in items)
-                db.executemany("INSERT INTO items VALUES (?, ?, ?)", rows)
+                for item in write.data:
+                    db.execute(_APPEND, (key, key, _packed(item)))
             elif isinstance(write, Delete):
                 db.execute("DELETE FROM entries WHERE key = ?", (key,))
                 db.execute("DELETE FROM items WHERE key = ?", (key,))
+        if revision != before:
+            db.execute("UPDATE revision SET value = ?", (revision,))
     return revision
