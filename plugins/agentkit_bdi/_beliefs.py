@@ -1,7 +1,6 @@
 """What an agent holds true: the protocol, and the belief base in memory."""
 
 import logging
-from bisect import bisect_left, insort
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -11,6 +10,7 @@ from typing import Any, Final, Literal, Protocol
 
 from agentkit import DataError, Trust, UsageError
 from agentkit.plugin import from_json, lowest_trust, to_data, to_json
+from agentkit_bdi._keys import SortedKeys
 
 log = logging.getLogger("agentkit")
 MAX_KEY = 256
@@ -168,19 +168,16 @@ class MemoryBeliefs(BeliefBase):
         self._held = {
             k: Belief(checked(k, v), "initial", stamp=0) for k, v in (initial or {}).items()
         }
-        self._sorted: list[str] | None = None  # made by the first scan
+        self._sorted: SortedKeys | None = None  # made by the first scan
         self._listeners: tuple[Listener, ...] = ()
 
     def belief(self, key: str) -> Belief | None:
         return self._held.get(key)
 
     def scan(self, prefix: str = "") -> Mapping[str, Belief]:
-        if (keys := self._sorted) is None:
-            keys = self._sorted = sorted(self._held)
-        start = end = bisect_left(keys, prefix)
-        while end < len(keys) and keys[end].startswith(prefix):
-            end += 1
-        return {key: self._held[key] for key in keys[start:end]}
+        if self._sorted is None:
+            self._sorted = SortedKeys(self._held)
+        return {key: self._held[key] for key in self._sorted.starting_with(prefix)}
 
     async def revise(self, key: str, decide: Decide) -> BeliefChange:
         return self._revise_now(key, decide)
@@ -203,11 +200,11 @@ class MemoryBeliefs(BeliefBase):
         if change.new is None:
             del self._held[key]
             if keys is not None:
-                del keys[bisect_left(keys, key)]
+                keys.remove(key)
         else:
             self._held[key] = change.new
             if keys is not None and change.old is None:
-                insort(keys, key)
+                keys.add(key)
         for listener in self._listeners:
             try:
                 listener(change)

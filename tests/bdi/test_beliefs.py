@@ -1,3 +1,4 @@
+import random
 import subprocess
 import sys
 
@@ -160,3 +161,21 @@ async def test_beliefs_written_before_a_start_are_stored(tmp_path):
         async with Runtime(store=f"sqlite:///{tmp_path}/a.db") as runtime:
             await runtime.start(ops)
             assert ops.beliefs.query() == {"early": [1]}
+
+
+@pytest.mark.parametrize("initial", [0, 1500])
+async def test_a_query_finds_its_keys_in_order_as_thousands_come_and_go(initial):
+    dice = random.Random(initial)
+    held = {f"{dice.randrange(10_000)}.{n}": n for n in range(initial)}
+    beliefs = MemoryBeliefs(held)
+    for _ in range(6):
+        prefix = str(dice.randrange(1, 100))
+        assert [*beliefs.query().items()] == sorted(held.items())
+        assert [*beliefs.query(prefix)] == sorted(key for key in held if key.startswith(prefix))
+        start = dice.choice([0, len(held) // 3])
+        for key in sorted(held)[start : start + 1600]:
+            del held[key]
+            await beliefs.remove(key)
+        for n in range(2500):
+            held[key := f"{dice.randrange(10_000)}.{n}"] = n
+            await beliefs.set(key, n)

@@ -160,7 +160,7 @@ def measure(peers, *command, **env):
 
 @contextmanager
 def model_server(peers):
-    command = [sys.executable, HERE / "model_server.py"]
+    command = [sys.executable, "-B", HERE / "model_server.py"]
     with subprocess.Popen(
         command, env={"PYTHONPATH": str(peers)}, stdout=subprocess.PIPE, text=True
     ) as server:
