@@ -258,3 +258,20 @@ async def test_sub_goals_begun_together_keep_their_own_records_wherever_a_turn_f
         paused = await ops.run("buy")
         await ops.runtime.approve(paused.pending[0].id)
         assert (await ops.runtime.resume(paused.run_id)).output == [1, 9000]
+
+
+async def test_a_plan_with_very_many_sub_goals_explains_only_the_latest():
+    ops = BDIAgent("ops")
+
+    @ops.plan("step")
+    async def step(it):
+        pass
+
+    @ops.plan("walk")
+    async def walk(it):
+        for n in range(250):
+            await it.achieve("step", n=n)
+
+    story = ops.explain(await ops.run("walk"))
+    assert "(100 earlier sub-goals are not shown)" in story
+    assert '{"n":99}' not in story and '{"n":100}' in story

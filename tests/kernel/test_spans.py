@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -11,7 +12,8 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.trace import SpanKind, StatusCode
 
-from agentkit import Price, Runtime, tool
+from agentkit import ModelResponse, Price, Runtime, Usage, tool
+from agentkit.testing import FunctionModel
 from tests.support import ASK, agent, bank, metered
 
 
@@ -175,3 +177,28 @@ print(agentkit.configure_tracing() is mine, len(agent.run_sync("go").trace_id))
 """
     )
     assert printed.splitlines() == ["None ProxyTracerProvider []", "[]", "True 32"]
+
+
+async def test_spans_carry_the_ids_the_settings_and_what_the_provider_said(spans):
+    usage = Usage(9, 4, cache_read_tokens=5, reasoning_tokens=2)
+    said = ModelResponse("hi", usage=usage, finish_reason="stop", id="r1", model="m-2")
+
+    @agent()
+    async def asker(ctx):
+        await ctx.call_model(FunctionModel(lambda _: said), replace(ASK, temperature=0.0))
+
+    async with Runtime(tracer_provider=spans.provider) as runtime:
+        await runtime.start(asker)
+        await asker.run("go", user_id="u", tenant_id="t", audit_id="a")
+    chat, root = (span.attributes for span in spans())
+    expected = {
+        "gen_ai.request.temperature": 0.0,
+        "gen_ai.response.id": "r1",
+        "gen_ai.response.model": "m-2",
+        "gen_ai.response.finish_reasons": ("stop",),
+        "gen_ai.usage.cache_read.input_tokens": 5,
+        "gen_ai.usage.reasoning.output_tokens": 2,
+    }
+    assert expected.items() <= chat.items()
+    assert [root[key] for key in ("user.id", "agentkit.tenant.id", "agentkit.audit.id")] == [*"uta"]
+    assert None not in [*chat.values(), *root.values()]

@@ -9,6 +9,7 @@ import pytest
 from agentkit import (
     ContextOverflow,
     DepthExceeded,
+    FunctionAgent,
     ModelError,
     ModelResponse,
     Runtime,
@@ -275,3 +276,17 @@ async def test_storage_for_a_turn_is_small_and_flat(reopened, tmp_path):
     async with reopened() as runtime:
         [session] = await runtime.store.list("session/")
         assert len(to_json(await runtime.store.read(session.key))) / 400 < 1300
+
+
+async def test_reading_an_untrusted_session_lowers_the_reader_s_trust():
+    @tool(untrusted=True)
+    async def fetch() -> str:
+        return "a page"
+
+    async def read(ctx):
+        return len(await helper.sessions.messages("s", user_id="sam"))
+
+    helper = looping(call("fetch"), "done", tools=[fetch])
+    await helper.run("go", user_id="sam", session_id="s")
+    result = await FunctionAgent(read).run("go")
+    assert (result.output, result.trust) == (4, "untrusted")
