@@ -11,7 +11,6 @@ from anyio.lowlevel import checkpoint, current_token
 from typing_extensions import TypeVar
 
 from agentkit._calls._middleware import AMBIENT
-from agentkit._calls._state import TURN
 from agentkit._calls._terms import Terms
 from agentkit._runs._context import Context, current_context
 from agentkit._runs._core import Core
@@ -60,8 +59,7 @@ def launch(
     if (ctx := current_context()) is None:
         core = agent.runtime._core
         run = prepare(core, agent, task, options, Terms(), listener)
-        core.calls += 1
-        return perform(run) if core.calls % TURN else _after_others(run)
+        return _after_others(run) if core.turn_is_due() else perform(run)
     if listener is None:
         return delegate(ctx, agent, task, options, review=False)
     return _delegate_aloud(ctx, agent, task, options, listener)

@@ -74,7 +74,7 @@ async def decide(frame: Frame, key: str, item: Pending, *, stored: bool) -> Deci
         if decision is not None:
             run.journal.add(key, record | {"decision": to_data(decision)})
             return decision
-        run.asked += (item.id,)
+        run.asked.append(item.id)
         await run.commit([] if known else [open_question(item)], (key, record))
         return None
     except StoreError as error:
@@ -119,7 +119,7 @@ def waiting(frame: Frame) -> Iterator[None]:
 async def park(frame: Frame, items: Sequence[Pending]) -> NoReturn:
     """Wait until no other call of the run is active, then unwind it."""
     run = frame._run
-    run.pending += (*items,)
+    run.pending += items
     changed = run.changed = run.changed or Signal()
     try:
         with waiting(frame):
@@ -134,5 +134,5 @@ async def park(frame: Frame, items: Sequence[Pending]) -> NoReturn:
                     await anyio.sleep_forever()
     finally:
         if not run.suspending:
-            run.pending = tuple(item for item in run.pending if item not in items)
+            run.pending = [item for item in run.pending if item not in items]
             run.withdrawn = [*run.withdrawn, *(item.id for item in items)]

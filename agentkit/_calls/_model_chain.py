@@ -68,12 +68,9 @@ async def call_model(
         except UsageError:
             raise
         except AgentkitError as error:
-            call.record(request, {"error": dump_error(error), "steps": 0})
-            await call.save()
+            await call.record(request, {"error": dump_error(error), "steps": 0})
             raise
-        call.record(request, dump_response(response))
-        if call.reservation is not None or run.journal.durable:
-            await call.save()
+        await call.record(request, dump_response(response))
         response.usage = call.usage
         return response
     finally:
@@ -124,17 +121,13 @@ class _ModelCall:
                     raise
         return await self.ask(models[-1], request)
 
-    def record(self, request: ModelRequest, record: Record) -> None:
+    async def record(self, request: ModelRequest, record: Record) -> None:
         frame = self.frame
+        run = frame._run
         if self.usage is not None:
             spent = record["usage"] = dump_usage(self.usage)
             frame._work.add_usage(spent, record.get("steps", 1))
-        key = frame._key(_fingerprint(request) if self.overlapped else "model")
-        frame._run.journal.add(key, record)
-
-    async def save(self) -> None:
-        """Settle the reservation, and store the record."""
-        run = self.frame._run
+        run.journal.add(frame._key(_fingerprint(request) if self.overlapped else "model"), record)
         reservation, self.reservation = self.reservation, None
         if reservation is not None:
             await reservation.settle(self.usage, run.commit)

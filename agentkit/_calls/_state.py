@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("agentkit")
 CURRENT: "ContextVar[Any]" = ContextVar("agentkit_context", default=None)
-TURN = 32  # calls that never wait must not starve other tasks, or timeouts
 _NO_BUDGETS: frozenset[Budget] = frozenset()
 _CATCH_UP = 2.0  # how long a replay waits for concurrent code to reach its records
 
@@ -91,12 +90,12 @@ class RunState:
         self.activity = 0
         self.changed: Signal | None = None  # made by the first call that parks
         self.parked: Counter[str] | None = None  # calls that wait for a person, or enclose one
-        self.pending: tuple[Pending, ...] = ()
-        self.asked: tuple[str, ...] = ()
+        self.pending: list[Pending] = []
+        self.asked: list[str] = []
         self.withdrawn: Sequence[str] = ()  # items whose call was cut short as it waited
         self.after_replay: dict[str, list[Callable[[], object]]] = NOTHING  # by scope
         self.budgets = _NO_BUDGETS
-        self.unsettled: tuple[tuple[Sequence[Budget], Usage], ...] = ()
+        self.unsettled: list[tuple[Sequence[Budget], Usage]] = []
 
     @property
     def suspending(self) -> bool:
@@ -129,7 +128,7 @@ class RunState:
             raise UsageError(f"Run {self.run_id!r} has ended, so its context can do no more.")
         try:
             while self.unsettled:
-                (budgets, usage), self.unsettled = self.unsettled[-1], self.unsettled[:-1]
+                budgets, usage = self.unsettled.pop()
                 reservation = Reservation(
                     budgets, self.core.store, self.run_id, self.core.leases.holder
                 )
@@ -144,9 +143,8 @@ class RunState:
         """Let something new happen in `scope`, unless the replay has left its recorded path."""
         if self.ended:
             raise UsageError(f"Run {self.run_id!r} has ended, so its context can do no more.")
-        journal, core = self.journal, self.core
-        core.calls += 1
-        if not core.calls % TURN:
+        journal = self.journal
+        if self.core.turn_is_due():
             await self.backend.checkpoint()
         full = len(journal.queued) > journal.room
         if not (full or self.unsettled or journal.earlier or self.after_replay):

@@ -93,19 +93,7 @@ class Terms:
         return new if same else Budget(**caps, key=new.key)
 
     def dump(self) -> dict[str, Any]:
-        data: dict[str, Any] = {"session_id": self.session_id} if self.session_id else {}
-        if self.user_id:
-            data["user_id"] = self.user_id
-        if self.tenant_id:
-            data["tenant_id"] = self.tenant_id
-        if self.session_named:
-            data["session_named"] = True
-        if self.audit_id:
-            data["audit_id"] = self.audit_id
-        if self.metadata:
-            data["metadata"] = self.metadata
-        if self.depth:
-            data["depth"] = self.depth
+        data = {name: value for name in _STORED if (value := getattr(self, name))}
         if self.policies:
             data["policies"] = to_data(self.policies)
         if self.budgets:

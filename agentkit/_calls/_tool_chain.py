@@ -160,14 +160,10 @@ class _ToolCall:
                 unknown = isinstance(error, OutcomeUnknown) or self._unaccounted(error)
                 status = "unknown" if unknown else "failed" if "began" in record else "denied"
                 outcome = {"status": status, "error": dump_error(error)}
-                self._record(outcome)
-                if journal.durable:
-                    await run.commit()
+                await self._record(outcome)
                 raise
             outcome = {"status": "completed", "out": output}
-            self._record(outcome)
-            if journal.durable:
-                await run.commit()
+            await self._record(outcome)
             return output
         finally:
             if outcome or "began" in record:
@@ -178,7 +174,7 @@ class _ToolCall:
     def _unaccounted(self, error: Exception) -> bool:
         return error is self.refusal and "began" in self.record and not self.record.get("raw")
 
-    def _record(self, outcome: Record) -> None:
+    async def _record(self, outcome: Record) -> None:
         frame = self.frame
         run = frame._run
         if run.journal.earlier:  # what an interrupted try did inside the call still counts
@@ -187,6 +183,8 @@ class _ToolCall:
             outcome["trust"] = frame._work.trust
         self.record.update(outcome)
         run.journal.add(frame._path, outcome if "began" in self.record else self.record)
+        if run.journal.durable:
+            await run.commit()
 
     async def _pass(self) -> Any:
         frame, record, tool = self.frame, self.record, self.tool

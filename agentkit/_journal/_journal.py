@@ -76,7 +76,7 @@ class Journal:
         """False on a private memory store. No crash can leave that behind, so its records are
         written with the run's next write, or when the run pauses or ends."""
         self.earlier = earlier
-        self.fences: tuple[Lease, ...] = (lease,) if durable else ()
+        self.fences = [lease]
         self.open_scopes: dict[str, None] = {} if earlier else NOTHING
 
     def add(self, key: str, fields: Record) -> None:

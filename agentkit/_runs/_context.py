@@ -135,7 +135,7 @@ class Context(Situation[DepsT]):
         kept = given = function()
         if copy:
             kept, given = twice(given)
-        journal.queued.append((key, {"value": kept}))
+        journal.add(key, {"value": kept})
         if len(journal.queued) > journal.room:
             self._run.stop(too_large(), resumable=False)
         return given
@@ -285,11 +285,11 @@ class Context(Situation[DepsT]):
             await self.suspend(error)
         if lease is None:
             raise lost(name)
-        run.journal.fences += (lease,)
+        run.journal.fences.append(lease)
         try:
             yield
         finally:
-            run.journal.fences = tuple(other for other in run.journal.fences if other is not lease)
+            run.journal.fences.remove(lease)
             await leases.release(lease)
 
 

@@ -75,13 +75,18 @@ class Core:
         self.leftovers: dict[str, list[Sequence[Write]]] = {}  # to erase with each run
         self.answered = Signal()
         self.initialized: list[BaseAgent[Any]] = []
-        self.calls = 0
+        self._calls = 0
         self.busy = 0
         self.activity = 0
         self.changed = Signal()
         self.tokens = Tokens()
         self._keep_runs = keep_runs
-        self._finished: deque[tuple[str, str, Sequence[str]]] = deque()
+        self._finished: deque[tuple[str, Sequence[str]]] = deque()
+
+    def turn_is_due(self) -> bool:
+        """True for every 32nd call: those that never wait must not starve tasks or timeouts."""
+        self._calls += 1
+        return not self._calls % 32
 
     def leave(self) -> None:
         """Work that was counted in `busy` is over."""
@@ -98,12 +103,12 @@ class Core:
             with suppress(StopIteration):
                 del self.paused[next(k for k, v in self.paused.items() if not v.watched)]
 
-    async def retire(self, run_id: str, key: str, asked: Sequence[str] = ()) -> None:
+    async def retire(self, run_id: str, asked: Sequence[str] = ()) -> None:
         """Note that a run on a private store has finished, and erase the oldest such run."""
-        self._finished.append((run_id, key, asked))
+        self._finished.append((run_id, asked or ()))
         if len(self._finished) > self._keep_runs:
-            run_id, key, asked = self._finished.popleft()
-            erasure: list[Write] = [Delete(key)]
+            run_id, asked = self._finished.popleft()
+            erasure: list[Write] = [Delete(run_key(run_id))]
             for item in asked:
                 erasure += forget_question(item)
             await self.store.commit(erasure)
@@ -119,7 +124,7 @@ class Core:
             if (live := self.live.get(run_id)) is not None:
                 live.stop(error, resumable=False)
             elif self.private:
-                await self.retire(run_id, run_key(run_id))
+                await self.retire(run_id)
             if (paused := self.paused.pop(run_id, None)) is not None:
                 await paused.agent.on_cancelled(run_id)
 

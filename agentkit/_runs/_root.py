@@ -3,7 +3,6 @@
 import math
 from contextlib import suppress
 from dataclasses import is_dataclass
-from functools import partial
 from typing import Any
 
 import anyio
@@ -114,10 +113,10 @@ class Run(StoredRun):
         state = self.state = RunState(core, run_id, journal, self._started, backend, due)
         state.parent, state.root_id = self.parent, self.root_id or run_id
         if records:
-            state.asked = tuple(item.id for item in questions_in(records))
+            state.asked = [item.id for item in questions_in(records)]
             core.paused.pop(run_id, None)
         if not core.private:
-            lease.on_lost = partial(_lose, state, lease.key)
+            lease.on_lost = lambda: state.stop(lost(lease.key), resumable=True)
         if self._stopped is not None:
             state.stop(self._stopped[0], resumable=self._stopped[1])
         elif core.closing is not None:
@@ -162,7 +161,7 @@ class Run(StoredRun):
         if final:
             self.agent._count(status == "completed", performance.duration)
             if core.private:
-                await core.retire(run_id, self._key, state.asked)
+                await core.retire(run_id, state.asked)
         elif self.parent_id is None:
             kept = Terms(deps=self.terms.deps, budgets=self.terms.budgets, model=self.terms.model)
             watched = (
@@ -178,7 +177,7 @@ class Run(StoredRun):
             return result
         if status == "paused":
             result.status, result.output = "paused", None
-            result.pending = list(performance.frame._run.pending)
+            result.pending = performance.frame._run.pending
         elif (output := performance.output) is not self.data and self.parent_id is None:
             result.output = output if _carries_its_type(output) else result.output
         return result
@@ -205,10 +204,6 @@ def verdict(performance: Performance) -> RunStatus:
         performance.error = state.diverged(next(iter(state.journal.earlier)), "finished")
         performance.data = None
     return "completed" if performance.error is None else "failed"
-
-
-def _lose(state: RunState, key: str) -> None:
-    state.stop(lost(key), resumable=True)
 
 
 def _carries_its_type(output: object) -> bool:

@@ -35,5 +35,5 @@ def charge(frame: Frame, tokens: int, usd: float) -> Charge:
     for budget in budgets:
         budget._add(usage)
     if keyed := [budget for budget in budgets if budget.key is not None]:
-        run.unsettled += ((keyed, usage),)
+        run.unsettled.append((keyed, usage))
     return Charge(run)

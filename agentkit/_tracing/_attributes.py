@@ -30,8 +30,8 @@ def client_attributes(operation: str, model: object) -> dict[str, Any]:
     }
     if base_url := getattr(model, "base_url", None):
         url = urlsplit(base_url)
-        attributes["server.address"] = url.hostname or ""
-        attributes["server.port"] = url.port or (443 if url.scheme == "https" else 80)
+        port = url.port or (443 if url.scheme == "https" else 80)
+        attributes |= present({"server.address": url.hostname, "server.port": port})
     return attributes
 
 

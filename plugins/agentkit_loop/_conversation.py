@@ -62,7 +62,7 @@ class Conversation:
         self._toolbox = Toolbox(agent, ctx, turn.skills)
         self._system = self._system_prompt()
         self._context_window: int | None = None
-        self._seen: dict[tuple[str, str, object], None] = {}
+        self._seen: set[tuple[str, str, str]] = set()
         self._repeats = self._checked_calls = 0
         self._in_doubt: str | None = None
         self.last_text: str | None = None
@@ -134,8 +134,8 @@ class Conversation:
     def check_progress(self, reply: ModelResponse, results: Sequence[ChatMessage]) -> None:
         """A step gets on if one of its calls, or one of its results, is new in this turn."""
         known = len(self._seen)
-        for at, call in enumerate(reply.tool_calls):
-            self._seen[call.name, call.arguments, results[at].content] = None
+        for call, result in zip(reply.tool_calls, results, strict=True):
+            self._seen.add((call.name, call.arguments, result.text))
         self._repeats = self._repeats + 1 if len(self._seen) == known else 0
         if self._repeats == self._agent.max_repeats:
             raise NoProgress(

@@ -13,7 +13,6 @@ from agentkit.plugin import digest, to_json
 HISTORY = "agentkit.history"
 """The key of `Task.data` that holds a conversation which is brought in."""
 History = Iterable[ChatMessage | Mapping[str, Any]]
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -39,11 +38,8 @@ def sendable(call: ToolCall, taken: set[str]) -> ToolCall:
     while not call_id or call_id in taken:
         call_id = f"call_{digest([call_id, len(taken)])}"
     taken.add(call_id)
-    valid = is_object(call.arguments)
-    if valid and call_id is call.id and _NAME.fullmatch(call.name):
-        return call
     name = _NOT_IN_NAMES.sub("_", call.name[:64]) or "unnamed"
-    return ToolCall(call_id, name, call.arguments if valid else "{}")
+    return ToolCall(call_id, name, call.arguments if is_object(call.arguments) else "{}")
 
 
 def interrupted(call_id: str) -> ChatMessage:

@@ -68,15 +68,14 @@ class Place:
                 await lease.enter_async_context(self._ctx.lease(self._key))
                 hold.lease = lease
 
-    def leave(self) -> AsyncExitStack | None:
-        """It returns the session's lease if that is now to be given up."""
+    async def leave(self) -> None:
         _ENCLOSING.reset(self._token)
         if (hold := self._hold) is not None:
             hold.users -= 1
             if not hold.users:
                 del _holds[self._name()]
-                return hold.lease
-        return None
+                if hold.lease is not None:
+                    await hold.lease.aclose()
 
     def _name(self) -> tuple[int, str, str]:
         return id(self._ctx.runtime), self._ctx.run_id, self._key

@@ -72,8 +72,7 @@ class Turn:
                 except StoreError as error:
                     await ctx.suspend(error)
         except BaseException:
-            if (lease := self._place.leave()) is not None:
-                await lease.aclose()
+            await self._place.leave()
             raise
         if self.base is not None:
             ctx.lower_trust(self.base.get("trust", "trusted"))
@@ -97,8 +96,7 @@ class Turn:
                     await self._break_off()
                     raise
         finally:
-            if (lease := self._place.leave()) is not None:
-                await lease.aclose()
+            await self._place.leave()
 
     def add(self, *messages: ChatMessage) -> None:
         self._messages += messages
@@ -135,7 +133,7 @@ class Turn:
         # New facts leave a session's index alone. One that is no longer true does not.
         if header is None or self.window.index:
             index = await self._memory._index(self._owner)
-            if index if header is None else not all(map(index.__contains__, self.window.index)):
+            if any(line not in index for line in self.window.index) or (index and header is None):
                 opening["memory"] = index[:INDEX_FACTS]
         return opening, ()
 
