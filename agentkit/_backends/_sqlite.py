@@ -8,17 +8,21 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from agentkit._backends._thread import OwnThread
 from agentkit._ports._store import Append, Delete, Entry, Put, Write
 from agentkit._values._errors import Conflict, StoreError, UsageError
+from agentkit._values._signal import shielded
 
 T = TypeVar("T")
 APPLICATION_ID = 0x41474B54  # "AGKT"
 _PLAIN_BYTES = 256  # longer JSON is stored compressed
+_GROUP = 255  # commits that may join another, which bounds how long other processes wait
 
 MIGRATIONS: Sequence[Sequence[str]] = (
     (
@@ -44,6 +48,13 @@ _HINTS = {
 }
 
 
+@dataclass(slots=True, eq=False)
+class _Commit:
+    writes: Sequence[Write]
+    outcome: int | str | None = None
+    """Its revision, or the key on which it conflicts."""
+
+
 class SQLiteStore:
     """A `Store` in one file, which several processes on one machine can share.
 
@@ -67,6 +78,7 @@ class SQLiteStore:
         self._timeout = timeout
         self._db: sqlite3.Connection | None = None
         self._lock = threading.Lock()
+        self._waiting: list[_Commit] = []  # any thread adds; only the lock's holder removes
         # Its own thread, so that sync tools which fill the shared one cannot starve the journal.
         self._thread = OwnThread("agentkit-sqlite")
 
@@ -96,7 +108,11 @@ class SQLiteStore:
         return [json.loads(_unpacked(data)) for (data,) in rows]
 
     async def commit(self, writes: Sequence[Write]) -> int:
-        return await self._in_thread(lambda db: _commit(db, writes))
+        await checkpoint_if_cancelled()
+        self._waiting.append(commit := _Commit(writes))
+        with shielded():  # the caller must learn whether it was made
+            revision = await self._in_thread(lambda: self._commit(commit))
+        return revision
 
     async def aclose(self) -> None:
         def close() -> None:
@@ -110,20 +126,39 @@ class SQLiteStore:
         self._thread = OwnThread("agentkit-sqlite")  # the old one ends once its jobs are done
 
     async def _select(self, query: str, *values: object) -> Sequence[Any]:
-        return await self._in_thread(lambda db: db.execute(query, values).fetchall())
+        return await self._in_thread(lambda: self._connection().execute(query, values).fetchall())
 
-    async def _in_thread(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    async def _in_thread(self, work: Callable[[], T]) -> T:
         def job() -> T:
             with self._lock:
-                if self._db is None:
-                    self._db = self._connect()
-                return work(self._db)
+                return work()
 
         try:
             return await self._thread.run(job)
         except sqlite3.Error as error:
             hint = _HINTS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, "")
             raise StoreError(f"The store {self.path} failed: {error}. {hint}".strip()) from error
+
+    def _commit(self, own: _Commit) -> int:
+        """The commits that wait share a transaction, and so a sync, with the first of them."""
+        if own.outcome is None:
+            self._waiting.remove(own)
+            others, db = self._waiting[:_GROUP], _transaction(self._connection())
+            try:
+                _settle(db, [own, *others])
+                del self._waiting[: len(others)]
+            except Exception:
+                if not others:
+                    raise
+                _settle(_transaction(db), [own])  # the fault may be another's
+        if isinstance(own.outcome, int):
+            return own.outcome
+        raise Conflict(own.outcome or "")
+
+    def _connection(self) -> sqlite3.Connection:
+        if self._db is None:
+            self._db = self._connect()
+        return self._db
 
     def _connect(self) -> sqlite3.Connection:
         # SQLite takes a file of one byte for an empty database, and would write over it.
@@ -205,26 +240,42 @@ def _version(db: sqlite3.Connection, key: str) -> int:
     return int(row[0]) if row else 0
 
 
-def _commit(db: sqlite3.Connection, writes: Sequence[Write]) -> int:
-    with _transaction(db):
-        for write in writes:
-            if write.expect is not None:
-                measure = _length if isinstance(write, Append) else _version
-                if measure(db, write.key) != write.expect:
-                    raise Conflict(write.key)
+def _settle(db: sqlite3.Connection, commits: Sequence[_Commit]) -> None:
+    """Make the commits in the open transaction, and end it. Only then do they have outcomes."""
+    outcomes: list[int | str] = []
+    with db:
         before = revision = int(db.execute("SELECT value FROM revision").fetchone()[0])
-        for write in writes:
-            key = write.key
-            if isinstance(write, Put):
-                revision = before + 1
-                row = key, revision, _packed(write.data)
-                db.execute("REPLACE INTO entries VALUES (?, ?, ?)", row)
-            elif isinstance(write, Append):
-                for item in write.data:
-                    db.execute(_APPEND, (key, key, _packed(item)))
-            elif isinstance(write, Delete):
-                db.execute("DELETE FROM entries WHERE key = ?", (key,))
-                db.execute("DELETE FROM items WHERE key = ?", (key,))
+        for commit in commits:
+            if (contended := _contended(db, commit.writes)) is None:
+                revision = _apply(db, commit.writes, revision)
+            outcomes.append(revision if contended is None else contended)
         if revision != before:
             db.execute("UPDATE revision SET value = ?", (revision,))
+    for commit, outcome in zip(commits, outcomes, strict=True):
+        commit.outcome = outcome
+
+
+def _contended(db: sqlite3.Connection, writes: Sequence[Write]) -> str | None:
+    for write in writes:
+        measure = _length if isinstance(write, Append) else _version
+        if write.expect is not None and measure(db, write.key) != write.expect:
+            return write.key
+    return None
+
+
+def _apply(db: sqlite3.Connection, writes: Sequence[Write], before: int) -> int:
+    revision = before
+    for write in writes:
+        key = write.key
+        if isinstance(write, Put):
+            revision = before + 1
+            db.execute(
+                "REPLACE INTO entries VALUES (?, ?, ?)", (key, revision, _packed(write.data))
+            )
+        elif isinstance(write, Append):
+            for item in write.data:
+                db.execute(_APPEND, (key, key, _packed(item)))
+        elif isinstance(write, Delete):
+            db.execute("DELETE FROM entries WHERE key = ?", (key,))
+            db.execute("DELETE FROM items WHERE key = ?", (key,))
     return revision

@@ -5,21 +5,21 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import anyio
 from anyio.lowlevel import RunVar
 
-from agentkit._values._signal import Tokens, shielded
+from agentkit._values._signal import Tokens
 
 T = TypeVar("T")
-_BY_A_SCOPE = "Cancelled via cancel scope"  # how anyio itself knows its cancellations
+_Job = tuple[Callable[[], Any], asyncio.Future[Any]]
 
 
 class OwnThread:
-    """Jobs run in order, and are waited for even in a cancelled scope. It ends when dropped.
+    """Jobs run in order, and to their end even if the wait is cancelled. It ends when dropped.
 
     On asyncio, anyio's threads and an executor both take more turns of the loop for each job.
     """
@@ -36,49 +36,25 @@ class OwnThread:
             if (limiter := self._limiter.get(None)) is None:
                 self._limiter.set(limiter := anyio.CapacityLimiter(1))
             return await anyio.to_thread.run_sync(job, limiter=limiter)
-        await token.backend_class.checkpoint_if_cancelled()
         if (jobs := self._jobs) is None:
             jobs = self._jobs = SimpleQueue()
             weakref.finalize(self, jobs.put, None)
             threading.Thread(target=_serve, args=[jobs], name=self._name, daemon=True).start()
-        task: Any = asyncio.current_task(loop)
-        requests, given = task.cancelling(), _Job(job, loop.create_future())
-        jobs.put(given)
-        try:
-            await given.done
-        except asyncio.CancelledError as error:
-            # This is what a shield does, without its cost to every job. asyncio's own
-            # cancellation passes. A scope's comes again, once the caller knows the outcome.
-            if task.cancelling() > requests + 1 or not str(error).startswith(_BY_A_SCOPE):
-                raise
-            jobs.put(after := _Job(lambda: None, loop.create_future()))
-            with shielded():
-                await after.done
-        if given.error is not None:
-            raise given.error
-        result: T = given.result
-        return result
+        done: asyncio.Future[T] = loop.create_future()
+        jobs.put((job, done))
+        return await done
 
 
-@dataclass(slots=True)
-class _Job:
-    work: Callable[[], Any]
-    done: "asyncio.Future[None]"
-    result: Any = None
-    error: BaseException | None = None
-
-
-def _serve(jobs: "SimpleQueue[_Job | None]") -> None:
+def _serve(jobs: SimpleQueue[_Job | None]) -> None:
     while (job := jobs.get()) is not None:
-        try:
-            job.result = job.work()
-        except BaseException as error:
-            job.error = error
-        with suppress(RuntimeError):  # the loop has closed
-            job.done.get_loop().call_soon_threadsafe(_finish, job.done)
+        _do(*job)
         del job  # it would keep the thread's owner alive
 
 
-def _finish(done: "asyncio.Future[None]") -> None:
-    if not done.cancelled():
-        done.set_result(None)
+def _do(work: Callable[[], Any], done: asyncio.Future[Any]) -> None:
+    try:
+        report = partial(done.set_result, work())
+    except BaseException as error:
+        report = partial(done.set_exception, error)
+    with suppress(RuntimeError):  # the loop has closed
+        done.get_loop().call_soon_threadsafe(lambda: done.cancelled() or report())

@@ -40,6 +40,7 @@ class Leases:
         self._store = store
         self._private = private
         self._held: dict[str, Lease] = {}
+        self._leaving: list[Lease] = []
         self._unreleased: list[Lease] = []
         self._wake = Signal()
 
@@ -104,7 +105,7 @@ class Leases:
                     await self._store.commit(also)
                 return
             with shielded():
-                await self._store.commit([Delete(lease.key, expect=lease.version), *also])
+                await self._commit_with_leaving([_deletion(lease), *also])
         except Conflict as conflict:
             if conflict.key != lease.key:
                 self._unreleased.append(lease)
@@ -116,6 +117,27 @@ class Leases:
                 raise
         finally:
             self._pass_on(lease)
+
+    def let_go(self, lease: Lease) -> None:
+        """Give the lease up in the commit of the next `release`, or of `sweep`."""
+        self._leaving.append(lease)
+
+    async def sweep(self) -> None:
+        if self._leaving:
+            await self.release(self._leaving.pop())
+
+    async def _commit_with_leaving(self, writes: Sequence[Write]) -> None:
+        leaving, self._leaving = self._leaving, []
+        try:
+            await self._store.commit([*writes, *map(_deletion, leaving)])
+        except StoreError as error:
+            self._unreleased += leaving
+            if not (isinstance(error, Conflict) and any(error.key == e.key for e in leaving)):
+                raise
+            await self._store.commit(writes)  # a lease that was done with cannot fail these
+        finally:
+            for lease in leaving:
+                self._pass_on(lease)
 
     async def keep_alive(self) -> None:
         """Beat while any lease is held, and tell holders whose leases were taken."""
@@ -139,7 +161,7 @@ class Leases:
         while self._unreleased:
             stale = self._unreleased[-1]
             try:
-                await self._store.commit([Delete(stale.key, expect=stale.version)])
+                await self._store.commit([_deletion(stale)])
             except Conflict:
                 log.debug("%s was already taken over", stale.key)
             self._unreleased.remove(stale)
@@ -198,6 +220,10 @@ class Leases:
             lease.queue.popleft().set()
         else:
             del self._held[lease.key]
+
+
+def _deletion(lease: Lease) -> Delete:
+    return Delete(lease.key, expect=lease.version)
 
 
 def lost(key: str) -> LeaseLost:

@@ -290,7 +290,11 @@ class Context(Situation[DepsT]):
             yield
         finally:
             run.journal.fences.remove(lease)
-            await leases.release(lease)
+            if run.journal.durable and run.core.tasks is not None:
+                leases.let_go(lease)  # if the run ends before it waits again, one commit does both
+                run.core.start_soon(leases.sweep)
+            else:
+                await leases.release(lease)
 
 
 def current_context() -> Context[Any] | None:

@@ -10,7 +10,7 @@ from contextlib import aclosing, closing
 import anyio
 import pytest
 
-from agentkit import Append, Put, Runtime, SQLiteStore, StoreError, UsageError
+from agentkit import Append, Conflict, Put, Runtime, SQLiteStore, StoreError, UsageError
 
 
 @pytest.fixture
@@ -107,6 +107,46 @@ async def test_the_event_loop_runs_while_a_write_waits_for_a_lock(path):
                 await anyio.sleep(0.05)
                 other.execute("ROLLBACK")
         assert (await store.get("kept")).value == "new"
+
+
+async def queued_behind_a_lock(path, commits):
+    """The outcome of each commit, and how many pages the log then holds."""
+    async with aclosing(SQLiteStore(path, timeout=60)) as store:
+        with closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            tasks = [asyncio.create_task(store.commit(w)) for w in [[Put("first", 0)], *commits]]
+            await anyio.wait_all_tasks_blocked()
+            other.execute("ROLLBACK")
+        outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+        [(_, pages, _)] = execute(path, "PRAGMA wal_checkpoint")
+        return outcomes[1:], pages, {e.key: (e.value, e.version) for e in await store.list("n")}
+
+
+async def test_commits_that_wait_share_a_sync_and_keep_their_own_outcomes(path):
+    commits = [[Put(f"n{n % 40}", n, expect=0)] for n in range(50)]
+    outcomes, pages, stored = await queued_behind_a_lock(path, commits)
+    assert stored == {f"n{n}": (n, outcomes[n]) for n in range(40)}
+    assert outcomes[:40] == sorted(set(outcomes[:40]))
+    assert [(type(error), error.key) for error in outcomes[40:]] == [
+        (Conflict, f"n{n}") for n in range(10)
+    ]
+    assert pages < 10
+
+
+async def test_a_commit_that_breaks_fails_no_other_that_waited_with_it(path):
+    commits = [[Put("n1", 1)], [Put("n2", 2), Put("\ud800", 2)], [Put("n3", 3)]]
+    outcomes, _, stored = await queued_behind_a_lock(path, commits)
+    assert stored == {"n1": (1, outcomes[0]), "n3": (3, outcomes[2])}
+    assert isinstance(outcomes[1], UnicodeError)
+
+
+async def test_a_commit_that_could_not_connect_is_not_made_later(tmp_path):
+    async with aclosing(SQLiteStore(tmp_path / "later" / "agents.db")) as store:
+        with pytest.raises(StoreError):
+            await store.commit([Put("refused", 1)])
+        (tmp_path / "later").mkdir()
+        await store.commit([Put("made", 1)])
+        assert [entry.key for entry in await store.list("")] == ["made"]
 
 
 @pytest.mark.parametrize(

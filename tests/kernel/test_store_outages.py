@@ -259,6 +259,48 @@ async def test_a_store_failure_in_taking_a_lease_leaves_the_run_open():
         assert (await runtime.inspect("r")).status == "running"
 
 
+@pytest.mark.parametrize("goes_on", [False, True])
+@pytest.mark.parametrize("taken", [False, True])
+@jumping_clock
+async def test_a_lease_ends_with_its_block_and_can_fail_nothing_after_it(goes_on, taken):
+    store, seen = MemoryStore(), []
+
+    async def leases():
+        return [entry.value for entry in await store.list("lease/desk")]
+
+    @agent()
+    async def holder(ctx):
+        async with ctx.lease("desk"):
+            if taken:
+                await store.commit([Put("lease/desk", "a rival's")])
+        if goes_on:
+            await anyio.sleep(0.001)
+            seen.extend(await leases())
+        return "held"
+
+    async with Runtime(store=store) as runtime:
+        await runtime.start(holder)
+        assert (await holder.run("go", run_id="r")).output == "held"
+        assert (await runtime.inspect("r")).status == "completed"
+        assert await leases() == ["a rival's"] * taken
+        assert seen == ["a rival's"] * (taken and goes_on)
+
+
+@jumping_clock
+async def test_a_lease_at_the_end_of_a_run_goes_with_its_last_commit_or_else_the_next_beat():
+    @agent()
+    async def holder(ctx):
+        async with ctx.lease("desk"):
+            store.fail("commit", "lease/desk")
+
+    async with Runtime(store=(store := Unsteady(MemoryStore()))) as runtime:
+        await runtime.start(holder)
+        assert type((await holder.run("go", run_id="r")).error) is StoreError
+        assert len(await store.list("lease/")) == 2
+        await anyio.sleep(3)
+        assert not await store.list("lease/")
+
+
 @agent("far")
 async def far(ctx):
     raise StoreError("The agent's own store is away.")
