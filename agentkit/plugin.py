@@ -2,7 +2,6 @@
 
 from agentkit._agents._hosting import safe_message
 from agentkit._agents._plugins import Hooks, hookimpl
-from agentkit._calls._middleware import intercept
 from agentkit._calls._registry import ToolLike
 from agentkit._calls._tool import ToolOptions
 from agentkit._ports._store import key_parts, store_key
@@ -33,7 +32,6 @@ __all__ = [
     "from_json",
     "had_effect",
     "hookimpl",
-    "intercept",
     "key_parts",
     "load_error",
     "lowest_trust",

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import itertools
 import json
+import re
 import sys
 import typing
 from pathlib import Path
@@ -21,7 +22,9 @@ PLUGINS = sorted(
     path.name for path in (Path(__file__).parent.parent / "plugins").glob("agentkit_*")
 )
 MODULES = ["agentkit", "agentkit.plugin", "agentkit.testing", *PLUGINS]
-GIVEN = {"Context", "GoalQueue", "Intention", "RunHandle"}  # users get these, and never make them
+# Users get these, and never make them.
+GIVEN = {"Context", "GoalQueue", "Intention", "Procedure", "RunHandle"}
+SYNTAX = re.compile(r"__(a?enter|a?iter|add|await|call|contains|getitem|len)__")
 
 
 def signature(function, method=False):
@@ -56,7 +59,8 @@ def members(kind):
         functions = filter(inspect.isfunction, vars(base).values())
         assigned = [name for function in functions for name in assigned_to_self(function)]
         for name in [*vars(base).get("__annotations__", ()), *vars(base), *assigned]:
-            if not name.startswith("_") or (name == "__init__" and kind.__name__ not in GIVEN):
+            made = name == "__init__" and kind.__name__ not in GIVEN
+            if made or not name.startswith("_") or SYNTAX.fullmatch(name):
                 yield name, inspect.getattr_static(kind, name, None)
 
 
@@ -66,6 +70,8 @@ def surface():
         for name in module.__all__:
             path, value = f"{module.__name__}.{name}", getattr(module, name)
             api[path] = signature(value) if inspect.isfunction(value) else []
+            if typing.get_origin(value) is typing.Literal:
+                api |= {f"{path} may be {each}": [] for each in typing.get_args(value)}
             if not inspect.isclass(value) or name.endswith("Conformance"):
                 continue
             for base in value.__mro__[1:] if issubclass(value, BaseException) else ():

@@ -11,24 +11,22 @@ from typing_extensions import TypeVar
 
 from agentkit._agents._facts import AgentConfig, AgentInfo, AgentStats, fingerprint, isolated
 from agentkit._agents._launch import launch, run_blocking, streamed
+from agentkit._agents._life import Life
 from agentkit._calls._registry import ToolLike, ToolRegistry
 from agentkit._calls._terms import Terms
 from agentkit._calls._tool import Tool, ToolOptions, tool
 from agentkit._guards._budget import Budget
 from agentkit._guards._policy import Policy
 from agentkit._runs._context import Context
-from agentkit._runs._core import Core
 from agentkit._runs._options import RunOptions, check_timeout, narrow
 from agentkit._values._errors import UsageError
 from agentkit._values._events import Event
 from agentkit._values._message import Message
 from agentkit._values._pending import Approver
 from agentkit._values._result import Result
-from agentkit._values._signal import Signal
 from agentkit._values._task import Capability, Task, as_task
 
 if TYPE_CHECKING:
-    from agentkit._agents._hosting import Host
     from agentkit._agents._runtime import Runtime
 
 OutputT = TypeVar("OutputT", default=Any)
@@ -52,6 +50,11 @@ class AgentOptions(TypedDict, total=False):
     snapshot_id: str | None
 
 
+class _ConfigChanges(TypedDict, total=False):
+    timeout: float | None
+    debug: bool
+
+
 class BaseAgent(Generic[OutputT]):
     """Subclass it and write `handle`. One instance serves concurrent runs."""
 
@@ -63,7 +66,6 @@ class BaseAgent(Generic[OutputT]):
     """It directs other agents: its spans are `invoke_workflow`, and it has no default timeout."""
     output_type: Any = None
     """The type of its outputs, if the return annotation of `handle` does not say."""
-    _remote: ClassVar[bool] = False
 
     def __init__(self, name: str, **options: Unpack[AgentOptions]) -> None:
         if not isinstance(name, str) or not name.strip() or len(name) > 200:
@@ -71,12 +73,11 @@ class BaseAgent(Generic[OutputT]):
                 f"An agent's name is a string of 1 to 200 characters, not {name!r:.60}."
             )
         if unknown := options.keys() - AgentOptions.__optional_keys__:
-            raise TypeError(f"{type(self).__name__} has no option {min(unknown)!r}.")
+            raise UsageError(f"{type(self).__name__} has no option {min(unknown)!r}.")
         self.name = name
         self.version = options.get("version", "0.1.0")
         self.description: str = options.get("description", getattr(self, "description", ""))
         self.tools = _registry(options.get("tools", ()))
-        self._capabilities = list(options.get("capabilities", ()))
         self.timeout = options.get("timeout", None if self.workflow else 60.0)
         self.debug = options.get("debug", False)
         self.budget = options.get("budget")
@@ -84,18 +85,12 @@ class BaseAgent(Generic[OutputT]):
         self.approver = options.get("approver")
         self.topics: set[str] = set()
         """What it subscribes to whenever it is started. See also `subscribe`."""
-        self._snapshot_id = options.get("snapshot_id")
         narrow(Terms(), {"timeout": self.timeout, "budget": self.budget, "policy": self.policy})
-        self._begin_life()
-
-    def _begin_life(self) -> None:
-        self._ready = False
-        self._delegations = 0  # those to it that are under way
-        self._fingerprint: tuple[object, str] = None, ""
-        self._initializing: Signal | None = None
-        self._host: Host | None = None
-        self._runtime: Runtime | None = None
-        self.reset_stats()
+        self._agentkit = Life(
+            tuple(options.get("capabilities", ())),
+            options.get("snapshot_id"),
+            cleans_up=type(self).cleanup is not BaseAgent.cleanup,
+        )
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> OutputT | Result[Any]:
         """Do the task. Returning a delegate's `Result` passes on its outcome and its name."""
@@ -172,39 +167,40 @@ class BaseAgent(Generic[OutputT]):
         other = copy.copy(self)
         vars(other).update(isolated(vars(self), {}))
         other.tools = ToolRegistry(self.tools) if tools is None else _registry(tools)
-        other._begin_life()
+        other._agentkit = self._agentkit.anew()
         return other
 
     @property
     def runtime(self) -> "Runtime":
         """The runtime that it was started on, or else a private one in memory."""
-        if self._host is not None:
-            return self._host.runtime
-        if self._runtime is None:
+        life = self._agentkit
+        if life.host is not None:
+            return life.host.runtime
+        if life.runtime is None:
             from agentkit._agents._runtime import Runtime
 
-            self._runtime = Runtime()
-        return self._runtime
+            life.runtime = Runtime()
+        return life.runtime
 
     @property
     def state(self) -> Literal["stopped", "standby", "running", "draining"]:
-        return "stopped" if self._host is None else self._host.state
+        return "stopped" if (host := self._agentkit.host) is None else host.state
 
     async def subscribe(self, topic: str) -> None:
         """Get a topic's messages in `on_message`, now if started, and after every start."""
         self.topics.add(topic)
-        if self._host is not None:
-            await self._host.listen(topic)
+        if (host := self._agentkit.host) is not None:
+            await host.listen(topic)
 
     def unsubscribe(self, topic: str) -> None:
         self.topics.discard(topic)
-        if self._host is not None:
-            self._host.deafen(topic)
+        if (host := self._agentkit.host) is not None:
+            host.deafen(topic)
 
     @property
     def capabilities(self) -> list[Capability]:
         """A copy of what the agent declares that it can do."""
-        return list(self._capabilities)
+        return list(self._agentkit.capabilities)
 
     def has_capability(self, capability: Capability | str) -> bool:
         """Whether it has all the tools that a capability needs. A name must also be declared."""
@@ -216,7 +212,7 @@ class BaseAgent(Generic[OutputT]):
     def config(self) -> AgentConfig:
         return AgentConfig(timeout=self.timeout, debug=self.debug)
 
-    def configure(self, **changes: Unpack["_ConfigChanges"]) -> None:
+    def configure(self, **changes: Unpack[_ConfigChanges]) -> None:
         """Change `timeout` or `debug` for the runs that begin from now on."""
         config = AgentConfig(**{"timeout": self.timeout, "debug": self.debug, **changes})  # type: ignore[arg-type]
         check_timeout(config.timeout)
@@ -229,22 +225,24 @@ class BaseAgent(Generic[OutputT]):
     @property
     def snapshot_id(self) -> str:
         """Names this configuration in traces: the id that was given, or else a hash."""
-        return self._snapshot_id or fingerprint(self)
+        return self._agentkit.snapshot_id or fingerprint(self)
 
     @property
     def stats(self) -> AgentStats:
-        runs = self._successes + self._failures
+        life = self._agentkit
+        runs = life.successes + life.failures
         return AgentStats(
             runs=runs,
-            successes=self._successes,
-            failures=self._failures,
-            success_rate=self._successes / runs if runs else 0.0,
-            average_duration=self._seconds / runs if runs else 0.0,
+            successes=life.successes,
+            failures=life.failures,
+            success_rate=life.successes / runs if runs else 0.0,
+            average_duration=life.seconds / runs if runs else 0.0,
         )
 
     def reset_stats(self) -> None:
-        self._successes = self._failures = 0
-        self._seconds = 0.0
+        life = self._agentkit
+        life.successes = life.failures = 0
+        life.seconds = 0.0
 
     def info(self) -> AgentInfo:
         return AgentInfo(
@@ -260,31 +258,6 @@ class BaseAgent(Generic[OutputT]):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
-
-    def _count(self, succeeded: bool, seconds: float) -> None:
-        self._successes += succeeded
-        self._failures += not succeeded
-        self._seconds += seconds
-
-    async def _initialize(self, core: Core) -> None:
-        while self._initializing is not None:
-            await self._initializing.wait()
-        if self._ready:
-            return
-        done = self._initializing = Signal()
-        try:
-            await self.initialize()
-            self._ready = True
-            if type(self).cleanup is not BaseAgent.cleanup and self._host is None:
-                core.initialized.append(self)
-        finally:
-            self._initializing = None
-            done.notify()
-
-
-class _ConfigChanges(TypedDict, total=False):
-    timeout: float | None
-    debug: bool
 
 
 def _registry(tools: Iterable[ToolLike]) -> ToolRegistry:

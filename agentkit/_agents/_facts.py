@@ -43,6 +43,7 @@ class AgentInfo:
 
 
 def fingerprint(agent: "BaseAgent[Any]") -> str:
+    life = agent._agentkit
     tools = [
         (
             t.name,
@@ -56,11 +57,11 @@ def fingerprint(agent: "BaseAgent[Any]") -> str:
         for t in agent.tools
     ]
     facts = (type(agent).__qualname__, agent.name, agent.version, agent.description, agent.timeout)
-    shape = (facts, tools, [*agent._capabilities], agent.policy, agent.budget, agent.settings())
-    if shape != agent._fingerprint[0]:  # comparing is quicker than hashing
+    shape = (facts, tools, life.capabilities, agent.policy, agent.budget, agent.settings())
+    if shape != life.fingerprint[0]:  # comparing is quicker than hashing
         text = repr(shape).encode(errors="replace")
-        agent._fingerprint = tuple(isolated([*shape], {})), blake2b(text, digest_size=8).hexdigest()
-    return agent._fingerprint[1]
+        life.fingerprint = tuple(isolated([*shape], {})), blake2b(text, digest_size=8).hexdigest()
+    return life.fingerprint[1]
 
 
 def isolated(value: Any, seen: dict[int, Any]) -> Any:

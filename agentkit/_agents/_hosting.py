@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("agentkit")
 _ASKING = ("request", "achieve", "query")
+_POLL = 0.01
 
 
 class Host:
@@ -62,9 +63,10 @@ class Host:
         CURRENT.set(None)
         context.attach(context.Context())
         agent, self._started = self.agent, task_status
+        life, core = agent._agentkit, self.runtime._core
         try:
             with self._scope:
-                await agent._initialize(self.runtime._core)
+                await life.initialize(agent, core)
                 while True:
                     try:
                         await (self._serve_as_owner() if agent.exclusive else self._serve())
@@ -81,9 +83,12 @@ class Host:
                 raise sole(error) from None
             log.exception("Agent %r has stopped on an error", agent.name)
         finally:
-            with anyio.CancelScope(shield=True):
-                await clean_up(agent)
-            self.state, agent._host = "stopped", None
+            if life.delegations:  # they are their callers' to cancel, and need it whole
+                core.initialized.append(agent)
+            else:
+                with anyio.CancelScope(shield=True):
+                    await life.clean_up(agent)
+            self.state, life.host = "stopped", None
             self.runtime._forget(agent)
             self._changed.notify()
         self._ready()
@@ -98,7 +103,10 @@ class Host:
         self.stop_reading()
         if drain:
             with anyio.move_on_after(None if drain is True else drain):
-                while agent._delegations or any(r.agent is agent for r in core.live.values()):
+                delegated = agent._agentkit.delegations.copy()
+                while delegated & agent._agentkit.delegations:
+                    await anyio.sleep(_POLL)  # their callers may be on other event loops
+                while any(r.agent is agent for r in core.live.values()):
                     await core.changed.wait()
         if not resumable:
             stopped = AgentStopped(f"Agent {agent.name!r} was stopped.")
@@ -207,12 +215,3 @@ class Host:
 def safe_message(error: BaseException) -> str:
     """What a model or an outside caller may be told of any error, since messages leak secrets."""
     return error.safe_message if isinstance(error, AgentkitError) else type(error).__name__
-
-
-async def clean_up(agent: "BaseAgent[Any]") -> None:
-    if agent._ready:
-        agent._ready = False
-        try:
-            await agent.cleanup()
-        except Exception:
-            log.exception("The cleanup of agent %r failed", agent.name)

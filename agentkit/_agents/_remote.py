@@ -39,14 +39,13 @@ if TYPE_CHECKING:
 
 
 class RemoteAgent(BaseAgent[Any]):
-    _remote = True
-
     def __init__(
         self, runtime: "Runtime", name: str, lease: float, **options: Unpack[AgentOptions]
     ) -> None:
         options.setdefault("timeout", None)
         super().__init__(name, **options)
-        self._runtime = self._home = runtime
+        self._agentkit.remote = True
+        self._agentkit.runtime = self._home = runtime
         self._lease = lease
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import anyio
 
@@ -27,11 +27,12 @@ from agentkit._journal._journal import read_records
 from agentkit._journal._questions import answer, find_question, open_questions
 from agentkit._ports._store import Entry, key_parts
 from agentkit._runs._core import Core, Paused
+from agentkit._runs._options import ResumeOptions
 from agentkit._runs._root import Run
-from agentkit._values._errors import AgentkitError, LeaseLost, NotFound, RunCancelled
+from agentkit._values._errors import AgentkitError, LeaseLost, NotFound, RunCancelled, UsageError
 from agentkit._values._events import Event, Observer, ResultEvent
 from agentkit._values._json import to_data
-from agentkit._values._pending import Approver, Decision, Pending
+from agentkit._values._pending import Decision, Pending
 from agentkit._values._result import Result
 from agentkit._values._task import Task
 
@@ -72,17 +73,15 @@ class Runbook:
         decision = Decision(action="resolve", at=time.time(), by=by, output=to_data(output))
         return await self._answer(id, decision)
 
-    async def resume(
-        self, run_id: str, *, deps: Any = None, approver: Approver | None = None
-    ) -> Result[Any]:
+    async def resume(self, run_id: str, **options: Unpack[ResumeOptions]) -> Result[Any]:
         """Go on with a paused or interrupted run, or return the result of a finished one."""
-        return await self._resume(run_id, deps, approver, None)
+        return await self._resume(run_id, options, None)
 
     def stream(
-        self, run_id: str, *, deps: Any = None, approver: Approver | None = None
+        self, run_id: str, **options: Unpack[ResumeOptions]
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """`resume`, as events. What is replayed makes none."""
-        return streamed(partial(self._resume, run_id, deps, approver))
+        return streamed(partial(self._resume, run_id, options))
 
     async def recover(self) -> list[Result[Any]]:
         """Resume the started agents' runs that lost their process or got their answers.
@@ -217,8 +216,7 @@ class Runbook:
         self,
         run_id: str,
         header: Header,
-        deps: Any = None,
-        approver: Approver | None = None,
+        given: ResumeOptions | None = None,
         listener: Observer | None = None,
     ) -> Run:
         if (agent := self._agent_for(run_id, header)) is None:
@@ -229,21 +227,23 @@ class Runbook:
         task = paused.task if paused and paused.task else Task.from_data(header["task"])
         terms = paused.terms.copy() if paused and paused.terms else Terms()
         terms.user_id, terms.tenant_id = stored.get("user_id"), stored.get("tenant_id")
-        options: Any = {"run_id": run_id, "deps": deps, "approver": approver}
+        options: Any = {**(given or {}), "run_id": run_id}
         run = prepare(self._core, agent, task, options, terms, listener)
         run.resuming = True
         return run
 
     async def _resume(
-        self, run_id: str, deps: Any, approver: Approver | None, listener: Observer | None
+        self, run_id: str, options: ResumeOptions, listener: Observer | None
     ) -> Result[Any]:
+        if kept := options.keys() - ResumeOptions.__optional_keys__:
+            raise UsageError(f"A resume has no option {min(kept)!r}: the run keeps its own terms.")
         if (live := self._core.live.get(run_id)) is not None:
             await live.publish()
         header = await self._header(run_id)
         while "parent" in header and header["status"] not in FINAL:  # only its caller can go on
             header = await self._header(run_id := header["parent"])
         if header["status"] not in FINAL or self._agent_for(run_id, header) is not None:
-            return await perform(self._reopened(run_id, header, deps, approver, listener))
+            return await perform(self._reopened(run_id, header, options, listener))
         result = stored_result(
             run_id, header, await read_records(self._core.store, run_key(run_id))
         )

@@ -9,7 +9,7 @@ from anyio.lowlevel import EventLoopToken, checkpoint, current_token
 from opentelemetry import metrics, trace
 
 from agentkit._agents._base import AgentOptions, BaseAgent
-from agentkit._agents._hosting import Host, clean_up
+from agentkit._agents._hosting import Host
 from agentkit._agents._launch import RunHandle, prepare, submit
 from agentkit._agents._plugins import Plugins
 from agentkit._agents._remote import RemoteAgent
@@ -119,17 +119,18 @@ class Runtime(Runbook):
         for run in list(core.live.values()):
             run.stop(core.closing, resumable=True)
         for agent in self.agents:
-            if agent._host is not None:
-                agent._host.stop_reading()
+            if (host := agent._agentkit.host) is not None:
+                host.stop_reading()
         while core.live:
             await core.changed.wait()
         for agent in reversed(self.agents):
-            if agent._host is not None:
-                await agent._host.stop(False, resumable=True)
+            if (host := agent._agentkit.host) is not None:
+                await host.stop(False, resumable=True)
         self._replies.fail_requests(None)
         while core.initialized:
-            if (agent := core.initialized.pop())._host is None:
-                await clean_up(agent)
+            life = (agent := core.initialized.pop())._agentkit
+            if life.host is None:
+                await life.clean_up(agent)
 
     @property
     def durable(self) -> bool:
@@ -146,15 +147,15 @@ class Runtime(Runbook):
         if (tasks := self._core.tasks) is None:
             raise UsageError("Open the runtime first: `async with Runtime() as runtime`.")
         for agent in agents:
-            if not isinstance(agent, BaseAgent) or agent._remote:
+            if not isinstance(agent, BaseAgent) or agent._agentkit.remote:
                 raise UsageError(f"{agent!r} is not an agent that can be started.")
-            if agent._host is not None:
-                if agent._host.runtime is self:
+            if (host := agent._agentkit.host) is not None:
+                if host.runtime is self:
                     continue
                 raise UsageError(
                     f"Agent {agent.name!r} is started on another runtime. Stop it there."
                 )
-            host = agent._host = Host(self, agent)
+            host = agent._agentkit.host = Host(self, agent)
             self._agents.setdefault(agent.name, []).append(agent)
             await tasks.start(host.serve)
         if any(agent.spawns for agent in agents) and not self._core.private:
@@ -162,8 +163,8 @@ class Runtime(Runbook):
 
     async def stop(self, agent: BaseAgent[Any], *, drain: bool | float = False) -> None:
         """Stop an agent and cancel its runs. `drain` lets them finish first, or is a time limit."""
-        if agent._host is not None and agent._host.runtime is self:
-            await agent._host.stop(drain, resumable=False)
+        if (host := agent._agentkit.host) is not None and host.runtime is self:
+            await host.stop(drain, resumable=False)
 
     async def idle(self) -> None:
         """Wait until no run, message handler or background work is in progress here."""

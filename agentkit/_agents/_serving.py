@@ -20,6 +20,7 @@ from agentkit._runs._root import Run
 from agentkit._values._errors import DataError, StoreError, UsageError
 from agentkit._values._events import Event, PausedEvent, ResultEvent
 from agentkit._values._faults import dump_error
+from agentkit._values._json import rebuilt
 from agentkit._values._message import Message
 from agentkit._values._pending import Decision
 from agentkit._values._signal import Signal
@@ -59,7 +60,7 @@ class _Served:
         self._runtime = runtime
         self._message = message
         self._beat = float(content.get("beat", 0))
-        self._decisions = {k: Decision(**v) for k, v in content.get("decisions", {}).items()}
+        self._decisions = {k: rebuilt(Decision, v) for k, v in content.get("decisions", {}).items()}
         self._events: list[Event] = []
         self._recorded = self._over = self.acknowledged = False
         self.changed = Signal()

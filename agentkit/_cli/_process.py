@@ -16,8 +16,9 @@ import anyio
 import typer
 
 from agentkit import Call, Proceed, Runtime
+from agentkit._calls._middleware import intercept
 from agentkit._cli._terminal import note, report
-from agentkit.plugin import Signal, intercept
+from agentkit.plugin import Signal
 
 T = TypeVar("T")
 _EXIT_WAIT = 0.5

@@ -64,7 +64,7 @@ def show(run_id: RunId, store: option.Store = None, as_json: option.Json = False
         ("user", run.user_id),
         ("tenant", run.tenant_id),
         ("session", run.session_id),
-        ("parent", run.parent),
+        ("parent", run.parent_id),
         ("trace", result.trace_id),
         ("started", moment(run.started_at)),
         ("took", f"{result.duration:.2f} s"),
@@ -190,7 +190,7 @@ def _existing(runtime: Runtime) -> Runtime:
 
 
 def _run_data(run: RunInfo) -> dict[str, Any]:
-    names = ("run_id", "status", "agent", "user_id", "tenant_id", "session_id", "parent")
+    names = ("run_id", "status", "agent", "user_id", "tenant_id", "session_id", "parent_id")
     times = {"started_at": run.started_at, "updated_at": run.updated_at}
     return {name: getattr(run, name) for name in names} | times | {"task": run.task.to_data()}
 

@@ -40,7 +40,9 @@ class Policy:
                     value = [host_of(domain.lstrip("*.")) for domain in value]
                 object.__setattr__(self, field.name, tuple(sorted(value)))
 
-    def check_call(self, tool: str, arguments: Mapping[str, Any], trust: Trust = "trusted") -> None:
+    def check_call(
+        self, tool: str, arguments: Mapping[str, Any], *, trust: Trust = "trusted"
+    ) -> None:
         """Raise `PolicyDenied` unless a run of this trust may make the call."""
         if matches(tool, self.forbidden_tools):
             raise PolicyDenied(f"Policy forbids the tool {tool!r}.")

@@ -12,6 +12,7 @@ from agentkit._journal._tally import Tally
 from agentkit._ports._store import Delete, Put, Store, Write, store_key
 from agentkit._values._errors import Conflict
 from agentkit._values._faults import dump_error, load_error
+from agentkit._values._json import rebuilt
 from agentkit._values._pending import Decision, Pending, load_pending
 from agentkit._values._result import Result
 from agentkit._values._task import Task
@@ -33,7 +34,7 @@ class RunInfo:
     user_id: str | None
     tenant_id: str | None
     session_id: str | None
-    parent: str | None
+    parent_id: str | None
     """The run that made this one by a remote delegation or an award."""
     started_at: float
     updated_at: float
@@ -63,7 +64,7 @@ def run_info(run_id: str, header: Header) -> RunInfo:
         user_id=terms.get("user_id"),
         tenant_id=terms.get("tenant_id"),
         session_id=terms.get("session_id"),
-        parent=header.get("parent"),
+        parent_id=header.get("parent"),
         started_at=header["started"],
         updated_at=header.get("updated") or header["started"],
     )
@@ -94,7 +95,7 @@ def questions_in(records: dict[str, Record]) -> list[Pending]:
     for record in records.values():
         if "item" in record:
             items.append(item := load_pending(record["item"]))
-            item.decision = Decision(**record["decision"]) if "decision" in record else None
+            item.decision = rebuilt(Decision, record["decision"]) if "decision" in record else None
     return items
 
 

@@ -26,7 +26,7 @@ from agentkit._runs._situation import DepsT, Situation
 from agentkit._runs._spending import Charge, charge
 from agentkit._tracing._attributes import client_attributes, present
 from agentkit._tracing._telemetry import UNTRACED, Operation
-from agentkit._values._errors import StoreError
+from agentkit._values._errors import StoreError, UsageError
 from agentkit._values._events import Observer
 from agentkit._values._json import to_data, twice
 from agentkit._values._message import Message
@@ -201,6 +201,10 @@ class Context(Situation[DepsT]):
         if options or middleware or observer:
             terms = terms.copy()
             if options:
+                if options.get("timeout") or options.get("run_id"):
+                    raise UsageError(
+                        "A scope takes no timeout or run_id. Give a delegate the time."
+                    )
                 narrow(terms, options)
             terms.middleware += (middleware,) if middleware else ()
             terms.observers += (observer,) if observer else ()

@@ -9,7 +9,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from agentkit._calls._state import Frame, Work
 from agentkit._runs._options import RunOptions, narrow
 from agentkit._runs._performance import Performance
-from agentkit._values._errors import DepthExceeded
+from agentkit._values._errors import DepthExceeded, UsageError
 from agentkit._values._faults import load_error
 from agentkit._values._json import digest
 from agentkit._values._result import Result
@@ -24,6 +24,11 @@ MAX_DEPTH = 32
 async def delegate(
     caller: Frame, agent: "BaseAgent[Any]", task: Task[Any], options: RunOptions, *, review: bool
 ) -> Result[Any]:
+    if options.get("run_id") is not None:
+        raise UsageError(
+            "Work inside a run is part of that run, and takes no run_id. "
+            "For a run of its own, use `runtime.submit`."
+        )
     run = caller._run
     journal = run.journal
     terms = caller._terms.copy()
@@ -42,7 +47,7 @@ async def delegate(
     else:
         if journal.earlier:
             journal.open_scopes[key] = None
-        agent._delegations += 1
+        agent._agentkit.delegations.add(performance)
         try:
             play = partial(_play, performance, options.get("timeout", agent.timeout))
             await (run.core.hosting(play) if agent.spawns and not run.core.host() else play())
@@ -51,11 +56,9 @@ async def delegate(
             raise
         finally:
             journal.open_scopes.pop(key, None)
-            agent._delegations -= 1
-            if agent.state == "draining":
-                agent.runtime._core.changed.notify()
+            agent._agentkit.delegations.remove(performance)
         journal.add(key, performance.outcome())
-        agent._count(performance.error is None, performance.duration)
+        agent._agentkit.count(performance.error is None, performance.duration)
 
     result = performance.result()
     if review and result.trust == "untrusted":

@@ -13,7 +13,7 @@ from agentkit._runs._recording import step
 from agentkit._tracing._telemetry import UNTRACED, Operation, Telemetry
 from agentkit._values._errors import BusError
 from agentkit._values._faults import dump_error, load_error
-from agentkit._values._json import digest
+from agentkit._values._json import digest, rebuilt
 from agentkit._values._message import Message
 from agentkit._values._trust import lowest_trust
 
@@ -63,7 +63,7 @@ async def deliver(
         raise load_error(outcome["error"])
     if outcome["reply"] is None:
         return None
-    reply = Message(**outcome["reply"])
+    reply = rebuilt(Message, outcome["reply"])
     frame._work.lower_trust(reply.trust)
     return reply
 

@@ -13,7 +13,16 @@ from agentkit._values._pending import Approver
 _MAX_ID = 512
 
 
-class RunOptions(TypedDict, total=False):
+class ResumeOptions(TypedDict, total=False):
+    """The options that a store cannot hold, so that a resume takes them again."""
+
+    deps: Any
+    approver: Approver | None
+    model: ModelOverride | None
+    """The model that every agent below uses instead of its own, or a function that picks it."""
+
+
+class RunOptions(ResumeOptions, total=False):
     """What `run`, `stream`, `submit` and `delegate` take."""
 
     run_id: str | None
@@ -22,14 +31,10 @@ class RunOptions(TypedDict, total=False):
     session_id: str | None
     audit_id: str | None
     metadata: Mapping[str, Any] | None
-    deps: Any
     timeout: float | None
     """Replaces the agent's own. A delegate never outlasts its caller."""
     budget: Budget | Sequence[Budget] | None
     policy: Policy | Sequence[Policy] | None
-    approver: Approver | None
-    model: ModelOverride | None
-    """The model that every agent below uses instead of its own, or a function that picks it."""
 
 
 def narrow(terms: Terms, options: RunOptions) -> None:

@@ -66,8 +66,8 @@ class Performance:
             with scope or _UNBOUNDED:
                 if run.scope.cancel_called:
                     await checkpoint()
-                if not agent._ready:
-                    await agent._initialize(run.core)
+                if not agent._agentkit.ready:
+                    await agent._agentkit.initialize(agent, run.core)
                 self._keep(await agent.handle(self.task, frame))
             if scope is not None and scope.cancelled_caught:
                 raise RunTimeout(f"Agent {agent.name!r} did not finish in {timeout or 0:g} s.")
@@ -151,7 +151,7 @@ class Performance:
             attributes["agentkit.run.root"] = frame._run.root_id
         if agent.workflow:
             attributes["gen_ai.workflow.name"] = agent.name
-        if agent._remote:
+        if agent._agentkit.remote:
             attributes["gen_ai.provider.name"] = "agentkit"
         if terms.user_id is not None:
             attributes["user.id"] = terms.user_id
@@ -161,7 +161,7 @@ class Performance:
             attributes["agentkit.audit.id"] = terms.audit_id
         if telemetry.capture:
             attributes["gen_ai.input.messages"] = said("user", self.task.prompt)
-        kind = SpanKind.CLIENT if agent._remote else SpanKind.INTERNAL
+        kind = SpanKind.CLIENT if agent._agentkit.remote else SpanKind.INTERNAL
         label = f"{name} {agent.name}"
         operation = Operation(telemetry, label, attributes, kind, parent=parent, link=link)
         if (span := operation.span.get_span_context()).is_valid:

@@ -159,7 +159,7 @@ class Run(StoredRun):
             for budget in state.budgets:
                 (budget._charged_runs.discard if final else budget._charged_runs.add)(run_id)
         if final:
-            self.agent._count(status == "completed", performance.duration)
+            self.agent._agentkit.count(status == "completed", performance.duration)
             if core.private:
                 await core.retire(run_id, state.asked)
         elif self.parent_id is None:

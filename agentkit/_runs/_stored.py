@@ -121,13 +121,15 @@ class StoredRun:
         }
         if self.trust != "trusted":
             header["trust"] = self.trust
+        if isinstance(self.terms.model, str):
+            header["model"] = self.terms.model
         if self.parent_id is not None:
             header["parent"] = self.parent_id
         if self.cause_id is not None:
             header["cause"] = self.cause_id
         if self.auto_resume:
             header["auto"] = True
-        if self.agent._remote:
+        if self.agent._agentkit.remote:
             header["remote"] = True
         return header
 
@@ -172,6 +174,7 @@ class StoredRun:
             else:
                 stored = stored | {"budgets": []}
             self.terms.restore(stored)
+            self.terms.model = self.terms.model or header.get("model")
             self.trust = lowest_trust(self.trust, header.get("trust", "trusted"))
             self.auto_resume = header.get("auto", False)
             self._started = header["started"]

@@ -9,7 +9,12 @@ from agentkit._values._json import to_data
 _MAX_CAUSES = 8
 
 
-def dump_error(error: BaseException, depth: int = 0) -> dict[str, Any]:
+def dump_error(error: BaseException) -> dict[str, Any]:
+    """An exception and its causes as JSON data, for `load_error`."""
+    return _dump(error, 0)
+
+
+def _dump(error: BaseException, depth: int) -> dict[str, Any]:
     kind = type(error)
     text = str(error)[:20_000].encode(errors="replace").decode()
     data: dict[str, Any] = {"type": f"{kind.__module__}.{kind.__qualname__}", "text": text}
@@ -21,7 +26,7 @@ def dump_error(error: BaseException, depth: int = 0) -> dict[str, Any]:
             if not name.startswith("_"):
                 data["attrs"] = {**data.get("attrs", {}), name: to_data(value)}
     if error.__cause__ is not None and depth < _MAX_CAUSES:
-        data["cause"] = dump_error(error.__cause__, depth + 1)
+        data["cause"] = _dump(error.__cause__, depth + 1)
     return data
 
 

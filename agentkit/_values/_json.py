@@ -3,6 +3,7 @@
 import json
 import os
 from _json import encode_basestring_ascii, make_encoder
+from collections.abc import Mapping
 from hashlib import blake2b
 from typing import Any, TypeVar
 
@@ -57,6 +58,12 @@ def twice(value: T) -> tuple[Any, T]:
     if value is None or type(value) in (str, int, bool, float):
         return (data := to_data(value)), data
     return from_json(text := to_json(value)), pydantic_core.from_json(text)
+
+
+def rebuilt(kind: type[T], data: Mapping[str, Any]) -> T:
+    """A dataclass from its JSON form, without the fields that a later release may have added."""
+    known = kind.__dataclass_fields__  # type: ignore[attr-defined]
+    return kind(**{name: value for name, value in data.items() if name in known})
 
 
 def digest(data: object) -> str:

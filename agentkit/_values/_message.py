@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from opentelemetry.trace import SpanContext, get_current_span
 
 from agentkit._values._errors import DataError, UsageError
-from agentkit._values._json import MAX_BYTES, from_json, to_data, to_json
+from agentkit._values._json import MAX_BYTES, from_json, rebuilt, to_data, to_json
 from agentkit._values._trust import RANK, Trust
 
 Performative = Literal["inform", "request", "achieve", "query", "confirm", "failure"]
@@ -98,7 +98,7 @@ class Message:
         """Read the wire form, or raise `DataError`. Unknown fields are ignored."""
         data = from_json(text)
         try:
-            message = cls(**{k: v for k, v in data.items() if k in cls.__dataclass_fields__})
+            message = rebuilt(cls, data)
             sound = (
                 isinstance(message.sender, str)
                 and isinstance(message.timestamp, int | float)

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from agentkit._values._json import rebuilt
+
 PendingKind = Literal["approval", "in_doubt", "escalation"]
 
 
@@ -42,7 +44,7 @@ class Pending:
 
 def load_pending(data: Mapping[str, Any]) -> Pending:
     decision = data.get("decision")
-    return Pending(**{**data, "decision": decision and Decision(**decision)})
+    return rebuilt(Pending, {**data, "decision": decision and rebuilt(Decision, decision)})
 
 
 Verdict = bool | Mapping[str, Any]

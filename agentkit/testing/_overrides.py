@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from agentkit import Call, Model, Proceed, Tool, UsageError, tool
-from agentkit.plugin import intercept
+from agentkit._calls._middleware import intercept
 from agentkit.testing._models import FunctionModel
 
 

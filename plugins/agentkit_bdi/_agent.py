@@ -147,7 +147,7 @@ class BDIAgent(BaseAgent[Any], Declarations):
     @property
     def capabilities(self) -> list[Capability]:
         """Those that it was given, and one for each goal with a described plan."""
-        named = {each.name: each for each in self._capabilities}
+        named = {each.name: each for each in super().capabilities}
         return list((self.plans._capabilities | named).values())
 
     def settings(self) -> Mapping[str, Any]:

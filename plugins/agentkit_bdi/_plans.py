@@ -259,7 +259,7 @@ def _either(old: Capability, new: Capability) -> Capability:
 
 def _check_options(options: Iterable[str], known: frozenset[str]) -> None:
     if unknown := set(options) - known:
-        raise TypeError(f"There is no option {min(unknown)!r}. Known: {', '.join(sorted(known))}.")
+        raise UsageError(f"There is no option {min(unknown)!r}. Known: {', '.join(sorted(known))}.")
 
 
 def check_predicate(function: Any, what: str) -> Any:

@@ -176,7 +176,7 @@ class GoalQueue:
 
         async def cancel(runtime: Runtime, run_id: str) -> None:
             run = await runtime.inspect(run_id)
-            if run.agent == self._agent.name and run.parent is None:
+            if run.agent == self._agent.name and run.parent_id is None:
                 await runtime.cancel(run_id)
 
         if (runtime := self._runtime()) is not None:

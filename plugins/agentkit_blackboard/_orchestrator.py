@@ -151,8 +151,8 @@ class Orchestrator(BaseAgent[Any]):
 
     async def correct(
         self,
-        prompt: str,
         agent: str,
+        prompt: str,
         *,
         capability: str | None = None,
         user_id: str | None = None,
@@ -216,7 +216,7 @@ class Orchestrator(BaseAgent[Any]):
 
     def _unwrapped(self, task: Task[Any]) -> Task[Any]:
         """A capability of its own is how a task got here, and says nothing of where it goes."""
-        own = next((each for each in self._capabilities if each.name == task.capability), None)
+        own = next((each for each in super().capabilities if each.name == task.capability), None)
         if own is None or any(c.name == own.name for a in self.agents for c in a.capabilities):
             return task
         return replace(task, capability=None, tags=[t for t in task.tags if t not in own.tags])

@@ -118,7 +118,7 @@ class Coordinator(BaseAgent[Any]):
     @property
     def capabilities(self) -> list[Capability]:
         """Its own, and those of its workers."""
-        own = {each.name: each for each in self._capabilities}
+        own = {each.name: each for each in super().capabilities}
         return list((self._roster.capabilities | own).values())
 
     def map(
@@ -173,7 +173,7 @@ class Coordinator(BaseAgent[Any]):
         tasks.start_soon(self._doubt_the_full)
         if runtime.durable:
             for run in await runtime.runs(status="running", agent=self.name, limit=None):
-                if run.parent is None:
+                if run.parent_id is None:
                     ids: Any = {
                         "run_id": run.run_id,
                         "user_id": run.user_id,

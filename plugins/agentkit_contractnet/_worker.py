@@ -119,7 +119,7 @@ class Worker(BaseAgent[Any]):
     def capabilities(self) -> list[Capability]:
         """Its own, and those of its agent's that the agent has the tools for."""
         agent = self.agent
-        return [*self._capabilities, *(c for c in agent.capabilities if agent.has_capability(c))]
+        return [*super().capabilities, *(c for c in agent.capabilities if agent.has_capability(c))]
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Result[Any]:
         award, wire = ctx.metadata.get(AWARD) or {}, self._wire

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from agentkit import AgentkitError, BaseAgent, Result, RunConflict, RunOptions, Task, UsageError
-from agentkit.plugin import new_id, require, safe_message, schema_errors, suggest
+from agentkit.plugin import current_context, new_id, require, safe_message, schema_errors, suggest
 from agentkit_mcp._content import result_of
 from agentkit_mcp._names import tool_names
 
@@ -133,6 +133,8 @@ class Offer:
         request: "ServerRequestContext[Any]",
     ) -> Result[Any]:
         if agent.state == "stopped":  # no open runtime could own the run
+            if current_context() is not None:  # a client in this process, whose run this joins
+                options["run_id"] = None
             return await agent.run(task, **options)
         handle, calls = agent.runtime.submit(agent, task, **options), 0
         try:

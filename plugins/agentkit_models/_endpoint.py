@@ -190,4 +190,4 @@ def _failure(state: "RetryCallState") -> Failure:
 
 def check_options(owner: object, options: Mapping[str, Any], known: frozenset[str]) -> None:
     if unknown := options.keys() - known:
-        raise TypeError(f"{type(owner).__name__} has no option {min(unknown)!r}.")
+        raise UsageError(f"{type(owner).__name__} has no option {min(unknown)!r}.")

@@ -298,6 +298,6 @@ def test_mistakes_in_a_declaration_are_named():
 
     with pytest.raises(UsageError, match="not async"):
         ops.plan("go", when=condition)
-    with pytest.raises(TypeError, match="wen"):
+    with pytest.raises(UsageError, match="wen"):
         ops.plan("go", wen=None)
     assert type(Runtime().create("bdi", "made")) is BDIAgent

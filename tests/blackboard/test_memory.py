@@ -153,9 +153,9 @@ async def test_a_task_embeds_only_its_prompt_and_that_once():
 
     seen = []
     desk = desk_of(billing(), embedder=Counting())
-    await desk.correct("give it back", "billing")
+    await desk.correct("billing", "give it back")
     for user in ("u1", "u2"):
-        await desk.correct("undo the sale", "billing", user_id=user)
+        await desk.correct("billing", "undo the sale", user_id=user)
     await desk.run("refund order A1", user_id="u1")
     for user in ("u1", "u2"):
         seen.clear()

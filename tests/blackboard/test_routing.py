@@ -66,7 +66,7 @@ async def test_a_tie_goes_to_the_cheaper_agent():
         return BaseAgent(name, capabilities=[offer])
 
     router = SemanticRouter([translator("dear", 9), translator("cheap", 1), *shop()], "lexical")
-    decision = await router.route("translate this letter please", top_k=2)
+    decision = await router.route("translate this letter please", limit=2)
     assert [c.agent for c in decision.candidates] == ["cheap", "dear"]
     assert "costs least" in decision.reason
 
@@ -158,8 +158,8 @@ async def test_a_failed_download_names_the_ways_out(monkeypatch):
 
 
 async def test_a_mistake_in_a_call_is_named():
-    with pytest.raises(UsageError, match="top_k"):
-        await SemanticRouter(shop(), "lexical").route("hello", top_k=0)
+    with pytest.raises(UsageError, match="limit"):
+        await SemanticRouter(shop(), "lexical").route("hello", limit=0)
     with pytest.raises(UsageError, match="no variant 'big'"):
         await SemanticRouter(shop(), "lexical:big").route("hello")
     with pytest.raises(UsageError, match="list of texts"):

@@ -119,7 +119,7 @@ async def test_a_person_routes_a_task_once_and_that_users_next_needs_nobody(tmp_
 
 async def test_a_correction_for_a_tenant_reaches_its_users_only():
     desk = desk_of(billing(), shipping())
-    await desk.correct(OFF_TOPIC, "shipping", tenant_id="t1")
+    await desk.correct("shipping", OFF_TOPIC, tenant_id="t1")
     assert (await desk.run(OFF_TOPIC, tenant_id="t1", user_id="u1")).agent == "shipping"
     assert not (await desk.run(OFF_TOPIC, tenant_id="t2", user_id="u1")).ok
     desk.remove("shipping")

@@ -59,5 +59,5 @@ async def test_each_task_has_one_result_after_a_worker_the_coordinator_and_redis
         outputs = [(await runtime.inspect(f"pool/{n}")).result.output for n in range(TASKS)]
 
     assert outputs == [n * n for n in range(TASKS)]
-    accepted = [run.parent for run in runs if run.parent and run.status == "completed"]
+    accepted = [run.parent_id for run in runs if run.parent_id and run.status == "completed"]
     assert sorted(accepted) == sorted(f"pool/{n}" for n in range(TASKS))

@@ -117,6 +117,55 @@ async def test_stop_cancels_runs_unless_they_drain(drain, finished):
     )
 
 
+class Database(BaseAgent):
+    """Its attributes have the names that such an agent's author would choose."""
+
+    exclusive = True
+
+    def __init__(self):
+        super().__init__("database")
+        self._host, self._runtime, self._ready, self._count = "db.local", "v8", True, 0
+        self.log = []
+
+    async def initialize(self):
+        self.log.append("open")
+
+    async def cleanup(self):
+        self.log.append("close")
+
+    async def handle(self, task, ctx):
+        await anyio.sleep(10)
+        self.log.append(task.prompt)
+
+
+def caller_of(database):
+    @agent(timeout=None)
+    async def caller(prompt, ctx):
+        await ctx.delegate(database, prompt)
+        await anyio.sleep(1000)
+
+    return caller
+
+
+@jumping_clock
+@pytest.mark.parametrize("standby", [False, True])
+async def test_a_drain_waits_for_the_delegations_under_way_and_for_no_later_one(standby):
+    async with Runtime() as runtime:
+        await runtime.start(*[Database()] * standby, database := Database())
+
+        async def late():
+            await anyio.sleep(5)
+            runtime.submit(caller_of(database), "late")
+
+        runtime.submit(caller_of(database), "early")
+        runtime.start_soon(late)
+        await anyio.sleep(1)
+        await runtime.stop(database, drain=True)
+        assert (database.state, database.log) == ("stopped", ["open", "early"])
+        await anyio.sleep(10)
+    assert database.log == ["open", "early", "late", "close"]
+
+
 @jumping_clock
 async def test_of_two_stateful_instances_one_stands_by():
     class Stateful(Listener):

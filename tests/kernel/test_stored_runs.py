@@ -11,12 +11,16 @@ from agentkit import (
     MemoryBus,
     MemoryStore,
     NotFound,
+    Put,
     ReplayDiverged,
+    Result,
     RunCancelled,
     Runtime,
     ToolError,
     UsageError,
 )
+from agentkit.plugin import hookimpl
+from agentkit.testing import ScriptedModel
 from tests.kernel.test_ownership import slow_payer
 from tests.support import ASK, agent, bank, jumping_clock, metered
 
@@ -205,3 +209,63 @@ async def test_a_branch_that_failed_and_succeeds_in_its_replay_is_a_divergence(r
     await runtime.approve(paused.pending[0].id)
     stock.append("a crate")
     assert (type((await runtime.resume(paused.run_id)).error), paid) == (ReplayDiverged, [])
+
+
+class Models:
+    @hookimpl
+    def register_models(self):
+        return {"says": lambda text: ScriptedModel([text])}
+
+
+@pytest.mark.parametrize(
+    ("first", "again", "answer"),
+    [("says:pinned", None, "pinned"), (metered(), "says:again", "again"), (None, None, "own")],
+)
+async def test_a_resume_elsewhere_keeps_a_named_model_and_takes_another(url, first, again, answer):
+    @agent()
+    async def writer(ctx):
+        await ctx.ask("May I?")
+        return (await ctx.call_model("says:own", ASK)).text
+
+    async with Runtime(store=url, plugins=[Models()]) as runtime:
+        await runtime.start(writer)
+        await runtime.approve((await writer.run("go", run_id="r", model=first)).pending[0].id)
+    async with Runtime(store=url, plugins=[Models()]) as runtime:
+        await runtime.start(writer)
+        with pytest.raises(UsageError, match="no option 'user_id'"):
+            await runtime.resume("r", user_id="another")
+        assert (await runtime.resume("r", model=again)).output == answer
+
+
+async def test_fields_that_a_later_release_adds_are_passed_over(runtime):
+    @agent(tools=[bank()[0]])
+    async def asker(ctx):
+        await ctx.call_tool("pay", {"cents": 5})
+        await ctx.ask("May I?")
+
+    await runtime.start(asker)
+    paused = await asker.run("go")
+    [entry] = await runtime.store.list("pending/")
+    await runtime.store.commit([Put(entry.key, entry.value | {"later": 1})])
+    assert await runtime.pending() == paused.pending
+    data = paused.to_data()
+    for part in data["usage"], *data["calls"], *data["pending"]:
+        part["later"] = 1
+    assert Result.from_data(data) == paused
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda ctx: ctx.scope("inner", timeout=1),
+        lambda ctx: ctx.scope("inner", run_id="once"),
+        lambda ctx: ctx.agent.run("again", run_id="once"),
+    ],
+)
+async def test_an_option_that_work_inside_a_run_could_not_honour_is_refused(misuse):
+    @agent()
+    async def worker(ctx):
+        await misuse(ctx)
+
+    error = (await worker.run("go")).error
+    assert isinstance(error, UsageError) and "run_id" in str(error)

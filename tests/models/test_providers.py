@@ -145,7 +145,7 @@ def test_a_bad_option_is_explained_without_its_secret(options, words):
 
 
 def test_an_unknown_option_and_a_missing_name_are_refused():
-    with pytest.raises(TypeError, match="no option 'temperature'"):
+    with pytest.raises(UsageError, match="no option 'temperature'"):
         OpenAICompatible("m", temperature=0)
     with pytest.raises(UsageError, match="model's name"):
         Runtime().model("ollama")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 CALIBRATED = 0.5
 """Scores are scaled so that the line which calibration finds lies here, for any embedder."""
 _TIE = 0.01
-_TOP_K = 3
+_CANDIDATES = 3
 
 
 class SemanticRouter:
@@ -90,19 +90,19 @@ class SemanticRouter:
         other._indexing = None
         return other
 
-    async def route(self, task: str | Task[Any], *, top_k: int = _TOP_K) -> RouteDecision:
+    async def route(self, task: str | Task[Any], *, limit: int = _CANDIDATES) -> RouteDecision:
         """Rank the agents, and choose the first if it is near enough.
 
         The task's tags and capability are hard filters. Inside a run nothing is recorded, so
         choose within a `ctx.step`.
         """
-        if top_k < 1:
-            raise UsageError(f"top_k is at least 1, not {top_k!r}.")
+        if limit < 1:
+            raise UsageError(f"limit is at least 1, not {limit!r}.")
         task = task if isinstance(task, Task) else Task(task)
-        return (await self._route(task, current_context(), top_k))[0]
+        return (await self._route(task, current_context(), limit))[0]
 
     async def _route(
-        self, task: Task[Any], ctx: Context[Any] | None, top_k: int = _TOP_K
+        self, task: Task[Any], ctx: Context[Any] | None, limit: int = _CANDIDATES
     ) -> tuple[RouteDecision, Sequence[float] | None]:
         """The decision, and the prompt's vector if one was made."""
         if not self._agents:
@@ -115,7 +115,7 @@ class SemanticRouter:
 
         passed, found = set[str](), list[Candidate]()
         for route, score in index.ranked(vectors):
-            if len(found) >= top_k and score < found[0].score - _TIE:
+            if len(found) >= limit and score < found[0].score - _TIE:
                 break
             if route.agent.name not in passed and route.admits(task.tags, task.capability):
                 passed.add(route.agent.name)
@@ -126,7 +126,7 @@ class SemanticRouter:
             best = found[0].score
             level = max(best - _TIE, self.threshold if best >= self.threshold else 0.0)
             found.sort(key=lambda each: (0, each.cost) if each.score >= level else (1, 0))
-        return self._decide(task, found[:top_k]), None if vectors is None else vectors[0]
+        return self._decide(task, found[:limit]), None if vectors is None else vectors[0]
 
     def _decide(self, task: Task[Any], found: Sequence[Candidate]) -> RouteDecision:
         chosen = None
