@@ -313,8 +313,9 @@ async def test_a_page_that_cannot_be_had_is_a_tool_error(server, folder):
         await sandbox.fetch((folder / "in/a.txt").as_uri())
 
 
-async def test_a_page_whose_charset_is_no_text_encoding_is_read_as_utf_8(server):
-    assert await Sandbox(allowed_domains=["127.0.0.1"]).fetch(f"{server.url}/hex") == PAGE
+async def test_a_page_whose_charset_is_no_text_encoding_is_refused(server):
+    with pytest.raises(ToolError, match="charset, 'hex'"):
+        await Sandbox(allowed_domains=["127.0.0.1"]).fetch(f"{server.url}/hex")
 
 
 async def test_a_file_that_cannot_be_read_or_written_is_a_tool_error(folder):

@@ -165,8 +165,10 @@ async def _text_of(response: Any) -> str:
         _within_limit(body)
     try:
         return body.decode(response.encoding, errors="replace")
-    except (LookupError, UnicodeError):  # the server named a codec, such as hex, that is no charset
-        return body.decode(errors="replace")
+    except (LookupError, UnicodeError):
+        raise ToolError(
+            f"The page's charset, {response.encoding!r}, is not one for text."
+        ) from None
 
 
 def _within_limit(data: bytes | bytearray) -> bytes | bytearray:
