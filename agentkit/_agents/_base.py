@@ -219,7 +219,10 @@ class BaseAgent(Generic[OutputT]):
         self.timeout, self.debug = config.timeout, config.debug
 
     def settings(self) -> Mapping[str, Any]:
-        """What else shapes a subclass's behaviour, as JSON data, for `snapshot_id`."""
+        """What else shapes a subclass's behaviour, as JSON data, for `snapshot_id`.
+
+        A setting that is None counts as absent.
+        """
         return {}
 
     @property

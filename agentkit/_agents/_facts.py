@@ -1,12 +1,13 @@
 """What an agent reports about itself, and how its state is copied."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
+from agentkit._guards._policy import Policy
 from agentkit._values._task import Capability
 
 if TYPE_CHECKING:
@@ -59,9 +60,19 @@ def fingerprint(agent: "BaseAgent[Any]") -> str:
     facts = (type(agent).__qualname__, agent.name, agent.version, agent.description, agent.timeout)
     shape = (facts, tools, life.capabilities, agent.policy, agent.budget, agent.settings())
     if shape != life.fingerprint[0]:  # comparing is quicker than hashing
-        text = repr(shape).encode(errors="replace")
+        text = repr([*map(_chosen, shape)]).encode(errors="replace")
         life.fingerprint = tuple(isolated([*shape], {})), blake2b(text, digest_size=8).hexdigest()
     return life.fingerprint[1]
+
+
+def _chosen(value: Any) -> Any:
+    """Stored data is keyed by the hash, so an option that a release adds must not change it."""
+    if isinstance(value, Mapping):
+        return {name: each for name, each in value.items() if each is not None}
+    if isinstance(value, Capability | Policy):
+        pairs = ((field, getattr(value, field.name)) for field in fields(value))
+        return {field.name: each for field, each in pairs if each != field.default}
+    return [*map(_chosen, value)] if isinstance(value, list | tuple) else value
 
 
 def isolated(value: Any, seen: dict[int, Any]) -> Any:

@@ -3,6 +3,7 @@ import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
+from functools import partial
 
 import anyio
 import pytest
@@ -18,6 +19,7 @@ from agentkit import (
     InvalidOutput,
     ModelRequest,
     ModelResponse,
+    Policy,
     Runtime,
     RunTimeout,
     Task,
@@ -391,3 +393,19 @@ async def test_a_model_s_response_is_its_caller_s_to_change():
         return response.text
 
     assert [(await greeter.run("go")).output for _ in range(2)] == ["hello Sam"] * 2
+
+
+def test_an_option_that_is_added_and_left_alone_keeps_the_snapshot_id():
+    @dataclasses.dataclass(frozen=True)
+    class Later(Policy):
+        added: int = 0
+
+    def snapshot(policy, **settings):
+        made = BaseAgent("worker", policy=[policy(forbidden_tools=["pay"])])
+        made.settings = lambda: {"size": 1, **settings}
+        return made.snapshot_id
+
+    assert snapshot(Policy) == snapshot(Later, added=None)
+    assert (
+        len({snapshot(Policy), snapshot(Policy, added=0), snapshot(partial(Later, added=1))}) == 3
+    )
