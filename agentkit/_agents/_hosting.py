@@ -66,6 +66,8 @@ class Host:
         life, core = agent._agentkit, self.runtime._core
         try:
             with self._scope:
+                if life.cleanup_due and not life.delegations:
+                    await life.clean_up(agent)
                 await life.initialize(agent, core)
                 while True:
                     try:
@@ -83,7 +85,8 @@ class Host:
                 raise sole(error) from None
             log.exception("Agent %r has stopped on an error", agent.name)
         finally:
-            if life.delegations:  # they are their callers' to cancel, and need it whole
+            if life.cleans_up and life.delegations:  # only their callers can cancel them
+                life.cleanup_due = True
                 core.initialized.append(agent)
             else:
                 with anyio.CancelScope(shield=True):

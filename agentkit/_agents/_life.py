@@ -28,6 +28,8 @@ class Life:
     runtime: "Runtime | None" = None
     """Where it runs while it is not started."""
     ready: bool = False
+    cleanup_due: bool = False
+    """It was stopped while a delegation needed it whole."""
     initializing: Signal | None = None
     delegations: set[object] = field(default_factory=set)
     """Those to it that are under way."""
@@ -61,7 +63,7 @@ class Life:
 
     async def clean_up(self, agent: "BaseAgent[Any]") -> None:
         if self.ready:
-            self.ready = False
+            self.ready = self.cleanup_due = False
             try:
                 await agent.cleanup()
             except Exception:

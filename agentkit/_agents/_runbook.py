@@ -227,6 +227,8 @@ class Runbook:
         task = paused.task if paused and paused.task else Task.from_data(header["task"])
         terms = paused.terms.copy() if paused and paused.terms else Terms()
         terms.user_id, terms.tenant_id = stored.get("user_id"), stored.get("tenant_id")
+        if given and given.get("model"):
+            terms.model = None  # or it would outrank a function
         options: Any = {**(given or {}), "run_id": run_id}
         run = prepare(self._core, agent, task, options, terms, listener)
         run.resuming = True
@@ -237,6 +239,8 @@ class Runbook:
     ) -> Result[Any]:
         if kept := options.keys() - ResumeOptions.__optional_keys__:
             raise UsageError(f"A resume has no option {min(kept)!r}: the run keeps its own terms.")
+        if isinstance(model := options.get("model"), str):
+            self._core.runtime.model(model)  # a misspelling must not end the run
         if (live := self._core.live.get(run_id)) is not None:
             await live.publish()
         header = await self._header(run_id)

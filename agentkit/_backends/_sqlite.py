@@ -51,6 +51,7 @@ _HINTS = {
 @dataclass(slots=True, eq=False)
 class _Commit:
     writes: Sequence[Write]
+    alone: bool = False
     outcome: int | str | None = None
     """Its revision, or the key on which it conflicts."""
 
@@ -143,14 +144,17 @@ class SQLiteStore:
         """The commits that wait share a transaction, and so a sync, with the first of them."""
         if own.outcome is None:
             self._waiting.remove(own)
-            others, db = self._waiting[:_GROUP], _transaction(self._connection())
+            others = [] if own.alone else self._waiting[:_GROUP]
+            db = _transaction(self._connection())
             try:
                 _settle(db, [own, *others])
                 del self._waiting[: len(others)]
             except Exception:
                 if not others:
                     raise
-                _settle(_transaction(db), [own])  # the fault may be another's
+                for other in others:  # the fault may be that of any one
+                    other.alone = True
+                _settle(_transaction(db), [own])
         if isinstance(own.outcome, int):
             return own.outcome
         raise Conflict(own.outcome or "")

@@ -106,6 +106,7 @@ class Terms:
             if name in data:
                 setattr(self, name, data[name])
         self.session_named = data.get("session_named", False)
+        # A limit that only a later release knows must not be passed over, as `rebuilt` would.
         self.add_policies([Policy(**policy) for policy in data.get("policies", ())])
         given, self.budgets = self.budgets, ()
         self.add_budgets([*map(load_budget, data.get("budgets", ())), *given])

@@ -8,6 +8,8 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import islice
 
 import anyio
 
@@ -41,7 +43,7 @@ class Leases:
         self._private = private
         self._held: dict[str, Lease] = {}
         self._leaving: list[Lease] = []
-        self._unreleased: list[Lease] = []
+        self._unreleased: dict[Lease, None] = {}
         self._wake = Signal()
 
     async def acquire(self, name: str, *, wait: bool = True) -> Lease | None:
@@ -108,11 +110,11 @@ class Leases:
                 await self._commit_with_leaving([_deletion(lease), *also])
         except Conflict as conflict:
             if conflict.key != lease.key:
-                self._unreleased.append(lease)
+                self._unreleased[lease] = None
             if also:
                 raise lost(conflict.key) from None
         except StoreError:
-            self._unreleased.append(lease)
+            self._unreleased[lease] = None
             if also:
                 raise
         finally:
@@ -130,11 +132,12 @@ class Leases:
         leaving, self._leaving = self._leaving, []
         try:
             await self._store.commit([*writes, *map(_deletion, leaving)])
-        except StoreError as error:
-            self._unreleased += leaving
-            if not (isinstance(error, Conflict) and any(error.key == e.key for e in leaving)):
+        except BaseException as error:
+            self._unreleased |= dict.fromkeys(leaving)
+            if not (leaving and isinstance(error, Conflict)):
                 raise
-            await self._store.commit(writes)  # a lease that was done with cannot fail these
+            await self._delete_unreleased()  # apart, so that neither can fail the other
+            await self._store.commit(writes)
         finally:
             for lease in leaving:
                 self._pass_on(lease)
@@ -157,14 +160,19 @@ class Leases:
                 except StoreError as error:
                     log.debug("The heartbeat is left to lapse: %s", error)
 
+    async def _delete_unreleased(self) -> None:
+        """The newest few: after a long outage, all of them would hold up the heartbeat."""
+        for stale in [*islice(reversed(self._unreleased), 100)]:
+            if not (version := stale.version) and (entry := await self._store.get(stale.key)):
+                ours = entry.value[0] == self.holder and stale.key not in self._held
+                version = entry.version if ours else 0
+            with suppress(Conflict):  # it was taken over
+                if version:
+                    await self._store.commit([Delete(stale.key, expect=version)])
+            self._unreleased.pop(stale, None)
+
     async def _beat(self) -> None:
-        while self._unreleased:
-            stale = self._unreleased[-1]
-            try:
-                await self._store.commit([_deletion(stale)])
-            except Conflict:
-                log.debug("%s was already taken over", stale.key)
-            self._unreleased.remove(stale)
+        await self._delete_unreleased()
         held = {key: lease for key, lease in self._held.items() if lease.version}
         if held:
             await self._store.commit([Put("alive/" + self.holder, time.time() + self.ttl)])
@@ -207,9 +215,15 @@ class Leases:
 
     async def _write(self, lease: Lease, expect: int, also: Sequence[Write]) -> None:
         claim = Put(lease.key, [self.holder, time.time() + self.ttl], expect=expect)
-        with shielded():
-            lease.version = await self._store.commit([claim, *also])
-        self._wake.notify()
+        try:
+            with shielded():
+                lease.version = await self._store.commit([claim, *also])
+        except BaseException as error:
+            if not isinstance(error, Conflict):  # the claim may have landed unseen
+                self._unreleased[lease] = None
+            raise
+        finally:
+            self._wake.notify()
 
     def _pass_on(self, lease: Lease) -> None:
         if self._held.get(lease.key) is not lease:

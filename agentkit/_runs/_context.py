@@ -294,7 +294,7 @@ class Context(Situation[DepsT]):
             yield
         finally:
             run.journal.fences.remove(lease)
-            if run.journal.durable and run.core.tasks is not None:
+            if run.journal.durable and run.core.tokens.current() == self.runtime._token:
                 leases.let_go(lease)  # if the run ends before it waits again, one commit does both
                 run.core.start_soon(leases.sweep)
             else:

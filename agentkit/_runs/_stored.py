@@ -174,7 +174,8 @@ class StoredRun:
             else:
                 stored = stored | {"budgets": []}
             self.terms.restore(stored)
-            self.terms.model = self.terms.model or header.get("model")
+            model = self.terms.model = self.terms.model or header.get("model")
+            header["model"] = model if isinstance(model, str) else None
             self.trust = lowest_trust(self.trust, header.get("trust", "trusted"))
             self.auto_resume = header.get("auto", False)
             self._started = header["started"]

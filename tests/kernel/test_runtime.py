@@ -167,6 +167,18 @@ async def test_a_drain_waits_for_the_delegations_under_way_and_for_no_later_one(
 
 
 @jumping_clock
+async def test_a_cleanup_that_a_delegation_put_off_comes_before_the_next_start():
+    async with Runtime() as runtime:
+        await runtime.start(database := Database())
+        runtime.submit(caller_of(database), "work")
+        await anyio.sleep(1)
+        await runtime.stop(database)
+        await anyio.sleep(10)
+        await runtime.start(database)
+    assert database.log == ["open", "work", "close", "open", "close"]
+
+
+@jumping_clock
 async def test_of_two_stateful_instances_one_stands_by():
     class Stateful(Listener):
         exclusive = True

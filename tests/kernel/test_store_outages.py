@@ -1,5 +1,9 @@
 """A store that fails leaves the run open, and costs no effect twice."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import anyio
 import pytest
 
@@ -12,6 +16,7 @@ from agentkit import (
     MemoryBus,
     MemoryStore,
     Put,
+    RunCancelled,
     Runtime,
     RunTimeout,
     SQLiteStore,
@@ -298,6 +303,59 @@ async def test_a_lease_at_the_end_of_a_run_goes_with_its_last_commit_or_else_the
         assert type((await holder.run("go", run_id="r")).error) is StoreError
         assert len(await store.list("lease/")) == 2
         await anyio.sleep(3)
+        assert not await store.list("lease/")
+
+
+@jumping_clock
+async def test_a_run_that_was_cancelled_from_elsewhere_gives_up_its_lease_at_once():
+    @agent()
+    async def holder(ctx):
+        async with ctx.lease("desk"):
+            await Runtime(store=store).cancel("r")
+
+    async with Runtime(store=(store := MemoryStore())) as runtime:
+        await runtime.start(holder)
+        assert type((await holder.run("go", run_id="r")).error) is RunCancelled
+        assert not await store.list("lease/")
+
+
+@pytest.mark.parametrize("whose", ["ours", "a rival's"])
+@jumping_clock
+async def test_a_claim_whose_reply_was_lost_is_given_up_if_it_landed(whose):
+    class Forgetful(MemoryStore):
+        async def commit(self, writes):
+            claims = writes[0].key == "lease/desk" and isinstance(writes[0], Put)
+            if claims and whose != "ours":
+                writes = [Put("lease/desk", [whose, 0])]
+            revision = await super().commit(writes)
+            if claims:
+                raise StoreError("The reply was lost.")
+            return revision
+
+    @agent()
+    async def holder(ctx):
+        async with ctx.lease("desk"):
+            pass
+
+    async with Runtime(store=(store := Forgetful())) as runtime:
+        await runtime.start(holder)
+        assert type((await holder.run("go")).error) is StoreError
+        await anyio.sleep(3)
+        assert len(await store.list("lease/")) == (whose != "ours")
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_lease_can_be_held_from_another_event_loop(store):
+    @agent()
+    async def holder(ctx):
+        async with ctx.lease("desk"):
+            return "held"
+
+    async with Runtime(store=store) as runtime:
+        await runtime.start(holder)
+        on_trio = partial(anyio.run, holder.run, "go", backend="trio")
+        with ThreadPoolExecutor() as threads:
+            assert (await asyncio.wrap_future(threads.submit(on_trio))).output == "held"
         assert not await store.list("lease/")
 
 

@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from agentkit import (
+    AgentkitError,
     Budget,
     BudgetExceeded,
     MemoryBus,
@@ -235,6 +236,27 @@ async def test_a_resume_elsewhere_keeps_a_named_model_and_takes_another(url, fir
         with pytest.raises(UsageError, match="no option 'user_id'"):
             await runtime.resume("r", user_id="another")
         assert (await runtime.resume("r", model=again)).output == answer
+
+
+@pytest.mark.parametrize(("model", "elsewhere"), [("says:b", "b"), (lambda own: "says:b", "own")])
+async def test_a_model_given_to_a_resume_replaces_the_earlier_one(url, model, elsewhere):
+    @agent()
+    async def writer(ctx):
+        said = []
+        for _ in range(2):
+            await ctx.ask("May I?")
+            said += [(await ctx.call_model("says:own", ASK)).text]
+        return said
+
+    async with Runtime(store=url, plugins=[Models()]) as runtime:
+        await runtime.start(writer)
+        await runtime.approve((await writer.run("go", run_id="r", model="says:a")).pending[0].id)
+        with pytest.raises(AgentkitError, match="sais"):
+            await runtime.resume("r", model="sais:b")
+        await runtime.approve((await runtime.resume("r", model=model)).pending[0].id)
+    async with Runtime(store=url, plugins=[Models()]) as runtime:
+        await runtime.start(writer)
+        assert (await runtime.resume("r")).output == ["b", elsewhere]
 
 
 async def test_fields_that_a_later_release_adds_are_passed_over(runtime):
