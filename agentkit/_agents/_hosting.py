@@ -109,14 +109,12 @@ class Host:
                 delegated = agent._agentkit.delegations.copy()
                 while delegated & agent._agentkit.delegations:
                     await anyio.sleep(_POLL)  # their callers may be on other event loops
-                while any(r.agent is agent for r in core.live.values()):
-                    await core.changed.wait()
+                await self._runs_ended()
         if not resumable:
             stopped = AgentStopped(f"Agent {agent.name!r} was stopped.")
             for run in [run for run in core.live.values() if run.agent is agent]:
                 run.stop(stopped, resumable=False)
-            while any(run.agent is agent for run in core.live.values()):
-                await core.changed.wait()
+            await self._runs_ended()
         self._scope.cancel()
         while self.state != "stopped":
             await self._changed.wait()
@@ -129,6 +127,11 @@ class Host:
     def deafen(self, topic: str) -> None:
         if (scope := self._topics.pop(topic, None)) is not None:
             scope.cancel()
+
+    async def _runs_ended(self) -> None:
+        core = self.runtime._core
+        while any(run.agent is self.agent for run in core.live.values()):
+            await core.changed.wait()
 
     def _ready(self) -> None:
         if self._started is not None:

@@ -10,6 +10,7 @@ from opentelemetry.trace import SpanKind
 from agentkit._calls._middleware import Call, through
 from agentkit._calls._responses import dump_response, load_response, tidied
 from agentkit._calls._state import Frame
+from agentkit._calls._terms import picks_model
 from agentkit._guards._reservation import DEFAULT_MAX_TOKENS, Reservation, Room, output_allowance
 from agentkit._journal._journal import Record
 from agentkit._ports._model import Model, ModelChoice, model_name
@@ -93,8 +94,7 @@ def _fingerprint(request: ModelRequest) -> str:
 
 
 def _overridden(choice: ModelChoice, override: Any) -> ModelChoice:
-    is_function = callable(override) and not hasattr(override, "complete")
-    return override(choice) if is_function else override  # type: ignore[no-any-return]
+    return override(choice) if picks_model(override) else override  # type: ignore[no-any-return]
 
 
 class _ModelCall:

@@ -235,11 +235,8 @@ class Frame:
         """The key of the next thing called `name` in this scope."""
         if "/" in name:
             name = name.replace("/", "%2F")
-        counts = self._counts
-        if name not in counts:
-            counts[name] = 1
-            return f"{self._path}/{name}#0"
-        counts[name] = (occurrence := counts[name]) + 1
+        occurrence = self._counts.get(name, 0)
+        self._counts[name] = occurrence + 1
         return f"{self._path}/{name}#{occurrence}"
 
     def _emit(self, event: Event) -> None:

@@ -112,6 +112,11 @@ class Terms:
         self.add_budgets([*map(load_budget, data.get("budgets", ())), *given])
 
 
+def picks_model(override: object) -> bool:
+    """Whether it is a function that picks a model, and not a model."""
+    return callable(override) and not hasattr(override, "complete")
+
+
 def _several(value: Any, kind: type, option: str) -> Iterable[Any]:
     items = list(value) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(item, kind) for item in items):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from agentkit._calls._terms import ModelOverride, Terms
+from agentkit._calls._terms import ModelOverride, Terms, picks_model
 from agentkit._guards._budget import Budget
 from agentkit._guards._policy import Policy
 from agentkit._values._errors import UsageError
@@ -55,12 +55,10 @@ def narrow(terms: Terms, options: RunOptions) -> None:
             terms.metadata = {**(terms.metadata or {}), **to_data(value)}
         elif name == "approver":
             terms.approver = terms.approver or options["approver"]
-        elif not (name == "model" and terms.model and _picks(value) and not _picks(terms.model)):
+        elif not (
+            name == "model" and terms.model and picks_model(value) and not picks_model(terms.model)
+        ):
             setattr(terms, name, value)  # a model that the caller fixed outranks a picker below
-
-
-def _picks(model: object) -> bool:
-    return callable(model) and not hasattr(model, "complete")
 
 
 def _set_id(terms: Terms, name: str, value: object) -> None:

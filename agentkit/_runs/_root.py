@@ -172,14 +172,14 @@ class Run(StoredRun):
     def _result(self, performance: Performance, status: RunStatus) -> Result[Any]:
         result = performance.result()
         result.duration += self._elapsed
-        self.data = performance.data
+        self.data, output = performance.data, performance.output
         if performance.error is not None:
             return result
         if status == "paused":
             result.status, result.output = "paused", None
             result.pending = performance.frame._run.pending
-        elif (output := performance.output) is not self.data and self.parent_id is None:
-            result.output = output if _carries_its_type(output) else result.output
+        elif self.parent_id is None and output is not self.data and _carries_its_type(output):
+            result.output = output
         return result
 
     def _announce(self, result: Result[Any]) -> None:

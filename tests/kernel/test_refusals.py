@@ -86,9 +86,20 @@ async def test_a_call_that_middleware_empties_is_not_made(part):
     assert ("Middleware removed" in str(error), paid, model.requests) == (True, [], [])
 
 
+async def cut_off_and_recovered(payer, middleware):
+    options = {"store": MemoryStore(), "middleware": [middleware]}
+    async with Runtime(**options) as runtime:
+        runtime.submit(payer, "go")
+        await anyio.sleep(1)
+    async with Runtime(**options) as runtime:
+        await runtime.start(payer)
+        [result] = await runtime.recover()
+    return result
+
+
 @jumping_clock
 async def test_an_outcome_that_was_cut_off_in_middleware_keeps_its_distrust_and_is_not_repeated():
-    store, (pay, paid) = MemoryStore(), bank(untrusted=True)
+    pay, paid = bank(untrusted=True)
 
     async def slow(call, proceed):
         output = await proceed(call)
@@ -99,18 +110,13 @@ async def test_an_outcome_that_was_cut_off_in_middleware_keeps_its_distrust_and_
     async def payer(ctx):
         return await ctx.call_tool("pay", {"cents": 5})
 
-    async with Runtime(store=store, middleware=[slow]) as runtime:
-        runtime.submit(payer, "go")
-        await anyio.sleep(1)
-    async with Runtime(store=store, middleware=[slow]) as runtime:
-        await runtime.start(payer)
-        [result] = await runtime.recover()
+    result = await cut_off_and_recovered(payer, slow)
     assert (result.output, result.trust, paid) == ("paid 5", "untrusted", [5])
 
 
 @jumping_clock
 async def test_a_retry_by_middleware_that_is_cut_off_is_in_doubt_despite_the_first_outcome():
-    store, tries = MemoryStore(), []
+    tries = []
 
     @tool
     async def pay():
@@ -129,12 +135,7 @@ async def test_a_retry_by_middleware_that_is_cut_off_is_in_doubt_despite_the_fir
     async def payer(ctx):
         await ctx.call_tool("pay")
 
-    async with Runtime(store=store, middleware=[retry]) as runtime:
-        runtime.submit(payer, "go")
-        await anyio.sleep(1)
-    async with Runtime(store=store, middleware=[retry]) as runtime:
-        await runtime.start(payer)
-        [result] = await runtime.recover()
+    result = await cut_off_and_recovered(payer, retry)
     assert ([item.kind for item in result.pending], len(tries)) == (["in_doubt"], 2)
 
 
