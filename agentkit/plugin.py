@@ -9,9 +9,9 @@ from agentkit._recall._compaction import compaction_point, summarise
 from agentkit._recall._search import Hit, SearchIndex
 from agentkit._runs._context import current_context
 from agentkit._tracing._tree import printable
+from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import suggest
 from agentkit._values._extras import require
-from agentkit._values._faults import dump_error, load_error
 from agentkit._values._json import digest, from_json, new_id, to_data, to_json
 from agentkit._values._result import had_effect
 from agentkit._values._schema import schema_errors

@@ -9,8 +9,8 @@ from agentkit._agents._base import AgentOptions, BaseAgent
 from agentkit._calls._signature import annotated, read_docstring
 from agentkit._calls._tool import in_thread
 from agentkit._runs._context import Context
+from agentkit._values._codec import return_codec, type_hints
 from agentkit._values._errors import UsageError
-from agentkit._values._shape import returned_shape, type_hints
 from agentkit._values._task import Task
 
 
@@ -36,7 +36,7 @@ class FunctionAgent(BaseAgent[Any]):
             hints = type_hints(annotated(function))
         except NameError:
             hints = {}
-        if returned_shape(annotated(function)) is not None:
+        if return_codec(annotated(function)) is not None:
             self.output_type = hints["return"]
         self._wants: list[tuple[inspect.Parameter, str]] = []
         for parameter in inspect.signature(function).parameters.values():

@@ -20,7 +20,7 @@ from agentkit._values._errors import (
     BusError,
     StoreError,
     UsageError,
-    sole,
+    first_error,
 )
 from agentkit._values._message import Message
 from agentkit._values._signal import Signal
@@ -76,13 +76,15 @@ class Host:
                         if self._started is not None:
                             raise
                         log.error(
-                            "Agent %r lost its bus, and will retry: %s", agent.name, sole(outage)
+                            "Agent %r lost its bus, and will retry: %s",
+                            agent.name,
+                            first_error(outage),
                         )
                         self.state = "standby"
                         await anyio.sleep(RETRY)
         except Exception as error:
             if self._started is not None:
-                raise sole(error) from None
+                raise first_error(error) from None
             log.exception("Agent %r has stopped on an error", agent.name)
         finally:
             if life.cleans_up and life.delegations:  # only their callers can cancel them

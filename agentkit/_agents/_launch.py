@@ -20,7 +20,7 @@ from agentkit._runs._root import Run
 from agentkit._values._errors import AgentStopped, RunCancelled, UsageError
 from agentkit._values._events import Event, Observer, ResultEvent
 from agentkit._values._result import Result
-from agentkit._values._signal import Feed, Signal
+from agentkit._values._signal import Signal, UnboundedQueue
 from agentkit._values._task import Task
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ class Events:
     """The events of a run, up to its result. Misuse that the run raised is raised here."""
 
     def __init__(self) -> None:
-        self.feed: Feed[Event | Exception] = Feed()
+        self.feed: UnboundedQueue[Event | Exception] = UnboundedQueue()
         self._over = False
 
     def __aiter__(self) -> Self:

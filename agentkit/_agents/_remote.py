@@ -15,6 +15,7 @@ from agentkit._journal._journal import Record, read_records
 from agentkit._runs._context import Context
 from agentkit._runs._messaging import bus_span
 from agentkit._runs._root import Run
+from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import (
     AgentLost,
     AgentStopped,
@@ -26,7 +27,6 @@ from agentkit._values._errors import (
     UnknownReceiver,
 )
 from agentkit._values._events import load_event
-from agentkit._values._faults import dump_error, load_error
 from agentkit._values._json import digest, to_data
 from agentkit._values._message import Message
 from agentkit._values._pending import Pending, load_pending

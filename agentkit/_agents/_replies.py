@@ -14,7 +14,7 @@ from agentkit._runs._core import Core
 from agentkit._values._errors import BusError, RunCancelled, RunTimeout, UsageError
 from agentkit._values._json import new_id
 from agentkit._values._message import Message
-from agentkit._values._signal import Feed, Signal
+from agentkit._values._signal import Signal, UnboundedQueue
 
 if TYPE_CHECKING:
     from agentkit._agents._base import BaseAgent
@@ -33,7 +33,7 @@ class Exchange:
     def __init__(self, receiver: str, caller: Frame | None) -> None:
         self.receiver = receiver
         self.caller = caller
-        self.feed: Feed[Message | BaseAgent[Any]] = Feed()
+        self.feed: UnboundedQueue[Message | BaseAgent[Any]] = UnboundedQueue()
         """Replies, or the agent itself if a task reached one of this runtime."""
 
 

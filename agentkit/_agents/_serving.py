@@ -17,10 +17,10 @@ from agentkit._calls._terms import Terms
 from agentkit._journal._questions import answer
 from agentkit._runs._options import RunOptions
 from agentkit._runs._root import Run
+from agentkit._values._error_codec import dump_error
 from agentkit._values._errors import DataError, StoreError, UsageError
 from agentkit._values._events import Event, PausedEvent, ResultEvent
-from agentkit._values._faults import dump_error
-from agentkit._values._json import rebuilt
+from agentkit._values._json import load_dataclass
 from agentkit._values._message import Message
 from agentkit._values._pending import Decision
 from agentkit._values._signal import Signal
@@ -60,7 +60,9 @@ class _Served:
         self._runtime = runtime
         self._message = message
         self._beat = float(content.get("beat", 0))
-        self._decisions = {k: rebuilt(Decision, v) for k, v in content.get("decisions", {}).items()}
+        self._decisions = {
+            k: load_dataclass(Decision, v) for k, v in content.get("decisions", {}).items()
+        }
         self._events: list[Event] = []
         self._recorded = self._over = self.acknowledged = False
         self.changed = Signal()

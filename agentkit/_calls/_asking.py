@@ -13,7 +13,7 @@ from anyio.lowlevel import checkpoint
 from agentkit._calls._state import Frame
 from agentkit._journal._questions import answer, find_question, open_question
 from agentkit._values._errors import PolicyDenied, StoreError, UsageError
-from agentkit._values._json import digest, rebuilt, to_data
+from agentkit._values._json import digest, load_dataclass, to_data
 from agentkit._values._pending import Approver, Decision, Pending, PendingKind, load_pending
 from agentkit._values._signal import Signal
 
@@ -33,7 +33,7 @@ async def ask(
     run, terms = frame._run, frame._terms
     record = run.journal.earlier.pop(key, {})
     if "decision" in record:
-        return rebuilt(Decision, record["decision"])
+        return load_dataclass(Decision, record["decision"])
     if record:
         item = load_pending(record["item"])
     else:

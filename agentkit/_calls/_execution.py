@@ -15,7 +15,7 @@ from agentkit._values._errors import (
     OutcomeUnknown,
     ToolCrashed,
     ToolError,
-    sole,
+    first_error,
 )
 from agentkit._values._json import to_data
 
@@ -48,7 +48,7 @@ async def execute(frame: Frame, caller: str, call: Cleared, record: Record) -> A
     except AgentkitError:
         raise
     except Exception as error:
-        if isinstance(cause := sole(error), AgentkitError):
+        if isinstance(cause := first_error(error), AgentkitError):
             raise cause from None
         log.error("Tool %r raised", tool.name, exc_info=error)
         raise ToolCrashed(tool.name, cause) from cause

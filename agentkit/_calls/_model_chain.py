@@ -15,18 +15,18 @@ from agentkit._guards._reservation import DEFAULT_MAX_TOKENS, Reservation, Room,
 from agentkit._journal._journal import Record
 from agentkit._ports._model import Model, ModelChoice, model_name
 from agentkit._tracing._attributes import client_attributes, content_attributes, response_attributes
-from agentkit._tracing._telemetry import Operation, Telemetry
+from agentkit._tracing._telemetry import OperationSpan, Telemetry
 from agentkit._values._chat import ModelRequest, ModelResponse
+from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import (
     AgentkitError,
     BudgetExceeded,
     ModelError,
     PolicyDenied,
     UsageError,
-    sole,
+    first_error,
 )
 from agentkit._values._events import TextEvent
-from agentkit._values._faults import dump_error, load_error
 from agentkit._values._json import digest
 from agentkit._values._usage import Price, Usage, dump_usage
 
@@ -156,7 +156,7 @@ class _ModelCall:
         if self.frame._terms.streaming:
             attributes["gen_ai.request.stream"] = True
         name = f"chat {attributes['gen_ai.request.model']}"
-        operation = Operation(telemetry, name, attributes, SpanKind.CLIENT)
+        operation = OperationSpan(telemetry, name, attributes, SpanKind.CLIENT)
         with operation as span:
             response = await self._guarded(model, request)
             usage = self.usage or Usage()
@@ -240,7 +240,7 @@ class _ModelCall:
         except AgentkitError:
             raise
         except Exception as error:
-            cause = sole(error)
+            cause = first_error(error)
             raise ModelError(f"Model {model_name(model)!r} raised {cause!r}") from cause
         usage = response.usage
         if usage is None or not (usage.input_tokens or usage.output_tokens):

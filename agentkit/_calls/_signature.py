@@ -10,10 +10,10 @@ from pydantic_core import SchemaValidator, ValidationError, core_schema
 from typing_extensions import TypedDict
 
 from agentkit._calls._state import Frame
+from agentkit._values._codec import describe_validation_error, type_hints
 from agentkit._values._errors import DataError, InvalidArguments, UsageError
 from agentkit._values._json import from_json, to_data, to_json
 from agentkit._values._schema import check_schema, schema_errors, tidy_schema
-from agentkit._values._shape import problems, type_hints
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _REQUIRED = inspect.Parameter.empty
@@ -79,7 +79,7 @@ class TypedParameters(Parameters):
         try:
             values: dict[str, Any] = self._validate(to_json(arguments))
         except ValidationError as error:
-            raise self._invalid(problems(error)) from None
+            raise self._invalid(describe_validation_error(error)) from None
         return values
 
 

@@ -25,7 +25,7 @@ from agentkit._values._errors import (
 from agentkit._values._events import Event, Observer
 from agentkit._values._pending import Pending
 from agentkit._values._signal import Signal
-from agentkit._values._trust import RANK, Trust
+from agentkit._values._trust import TRUST_RANK, Trust
 from agentkit._values._usage import Usage
 
 if TYPE_CHECKING:
@@ -194,7 +194,7 @@ class Work(Tally):
         self.trust = trust
 
     def lower_trust(self, trust: Trust) -> None:
-        if RANK[trust] < RANK[self.trust]:
+        if TRUST_RANK[trust] < TRUST_RANK[self.trust]:
             self.trust = trust
 
 

@@ -11,8 +11,8 @@ import anyio
 
 from agentkit._calls._signature import Parameters, TypedParameters, annotated, read_docstring
 from agentkit._values._chat import ToolSpec
+from agentkit._values._codec import TypeCodec, return_codec
 from agentkit._values._errors import UsageError
-from agentkit._values._shape import Shape, returned_shape
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 Approval = bool | Callable[[dict[str, Any], Any], bool | Awaitable[bool]]
@@ -44,7 +44,7 @@ class Tool:
     sensitive = False
     timeout: float | None = None
     metadata: Mapping[str, Any] = {}
-    _returns: Shape | None = None
+    _returns: TypeCodec | None = None
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Tool:
         self._handler = handler
         self._parameters = parameters
         self._is_async = inspect.iscoroutinefunction(annotated(handler))
-        self._returns = returned_shape(annotated(handler))
+        self._returns = return_codec(annotated(handler))
         self._describe(name, description, options)
 
     def _describe(self, name: str, description: str, options: ToolOptions) -> None:

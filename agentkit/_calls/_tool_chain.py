@@ -12,7 +12,8 @@ from agentkit._calls._tool import Tool
 from agentkit._journal._journal import Record
 from agentkit._journal._tally import call_record
 from agentkit._tracing._attributes import as_text
-from agentkit._tracing._telemetry import Operation
+from agentkit._tracing._telemetry import OperationSpan
+from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import (
     AgentkitError,
     DataError,
@@ -24,7 +25,6 @@ from agentkit._values._errors import (
     suggest,
 )
 from agentkit._values._events import ToolCallEvent, ToolResultEvent
-from agentkit._values._faults import dump_error, load_error
 from agentkit._values._json import digest, from_json, to_data
 
 Arguments = Mapping[str, Any] | str | None
@@ -111,7 +111,7 @@ async def _watched(call: "_ToolCall", call_id: str) -> Any:
                 attributes["gen_ai.tool.description"] = call.tool.description
             if telemetry.capture:
                 attributes["gen_ai.tool.call.arguments"] = as_text(arguments)
-            with Operation(telemetry, f"execute_tool {name}", attributes) as span:
+            with OperationSpan(telemetry, f"execute_tool {name}", attributes) as span:
                 output = await call.settle()
                 if telemetry.capture:
                     span.set_attribute("gen_ai.tool.call.result", as_text(output))

@@ -7,8 +7,8 @@ from typing import Any
 
 from agentkit._guards._hosts import host_of, hosts_in, within
 from agentkit._values._errors import PolicyDenied, UsageError
-from agentkit._values._task import names
-from agentkit._values._trust import RANK, Trust
+from agentkit._values._task import string_tuple
+from agentkit._values._trust import TRUST_RANK, Trust
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,12 +30,14 @@ class Policy:
     """Seconds after which an unanswered approval or escalation counts as rejected."""
 
     def __post_init__(self) -> None:
-        if self.min_trust not in RANK:
-            raise UsageError(f"min_trust is one of {', '.join(RANK)}, not {self.min_trust!r}.")
+        if self.min_trust not in TRUST_RANK:
+            raise UsageError(
+                f"min_trust is one of {', '.join(TRUST_RANK)}, not {self.min_trust!r}."
+            )
         for field in fields(self):
             value = getattr(self, field.name)
             if value is not None and field.name.endswith(("_tools", "_domains")):
-                value = names(value, field.name)
+                value = string_tuple(value, field.name)
                 if field.name.endswith("_domains"):
                     value = [host_of(domain.lstrip("*.")) for domain in value]
                 object.__setattr__(self, field.name, tuple(sorted(value)))
@@ -48,7 +50,7 @@ class Policy:
             raise PolicyDenied(f"Policy forbids the tool {tool!r}.")
         if self.allowed_tools is not None and not matches(tool, self.allowed_tools):
             raise PolicyDenied(f"The tool {tool!r} is not among those that policy allows.")
-        if RANK[trust] < RANK[self.min_trust]:
+        if TRUST_RANK[trust] < TRUST_RANK[self.min_trust]:
             raise PolicyDenied(
                 f"Tool {tool!r} was refused: the run is {trust}, and policy needs {self.min_trust}."
             )

@@ -10,9 +10,9 @@ from agentkit._journal._journal import Record, read_records
 from agentkit._journal._questions import forget_question
 from agentkit._journal._tally import Tally
 from agentkit._ports._store import Delete, Put, Store, Write, store_key
+from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import Conflict
-from agentkit._values._faults import dump_error, load_error
-from agentkit._values._json import rebuilt
+from agentkit._values._json import load_dataclass
 from agentkit._values._pending import Decision, Pending, load_pending
 from agentkit._values._result import Result
 from agentkit._values._task import Task
@@ -95,7 +95,9 @@ def questions_in(records: dict[str, Record]) -> list[Pending]:
     for record in records.values():
         if "item" in record:
             items.append(item := load_pending(record["item"]))
-            item.decision = rebuilt(Decision, record["decision"]) if "decision" in record else None
+            item.decision = (
+                load_dataclass(Decision, record["decision"]) if "decision" in record else None
+            )
     return items
 
 

@@ -5,7 +5,7 @@ from operator import add
 from typing import Any
 
 from agentkit._journal._journal import Record
-from agentkit._values._json import rebuilt
+from agentkit._values._json import load_dataclass
 from agentkit._values._result import CallRecord
 from agentkit._values._usage import Usage, dump_usage, load_usage
 
@@ -51,7 +51,7 @@ class Tally:
             if "tool" in record:
                 self.add_call(call_record(record))
             for call in record.get("calls", ()):
-                self.add_call(rebuilt(CallRecord, call))
+                self.add_call(load_dataclass(CallRecord, call))
         return total
 
 

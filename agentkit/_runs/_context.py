@@ -24,8 +24,8 @@ from agentkit._runs._options import RunOptions, narrow
 from agentkit._runs._recording import RunStore, step, transact
 from agentkit._runs._situation import DepsT, Situation
 from agentkit._runs._spending import Charge, charge
-from agentkit._tracing._attributes import client_attributes, present
-from agentkit._tracing._telemetry import UNTRACED, Operation
+from agentkit._tracing._attributes import client_attributes, without_none
+from agentkit._tracing._telemetry import UNTRACED, OperationSpan
 from agentkit._values._errors import StoreError, UsageError
 from agentkit._values._events import Observer
 from agentkit._values._json import to_data, twice
@@ -62,7 +62,7 @@ class Context(Situation[DepsT]):
             return await embedder.embed(texts)
         attributes = client_attributes("embeddings", embedder)
         name = f"embeddings {model_name(embedder)}"
-        with Operation(telemetry, name, attributes, SpanKind.CLIENT) as span:
+        with OperationSpan(telemetry, name, attributes, SpanKind.CLIENT) as span:
             vectors = await embedder.embed(texts)
             if len(vectors):
                 span.set_attribute("gen_ai.embeddings.dimension.count", len(vectors[0]))
@@ -180,7 +180,9 @@ class Context(Situation[DepsT]):
         """An OpenTelemetry span, or one that costs nothing when nothing records."""
         telemetry = self._run.telemetry
         return (
-            UNTRACED if telemetry is None else Operation(telemetry, name, present(attributes or {}))
+            UNTRACED
+            if telemetry is None
+            else OperationSpan(telemetry, name, without_none(attributes or {}))
         )
 
     def scope(

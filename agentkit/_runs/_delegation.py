@@ -9,8 +9,8 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from agentkit._calls._state import Frame, Work
 from agentkit._runs._options import RunOptions, narrow
 from agentkit._runs._performance import Performance
+from agentkit._values._error_codec import load_error
 from agentkit._values._errors import DepthExceeded, UsageError
-from agentkit._values._faults import load_error
 from agentkit._values._json import digest
 from agentkit._values._result import Result
 from agentkit._values._task import Task

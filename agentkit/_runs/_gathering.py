@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from agentkit._values._errors import ReplayDiverged, sole
+from agentkit._values._errors import ReplayDiverged, first_error
 
 if TYPE_CHECKING:
     from agentkit._runs._context import Context
@@ -32,7 +32,7 @@ async def gather(ctx: "Context[Any]", branches: Sequence[Branch], limit: int | N
                 with scopes[index] as scope:
                     outputs[index] = await branches[index](scope)
             except Exception as error:
-                errors[index] = sole(error)
+                errors[index] = first_error(error)
                 if earlier is None:
                     tasks.cancel_scope.cancel()
                     return

@@ -10,10 +10,10 @@ from opentelemetry.trace import Span, SpanKind
 from agentkit._calls._state import Frame
 from agentkit._calls._terms import Terms
 from agentkit._runs._recording import step
-from agentkit._tracing._telemetry import UNTRACED, Operation, Telemetry
+from agentkit._tracing._telemetry import UNTRACED, OperationSpan, Telemetry
+from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import BusError
-from agentkit._values._faults import dump_error, load_error
-from agentkit._values._json import digest, rebuilt
+from agentkit._values._json import digest, load_dataclass
 from agentkit._values._message import Message
 from agentkit._values._trust import lowest_trust
 
@@ -63,7 +63,7 @@ async def deliver(
         raise load_error(outcome["error"])
     if outcome["reply"] is None:
         return None
-    reply = rebuilt(Message, outcome["reply"])
+    reply = load_dataclass(Message, outcome["reply"])
     frame._work.lower_trust(reply.trust)
     return reply
 
@@ -83,5 +83,5 @@ def bus_span(
         attributes["messaging.message.conversation_id"] = message.conversation_id
     name = f"{operation} {destination}"
     if operation == "send":
-        return Operation(telemetry, name, attributes, SpanKind.PRODUCER)
-    return Operation(telemetry, name, attributes, SpanKind.CONSUMER, parent=message.traceparent)
+        return OperationSpan(telemetry, name, attributes, SpanKind.PRODUCER)
+    return OperationSpan(telemetry, name, attributes, SpanKind.CONSUMER, parent=message.traceparent)

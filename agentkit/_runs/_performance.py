@@ -12,19 +12,25 @@ from opentelemetry.trace import Span, SpanKind
 
 from agentkit._calls._state import CURRENT, Frame
 from agentkit._journal._journal import Record
-from agentkit._tracing._attributes import as_text, said, total_attributes
-from agentkit._tracing._telemetry import Operation, Telemetry
-from agentkit._values._errors import AgentkitError, DataError, InvalidOutput, RunTimeout, sole
+from agentkit._tracing._attributes import as_text, message_attribute, total_attributes
+from agentkit._tracing._telemetry import OperationSpan, Telemetry
+from agentkit._values._codec import TypeCodec, codec_for, return_codec
+from agentkit._values._error_codec import dump_error
+from agentkit._values._errors import (
+    AgentkitError,
+    DataError,
+    InvalidOutput,
+    RunTimeout,
+    first_error,
+)
 from agentkit._values._events import Event
-from agentkit._values._faults import dump_error
 from agentkit._values._json import to_data
 from agentkit._values._result import Result
-from agentkit._values._shape import Shape, returned_shape, shape_of
 from agentkit._values._task import Task
 
 log = logging.getLogger("agentkit")
 _UNBOUNDED = nullcontext()
-_declared: Callable[[Any], Shape | None] = lru_cache(maxsize=1024)(returned_shape)
+_declared: Callable[[Any], TypeCodec | None] = lru_cache(maxsize=1024)(return_codec)
 
 
 class Performance:
@@ -72,7 +78,7 @@ class Performance:
             if scope is not None and scope.cancelled_caught:
                 raise RunTimeout(f"Agent {agent.name!r} did not finish in {timeout or 0:g} s.")
         except Exception as raised:
-            error = sole(raised)
+            error = first_error(raised)
             self.error = error if isinstance(error, Exception) else raised
             if isinstance(error, AgentkitError):
                 self._keep_partial(error)
@@ -135,7 +141,7 @@ class Performance:
 
     def operation(
         self, telemetry: Telemetry, *, parent: str | None = None, link: str | None = None
-    ) -> Operation:
+    ) -> OperationSpan:
         frame = self.frame
         agent, terms = frame._work.agent, frame._terms
         name = "invoke_workflow" if agent.workflow else "invoke_agent"
@@ -160,15 +166,15 @@ class Performance:
         if terms.audit_id is not None:
             attributes["agentkit.audit.id"] = terms.audit_id
         if telemetry.capture:
-            attributes["gen_ai.input.messages"] = said("user", self.task.prompt)
+            attributes["gen_ai.input.messages"] = message_attribute("user", self.task.prompt)
         kind = SpanKind.CLIENT if agent._agentkit.remote else SpanKind.INTERNAL
         label = f"{name} {agent.name}"
-        operation = Operation(telemetry, label, attributes, kind, parent=parent, link=link)
+        operation = OperationSpan(telemetry, label, attributes, kind, parent=parent, link=link)
         if (span := operation.span.get_span_context()).is_valid:
             self.trace_id = f"{span.trace_id:032x}"
         return operation
 
-    def report(self, operation: Operation, status: str) -> None:
+    def report(self, operation: OperationSpan, status: str) -> None:
         span: Span = operation.span
         work, telemetry = self.frame._work, self.frame._run.telemetry
         span.set_attributes(
@@ -177,17 +183,19 @@ class Performance:
         if self.error is not None:
             operation.fail(self.error)
         elif status == "completed" and telemetry is not None and telemetry.capture:
-            span.set_attribute("gen_ai.output.messages", said("assistant", as_text(self.data)))
+            span.set_attribute(
+                "gen_ai.output.messages", message_attribute("assistant", as_text(self.data))
+            )
 
 
-def output_shape(agent: Any, task: Task[Any]) -> Shape | None:
+def output_shape(agent: Any, task: Task[Any]) -> TypeCodec | None:
     """The declared type: the task's, or the agent's, or the one that `handle` is annotated with."""
     if task.output_type is not None:
-        return shape_of(task.output_type)
+        return codec_for(task.output_type)
     if task.output_schema is not None:
         return None
     if agent.output_type is not None:
-        return shape_of(agent.output_type)
+        return codec_for(agent.output_type)
     return _declared(type(agent).handle)
 
 

@@ -9,9 +9,9 @@ import anyio
 
 from agentkit._calls._state import Frame
 from agentkit._ports._store import Entry, Write
+from agentkit._values._codec import TypeCodec, return_codec
 from agentkit._values._errors import Conflict, StoreError
 from agentkit._values._json import digest, to_data, twice
-from agentkit._values._shape import Shape, returned_shape
 
 T = TypeVar("T")
 MAX_ATTEMPTS = 100
@@ -21,9 +21,9 @@ Transaction = Callable[[], Awaitable[tuple[T, Sequence[Write]]]]
 async def step(frame: Frame, name: str, function: Callable[[], Any]) -> Any:
     run = frame._run
     key = frame._key(name)
-    shape: Shape | None = None
+    shape: TypeCodec | None = None
     if "return" in getattr(function, "__annotations__", ()):
-        shape = returned_shape(function)
+        shape = return_codec(function)
     if (record := run.journal.earlier.pop(key, None)) is not None:
         data = record["value"]
     else:

@@ -18,7 +18,7 @@ _USAGE_DETAILS = (
 )
 
 
-def present(attributes: Mapping[str, Any]) -> dict[str, Any]:
+def without_none(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in attributes.items() if value is not None}
 
 
@@ -31,7 +31,7 @@ def client_attributes(operation: str, model: object) -> dict[str, Any]:
     if base_url := getattr(model, "base_url", None):
         url = urlsplit(base_url)
         port = url.port or (443 if url.scheme == "https" else 80)
-        attributes |= present({"server.address": url.hostname, "server.port": port})
+        attributes |= without_none({"server.address": url.hostname, "server.port": port})
     return attributes
 
 
@@ -76,7 +76,7 @@ def content_attributes(request: ModelRequest, response: ModelResponse) -> dict[s
     return {key: as_text(value) for key, value in content.items() if value}
 
 
-def said(role: str, text: str) -> str:
+def message_attribute(role: str, text: str) -> str:
     return as_text([{"role": role, "parts": [_text(text)]}])
 
 

@@ -90,7 +90,7 @@ class TelemetrySource:
         return self._telemetry
 
 
-class Operation:
+class OperationSpan:
     """A current span, and the duration metric of its `gen_ai.operation.name`.
 
     No attribute may be None: see `present`.

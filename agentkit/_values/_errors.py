@@ -222,7 +222,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Known: {', '.join(names[:20])}." if names else "There are none."
 
 
-def sole(error: BaseException) -> BaseException:
+def first_error(error: BaseException) -> BaseException:
     """The first exception inside a task group's wrapping, or `error` itself."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]

@@ -60,7 +60,7 @@ def twice(value: T) -> tuple[Any, T]:
     return from_json(text := to_json(value)), pydantic_core.from_json(text)
 
 
-def rebuilt(kind: type[T], data: Mapping[str, Any]) -> T:
+def load_dataclass(kind: type[T], data: Mapping[str, Any]) -> T:
     """A dataclass from its JSON form, without the fields that a later release may have added."""
     known = kind.__dataclass_fields__  # type: ignore[attr-defined]
     return kind(**{name: value for name, value in data.items() if name in known})

@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args
 from opentelemetry.trace import SpanContext, get_current_span
 
 from agentkit._values._errors import DataError, UsageError
-from agentkit._values._json import MAX_BYTES, from_json, rebuilt, to_data, to_json
-from agentkit._values._trust import RANK, Trust
+from agentkit._values._json import MAX_BYTES, from_json, load_dataclass, to_data, to_json
+from agentkit._values._trust import TRUST_RANK, Trust
 
 Performative = Literal["inform", "request", "achieve", "query", "confirm", "failure"]
 _PERFORMATIVES = frozenset(get_args(Performative))
@@ -98,12 +98,12 @@ class Message:
         """Read the wire form, or raise `DataError`. Unknown fields are ignored."""
         data = from_json(text)
         try:
-            message = rebuilt(cls, data)
+            message = load_dataclass(cls, data)
             sound = (
                 isinstance(message.sender, str)
                 and isinstance(message.timestamp, int | float)
                 and isinstance(message.terms, dict | None)
-                and message.trust in RANK
+                and message.trust in TRUST_RANK
                 and all(isinstance(getattr(message, name), str | None) for name in _OPTIONAL_TEXT)
             )
         except (AttributeError, TypeError, UsageError) as error:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from agentkit._values._json import rebuilt
+from agentkit._values._json import load_dataclass
 
 PendingKind = Literal["approval", "in_doubt", "escalation"]
 
@@ -44,7 +44,9 @@ class Pending:
 
 def load_pending(data: Mapping[str, Any]) -> Pending:
     decision = data.get("decision")
-    return rebuilt(Pending, {**data, "decision": decision and rebuilt(Decision, decision)})
+    return load_dataclass(
+        Pending, {**data, "decision": decision and load_dataclass(Decision, decision)}
+    )
 
 
 Verdict = bool | Mapping[str, Any]

@@ -6,9 +6,9 @@ from typing import Any, Generic, Literal
 
 from typing_extensions import TypeVar
 
+from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import RunPaused
-from agentkit._values._faults import dump_error, load_error
-from agentkit._values._json import rebuilt, to_data
+from agentkit._values._json import load_dataclass, to_data
 from agentkit._values._pending import Pending, load_pending
 from agentkit._values._trust import Trust
 from agentkit._values._usage import Usage
@@ -99,7 +99,7 @@ class Result(Generic[T]):
             **{name: data[name] for name in _PLAIN},
             output=data["output"],
             error=data["error"] and load_error(data["error"]),
-            usage=rebuilt(Usage, data["usage"]),
-            calls=[rebuilt(CallRecord, call) for call in data["calls"]],
+            usage=load_dataclass(Usage, data["usage"]),
+            calls=[load_dataclass(CallRecord, call) for call in data["calls"]],
             pending=[load_pending(item) for item in data["pending"]],
         )

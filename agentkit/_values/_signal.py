@@ -58,7 +58,7 @@ class Signal:
         await self._event.wait()
 
 
-class Feed(Generic[T]):
+class UnboundedQueue(Generic[T]):
     """An unbounded queue whose writer never waits."""
 
     __slots__ = ("_arrival", "items")

@@ -7,15 +7,15 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from agentkit._values._chat import Image
+from agentkit._values._codec import codec_for
 from agentkit._values._errors import InvalidOutput, UsageError
 from agentkit._values._json import to_data
 from agentkit._values._schema import check_schema, schema_errors
-from agentkit._values._shape import shape_of
 
 T = TypeVar("T", default=Any)
 
 
-def names(value: Iterable[str], option: str) -> tuple[str, ...]:
+def string_tuple(value: Iterable[str], option: str) -> tuple[str, ...]:
     """A collection of strings. A bare string would silently be read as its letters."""
     if isinstance(value, str):
         raise UsageError(f"{option} takes a collection of strings. Write [{value!r}].")
@@ -44,22 +44,22 @@ class Task(Generic[T]):
         self.data = to_data(self.data) if self.data else {}
         if type(self.data) is not dict:
             raise UsageError(f"A task's data is a mapping, not a {type(self.data).__name__}.")
-        self.tags = names(self.tags, "tags") if self.tags else ()
+        self.tags = string_tuple(self.tags, "tags") if self.tags else ()
         if self.output_schema is not None:
             check_schema(self.output_schema)
         if self.output_type is not None:
-            shape_of(self.output_type)
+            codec_for(self.output_type)
 
     @property
     def schema(self) -> Mapping[str, Any] | None:
         """The JSON Schema that the output must fit: `output_schema`, or that of `output_type`."""
         if self.output_schema is None and self.output_type is not None:
-            return shape_of(self.output_type).schema
+            return codec_for(self.output_type).schema
         return self.output_schema
 
     def parse(self, output: object) -> T:
         """`output` as the type that was asked for. It raises `InvalidOutput` if it does not fit."""
-        shape = None if self.output_type is None else shape_of(self.output_type)
+        shape = None if self.output_type is None else codec_for(self.output_type)
         data = to_data(output) if shape is None else shape.dump(output)
         if self.output_schema is not None and (found := schema_errors(self.output_schema, data)):
             raise InvalidOutput(f"The output does not fit its schema: {'; '.join(found)}")
@@ -111,4 +111,4 @@ class Capability:
 
     def __post_init__(self) -> None:
         for option in ("examples", "tags", "required_tools"):
-            object.__setattr__(self, option, names(getattr(self, option), option))
+            object.__setattr__(self, option, string_tuple(getattr(self, option), option))

@@ -14,7 +14,7 @@ from agentkit._values._schema import tidy_schema
 _AS_IS = (Any, object, str, int, float, bool, None, type(None), dict, list)
 
 
-class Shape:
+class TypeCodec:
     """A type that pydantic validates."""
 
     def __init__(self, kind: Any) -> None:
@@ -41,7 +41,9 @@ class Shape:
         try:
             return self._adapter.validate_json(to_json(data), by_name=True)
         except ValidationError as error:
-            raise InvalidOutput(f"The output does not fit its type: {problems(error)}") from None
+            raise InvalidOutput(
+                f"The output does not fit its type: {describe_validation_error(error)}"
+            ) from None
 
     def load_or_keep(self, data: object) -> Any:
         """For return annotations, which are not promises: what does not fit stays JSON data."""
@@ -51,15 +53,15 @@ class Shape:
             return data
 
 
-_cached_shape = lru_cache(maxsize=1024)(Shape)
+_cached_codec = lru_cache(maxsize=1024)(TypeCodec)
 
 
-def shape_of(kind: Any) -> Shape:
+def codec_for(kind: Any) -> TypeCodec:
     try:
         hash(kind)
     except TypeError:
-        return Shape(kind)
-    return _cached_shape(kind)
+        return TypeCodec(kind)
+    return _cached_codec(kind)
 
 
 def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
@@ -76,15 +78,15 @@ def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
         return get_type_hints(function, localns=names, include_extras=True)
 
 
-def returned_shape(function: Callable[..., Any]) -> Shape | None:
+def return_codec(function: Callable[..., Any]) -> TypeCodec | None:
     """The type that a function declares it returns, unless JSON data already has that type."""
     try:
         kind = type_hints(function).get("return", Any)
-        return None if kind in _AS_IS else shape_of(kind)
+        return None if kind in _AS_IS else codec_for(kind)
     except (NameError, TypeError, UsageError):
         return None
 
 
-def problems(error: ValidationError) -> str:
+def describe_validation_error(error: ValidationError) -> str:
     found = error.errors(include_url=False, include_input=False)[:10]
     return "; ".join(f"{'.'.join(map(str, e['loc'])) or '$'}: {e['msg']}" for e in found)
