@@ -11,8 +11,6 @@ from agentkit._backends._memory_bus import MemoryBus
 from agentkit._backends._memory_store import MemoryStore
 from agentkit._backends._sqlite import SQLiteStore
 from agentkit._calls._middleware import Call, Middleware, Proceed
-from agentkit._calls._registry import ToolRegistry
-from agentkit._calls._tool import Tool, tool
 from agentkit._guards._budget import Budget
 from agentkit._guards._policy import Policy
 from agentkit._journal._headers import RunInfo
@@ -21,6 +19,8 @@ from agentkit._ports._model import Embedder, Model, ModelChoice, StreamingModel,
 from agentkit._ports._store import Append, Check, Delete, Entry, Put, Store, Write
 from agentkit._runs._context import Context
 from agentkit._runs._options import RunOptions
+from agentkit._tools._registry import ToolRegistry
+from agentkit._tools._tool import Tool, tool
 from agentkit._tracing._configure import configure_tracing
 from agentkit._tracing._spans import TracedRun, TracedSpan
 from agentkit._tracing._store import TraceStore

@@ -2,12 +2,12 @@
 
 from agentkit._agents._hosting import safe_message
 from agentkit._agents._plugins import Hooks, hookimpl
-from agentkit._calls._registry import ToolLike
-from agentkit._calls._tool import ToolOptions
 from agentkit._ports._store import key_parts, store_key
 from agentkit._recall._compaction import compaction_point, summarise
 from agentkit._recall._search import Hit, SearchIndex
 from agentkit._runs._context import current_context
+from agentkit._tools._registry import ToolLike
+from agentkit._tools._tool import ToolOptions
 from agentkit._tracing._tree import printable
 from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import suggest

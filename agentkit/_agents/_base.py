@@ -12,13 +12,13 @@ from typing_extensions import TypeVar
 from agentkit._agents._facts import AgentConfig, AgentInfo, AgentStats, fingerprint, isolated
 from agentkit._agents._launch import launch, run_blocking, streamed
 from agentkit._agents._life import Life
-from agentkit._calls._registry import ToolLike, ToolRegistry
 from agentkit._calls._terms import Terms
-from agentkit._calls._tool import Tool, ToolOptions, tool
 from agentkit._guards._budget import Budget
 from agentkit._guards._policy import Policy
 from agentkit._runs._context import Context
 from agentkit._runs._options import RunOptions, check_timeout, narrow
+from agentkit._tools._registry import ToolLike, ToolRegistry
+from agentkit._tools._tool import Tool, ToolOptions, tool
 from agentkit._values._errors import UsageError
 from agentkit._values._events import Event
 from agentkit._values._message import Message

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any, Unpack
 
 from agentkit._agents._base import AgentOptions, BaseAgent
-from agentkit._calls._signature import annotated, read_docstring
-from agentkit._calls._tool import in_thread
 from agentkit._runs._context import Context
+from agentkit._tools._signature import annotated, read_docstring
+from agentkit._tools._threads import run_in_thread
 from agentkit._values._codec import return_codec, type_hints
 from agentkit._values._errors import UsageError
 from agentkit._values._task import Task
@@ -59,7 +59,7 @@ class FunctionAgent(BaseAgent[Any]):
             *(given[role] for p, role in self._wants if p.kind is p.POSITIONAL_ONLY),
             **{p.name: given[role] for p, role in self._wants if p.kind is not p.POSITIONAL_ONLY},
         )
-        return await (call() if self._is_async else in_thread(call))
+        return await (call() if self._is_async else run_in_thread(f"agent {self.name!r}", call))
 
 
 def _role(name: str, hint: object) -> str:

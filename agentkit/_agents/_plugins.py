@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from agentkit._calls._middleware import Middleware
-from agentkit._calls._registry import ToolLike
 from agentkit._ports._bus import Bus
 from agentkit._ports._model import Embedder, Model
 from agentkit._ports._store import Store
+from agentkit._tools._registry import ToolLike
 from agentkit._values._errors import NotFound, UsageError, suggest
 from agentkit._values._events import Observer
 

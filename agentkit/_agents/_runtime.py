@@ -19,7 +19,6 @@ from agentkit._agents._urls import open_bus, open_store
 from agentkit._backends._memory_bus import MemoryBus
 from agentkit._backends._memory_store import MemoryStore
 from agentkit._calls._middleware import Middleware
-from agentkit._calls._registry import ToolRegistry
 from agentkit._calls._terms import Terms
 from agentkit._ports._bus import Bus
 from agentkit._ports._model import Embedder, Model
@@ -28,6 +27,7 @@ from agentkit._runs._context import Context
 from agentkit._runs._core import Core
 from agentkit._runs._messaging import caused_by, effect_terms
 from agentkit._runs._options import RunOptions, check_timeout
+from agentkit._tools._registry import ToolRegistry
 from agentkit._tracing._telemetry import TelemetrySource
 from agentkit._values._errors import AgentStopped, UsageError
 from agentkit._values._message import Message, traceparent

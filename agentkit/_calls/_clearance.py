@@ -6,9 +6,9 @@ from typing import Any
 
 from agentkit._calls._asking import ask
 from agentkit._calls._state import Frame
-from agentkit._calls._tool import Tool
 from agentkit._guards._policy import matches
 from agentkit._guards._reservation import room_in
+from agentkit._tools._tool import Tool, function_of
 from agentkit._values._errors import (
     AgentkitError,
     BudgetExceeded,
@@ -31,7 +31,7 @@ class Cleared:
 
 def check(frame: Frame, tool: Tool, arguments: dict[str, Any]) -> Cleared:
     try:
-        values = tool._parameters.validate(arguments)
+        values = function_of(tool).parameters.validate(arguments)
     except AgentkitError:
         raise
     except Exception as error:

@@ -7,8 +7,9 @@ import anyio
 
 from agentkit._calls._clearance import Cleared
 from agentkit._calls._state import CURRENT, Frame
-from agentkit._calls._tool import Tool
 from agentkit._journal._journal import Record
+from agentkit._tools._threads import run_in_thread
+from agentkit._tools._tool import Tool, function_of
 from agentkit._values._errors import (
     AgentkitError,
     DataError,
@@ -38,9 +39,9 @@ async def execute(frame: Frame, caller: str, call: Cleared, record: Record) -> A
     token = CURRENT.set(frame)
     try:
         if tool.timeout is None:
-            return stored_form(tool, await tool._run(call.values, frame))
+            return stored_form(tool, await _run(tool, call.values, frame))
         with anyio.move_on_after(tool.timeout):
-            return stored_form(tool, await tool._run(call.values, frame))
+            return stored_form(tool, await _run(tool, call.values, frame))
         late = f"Tool {tool.name!r} did not finish in {tool.timeout:g} s"
         if tool.idempotent:
             raise ToolError(f"{late}.")
@@ -58,15 +59,22 @@ async def execute(frame: Frame, caller: str, call: Cleared, record: Record) -> A
             frame._work.lower_trust("untrusted")
 
 
+async def _run(tool: Tool, values: dict[str, Any], frame: Frame) -> Any:
+    function = function_of(tool)
+    call = function.bind(values, frame)
+    return await (call() if function.is_async else run_in_thread(f"tool {tool.name!r}", call))
+
+
 def stored_form(tool: Tool, output: object) -> Any:
     try:
-        return to_data(output) if tool._returns is None else tool._returns.dump(output)
+        codec = function_of(tool).return_codec
+        return to_data(output) if codec is None else codec.dump(output)
     except DataError as error:
         raise ToolError(f"Tool {tool.name!r} ran, but its output is lost. {error}") from None
 
 
 def live_form(tool: Tool | None, data: object) -> Any:
     """What the caller gets, the first time and on replay alike."""
-    if tool is None or tool._returns is None:
+    if tool is None or (codec := function_of(tool).return_codec) is None:
         return to_data(data)
-    return tool._returns.load_or_keep(data)
+    return codec.load_or_keep(data)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from agentkit._calls._tool import Tool
 from agentkit._ports._model import Model, ModelChoice
+from agentkit._tools._tool import Tool
 from agentkit._values._chat import ModelRequest
 
 if TYPE_CHECKING:

@@ -16,6 +16,7 @@ from agentkit._guards._reservation import Reservation
 from agentkit._journal._journal import NOTHING, Journal, Record, too_large
 from agentkit._journal._tally import Tally
 from agentkit._ports._store import Write
+from agentkit._tools._signature import InjectedContext
 from agentkit._values._errors import (
     Conflict,
     ReplayDiverged,
@@ -198,7 +199,7 @@ class Work(Tally):
             self.trust = trust
 
 
-class Frame:
+class Frame(InjectedContext):
     """A scope of a run, as the chain sees it. `Context` is its public face."""
 
     __slots__ = (

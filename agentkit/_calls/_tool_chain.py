@@ -8,9 +8,9 @@ from agentkit._calls._clearance import Cleared, approve, check, may_need_approva
 from agentkit._calls._execution import execute, live_form, stored_form
 from agentkit._calls._middleware import Call, through
 from agentkit._calls._state import Frame
-from agentkit._calls._tool import Tool
 from agentkit._journal._journal import Record
 from agentkit._journal._tally import call_record
+from agentkit._tools._tool import Tool, function_of
 from agentkit._tracing._attributes import as_text
 from agentkit._tracing._telemetry import OperationSpan
 from agentkit._values._error_codec import dump_error, load_error
@@ -53,7 +53,7 @@ async def call_tool(
             f"Tool {name!r} is not registered on agent {work.agent.name!r}. {hint}"
         )
     else:
-        parsed = found._parameters.unquoted(parsed)
+        parsed = function_of(found).parameters.decode_strings(parsed)
 
     key = frame._key(f"{name[:64]}:{digest(parsed)}")
     record = run.journal.earlier.pop(key, None)

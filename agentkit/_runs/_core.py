@@ -12,13 +12,13 @@ import anyio
 from anyio.abc import TaskGroup
 
 from agentkit._calls._middleware import Middleware
-from agentkit._calls._registry import ToolRegistry
 from agentkit._calls._state import CURRENT
 from agentkit._calls._terms import Terms
 from agentkit._journal._headers import run_key
 from agentkit._journal._lease import Leases
 from agentkit._journal._questions import forget_question
 from agentkit._ports._store import Delete, Store, Write
+from agentkit._tools._registry import ToolRegistry
 from agentkit._tracing._telemetry import TelemetrySource
 from agentkit._values._errors import Conflict, UsageError
 from agentkit._values._events import Observer

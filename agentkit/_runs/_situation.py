@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Generic
 from typing_extensions import TypeVar
 
 from agentkit._calls._state import Frame
-from agentkit._calls._tool import Tool
 from agentkit._guards._budget import Budget
+from agentkit._tools._tool import Tool
 from agentkit._values._json import digest
 from agentkit._values._result import CallRecord
 from agentkit._values._trust import Trust

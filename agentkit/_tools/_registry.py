@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from agentkit._calls._tool import Tool, tool
+from agentkit._tools._tool import Tool, tool
 from agentkit._values._errors import NotFound, UsageError, suggest
 
 ToolLike = Tool | Callable[..., Any]

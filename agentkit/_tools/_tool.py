@@ -4,12 +4,12 @@ import copy
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypedDict, Unpack, overload
 
-import anyio
-
-from agentkit._calls._signature import Parameters, TypedParameters, annotated, read_docstring
+from agentkit._tools._signature import Parameters, TypedParameters, annotated, read_docstring
+from agentkit._tools._threads import run_in_thread
 from agentkit._values._chat import ToolSpec
 from agentkit._values._codec import TypeCodec, return_codec
 from agentkit._values._errors import UsageError
@@ -31,6 +31,31 @@ class ToolOptions(TypedDict, total=False):
     metadata: Mapping[str, Any]
 
 
+@dataclass(frozen=True, slots=True)
+class ToolFunction:
+    """The user's function behind a tool, with what the kernel needs in order to call it."""
+
+    handler: Callable[..., Any]
+    parameters: Parameters
+    bind: Callable[[dict[str, Any], Any], Callable[[], Any]]
+    """Takes validated arguments and the context, and returns a function that makes the call."""
+    is_async: bool
+    return_codec: TypeCodec | None
+
+    @classmethod
+    def create(
+        cls,
+        handler: Callable[..., Any],
+        parameters: Parameters,
+        bind: Callable[[dict[str, Any], Any], Callable[[], Any]],
+    ) -> "ToolFunction":
+        """Read from `handler` whether it is async, and what type it returns."""
+        target = annotated(handler)
+        return cls(
+            handler, parameters, bind, inspect.iscoroutinefunction(target), return_codec(target)
+        )
+
+
 class Tool:
     """A tool made from a JSON Schema and a handler. For a typed function, use `tool`.
 
@@ -44,7 +69,6 @@ class Tool:
     sensitive = False
     timeout: float | None = None
     metadata: Mapping[str, Any] = {}
-    _returns: TypeCodec | None = None
 
     def __init__(
         self,
@@ -56,21 +80,12 @@ class Tool:
         **options: Unpack[ToolOptions],
     ) -> None:
         schema = parameters or {"type": "object", "properties": {}}
-        self._takes_context = len(inspect.signature(handler).parameters) > 1
-        self._define(name, description, handler, Parameters.checked(name, schema), options)
+        takes_context = len(inspect.signature(handler).parameters) > 1
 
-    def _define(
-        self,
-        name: str,
-        description: str,
-        handler: Callable[..., Any],
-        parameters: Parameters,
-        options: ToolOptions,
-    ) -> None:
-        self._handler = handler
-        self._parameters = parameters
-        self._is_async = inspect.iscoroutinefunction(annotated(handler))
-        self._returns = return_codec(annotated(handler))
+        def bind(values: dict[str, Any], ctx: Any) -> Callable[[], Any]:
+            return partial(handler, values, ctx) if takes_context else partial(handler, values)
+
+        self._function = ToolFunction.create(handler, Parameters.checked(name, schema), bind)
         self._describe(name, description, options)
 
     def _describe(self, name: str, description: str, options: ToolOptions) -> None:
@@ -84,7 +99,7 @@ class Tool:
         vars(self).update(options)
         self.name = name
         self.description = description
-        self.parameters: Mapping[str, Any] = self._parameters.schema
+        self.parameters: Mapping[str, Any] = self._function.parameters.schema
         self.spec = ToolSpec(name, description, self.parameters)
         """The tool as a model sees it."""
 
@@ -102,28 +117,22 @@ class Tool:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the function itself, outside any run and its guards."""
-        return self._handler(*args, **kwargs)
+        return self._function.handler(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"Tool({self.name!r})"
 
     async def invoke(self, arguments: Mapping[str, Any], ctx: Any) -> Any:
         """Validate and run, with no guard or record. It is for a tool that wraps this one."""
-        parameters = self._parameters
-        return await self._run(parameters.validate(parameters.unquoted(dict(arguments))), ctx)
-
-    def _run(self, values: dict[str, Any], ctx: Any) -> Awaitable[Any]:
-        call = self._bind(values, ctx)
-        return call() if self._is_async else in_thread(call)
-
-    def _bind(self, values: dict[str, Any], ctx: Any) -> Callable[[], Any]:
-        return partial(self._handler, values, *([ctx] if self._takes_context else []))
+        function = self._function
+        values = function.parameters.validate(function.parameters.decode_strings(dict(arguments)))
+        call = function.bind(values, ctx)
+        return await (call() if function.is_async else run_in_thread(f"tool {self.name!r}", call))
 
 
-async def in_thread(call: Callable[[], Any]) -> Any:
-    """Call a sync function, which may be a lambda that returns something to await."""
-    (output,) = await anyio.to_thread.run_sync(lambda: (call(),), abandon_on_cancel=True)
-    return await output if inspect.isawaitable(output) else output
+def function_of(tool: Tool) -> ToolFunction:
+    """Return the function behind a tool. It is for the kernel, so it is not a public attribute."""
+    return tool._function
 
 
 class _FunctionTool(Tool):
@@ -140,13 +149,14 @@ class _FunctionTool(Tool):
         name = name or str(getattr(named, "__name__", type(named).__name__))
         summary, notes = read_docstring(function)
         parameters = TypedParameters(name, function, notes)
-        self._context_name = parameters.context_name
-        self._define(name, description or summary, function, parameters, options)
 
-    def _bind(self, values: dict[str, Any], ctx: Any) -> Callable[[], Any]:
-        if self._context_name is not None:
-            values = {**values, self._context_name: ctx}
-        return partial(self._handler, **values)
+        def bind(values: dict[str, Any], ctx: Any) -> Callable[[], Any]:
+            if parameters.context_name is not None:
+                values = {**values, parameters.context_name: ctx}
+            return partial(function, **values)
+
+        self._function = ToolFunction.create(function, parameters, bind)
+        self._describe(name, description or summary, options)
 
 
 @overload

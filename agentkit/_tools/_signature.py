@@ -9,7 +9,6 @@ from typing import Annotated, Any, NamedTuple, NotRequired, Union, get_args, get
 from pydantic_core import SchemaValidator, ValidationError, core_schema
 from typing_extensions import TypedDict
 
-from agentkit._calls._state import Frame
 from agentkit._values._codec import describe_validation_error, type_hints
 from agentkit._values._errors import DataError, InvalidArguments, UsageError
 from agentkit._values._json import from_json, to_data, to_json
@@ -18,6 +17,12 @@ from agentkit._values._schema import check_schema, schema_errors, tidy_schema
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _REQUIRED = inspect.Parameter.empty
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
+
+
+class InjectedContext:
+    """The base class of `Context`. A parameter of this type is filled in by the kernel."""
+
+    __slots__ = ()
 
 
 class Parameters:
@@ -37,7 +42,7 @@ class Parameters:
         check_schema(schema)
         return cls(tool, schema)
 
-    def unquoted(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def decode_strings(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Models often send a list or an object as a string of JSON."""
         for name in self._structured:
             if isinstance(text := arguments.get(name), str):
@@ -155,7 +160,7 @@ def _is_context(hint: Any) -> bool:
     if get_origin(hint) in (Union, UnionType):
         return any(map(_is_context, get_args(hint)))
     kind = get_origin(hint) or hint
-    return isinstance(kind, type) and issubclass(kind, Frame)
+    return isinstance(kind, type) and issubclass(kind, InjectedContext)
 
 
 def _kinds(schema: Any) -> set[str]:
