@@ -67,14 +67,11 @@ async def _run(tool: Tool, values: dict[str, Any], frame: Frame) -> Any:
 
 def stored_form(tool: Tool, output: object) -> Any:
     try:
-        codec = function_of(tool).return_codec
-        return to_data(output) if codec is None else codec.dump(output)
+        return function_of(tool).dump_output(output)
     except DataError as error:
         raise ToolError(f"Tool {tool.name!r} ran, but its output is lost. {error}") from None
 
 
 def live_form(tool: Tool | None, data: object) -> Any:
     """What the caller gets, the first time and on replay alike."""
-    if tool is None or (codec := function_of(tool).return_codec) is None:
-        return to_data(data)
-    return codec.load_or_keep(data)
+    return to_data(data) if tool is None else function_of(tool).load_output(data)

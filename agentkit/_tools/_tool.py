@@ -13,6 +13,7 @@ from agentkit._tools._threads import run_in_thread
 from agentkit._values._chat import ToolSpec
 from agentkit._values._codec import TypeCodec, return_codec
 from agentkit._values._errors import UsageError
+from agentkit._values._json import to_data
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 Approval = bool | Callable[[dict[str, Any], Any], bool | Awaitable[bool]]
@@ -54,6 +55,18 @@ class ToolFunction:
         return cls(
             handler, parameters, bind, inspect.iscoroutinefunction(target), return_codec(target)
         )
+
+    def dump_output(self, output: object) -> Any:
+        """Convert what the function returned to JSON data, which is what a run stores.
+
+        Raises:
+            DataError: The output has no JSON form.
+        """
+        return to_data(output) if self.return_codec is None else self.return_codec.dump(output)
+
+    def load_output(self, data: object) -> Any:
+        """Convert a stored output to the function's return type, or copy it if it does not fit."""
+        return to_data(data) if self.return_codec is None else self.return_codec.load_or_keep(data)
 
 
 class Tool:
