@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, Literal
 
 from agentkit._values._json import to_json
+from agentkit._values._trust import Trust
 from agentkit._values._usage import Usage
 
 _CHARS_PER_TOKEN = 4
@@ -67,6 +68,8 @@ class ChatMessage:
     is_error: bool = False
     provider_data: Mapping[str, Any] | None = None
     """Opaque JSON (reasoning, signatures), under a key that only its provider reads."""
+    trust: Trust = field(default="trusted", compare=False)
+    """The trust of the message's source. A run that gets it in `history=` is lowered to this."""
     _chars: int = field(default=0, init=False, repr=False, compare=False)  # 0 until measured
 
     def _measure(self) -> int:
@@ -101,6 +104,8 @@ class ChatMessage:
             data["is_error"] = True
         if self.provider_data:
             data["provider_data"] = self.provider_data
+        if self.trust != "trusted":
+            data["trust"] = self.trust
         return data
 
     @classmethod
@@ -115,6 +120,7 @@ class ChatMessage:
             tool_call_id=data.get("tool_call_id"),
             is_error=data.get("is_error", False),
             provider_data=data.get("provider_data"),
+            trust=data.get("trust", "trusted"),
         )
 
 
