@@ -26,6 +26,7 @@ from agentkit_blackboard._entries import (
 )
 from agentkit_blackboard._log import Draft, Log, withdrawn
 from agentkit_blackboard._scope import PLACE, Scope
+from agentkit_blackboard._writing import suspend_on_store_error
 
 MAX_ENTRY_BYTES = 4 * 1024 * 1024
 _CHARS_PER_TOKEN = 4
@@ -123,7 +124,8 @@ class Board:
         if ctx is None and model is not None:
             raise UsageError("A model is called only inside a run. Leave out model=.")
         store = self._log.store if ctx is None else ctx.store
-        stored = await store.get(key)
+        async with suspend_on_store_error():
+            stored = await store.get(key)
         head = await self._head()
         resets = head.get("resets", {})
         summary = {"upto": 0, "text": "", "trust": "trusted", "resets": resets}

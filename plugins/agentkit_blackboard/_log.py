@@ -8,7 +8,7 @@ import anyio
 
 from agentkit import Append, Context, Put, Store, Write
 from agentkit_blackboard._entries import RAW, BoardEntry
-from agentkit_blackboard._writing import channel_of, write
+from agentkit_blackboard._writing import channel_of, suspend_on_store_error, write
 
 Draft = dict[str, Any]
 """An entry that has no position or time yet."""
@@ -26,11 +26,13 @@ class Log:
         self._kept = kept
 
     async def head(self) -> dict[str, Any]:
-        entry = await self.store.get(self.key)
+        async with suspend_on_store_error():
+            entry = await self.store.get(self.key)
         return entry.value if entry else {"length": 0}
 
     async def slice(self, start: int, stop: int) -> list[BoardEntry]:
-        items = await self.store.read(self.key, start=start, limit=max(0, stop - start))
+        async with suspend_on_store_error():
+            items = await self.store.read(self.key, start=start, limit=max(0, stop - start))
         return [_entry(position, item) for position, item in enumerate(items, start)]
 
     async def page(self, start: int, stop: int) -> list[BoardEntry]:

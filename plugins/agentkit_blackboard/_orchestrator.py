@@ -30,6 +30,7 @@ from agentkit_blackboard._safety._contracts import AuditTrail, Contract, Keys, k
 from agentkit_blackboard._safety._metacognition import Metacognition
 from agentkit_blackboard._scope import PLACE, Scope
 from agentkit_blackboard._tiers import Tiers
+from agentkit_blackboard._writing import suspend_on_store_error
 
 log = logging.getLogger("agentkit")
 
@@ -178,7 +179,8 @@ class Orchestrator(BaseAgent[Any]):
 
     async def audit(self, run_id: str) -> list[AuditTrail]:
         """The trail of each turn that an agent took under a contract in that run, in order."""
-        entries = await self.runtime.store.list(trails_of(self.name, run_id))
+        async with suspend_on_store_error():
+            entries = await self.runtime.store.list(trails_of(self.name, run_id))
         return [AuditTrail(entry.value) for entry in sorted(entries, key=lambda e: e.version)]
 
     def clone(self, *, tools: Iterable[ToolLike] | None = None) -> Self:

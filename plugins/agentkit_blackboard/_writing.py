@@ -1,13 +1,14 @@
 """Read, decide and write under one key, inside a run or outside any."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import anyio
 
-from agentkit import Conflict, Context, Store, Write
-from agentkit.plugin import Signal
+from agentkit import Conflict, Context, Store, StoreError, Write
+from agentkit.plugin import Signal, current_context
 
 T = TypeVar("T")
 Change = Callable[[], Awaitable[tuple[T, Sequence[Write]]]]
@@ -31,6 +32,21 @@ def channel_of(store: Store, key: str) -> Channel:
     return channel
 
 
+@asynccontextmanager
+async def suspend_on_store_error() -> AsyncIterator[None]:
+    """Leave the current run open if the store fails in this block, so that it can be resumed.
+
+    Outside a run, the error is raised as usual. A `Conflict` is not a failure of the store, so
+    it is always raised.
+    """
+    try:
+        yield
+    except StoreError as error:
+        if isinstance(error, Conflict) or (ctx := current_context()) is None:
+            raise
+        await ctx.suspend(error)
+
+
 async def write(store: Store, key: str, ctx: Context[Any] | None, change: Change[T]) -> T:
     """Commit what `change` decides: once, as part of the run, if there is a `ctx`."""
     channel, has_turn = channel_of(store, key), False
@@ -45,13 +61,14 @@ async def write(store: Store, key: str, ctx: Context[Any] | None, change: Change
     try:
         if ctx is not None:
             return await ctx.transact(f"write:{key.partition('/')[0]}", in_turn)
-        while True:
-            value, writes = await in_turn()
-            try:
-                await store.commit(writes)
-            except Conflict:
-                continue
-            return value
+        async with suspend_on_store_error():
+            while True:
+                value, writes = await in_turn()
+                try:
+                    await store.commit(writes)
+                except Conflict:
+                    continue
+                return value
     finally:
         if has_turn:
             channel.turn.release()

@@ -33,7 +33,7 @@ from agentkit import (
 from agentkit.plugin import ToolLike
 from agentkit_loop._conversation import Conversation, resolved
 from agentkit_loop._errors import AnswerCutOff, StepLimitReached
-from agentkit_loop._history import History, with_history
+from agentkit_loop._history import History, history_trust, with_history, with_trust
 from agentkit_loop._memory import Memory
 from agentkit_loop._output import correction, parse_answer
 from agentkit_loop._sessions import Sessions
@@ -117,6 +117,7 @@ class LoopAgent(BaseAgent[OutputT]):
         self._check_tool_names()
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
+        ctx.lower_trust(history_trust(task))  # first, since `instructions` can call tools too
         wanted, retries = self._wanted(task), self.output_retries
         if not isinstance(instructions := self.instructions, str):
             instructions = await resolved(instructions, ctx) or ""
@@ -272,7 +273,7 @@ class LoopAgent(BaseAgent[OutputT]):
                 number=number,
                 text=reply.text,
                 tool_calls=calls,
-                tool_results=results,
+                tool_results=with_trust(results, ctx.trust),
                 usage=reply.usage or Usage(),
                 ctx=ctx,
             )

@@ -3,12 +3,12 @@
 import dataclasses
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import pydantic_core
 
-from agentkit import ChatMessage, Image, Task, Text, ToolCall, UsageError
-from agentkit.plugin import digest, to_json
+from agentkit import ChatMessage, Image, Task, Text, ToolCall, Trust, UsageError
+from agentkit.plugin import digest, lowest_trust, to_json
 
 HISTORY = "agentkit.history"
 """The key of `Task.data` that holds a conversation which is brought in."""
@@ -77,6 +77,21 @@ def with_history(task: str | Task[Any], history: History | None) -> Task[Any]:
     return dataclasses.replace(task, data={**task.data, HISTORY: messages})
 
 
+def history_trust(task: Task[Any]) -> Trust:
+    """Return the lowest trust of the messages that were passed as `history=`."""
+    trust: Trust = "trusted"
+    for message in brought_in(task.data.get(HISTORY, ())):
+        trust = lowest_trust(trust, message.trust)
+    return trust
+
+
+def with_trust(messages: Iterable[ChatMessage], trust: Trust) -> list[ChatMessage]:
+    """Return the messages, with a lowered copy of each one whose trust is above `trust`."""
+    if trust == "trusted":
+        return list(messages)
+    return [dataclasses.replace(m, trust=lowest_trust(m.trust, trust)) for m in messages]
+
+
 def brought_in(history: History) -> list[ChatMessage]:
     messages = []
     for at, item in enumerate(history):
@@ -90,6 +105,11 @@ def brought_in(history: History) -> list[ChatMessage]:
             raise UsageError(
                 f"history[{at}] has the role {message.role!r}, not user, assistant or tool. "
                 "Pass a system prompt as instructions=."
+            )
+        if message.trust not in get_args(Trust):
+            raise UsageError(
+                f"history[{at}] has the trust {message.trust!r}. "
+                "Use 'trusted', 'verified' or 'untrusted'."
             )
         messages.append(message)
     return messages
@@ -105,6 +125,7 @@ def _from_mapping(item: Mapping[str, Any]) -> ChatMessage:
         tool_call_id=item.get("tool_call_id") or ("" if item["role"] == "tool" else None),
         is_error=item.get("is_error", False),
         provider_data=item.get("provider_data"),
+        trust=item.get("trust", "trusted"),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from agentkit import Context, DataError, Delete, Embedder, Put, Store, Trust, UsageError, Write
 from agentkit.plugin import current_context, digest, new_id, store_key
 from agentkit_loop._recall import Finder, embedded
-from agentkit_loop._storage import Recent, commit, is_atomic, pages
+from agentkit_loop._storage import Change, Recent, commit, is_atomic, pages, suspend_on_store_error
 
 INDEX_FACTS = 20
 MAX_KEY = 120
@@ -55,7 +55,7 @@ class Memory:
     ) -> None:
         """Remember values by key, in place of any under the same keys."""
         records = await self._records(facts, time.time())
-        await commit(self._store, partial(self._changing, store_key(tenant_id, user_id), records))
+        await self._commit(partial(self._changing, store_key(tenant_id, user_id), records))
 
     async def search(
         self, query: str, *, user_id: str | None, tenant_id: str | None = None, limit: int = 5
@@ -64,22 +64,24 @@ class Memory:
         owner = store_key(tenant_id, user_id)
         finder = self._finders.take(owner) or Finder(self._store, owner, self._embedder)
         self._finders.put(owner, finder)
-        return _read(await finder.search(query, limit))
+        async with suspend_on_store_error():
+            return _read(await finder.search(query, limit))
 
     async def delete(self, key: str, *, user_id: str | None, tenant_id: str | None = None) -> bool:
         """Forget a fact. It returns False if there was none."""
         owner = store_key(tenant_id, user_id)
-        return await commit(self._store, partial(self._removing, owner, key.strip()))
+        return await self._commit(partial(self._removing, owner, key.strip()))
 
     async def clear(self, *, user_id: str | None, tenant_id: str | None = None) -> int:
         """Forget all that is held on a user, and return how many facts that was."""
         owner, count = store_key(tenant_id, user_id), 0
         head = [Delete(f"memory-head/{owner}")] if is_atomic(self._store) else []
-        async for page in pages(self._store, f"memory/{owner}/"):
-            await self._store.commit([*head, *(Delete(entry.key) for entry in page)])
-            count += len(page)
-        if head:
-            await self._store.commit(head)
+        async with suspend_on_store_error():
+            async for page in pages(self._store, f"memory/{owner}/"):
+                await self._store.commit([*head, *(Delete(entry.key) for entry in page)])
+                count += len(page)
+            if head:
+                await self._store.commit(head)
         self._finders.take(owner)
         return count
 
@@ -89,14 +91,21 @@ class Memory:
         shared, now = self._store is ctx.runtime.store, time.time()
         if not shared and (began := await ctx.step("now", lambda: now)) != now:
             # The first try may have been stored, and whatever was written since must stand.
-            now, stored = began, await self._store.get(_fact_key(owner, key))
+            async with suspend_on_store_error():
+                now, stored = began, await self._store.get(_fact_key(owner, key))
+            if stored is None and value is None:  # the first try may have removed it
+                return True
             if stored is not None and stored.value["at"] >= began:
                 return True
         if value is None:
             change = partial(self._removing, owner, key)
         else:
             change = partial(self._changing, owner, await self._records({key: value}, now))
-        return await (ctx.transact("memory", change) if shared else commit(self._store, change))
+        return await (ctx.transact("memory", change) if shared else self._commit(change))
+
+    async def _commit(self, change: Change[bool]) -> bool:
+        async with suspend_on_store_error():
+            return await commit(self._store, change)
 
     async def _index(self, owner: str) -> Sequence[Line]:
         """The newest facts, in one read."""
@@ -154,7 +163,8 @@ class Memory:
 
     async def list(self, *, user_id: str | None, tenant_id: str | None = None) -> Sequence[Fact]:
         """All that is held on a user, newest first."""
-        return _read(await self._newest_first(store_key(tenant_id, user_id)))
+        async with suspend_on_store_error():
+            return _read(await self._newest_first(store_key(tenant_id, user_id)))
 
 
 def _fact_key(owner: str, key: str) -> str:

@@ -6,12 +6,13 @@ from typing import Any
 
 from agentkit import Append, ChatMessage, Delete, Put, Store, Trust, Write
 from agentkit.plugin import current_context, key_parts, lowest_trust, store_key
-from agentkit_loop._history import paired
-from agentkit_loop._storage import Recent, is_atomic, pages
+from agentkit_loop._history import paired, with_trust
+from agentkit_loop._storage import Recent, is_atomic, pages, suspend_on_store_error
 from agentkit_loop._window import Window
 
 Header = dict[str, Any]
 Record = dict[str, Any]
+_WAITING = "waiting-"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,23 +41,49 @@ class Sessions:
     async def messages(
         self, session_id: str, *, user_id: str | None, tenant_id: str | None = None
     ) -> Sequence[ChatMessage]:
-        """The full record, with all that compaction has folded. An unknown session has none."""
-        turns = _latest(await self._store.read(self._key(tenant_id, user_id, session_id)))
-        if (ctx := current_context()) is not None:
-            for turn in turns:
-                ctx.lower_trust(turn.get("trust", "trusted"))
-        return paired((ChatMessage.from_data(m) for turn in turns for m in turn["messages"]), set())
+        """Return all the stored messages of a session, including those that were compacted.
+
+        Each message has the trust of its turn, and keeps it when it is passed as `history=`.
+        Inside a run, reading the messages lowers the run's trust to theirs.
+
+        Args:
+            session_id: The session to read.
+            user_id: The user that the session belongs to.
+            tenant_id: The user's tenant.
+
+        Returns:
+            The messages, oldest first. An unknown session has none.
+        """
+        async with suspend_on_store_error():
+            turns = _latest(await self._store.read(self._key(tenant_id, user_id, session_id)))
+        ctx, messages = current_context(), []
+        for turn in turns:
+            trust = turn.get("trust", "trusted")
+            if ctx is not None:
+                ctx.lower_trust(trust)
+            messages += with_trust(map(ChatMessage.from_data, turn["messages"]), trust)
+        return paired(messages, set())
 
     async def delete(
         self, session_id: str, *, user_id: str | None, tenant_id: str | None = None
     ) -> bool:
-        """Erase a session. It returns False if there was none."""
+        """Erase a session, including any turn that is paused or was cancelled while paused.
+
+        Args:
+            session_id: The session to erase.
+            user_id: The user that the session belongs to.
+            tenant_id: The user's tenant.
+
+        Returns:
+            Whether there was anything to erase.
+        """
         key = self._key(tenant_id, user_id, session_id)
         self._windows.take(key)
-        if waiting := await self._runs.list(waiting_prefix(key)):
-            await self._runs.commit([Delete(entry.key) for entry in waiting])
-        found = await self._store.get(key) is not None
-        await self._store.commit([Delete(key)])
+        async with suspend_on_store_error():
+            if waiting := await self._runs.list(waiting_prefix(key)):
+                await self._runs.commit([Delete(entry.key) for entry in waiting])
+            found = await self._store.get(key) is not None
+            await self._store.commit([Delete(key)])
         return found or bool(waiting)
 
     def _key(self, tenant_id: str | None, user_id: str | None, session_id: str) -> str:
@@ -114,24 +141,47 @@ class Sessions:
     async def list(
         self, *, user_id: str | None, tenant_id: str | None = None
     ) -> Sequence[SessionInfo]:
-        """A user's sessions, the last used first."""
-        found = [
-            SessionInfo(
-                id=key_parts(entry.key)[-1] or "",
-                turns=entry.value["turns"],
-                created_at=entry.value["created"],
-                updated_at=entry.value["updated"],
-                trust=entry.value.get("trust", "trusted"),
-            )
-            async for page in pages(self._store, self._key(tenant_id, user_id, ""))
-            for entry in page
-        ]
-        return sorted(found, key=lambda session: -session.updated_at)
+        """List a user's sessions with this agent.
+
+        A session is listed even if its only turn is paused, or was cancelled while it was paused.
+        Its `turns` is then 0.
+
+        Args:
+            user_id: The user that the sessions belong to.
+            tenant_id: The user's tenant.
+
+        Returns:
+            The sessions, most recently used first.
+        """
+        prefix = self._key(tenant_id, user_id, "")
+        found: dict[str, SessionInfo] = {}
+        async with suspend_on_store_error():
+            # Waiting turns are read first, so that one which is stored meanwhile is not missed.
+            async for page in pages(self._runs, _WAITING + prefix):
+                for entry in page:
+                    session_id = key_parts(entry.key)[-2] or ""
+                    header = _with_turn(None, entry.value["turn"]) | {"turns": 0}
+                    found[session_id] = _session_info(session_id, header)
+            async for page in pages(self._store, prefix):
+                for entry in page:
+                    session_id = key_parts(entry.key)[-1] or ""
+                    found[session_id] = _session_info(session_id, entry.value)
+        return sorted(found.values(), key=lambda session: -session.updated_at)
 
 
 def waiting_prefix(key: str) -> str:
     """Where the turns of a session wait while their runs are suspended."""
-    return f"waiting-{key}/"
+    return f"{_WAITING}{key}/"
+
+
+def _session_info(session_id: str, header: Header) -> SessionInfo:
+    return SessionInfo(
+        id=session_id,
+        turns=header["turns"],
+        created_at=header["created"],
+        updated_at=header["updated"],
+        trust=header.get("trust", "trusted"),
+    )
 
 
 def _with_turn(header: Header | None, turn: Record) -> Header:

@@ -23,7 +23,7 @@ from agentkit.plugin import new_id, store_key
 from agentkit_loop._memory import INDEX_FACTS, Fact, Memory
 from agentkit_loop._queue import Place, standing
 from agentkit_loop._sessions import Header, Record, Sessions, waiting_prefix
-from agentkit_loop._storage import Change, commit, is_atomic
+from agentkit_loop._storage import Change, commit, is_atomic, suspend_on_store_error
 from agentkit_loop._window import Window
 
 T = TypeVar("T")
@@ -67,10 +67,8 @@ class Turn:
             self._id, self.base = opening["id"], opening.get("header")
             if self._replayed:
                 await self._place.wait()  # by now others may know the id of a new session
-                try:
+                async with suspend_on_store_error():
                     self.window: Window = await self._sessions._read_as_of(self._key, self.base)
-                except StoreError as error:
-                    await ctx.suspend(error)
         except BaseException:
             await self._place.leave()
             raise

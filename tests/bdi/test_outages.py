@@ -3,8 +3,8 @@
 import anyio
 import pytest
 
-from agentkit import Runtime
-from agentkit_bdi import BDIAgent
+from agentkit import MemoryStore, Runtime
+from agentkit_bdi import BDIAgent, StoreBeliefs
 from tests.outages import at_each_store_call, see_through
 from tests.support import bank, jumping_clock
 
@@ -78,3 +78,26 @@ async def test_whichever_store_call_fails_a_spawn_and_a_firing_each_happen_once(
             )
 
     await at_each_store_call(story, landing=landing)
+
+
+@jumping_clock
+@pytest.mark.parametrize("apart", [False, True], ids=["one store", "beliefs apart"])
+async def test_whichever_store_call_fails_a_plan_that_refreshes_its_beliefs_goes_on(apart):
+    async def story(store):
+        ops = BDIAgent("ops", beliefs=StoreBeliefs(store, "ops"))
+
+        @ops.plan("count")
+        async def count(it):
+            await it.beliefs.refresh()
+            await it.beliefs.update("n", lambda n: n + 1, default=0)
+            await ops.beliefs.set("counted", True)
+            return it.beliefs["n"]
+
+        async with Runtime(store=MemoryStore() if apart else store) as runtime:
+            await runtime.start(ops)
+            store.armed = True
+            result = await see_through(runtime, lambda: ops.run("count", run_id="r"), [])
+            store.armed = False
+            assert (result.error, result.output, ops.beliefs["counted"]) == (None, 1, True)
+
+    await at_each_store_call(story, landing=False)

@@ -3,7 +3,7 @@
 import json
 
 from agentkit import ModelResponse, ToolCall
-from agentkit.testing import ScriptedModel
+from agentkit.testing import FunctionModel, ScriptedModel
 from agentkit_loop import LoopAgent
 
 SAM = {"user_id": "sam", "session_id": "s"}
@@ -15,6 +15,11 @@ def call(tool, /, **arguments):
 
 def batch(*calls, text=""):
     return ModelResponse(text, tool_calls=calls)
+
+
+def by_position(*replies):
+    """A model for one turn, which gives the same reply if a step is asked for again."""
+    return FunctionModel(lambda asked: replies[sum(m.role == "assistant" for m in asked.messages)])
 
 
 def looping(*replies, **options):

@@ -3,10 +3,10 @@
 import anyio
 import pytest
 
-from agentkit import ChatMessage, MemoryStore, ModelResponse, Runtime, RunTimeout
+from agentkit import ChatMessage, MemoryStore, ModelResponse, Runtime, RunTimeout, StoreError, tool
 from agentkit.testing import FunctionModel
 from agentkit_loop import LoopAgent, Skill, load_skills
-from tests.loop.script import SAM, batch, call, looping, results, sent, started, stored
+from tests.loop.script import SAM, batch, by_position, call, looping, results, sent, started, stored
 from tests.outages import Unsteady, at_each_store_call, see_through
 from tests.support import bank, jumping_clock
 
@@ -95,3 +95,57 @@ async def test_a_skill_file_that_cannot_be_read_is_a_result_that_says_why(tmp_pa
     assert (await helper.run("show the logo")).output == "sorry"
     binary, bare = results(helper)
     assert "not UTF-8" in binary.text and "has no files" in bare.text
+
+
+@jumping_clock
+@pytest.mark.parametrize("landing", [False, True], ids=["refused", "reply lost"])
+@pytest.mark.parametrize("apart", [False, True], ids=["one store", "memory apart"])
+async def test_whichever_store_call_fails_no_memory_tool_is_said_to_have_failed(apart, landing):
+    async def story(store):
+        replies = call("remember", key="pet", value="a cat"), call("recall", query="cat")
+        model = by_position(*replies, call("forget", key="pin"), "done")
+        async with Runtime(store=MemoryStore() if apart else store) as runtime:
+            await runtime.start(helper := LoopAgent("helper", model=model, memory=store))
+            await helper.memory.update({"pin": "1234"}, user_id="sam")
+            store.armed = True
+            result = await see_through(runtime, lambda: helper.run("go", run_id="r", **SAM), [])
+            store.armed = False
+            assert (result.error, result.output) == (None, "done")
+            recalled = '[{"key":"pet","value":"a cat"}]'
+            assert (await stored(helper))[2::2] == ["Remembered.", recalled, "Forgotten."]
+            assert [fact.key for fact in await helper.memory.list(user_id="sam")] == ["pet"]
+
+    await at_each_store_call(story, landing=landing)
+
+
+@jumping_clock
+@pytest.mark.parametrize("landing", [False, True], ids=["refused", "reply lost"])
+async def test_whichever_store_call_fails_a_tool_that_uses_sessions_and_memory_goes_on(landing):
+    async def story(store):
+        @tool(idempotent=True)
+        async def tidy() -> str:
+            await helper.sessions.list(user_id="eve")
+            await helper.sessions.messages("old", user_id="eve")
+            await helper.sessions.delete("old", user_id="eve")
+            await helper.memory.update({"pet": "a cat", "pin": "1234"}, user_id="eve")
+            await helper.memory.delete("pin", user_id="eve")
+            [fact] = await helper.memory.list(user_id="eve")
+            await helper.memory.clear(user_id="eve")
+            return fact.value
+
+        helper = LoopAgent("helper", model=by_position(call("tidy"), "done"), tools=[tidy])
+        async with Runtime(store=store) as runtime:
+            await runtime.start(helper)
+            store.armed = True
+            result = await see_through(runtime, lambda: helper.run("go", run_id="r", **SAM), [])
+            store.armed = False
+            assert (result.error, await stored(helper)) == (None, ["go", "", "a cat", "done"])
+
+    await at_each_store_call(story, landing=landing)
+
+
+async def test_outside_a_run_a_store_error_reaches_the_caller():
+    store = Unsteady(MemoryStore())
+    store.down = True
+    with pytest.raises(StoreError):
+        await looping(memory=store).memory.list(user_id="sam")

@@ -290,3 +290,31 @@ async def test_reading_an_untrusted_session_lowers_the_reader_s_trust():
     await helper.run("go", user_id="sam", session_id="s")
     result = await FunctionAgent(read).run("go")
     assert (result.output, result.trust) == (4, "untrusted")
+
+
+@pytest.mark.parametrize("own_store", [None, "memory://"])
+@pytest.mark.parametrize("session_id", [None, "a/b"])
+async def test_a_first_turn_that_is_cancelled_in_a_pause_can_be_listed_and_deleted(
+    reopened, own_store, session_id
+):
+    options = {"tools": [bank(approval=True)[0]], "sessions": own_store}
+    async with reopened() as runtime:
+        agent = await started(runtime, call("pay", cents=5), **options)
+        paused = await agent.run("a private matter", user_id="sam", session_id=session_id)
+        await runtime.cancel(paused.run_id)
+        await runtime.prune(older_than=-1)
+    async with reopened() as runtime:
+        sessions = (await started(runtime, **options)).sessions
+        assert await sessions.list(user_id="eve") == []
+        [session] = await sessions.list(user_id="sam")
+        assert (session.id, session.turns) == (paused.session_id, 0)
+        assert await sessions.delete(session.id, user_id="sam")
+        assert await sessions.list(user_id="sam") == []
+        assert "private" not in str([entry.value for entry in await runtime.store.list("")])
+
+
+async def test_a_session_with_a_paused_turn_is_listed_once(runtime):
+    agent = await started(runtime, "hello", call("pay", cents=5), tools=[bank(approval=True)[0]])
+    await agent.run("hi", **SAM)
+    assert (await agent.run("pay", **SAM)).status == "paused"
+    assert [(s.id, s.turns) for s in await agent.sessions.list(user_id="sam")] == [("s", 1)]

@@ -24,7 +24,7 @@ from agentkit_blackboard._memory._procedures import Procedure, ProcedureBook
 from agentkit_blackboard._memory._shelf import Record, Shelf, Vector, packed
 from agentkit_blackboard._routing import LexicalEmbedder
 from agentkit_blackboard._scope import PLACE, Scope
-from agentkit_blackboard._writing import read_once, write
+from agentkit_blackboard._writing import read_once, suspend_on_store_error, write
 
 log = logging.getLogger("agentkit")
 EMBEDDER: ContextVar[Embedder | str | None] = ContextVar("agentkit_memory_embedder", default=None)
@@ -165,7 +165,8 @@ class Experience:
         return found
 
     async def _read(self, name: str, read: Callable[[], Awaitable[list[Record]]]) -> list[Record]:
-        return await (read() if self._ctx is None else read_once(self._ctx, name, read))
+        async with suspend_on_store_error():
+            return await (read() if self._ctx is None else read_once(self._ctx, name, read))
 
     async def _search(
         self, shelf: Shelf, query: str, limit: int, where: Callable[[Record], bool] = bool
