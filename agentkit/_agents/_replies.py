@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -80,7 +81,7 @@ class Replies:
         if self.exchanges.setdefault(conversation, exchange) is not exchange:
             raise UsageError(f"A request of conversation {conversation!r} is already waiting.")
         try:
-            asked = message._asking(conversation, self.address)
+            asked = replace(message, conversation_id=conversation, reply_to=self.address)
             await self._bus.send(receiver, asked)
             reply: Any = None
             if timeout is None:

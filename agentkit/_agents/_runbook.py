@@ -131,7 +131,7 @@ class Runbook:
         header, records = await self._header(run_id), await read_records(store, run_key(run_id))
         info = run_info(run_id, header)
         info.questions = [
-            item if item.decision else await find_question(store, item.id) or item
+            item if item.decision is not None else await find_question(store, item.id) or item
             for item in questions_in(records)
         ]
         info.result = stored_result(run_id, header, records)

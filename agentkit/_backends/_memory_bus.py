@@ -10,7 +10,6 @@ from anyio.lowlevel import checkpoint
 
 from agentkit._values._errors import MailboxFull, UnknownReceiver, UsageError, suggest
 from agentkit._values._message import Message
-from agentkit._values._signal import Event, new_event
 
 _TURN = 32  # operations that need no wait before other tasks get a turn
 
@@ -26,7 +25,7 @@ class _Queue:
         self.capacity = capacity
         self.items: deque[Message] = deque()
         self.readers = 0
-        self.waiting: list[Event] = []
+        self.waiting: list[anyio.Event] = []
         self.room: anyio.Event | None = None
         self.stalled = False
         self.streak = 0
@@ -61,7 +60,7 @@ class _Queue:
             await checkpoint()
         while not self.items:
             self.streak = 0
-            arrival = new_event()
+            arrival = anyio.Event()
             self.waiting.append(arrival)
             try:
                 await arrival.wait()

@@ -1,12 +1,11 @@
 """The store that lives in the process."""
 
-import json
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agentkit._ports._store import Append, Delete, Entry, Put, Write
+from agentkit._ports._store import Append, Delete, Entry, Put, Write, decode_record
 from agentkit._values._errors import Conflict
 
 _ABSENT = (b"", 0)
@@ -46,7 +45,7 @@ class MemoryStore:
 
     async def read(self, key: str, *, start: int = 0, limit: int | None = None) -> Sequence[Any]:
         items = self._logs.get(key, ())[start : None if limit is None else start + limit]
-        return [json.loads(item) for item in items]
+        return [decode_record(key, item) for item in items]
 
     async def commit(self, writes: Sequence[Write]) -> int:
         logs = self._logs

@@ -1,6 +1,5 @@
 """The store in a SQLite file."""
 
-import json
 import math
 import os
 import sqlite3
@@ -15,9 +14,8 @@ import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from agentkit._backends._thread import OwnThread
-from agentkit._ports._store import Append, Delete, Entry, Put, Write
-from agentkit._values._errors import Conflict, StoreError, UsageError
-from agentkit._values._signal import shielded
+from agentkit._ports._store import Append, Delete, Entry, Put, Write, decode_record
+from agentkit._values._errors import Conflict, DamagedRecord, StoreError, UsageError
 
 T = TypeVar("T")
 APPLICATION_ID = 0x41474B54  # "AGKT"
@@ -84,14 +82,16 @@ class SQLiteStore:
         self._thread = OwnThread("agentkit-sqlite")
 
     async def get(self, key: str) -> Entry | None:
-        rows = await self._select("SELECT key, data, version FROM entries WHERE key = ?", key)
+        rows = await self._select(
+            "SELECT key, CAST(data AS BLOB), version FROM entries WHERE key = ?", key
+        )
         return _entry(*rows[0]) if rows else None
 
     async def list(
         self, prefix: str, *, after: str | None = None, limit: int | None = None
     ) -> Sequence[Entry]:
         rows = await self._select(
-            "SELECT key, data, version FROM entries"
+            "SELECT key, CAST(data AS BLOB), version FROM entries"
             " WHERE key >= ? AND key < CAST(? AS TEXT) ORDER BY key LIMIT ?",
             prefix if after is None else max(prefix, after + "\0"),
             prefix.encode() + b"\xff",
@@ -101,19 +101,25 @@ class SQLiteStore:
 
     async def read(self, key: str, *, start: int = 0, limit: int | None = None) -> Sequence[Any]:
         rows = await self._select(
-            "SELECT data FROM items WHERE key = ? AND position >= ? ORDER BY position LIMIT ?",
+            "SELECT CAST(data AS BLOB) FROM items"
+            " WHERE key = ? AND position >= ? ORDER BY position LIMIT ?",
             key,
             start,
             -1 if limit is None else limit,
         )
-        return [json.loads(_unpacked(data)) for (data,) in rows]
+        return [decode_record(key, _unpacked(key, data)) for (data,) in rows]
 
     async def commit(self, writes: Sequence[Write]) -> int:
         await checkpoint_if_cancelled()
         self._waiting.append(commit := _Commit(writes))
-        with shielded():  # the caller must learn whether it was made
+        with anyio.CancelScope(shield=True):  # the caller must learn whether it was made
             revision = await self._in_thread(lambda: self._commit(commit))
         return revision
+
+    async def now(self) -> float:
+        """Return the time by SQLite's clock, in seconds since the epoch."""
+        rows = await self._select("SELECT (julianday('now') - julianday('1970-01-01')) * 86400")
+        return float(rows[0][0])
 
     async def aclose(self) -> None:
         def close() -> None:
@@ -218,16 +224,16 @@ def _packed(data: bytes) -> bytes:
     return zlib.compress(data, 1) if len(data) > _PLAIN_BYTES else data
 
 
-def _unpacked(data: bytes) -> bytes:
+def _unpacked(key: str, data: bytes) -> bytes:
     """What zlib writes begins with an x, and no JSON does."""
     try:
         return zlib.decompress(data) if data[:1] == b"x" else data
     except zlib.error as error:
-        raise StoreError(f"A stored value is damaged ({error}). Restore a backup.") from None
+        raise DamagedRecord(key, f"it cannot be decompressed ({error})") from None
 
 
 def _entry(key: str, data: bytes, version: int) -> Entry:
-    return Entry.decode(key, _unpacked(data), version)
+    return Entry.decode(key, _unpacked(key, data), version)
 
 
 def _transaction(db: sqlite3.Connection) -> sqlite3.Connection:

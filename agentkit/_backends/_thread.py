@@ -10,9 +10,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import anyio
-from anyio.lowlevel import RunVar
-
-from agentkit._values._signal import Tokens
+from anyio.lowlevel import RunVar, current_token
 
 T = TypeVar("T")
 _Job = tuple[Callable[[], Any], asyncio.Future[Any]]
@@ -27,11 +25,10 @@ class OwnThread:
     def __init__(self, name: str) -> None:
         self._name = name
         self._limiter: RunVar[anyio.CapacityLimiter] = RunVar(name)
-        self._tokens = Tokens()
         self._jobs: SimpleQueue[_Job | None] | None = None
 
     async def run(self, job: Callable[[], T]) -> T:
-        token = self._tokens.current()
+        token = current_token()
         if not isinstance(loop := token.native_token, asyncio.AbstractEventLoop):
             if (limiter := self._limiter.get(None)) is None:
                 self._limiter.set(limiter := anyio.CapacityLimiter(1))

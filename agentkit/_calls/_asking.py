@@ -53,7 +53,8 @@ async def ask(
             user_id=terms.user_id,
             tenant_id=terms.tenant_id,
         )
-    return await decide(frame, key, item, stored=bool(record)) or await park(frame, [item])
+    decision = await decide(frame, key, item, stored=bool(record))
+    return await park(frame, [item]) if decision is None else decision
 
 
 async def decide(frame: Frame, key: str, item: Pending, *, stored: bool) -> Decision | None:

@@ -13,7 +13,6 @@ import anyio
 from agentkit._journal._lease import Lease, lost
 from agentkit._ports._store import Append, Check, Store, Write
 from agentkit._values._errors import Conflict, DataError
-from agentkit._values._signal import shielded
 
 MAX_RECORDS = 250_000
 MAX_JOURNAL_BYTES = 256 * 1024 * 1024
@@ -117,7 +116,7 @@ class Journal:
         """A later record must not reach the store before one that it depends on."""
         if self._lock is None:
             self._lock = anyio.Lock(fast_acquire=True)
-        with shielded():
+        with anyio.CancelScope(shield=True):
             async with self._lock:
                 revision = await self._commit(writes, also)
         return revision

@@ -16,7 +16,7 @@ import anyio
 from agentkit._ports._store import Check, Delete, Put, Store, Write
 from agentkit._values._errors import Conflict, LeaseLost, StoreError
 from agentkit._values._json import new_id
-from agentkit._values._signal import Signal, shielded
+from agentkit._values._signal import Signal
 
 log = logging.getLogger("agentkit")
 
@@ -106,7 +106,7 @@ class Leases:
                 if also:
                     await self._store.commit(also)
                 return
-            with shielded():
+            with anyio.CancelScope(shield=True):
                 await self._commit_with_leaving([_deletion(lease), *also])
         except Conflict as conflict:
             if conflict.key != lease.key:
@@ -216,7 +216,7 @@ class Leases:
     async def _write(self, lease: Lease, expect: int, also: Sequence[Write]) -> None:
         claim = Put(lease.key, [self.holder, time.time() + self.ttl], expect=expect)
         try:
-            with shielded():
+            with anyio.CancelScope(shield=True):
                 lease.version = await self._store.commit([claim, *also])
         except BaseException as error:
             if not isinstance(error, Conflict):  # the claim may have landed unseen

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 from urllib.parse import quote, unquote
 
+from agentkit._values._errors import DamagedRecord
 from agentkit._values._json import to_json
 
 
@@ -19,8 +20,28 @@ class Entry:
 
     @classmethod
     def decode(cls, key: str, data: bytes | str, version: int) -> "Entry":
-        """For stores: the entry whose value was written as `data`."""
-        return cls(key, json.loads(data), version)
+        """Build an entry from what a store has kept. Stores call this.
+
+        Args:
+            key: The key of the value or the log.
+            data: The JSON text of `Put.data`, or of one item of `Append.data`.
+            version: The revision of the commit that wrote the value.
+
+        Returns:
+            The entry, with its value decoded.
+
+        Raises:
+            StoreError: The data is not JSON. The error's `key` attribute names the record.
+        """
+        return cls(key, decode_record(key, data), version)
+
+
+def decode_record(key: str, data: bytes | str) -> Any:
+    """Decode a value or a log item that is stored under `key`, or raise `DamagedRecord`."""
+    try:
+        return json.loads(data if isinstance(data, str) else data.decode())
+    except (ValueError, RecursionError) as error:
+        raise DamagedRecord(key, f"it is not valid JSON ({error})") from None
 
 
 class Put:
@@ -74,6 +95,10 @@ class Store(Protocol):
     A key can hold a value, a log, or both. A store connects on first use, and again after
     `aclose`. Its failures are `StoreError`. One that cannot commit atomically sets
     `atomic = False`, and a runtime then refuses to keep journals on it.
+
+    A store that has a clock of its own may also define `async def now(self) -> float`, which
+    returns that clock's time in seconds since the epoch. Processes on different machines then
+    measure leases by it, so it does not matter if their own clocks disagree.
     """
 
     async def get(self, key: str) -> Entry | None:

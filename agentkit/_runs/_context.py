@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import AbstractContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
 
+from anyio.lowlevel import current_token
 from opentelemetry.trace import Span, SpanKind
 from typing_extensions import TypeVar
 
@@ -28,7 +29,7 @@ from agentkit._tracing._attributes import client_attributes, without_none
 from agentkit._tracing._telemetry import UNTRACED, OperationSpan
 from agentkit._values._errors import StoreError, UsageError
 from agentkit._values._events import Observer
-from agentkit._values._json import to_data, twice
+from agentkit._values._json import to_data
 from agentkit._values._message import Message
 from agentkit._values._pending import Decision
 from agentkit._values._result import Result
@@ -134,7 +135,8 @@ class Context(Situation[DepsT]):
             return record["value"]  # type: ignore[no-any-return]
         kept = given = function()
         if copy:
-            kept, given = twice(given)
+            kept = to_data(given)
+            given = to_data(kept)
         journal.add(key, {"value": kept})
         if len(journal.queued) > journal.room:
             self._run.stop(too_large(), resumable=False)
@@ -296,7 +298,7 @@ class Context(Situation[DepsT]):
             yield
         finally:
             run.journal.fences.remove(lease)
-            if run.journal.durable and run.core.tokens.current() == self.runtime._token:
+            if run.journal.durable and current_token() == self.runtime._token:
                 leases.let_go(lease)  # if the run ends before it waits again, one commit does both
                 run.core.start_soon(leases.sweep)
             else:

@@ -22,7 +22,7 @@ from agentkit._tools._registry import ToolRegistry
 from agentkit._tracing._telemetry import TelemetrySource
 from agentkit._values._errors import Conflict, UsageError
 from agentkit._values._events import Observer
-from agentkit._values._signal import Signal, Tokens
+from agentkit._values._signal import Signal
 from agentkit._values._task import Task
 
 if TYPE_CHECKING:
@@ -79,7 +79,6 @@ class Core:
         self.busy = 0
         self.activity = 0
         self.changed = Signal()
-        self.tokens = Tokens()
         self._keep_runs = keep_runs
         self._finished: deque[tuple[str, Sequence[str]]] = deque()
 

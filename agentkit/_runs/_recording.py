@@ -11,7 +11,7 @@ from agentkit._calls._state import Frame
 from agentkit._ports._store import Entry, Write
 from agentkit._values._codec import TypeCodec, return_codec
 from agentkit._values._errors import Conflict, StoreError
-from agentkit._values._json import digest, to_data, twice
+from agentkit._values._json import digest, to_data
 
 T = TypeVar("T")
 MAX_ATTEMPTS = 100
@@ -61,7 +61,8 @@ async def transact(frame: Frame, /, name: str, transaction: Transaction[T]) -> T
         for attempt in range(MAX_ATTEMPTS):
             try:
                 value, writes = await transaction()
-                data, given = twice(value)
+                data = to_data(value)
+                given: T = to_data(data)
                 if writes:
                     await run.commit(writes, (key, {"value": data}))
                 else:

@@ -6,6 +6,7 @@ from dataclasses import is_dataclass
 from typing import Any
 
 import anyio
+from anyio.lowlevel import current_token
 
 from agentkit._calls._state import RunState, Work, emit
 from agentkit._calls._terms import Recheck, Terms
@@ -106,7 +107,7 @@ class Run(StoredRun):
 
     def _begin(self, lease: Lease, records: dict[str, Record]) -> RunState:
         core, run_id = self.core, self.run_id
-        backend = core.tokens.current().backend_class
+        backend = current_token().backend_class
         journal = Journal(core.store, self._key, lease, records, not core.private)
         self._began = backend.current_time()
         due = math.inf if self.timeout is None else self._began + self.timeout - self._elapsed

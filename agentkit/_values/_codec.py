@@ -1,6 +1,6 @@
 """A declared type, and how values of it go to JSON data and back."""
 
-import sys
+import inspect
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any, get_type_hints
@@ -70,7 +70,7 @@ def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
         return get_type_hints(function, include_extras=True)
     except NameError:
         names: dict[str, Any] = {}
-        frame: Any = sys._getframe(1)
+        frame = inspect.currentframe()
         while frame is not None:
             if frame.f_globals is getattr(function, "__globals__", None):
                 names = {**frame.f_locals, **names}

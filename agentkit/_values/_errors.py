@@ -30,6 +30,7 @@ AgentkitError
 ├── RemoteError
 ├── StoreError
 │   ├── Conflict
+│   ├── DamagedRecord
 │   └── LeaseLost
 └── BusError
     ├── UnknownReceiver
@@ -193,6 +194,17 @@ class Conflict(StoreError):
 
     def __init__(self, key: str) -> None:
         super().__init__(f"{key!r} was changed by another writer.")
+        self.key = key
+
+
+class DamagedRecord(StoreError):
+    """What is stored under `key` cannot be decoded. The key can still be written or deleted."""
+
+    def __init__(self, key: str, reason: str) -> None:
+        super().__init__(
+            f"The record stored under {key!r} is damaged: {reason}. "
+            "Restore it from a backup, or delete it."
+        )
         self.key = key
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from agentkit._values._json import to_data, to_json
+from agentkit._values._json import load_dataclass, to_data, to_json
 from agentkit._values._pending import Pending
 from agentkit._values._result import Result
 
@@ -51,6 +51,16 @@ class ToolResultEvent(_Event):
     output: Any = None
     error: str | None = None
     type: Literal["tool_result"] = "tool_result"
+    edited_arguments: dict[str, Any] | None = None
+    """The arguments that the call ran with, if an approver changed them."""
+
+    def to_data(self) -> dict[str, Any]:
+        """Return the event as JSON data, with `edited_arguments` only if there are any."""
+        data = _Event.to_data(self)
+        if self.edited_arguments is None:
+            # A process that still runs release 0.1 refuses an event with a field it does not know.
+            del data["edited_arguments"]
+        return data
 
 
 @dataclass(slots=True, kw_only=True)
@@ -72,7 +82,7 @@ class ResultEvent(_Event):
 Event = TextEvent | ToolCallEvent | ToolResultEvent | PausedEvent | ResultEvent
 Observer = Callable[[Event], None]
 
-_FORWARDED: dict[str, Callable[..., Event]] = {
+_FORWARDED: dict[str, type[Event]] = {
     "text": TextEvent,
     "tool_call": ToolCallEvent,
     "tool_result": ToolResultEvent,
@@ -81,4 +91,4 @@ _FORWARDED: dict[str, Callable[..., Event]] = {
 
 def load_event(data: dict[str, Any]) -> Event:
     """An event that a remote child forwarded."""
-    return _FORWARDED[data["type"]](**data)
+    return load_dataclass(_FORWARDED[data["type"]], data)

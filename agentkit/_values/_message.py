@@ -71,21 +71,6 @@ class Message:
             terms=self.terms,
         )
 
-    def _asking(self, conversation_id: str, reply_to: str) -> "Message":
-        """`dataclasses.replace` would take a tenth of a round trip."""
-        return Message(
-            self.performative,
-            sender=self.sender,
-            content=self.content,
-            conversation_id=conversation_id,
-            protocol=self.protocol,
-            reply_to=reply_to,
-            timestamp=self.timestamp,
-            trust=self.trust,
-            traceparent=self.traceparent,
-            terms=self.terms,
-        )
-
     def to_json(self) -> bytes:
         """The wire form. Past 16 MiB it raises `DataError`."""
         text = to_json(self)

@@ -22,6 +22,10 @@ class Decision:
     output: Any = None
     """The outcome that `resolve` supplied."""
 
+    def __bool__(self) -> bool:
+        """Return False for a rejection, so that `if await ctx.ask(...)` means what it says."""
+        return self.action != "reject"
+
 
 @dataclass(slots=True, kw_only=True)
 class Pending:
@@ -40,6 +44,8 @@ class Pending:
     user_id: str | None = None
     tenant_id: str | None = None
     decision: Decision | None = None
+    schema: dict[str, Any] | None = None
+    """For an approval, the JSON Schema that the tool's arguments must fit."""
 
 
 def load_pending(data: Mapping[str, Any]) -> Pending:

@@ -31,6 +31,8 @@ class CallRecord:
     idempotent: bool = False
     output: Any = None
     error: str | None = None
+    edited_arguments: dict[str, Any] | None = None
+    """The arguments that the call ran with, if an approver changed them."""
 
     @property
     def in_doubt(self) -> bool:

@@ -1,65 +1,49 @@
-"""Waiting for a change, at no cost while nobody waits."""
+"""Two small tools for waiting, which cost nothing while no task waits."""
 
-import asyncio
 from collections import deque
 from typing import Generic, TypeVar
 
 import anyio
-from anyio.lowlevel import EventLoopToken, current_token
 
 T = TypeVar("T")
-Event = asyncio.Event | anyio.Event
-
-
-def new_event() -> Event:
-    """An event to wait on at once. On asyncio, anyio's wrapper would double what a wait costs."""
-    try:
-        return asyncio.Event() if asyncio.current_task() else anyio.Event()
-    except RuntimeError:  # trio
-        return anyio.Event()
-
-
-class Tokens:
-    """anyio's `current_token`, which is slow, asked once for an asyncio loop."""
-
-    __slots__ = ("_last",)
-
-    def __init__(self) -> None:
-        self._last: EventLoopToken | None = None
-
-    def current(self) -> EventLoopToken:
-        token = self._last
-        if token is None or token.native_token is not asyncio._get_running_loop():
-            token = self._last = current_token()
-        return token
-
-
-def shielded() -> anyio.CancelScope:
-    """`CancelScope(shield=True)`, which anyio would initialise twice."""
-    return anyio.move_on_after(None, shield=True)
 
 
 class Signal:
-    """Wakes whoever waits now. Unlike an event, it can be used again, and on any event loop."""
+    """Wakes the tasks that are waiting for a change.
 
-    __slots__ = ("_event",)
+    Unlike an event, a signal can be used again and again. It can be created outside an event
+    loop, and used on one loop after another. It does not remember a notification, so check your
+    condition in a loop: `while not ready(): await signal.wait()`.
+    """
+
+    __slots__ = ("_event", "_waiters")
 
     def __init__(self) -> None:
-        self._event: Event | None = None
+        self._event: anyio.Event | None = None
+        self._waiters = 0
 
     def notify(self) -> None:
+        """Wake every task that is waiting now."""
         if self._event is not None:
             self._event.set()
             self._event = None
 
     async def wait(self) -> None:
+        """Wait until the next call of `notify`."""
         if self._event is None:
-            self._event = new_event()
-        await self._event.wait()
+            self._event = anyio.Event()
+        self._waiters += 1
+        try:
+            await self._event.wait()
+        finally:
+            self._waiters -= 1
+            if not self._waiters:
+                # An event belongs to one event loop, and the next waiter may be on another.
+                self._event = None
 
 
 class UnboundedQueue(Generic[T]):
-    """An unbounded queue whose writer never waits."""
+    """A queue without a size limit, so adding an item never waits."""
 
     __slots__ = ("_arrival", "items")
 
@@ -68,10 +52,12 @@ class UnboundedQueue(Generic[T]):
         self._arrival = Signal()
 
     def put(self, item: T) -> None:
+        """Add an item to the end of the queue."""
         self.items.append(item)
         self._arrival.notify()
 
     async def get(self) -> T:
+        """Remove and return the oldest item, waiting for one if the queue is empty."""
         while not self.items:
             await self._arrival.wait()
         return self.items.popleft()

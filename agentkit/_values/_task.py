@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 from agentkit._values._chat import Image
 from agentkit._values._codec import codec_for
 from agentkit._values._errors import InvalidOutput, UsageError
-from agentkit._values._json import to_data
+from agentkit._values._json import stable_data, to_data
 from agentkit._values._schema import check_schema, schema_errors
 
 T = TypeVar("T", default=Any)
@@ -41,7 +41,7 @@ class Task(Generic[T]):
         if not (self.prompt.strip() or self.data or self.capability or self.images):
             raise UsageError("The task is empty. Give it a prompt, data or a capability.")
         to_data(self.prompt)
-        self.data = to_data(self.data) if self.data else {}
+        self.data = stable_data(self.data, sort_numbers=False) if self.data else {}
         if type(self.data) is not dict:
             raise UsageError(f"A task's data is a mapping, not a {type(self.data).__name__}.")
         self.tags = string_tuple(self.tags, "tags") if self.tags else ()

@@ -1,6 +1,8 @@
 """The tests that every `Store` must pass."""
 
+import time
 from collections.abc import Sequence
+from typing import NoReturn
 
 import anyio
 
@@ -135,6 +137,16 @@ class StoreConformance:
         await store.aclose()
         assert await _value(store, "t/a") == 1
 
+    async def test_its_clock_counts_seconds_since_the_epoch(self, store: Store) -> None:
+        now = getattr(store, "now", None)
+        if now is None:
+            _skip("The store has no now() method.")
+        first = await now()
+        await anyio.sleep(0.02)
+        assert first < await now()
+        # The server's clock may be wrong, but a wrong unit or epoch is off by far more than a day.
+        assert abs(first - time.time()) < 24 * 3600
+
     async def test_a_put_can_expect_absence_or_a_version(self, store: Store) -> None:
         _need_atomic(store)
         first = await store.commit([Put("t/a", 1, expect=0)])
@@ -228,9 +240,13 @@ class StoreConformance:
 
 def _need_atomic(store: Store) -> None:
     if not getattr(store, "atomic", True):
-        import pytest
+        _skip("The store has atomic = False.")
 
-        pytest.skip("the store has atomic = False")
+
+def _skip(reason: str) -> NoReturn:
+    import pytest
+
+    pytest.skip(reason)
 
 
 async def _value(store: Store, key: str) -> object:

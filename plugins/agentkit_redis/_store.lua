@@ -2,7 +2,6 @@
 -- log:KEY     a list of JSON items
 -- keys        a sorted set of the keys that have a value
 -- revision    the last version given out
--- Replies are one JSON text each, which the client decodes far faster than many parts.
 
 function operations.get()
   return call('GET', P .. 'value:' .. ARGV[3])
@@ -16,14 +15,19 @@ function operations.list()
     if not value then
       return redis.error_reply('ERR a value was evicted or deleted. Set maxmemory-policy noeviction')
     end
-    rows[at] = '[' .. cjson.encode(key) .. ',' .. value .. ']'
+    rows[at] = {key, value}
   end
-  return '[' .. table.concat(rows, ',') .. ']'
+  return rows
 end
 
 -- Arguments: a key, and the first and last positions.
 function operations.read()
-  return '[' .. table.concat(call('LRANGE', P .. 'log:' .. ARGV[3], ARGV[4], ARGV[5]), ',') .. ']'
+  return call('LRANGE', P .. 'log:' .. ARGV[3], ARGV[4], ARGV[5])
+end
+
+-- Returns the server's time, in microseconds since the epoch.
+function operations.now()
+  return whole(microseconds())
 end
 
 -- Arguments, for each write: its kind, key and expectation (or ''), a count, and that many texts.

@@ -1,6 +1,5 @@
 """The store on Redis. Each method is one round trip to `_store.lua`."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,8 +25,7 @@ class RedisStore:
     async def get(self, key: str) -> Entry | None:
         if (found := await self._link.call("get", key)) is None:
             return None
-        version, value = self._decode(b"[" + found + b"]")
-        return Entry(key, value, version)
+        return _entry(key, found)
 
     async def list(
         self, prefix: str, *, after: str | None = None, limit: int | None = None
@@ -35,13 +33,14 @@ class RedisStore:
         first = "[" + prefix if after is None or after < prefix else "(" + after
         last = b"(" + prefix.encode() + b"\xff"
         rows = await self._link.call("list", first, last, -1 if limit is None else limit)
-        return [Entry(key, value, version) for key, version, value in self._decode(rows)]
+        return [_entry(key.decode(), stored) for key, stored in rows]
 
     async def read(self, key: str, *, start: int = 0, limit: int | None = None) -> Sequence[Any]:
         if limit == 0:
             return []
         last = -1 if limit is None else start + limit - 1
-        return self._decode(await self._link.call("read", key, start, last))
+        items = await self._link.call("read", key, start, last)
+        return [Entry.decode(key, item, 0).value for item in items]
 
     async def commit(self, writes: Sequence[Write]) -> int:
         arguments: list[Argument] = []
@@ -57,14 +56,18 @@ class RedisStore:
             raise Conflict(writes[-revision - 1].key)
         return revision
 
+    async def now(self) -> float:
+        """Return the time by the Redis server's clock, in seconds since the epoch."""
+        return int(await self._link.call("now")) / 1e6
+
     async def aclose(self) -> None:
         await self._link.aclose()
 
-    def _decode(self, text: bytes) -> Sequence[Any]:
-        try:
-            return json.loads(text)  # type: ignore[no-any-return]
-        except ValueError:
-            raise StoreError(
-                f"Redis at {self._settings.label} holds a value that agentkit did not write. "
-                "Choose another ?prefix=."
-            ) from None
+
+def _entry(key: str, stored: bytes) -> Entry:
+    """Decode a value, which is stored as its version, a comma and its JSON text."""
+    version, _, data = stored.partition(b",")
+    if not version.isdigit():
+        # agentkit did not write this, so it has no JSON text, and decoding reports the damage.
+        version, data = b"0", b""
+    return Entry.decode(key, data, int(version))

@@ -165,7 +165,7 @@ async def test_a_log_that_another_program_wrote_to_is_a_store_error(redis_server
         Redis.from_url(redis_server.url) as raw,
     ):
         await raw.rpush("{agentkit}:log:taken", "not JSON")
-        with pytest.raises(StoreError, match="a value that agentkit did not write"):
+        with pytest.raises(StoreError, match="is damaged"):
             await store.read("taken")
 
 
