@@ -80,6 +80,16 @@ def crash(session):
 
 
 @nox.session
+def simulate(session):
+    """Random agents under random faults, on a virtual clock: `nox -s simulate -- COUNT`."""
+    develop(session)
+    one_thread = {
+        "OPENBLAS_NUM_THREADS": "1"
+    }  # numpy's idle threads would spin on the other cores.
+    session.run("python", "-m", "tests.simulator", *session.posargs, env=one_thread)
+
+
+@nox.session
 def live(session):
     """A tool loop on all three wire formats against a real server: `nox -s live -- URL`."""
     develop(session)

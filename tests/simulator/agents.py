@@ -1,0 +1,329 @@
+"""Build a scenario's agents for one process, and perform their steps."""
+
+import json
+from functools import cache, partial
+
+import numpy
+import trio
+
+from agentkit import (
+    Append,
+    Capability,
+    Context,
+    FunctionAgent,
+    ModelResponse,
+    OutcomeUnknown,
+    Policy,
+    PolicyDenied,
+    ToolCall,
+    ToolError,
+    Usage,
+    tool,
+)
+from agentkit.plugin import current_context
+from agentkit.testing import FunctionModel
+from agentkit_bdi import BDIAgent
+from agentkit_blackboard import LexicalEmbedder, Metacognition, Orchestrator
+from agentkit_contractnet import Coordinator, Worker
+from agentkit_loop import LoopAgent
+from tests.simulator.ledger import Answer, Ledger
+from tests.simulator.scenario import AGENTS, REMOTE_LEASE
+
+PROMPT = "ship the order"
+JOB = Capability("job", examples=[PROMPT])
+POLICY = Policy(forbidden_tools={"*_forbidden*"}, approval_tools={"*_reviewed*"})
+WRITES_KEY = "simulator/writes"
+TOOL_TIMEOUT = 0.6
+
+
+class CachedLexicalEmbedder(LexicalEmbedder):
+    """The lexical embedder, which would otherwise embed the same texts in every simulation."""
+
+    def __init__(self):
+        self.vectors = {}
+
+    async def embed(self, texts):
+        for text in texts:
+            if text not in self.vectors:
+                self.vectors[text] = numpy.array((await super().embed([text]))[0], "float32")
+        return [self.vectors[text] for text in texts]
+
+
+EMBEDDER = CachedLexicalEmbedder()
+
+
+def receipt_for(name):
+    return f"did {name}"
+
+
+def tool_for(node):
+    return make_tool(
+        node.get("approval"), *(node.get(o, False) for o in ("forbidden", "idempotent", "timeout"))
+    )
+
+
+@cache
+def make_tool(approval, forbidden, idempotent, timeout):
+    """Tools hold no state, so all simulations share them. `POLICY` matches their names."""
+
+    async def act(name: str, ctx: Context) -> str:
+        return await ctx.deps.act(name)
+
+    traits = {
+        "_guarded": approval == "tool",
+        "_reviewed": approval == "policy",
+        "_forbidden": forbidden,
+        "_idempotent": idempotent,
+        "_timed": timeout,
+    }
+    return tool(
+        name="act" + "".join(trait for trait, present in traits.items() if present),
+        approval=approval == "tool",
+        idempotent=idempotent,
+        timeout=TOOL_TIMEOUT if timeout else None,
+    )(act)
+
+
+@tool(idempotent=True)
+async def perform(step: str, ctx: Context) -> str:
+    """Let a model take a step that is not a tool call, such as a delegation."""
+    return await ctx.deps.perform(ctx.deps.nodes[step], ctx)
+
+
+class Agents:
+    """Each kind of agent has a `build_KIND` method, and each kind of step a `do_KIND` method."""
+
+    def __init__(self, process):
+        self.process = process
+        self.nodes = process.cluster.nodes
+        self.by_name = {}
+        self.to_start = []
+
+    @property
+    def ledger(self):
+        """The shared ledger. What a dead process writes goes to one that nobody reads."""
+        return Ledger() if self.process.dead else self.process.cluster.ledger
+
+    def build(self):
+        """Build the agents that can run in this process, and return those to start."""
+        root = self.process.cluster.scenario.root
+        self.visit(root, root.get("hosts", (0,)), served=True)
+        return self.to_start
+
+    def visit(self, node, hosts, *, served=False):
+        for child in node.children:
+            if node.get("remote"):
+                self.visit(child, child.get("hosts", (0,)), served=True)
+            elif node.kind == "auction":
+                self.visit(child, {host for hosts in workers_of(node) for host in hosts})
+            else:
+                self.visit(child, hosts)
+        if node.kind in AGENTS and self.process.number in hosts:
+            build = getattr(self, f"build_{node.kind}")
+            self.by_name[node.name] = agent = build(node, timeout=None, capabilities=[JOB])
+            if served or node.kind == "auction":
+                self.to_start.append(agent)
+        if node.kind == "auction":
+            self.to_start += self.build_workers(node)
+
+    def build_function(self, node, **options):
+        async def function(ctx):
+            return await self.perform_all(node, ctx)
+
+        return FunctionAgent(function, name=node.name, **options)
+
+    def build_loop(self, node, **options):
+        calls = [step for reply in node.children for step in reply.children]
+        tools = {each.name: each for each in (tool_for(s) for s in calls if s.kind == "tool")}
+        model = FunctionModel(partial(self.answer, node))
+        return LoopAgent(
+            node.name, model=model, tools=[perform, *tools.values()], builtins=False, **options
+        )
+
+    def build_bdi(self, node, **options):
+        agent = BDIAgent(node.name, **options)
+        self.add_plans(agent, node, lambda goal: goal.name in (PROMPT, JOB.name))
+        return agent
+
+    def add_plans(self, agent, goal, trigger):
+        for position, plan in enumerate(goal.children):
+            agent.plan(trigger, name=plan.name)(self.plan_body(goal, position))
+            for step in plan.children:
+                if step.kind == "subgoal":
+                    self.add_plans(agent, step, step.name)
+
+    def plan_body(self, goal, position):
+        async def body(it):
+            key = (goal.name, it.ctx.run_id)
+            if self.ledger.unknown_plans.get(key, position) < position:
+                self.ledger.unsafe_fallbacks.add(goal.name)
+            try:
+                return await self.perform_all(goal.children[position], it.ctx, it)
+            except OutcomeUnknown:
+                if not it.ctx.suspending:
+                    self.ledger.unknown_plans[key] = position
+                raise
+
+        return body
+
+    def build_auction(self, node, **options):
+        return Coordinator(node.name, lease=REMOTE_LEASE, **options)
+
+    def build_workers(self, node):
+        """All workers do the same work, so a careless second award repeats an effect."""
+        return [
+            Worker(
+                self.by_name[node.children[0].name],
+                net=node.name,
+                name=f"{node.name}w{position}",
+                bid=lambda task, bid=position: bid,
+                timeout=node.get("timeout"),
+            )
+            for position, hosts in enumerate(workers_of(node))
+            if self.process.number in hosts
+        ]
+
+    def build_orchestrator(self, node, **options):
+        # Which parallel calls count as the last ten depends on timing, so errors must not kill.
+        observer = Metacognition(max_errors=None)
+        agents = [self.by_name[node.children[0].name]]
+        return Orchestrator(
+            node.name, agents=agents, embedder=EMBEDDER, observer=observer, **options
+        )
+
+    async def answer(self, node, request):
+        """Be the model of a loop: ask for each reply's calls in turn, and then sum them up."""
+        roles = [message.role for message in request.messages]
+        turn = request.messages[len(roles) - roles[::-1].index("user") :]
+        position = sum(message.role == "assistant" for message in turn)
+        reply = node.children[position] if position < len(node.children) else node
+        await trio.sleep(node.get("slow", 0))
+        tokens, receipt = reply.get("tokens", 100), f"<answer {len(self.ledger.answers)}>"
+        self.ledger.answers.append(Answer(reply.name, current_context().run_id, tokens, receipt))
+        self.process.log(f"MODEL {reply.name} gives {receipt} for {tokens} tokens")
+        usage = Usage(tokens - 1, 1)
+        if reply is node:
+            results = " ".join(message.text for message in turn if message.role == "tool")
+            return ModelResponse(f"{receipt}({results})", usage=usage)
+        return ModelResponse(receipt, tool_calls=[*map(tool_call, reply.children)], usage=usage)
+
+    async def act(self, name):
+        """Be the body of every tool."""
+        node, ledger = self.nodes[name], self.ledger
+        ledger.tool_starts.append((name, trio.current_time(), name in ledger.approved))
+        ledger.running_tools[name] += 1
+        try:
+            if node.get("late"):
+                await trio.sleep(node.get("slow", 0))
+            if node.get("fails") != "before":
+                self.ledger.effects[name] += 1
+                self.process.log(f"EFFECT {name}")
+            if not node.get("late"):
+                await trio.sleep(node.get("slow", 0))
+        finally:
+            ledger.running_tools[name] -= 1
+        if node.get("fails"):
+            raise ToolError(f"{name} failed.")
+        return receipt_for(name)
+
+    async def perform_all(self, node, ctx, it=None):
+        return "(" + " ".join([await self.perform(step, ctx, it) for step in node.children]) + ")"
+
+    async def perform(self, node, ctx, it=None):
+        """Perform a step, and return its part of the output. `it` is the intention, in a plan."""
+        return await getattr(self, f"do_{node.kind}")(node, ctx, it)
+
+    async def do_tool(self, node, ctx, it):
+        try:
+            return await ctx.call_tool(tool_for(node), {"name": node.name})
+        except (ToolError, PolicyDenied) as error:
+            if node.get("uncaught"):
+                raise
+            return f"{node.name}:{type(error).__name__}"
+
+    async def do_delegate(self, node, ctx, it):
+        name = node.children[0].name
+        if node.get("remote"):
+            agent = self.process.runtime.remote(name, lease=REMOTE_LEASE)
+        else:
+            agent = self.by_name[name]
+        result = await ctx.delegate(agent, PROMPT, timeout=node.get("timeout"))
+        if result.ok:
+            return result.output
+        self.ledger.failures.add(type(result.error).__name__)
+        self.process.log(f"delegate {name} failed: {result.error!r}")
+        if node.get("uncaught"):
+            raise result.error
+        return f"{name}:{type(result.error).__name__}"
+
+    async def do_gather(self, node, ctx, it):
+        async def branch(steps, inner):
+            try:
+                return await self.perform_all(steps, inner)
+            except Exception as error:
+                self.ledger.branches_cut = True
+                raise BranchFailed from error
+
+        try:
+            return "|".join(await ctx.gather(*(partial(branch, each) for each in node.children)))
+        except BranchFailed:
+            return f"{node.name}:failed"
+
+    async def do_step(self, node, ctx, it):
+        def draw():
+            if node.get("raises"):
+                raise ValueError(f"{node.name} failed.")
+            return len(self.ledger.timeline)  # It is different on every attempt.
+
+        try:
+            value = await ctx.step(node.name, draw)
+        except ValueError:
+            return f"{node.name}:ValueError"
+        self.ledger.step_values[node.name, ctx.run_id].add(value)
+        return node.name
+
+    async def do_charge(self, node, ctx, it):
+        key, tokens = (node.name, ctx.run_id), node.get("tokens", 100)
+        self.ledger.charges[key] = tokens
+        self.process.log(f"CHARGE {node.name} of {tokens} tokens")
+        charge = ctx.charge(tokens=tokens)
+        if node.get("awaited"):
+            await charge
+            self.ledger.awaited_charges.add(key)
+        return node.name
+
+    async def do_write(self, node, ctx, it):
+        await ctx.store.commit([Append(WRITES_KEY, [[node.name, ctx.run_id]])])
+        self.ledger.writes.add((node.name, ctx.run_id))
+        return node.name
+
+    async def do_ask(self, node, ctx, it):
+        decision = await ctx.ask("Go on?", arguments={"name": node.name})
+        return f"{node.name}:{decision.action}"
+
+    async def do_fail(self, node, ctx, it):
+        raise ToolError(f"{node.name} failed.")
+
+    async def do_subgoal(self, node, ctx, it):
+        return await it.achieve(node.name)
+
+    async def do_believe(self, node, ctx, it):
+        await it.beliefs.update(node.name, lambda runs: [*runs, ctx.run_id], default=[])
+        if it.beliefs.get(node.name, []).count(ctx.run_id) > 1:
+            self.ledger.repeated_beliefs.add(node.name)
+        return node.name
+
+
+class BranchFailed(Exception):
+    """Hides which branch of a gather failed first, since that is a race."""
+
+
+def workers_of(auction):
+    """For each worker, the processes that start it."""
+    return auction.get("workers", ((0,), (0,)))
+
+
+def tool_call(step):
+    if step.kind == "tool":
+        return ToolCall(step.name, tool_for(step).name, json.dumps({"name": step.name}))
+    return ToolCall(step.name, perform.name, json.dumps({"step": step.name}))

@@ -1,0 +1,196 @@
+"""The operator, who starts the run and drives it to its end as the manual advises."""
+
+import re
+from functools import partial
+
+import trio
+
+from agentkit import AgentkitError, Budget, NotFound, Runtime
+from tests.simulator.agents import POLICY, PROMPT, receipt_for
+from tests.simulator.scenario import LEASE
+
+RUN_ID = "root"
+FINAL = ("completed", "failed", "cancelled")
+PATIENCE = 400.0  # Seconds after which a run that has not ended counts as stuck.
+AMPLE = 10**9
+
+
+def keyed_budget():
+    return Budget(tokens=AMPLE, key="shared")
+
+
+class Driver:
+    """It looks at the store through a runtime that meets no faults, and acts through the others."""
+
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.scenario = cluster.scenario
+        self.ledger = cluster.ledger
+        self.console = Runtime(store=cluster.store)
+        self.calls = {}  # The cancel scope of each call in progress, by process and purpose.
+        self.call_ended = trio.Event()
+        self.cancel_through = None
+        self.results = []  # What callers were given once the run had ended.
+        self.local_budget = None
+
+    async def drive(self):
+        """Return once the run has ended, or the operator's patience has."""
+        while trio.current_time() < PATIENCE:
+            self.call_ended = trio.Event()
+            status = await self.status()
+            if status in FINAL and self.cancel_through is None:
+                return
+            if self.cancel_through is not None:
+                self.cancel_run(self.cancel_through)
+            elif status is None:
+                if not self.calls:
+                    self.call(self.root_hosts()[0], "run", self.start_run)
+            elif not self.calls or self.cluster.injector.fired:
+                await self.attend(status)
+            with trio.move_on_after(LEASE):
+                await self.call_ended.wait()
+            await trio.sleep(0.1)
+
+    async def attend(self, status):
+        items = await self.console.pending()
+        for item in items:
+            self.call(self.cluster.injector.operations % 2, item.id, partial(self.answer, item))
+        if status == "running" or not items:
+            for number in self.root_hosts():
+                self.call(
+                    number, "run", self.resume if self.scenario.get("resume") else self.recover
+                )
+
+    async def wind_down(self):
+        """Give the processes time to finish what is left, and to clean up after themselves."""
+        cluster, deadline = self.cluster, trio.current_time() + PATIENCE / 2
+        while trio.current_time() < deadline:
+            await trio.sleep(0.05)
+            if cluster.is_healthy() and cluster.broker.is_quiet() and not self.calls:
+                errors_end = max(process.last_error_at for process in cluster.processes)
+                if trio.current_time() > errors_end + LEASE:
+                    break
+            await trio.sleep(LEASE / 2)
+        for _ in range(4):
+            if not await self.has_leftovers():
+                break
+            for number in (0, 1):
+                self.call(number, "run", self.recover)
+            await trio.sleep(2 * LEASE)
+
+    async def has_leftovers(self):
+        store = self.cluster.store
+        leases = [e for e in await store.list("lease/") if not e.key.startswith("lease/name/")]
+        return leases or await store.list("open/") or await store.list("pending/")
+
+    async def status(self):
+        runs = await self.console.runs(agent=self.scenario.root.name)
+        return next((run.status for run in runs if run.run_id == RUN_ID), None)
+
+    def root_hosts(self):
+        return self.scenario.root.get("hosts", (0,))
+
+    def call(self, number, purpose, function):
+        """Call `function(process)` inside a process, unless it is down or already doing that."""
+        process = self.cluster.processes[number]
+        if process.is_up() and (process, purpose) not in self.calls:
+            self.calls[process, purpose] = trio.CancelScope()
+            process.callers.start_soon(self.make_call, process, purpose, function)
+
+    async def make_call(self, process, purpose, function):
+        try:
+            with self.calls[process, purpose]:
+                if process.is_up():
+                    await function(process)
+        except AgentkitError as error:
+            process.log(f"OPERATOR got {error!r}")
+        except Exception as error:
+            process.report_crash("a call of the operator", error)
+        finally:
+            del self.calls[process, purpose]
+            self.call_ended.set()
+
+    async def start_run(self, process):
+        budgets = [keyed_budget()] if self.scenario.get("keyed_budget") else []
+        if self.scenario.get("local_budget"):
+            self.local_budget = Budget(tokens=AMPLE)
+            budgets.append(self.local_budget)
+        process.log("OPERATOR starts the run")
+        result = await process.agents.by_name[self.scenario.root.name].run(
+            PROMPT,
+            run_id=RUN_ID,
+            user_id="sam",
+            session_id="chat" if self.scenario.get("session") else None,
+            policy=POLICY,
+            budget=budgets or None,
+        )
+        await self.note(process, result)
+
+    async def resume(self, process):
+        process.log("OPERATOR resumes")
+        await self.note(process, await process.runtime.resume(RUN_ID))
+
+    async def recover(self, process):
+        process.log("OPERATOR recovers")
+        for result in await process.runtime.recover():
+            await self.note(process, result)
+
+    async def note(self, process, result):
+        process.log(f"OPERATOR sees {result.status}: {result.error or result.output!r}")
+        if result.ok and result.run_id == RUN_ID and not process.dead:
+            self.results.append(result)
+
+    async def answer(self, item, process):
+        runtime = process.runtime
+        if item.kind == "in_doubt":
+            await self.settle_doubt(item, process)
+        elif self.cluster.nodes[name := item.arguments["name"]].get("rejected"):
+            process.log(f"OPERATOR rejects {name}")
+            await runtime.reject(item.id)
+        else:
+            process.log(f"OPERATOR approves {name}")
+            self.ledger.approved.add(name)
+            await runtime.approve(item.id)
+
+    async def settle_doubt(self, item, process):
+        """Say what the ledger shows, but only once no earlier attempt can still have its effect."""
+        name = item.arguments.get("name") or re.match(r"n\d+", item.arguments["agent"])[0]
+        node = self.cluster.nodes[name]
+        tools = [each.name for each in node.walk() if not each.get("idempotent")]
+        if any(each.is_stalled() for each in self.cluster.processes):
+            return
+        await trio.sleep(0.05)  # A process that has just come out of a stall may start a tool.
+        if any(self.ledger.running_tools[tool] for tool in tools):
+            return
+        if not any(self.ledger.effects[tool] for tool in tools):
+            process.log(f"OPERATOR finds that {name} had no effect")
+            await process.runtime.approve(item.id)
+        elif node.kind == "tool" and not node.get("fails") and not node.get("timeout"):
+            process.log(f"OPERATOR resolves {name}")
+            await process.runtime.resolve(item.id, receipt_for(name))
+        else:
+            process.log(f"OPERATOR fails {name}, which had an effect and no output")
+            self.ledger.unresolvable_doubts.add(name)
+            await process.runtime.reject(item.id)
+
+    def cancel_callers(self):
+        for (_, purpose), scope in self.calls.items():
+            if purpose == "run":
+                scope.cancel()
+
+    def cancel_run(self, number):
+        """Cancel the run through a process. `drive` tries again until that call has returned."""
+        self.cancel_through = number
+        self.call(number, "cancel", self.cancel)
+
+    async def cancel(self, process):
+        process.log("OPERATOR cancels")
+        try:
+            cancelled = await process.runtime.cancel(RUN_ID)
+        except NotFound:
+            cancelled = False
+        if not process.dead:
+            process.log(f"OPERATOR's cancel returned {cancelled}")
+            self.cancel_through = None
+            if cancelled and self.ledger.cancelled_at is None:
+                self.ledger.cancelled_at = trio.current_time()

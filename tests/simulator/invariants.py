@@ -1,0 +1,256 @@
+"""The promises that every simulation must keep.
+
+An invariant is a generator that takes an `Outcome`. For each violation it yields a short symptom,
+by which failures are grouped and shrunk, and a sentence with the details.
+"""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from tests.simulator.driver import FINAL, RUN_ID
+from tests.simulator.scenario import LEASE, REMOTE_LEASE
+
+INVARIANTS = []
+ABSENCE_ERRORS = {"UnknownReceiver", "NoWorker", "AgentLost"}
+
+
+class Violation(NamedTuple):
+    invariant: str
+    symptom: str
+    detail: str
+
+    @property
+    def kind(self):
+        return f"{self.invariant}: {self.symptom}"
+
+
+def invariant(function):
+    INVARIANTS.append(function)
+    return function
+
+
+def check(outcome):
+    return [Violation(each.__name__, *found) for each in INVARIANTS for found in each(outcome)]
+
+
+@invariant
+def nothing_happens_twice(outcome):
+    """Only an idempotent tool may repeat its effect, even when its task is awarded again.
+
+    Within one run, writes are applied once, a step keeps its value, a stored answer is not asked
+    for again, and no other plan follows a tool whose outcome is unknown.
+    """
+    ledger = outcome.ledger
+    for node in outcome.scenario.root.walk():
+        if ledger.effects[node.name] > 1 and not node.get("idempotent"):
+            yield "effect", f"Tool {node.name} had its effect {ledger.effects[node.name]} times."
+    writes = Counter(outcome.writes)
+    for write in sorted(ledger.writes | set(writes)):
+        if writes[write] != 1:
+            yield "store write", f"The write {write} was applied {writes[write]} times."
+    for name in sorted(ledger.repeated_beliefs):
+        yield "belief write", f"The belief {name} was updated twice by one run."
+    for (name, _), values in ledger.step_values.items():
+        if len(values) > 1:
+            yield "step", f"Step {name} returned {len(values)} different values."
+    stored = set()
+    for answer in ledger.answers:
+        if (answer.name, answer.run_id) in stored:
+            yield "model call", f"Model call {answer.name} was made again after it was stored."
+        if answer.receipt in outcome.journals:
+            stored.add((answer.name, answer.run_id))
+    for name in sorted(ledger.unsafe_fallbacks):
+        yield "fallback", f"Goal {name} tried another plan after an unknown outcome."
+
+
+@invariant
+def only_permitted_tools_run(outcome):
+    """No tool starts if it is forbidden or unapproved, or after `cancel` has returned True."""
+    ledger, nodes = outcome.ledger, {node.name: node for node in outcome.scenario.root.walk()}
+    # A tool counts as started once its intent is stored, but a stall can delay the reply to that.
+    delay = 0.02 + sum(f.get("seconds", 0) for f in outcome.fired if f.kind == "stall")
+    for name, started_at, approved in ledger.tool_starts:
+        if nodes[name].get("forbidden"):
+            yield "forbidden", f"The forbidden tool {name} ran."
+        if nodes[name].get("approval") and not approved:
+            yield "unapproved", f"Tool {name} ran without approval."
+        if ledger.cancelled_at is not None and started_at > ledger.cancelled_at + delay:
+            yield "cancelled", f"Tool {name} started after the run was cancelled."
+
+
+@invariant
+def every_run_ends(outcome):
+    """The run and all its children end, and the library raises only its own errors."""
+    if RUN_ID not in outcome.statuses:
+        yield "never stored", "The run was never stored."
+    for run_id, status in outcome.statuses.items():
+        if status not in FINAL and (run_id == RUN_ID or has_ended(outcome)):
+            yield "root" if run_id == RUN_ID else "orphan", f"Run {run_id} is still {status}."
+    for crash in outcome.ledger.crashes:
+        yield "crash", crash
+
+
+@invariant
+def nothing_is_left_behind(outcome):
+    """No open mark, pending item or lease outlives the run.
+
+    The exception is a lease whose holder was killed, or closed while its store was failing. It
+    had no chance to give the lease up, and the manual says that such a lease lapses.
+    """
+    if has_ended(outcome):
+        for key in outcome.leftovers:
+            yield key.partition("/")[0], f"The key {key} is still in the store."
+
+
+@invariant
+def every_effect_is_listed(outcome):
+    """The result lists every tool that had an effect, however deep and however the run ended."""
+    for label, result in results_of(outcome):
+        listed = {call.arguments.get("name") for call in result.calls if call.status != "denied"}
+        for name in outcome.ledger.effects:
+            if name not in listed:
+                yield label, f"The {label} does not list the effect of {name}."
+
+
+@invariant
+def spend_is_exact(outcome):
+    """The result and the budgets count each stored answer and each charge exactly once.
+
+    An interruption can lose an answer before it is stored. The result never counts that answer,
+    and a keyed budget may, since it was paid for. A charge that was not awaited can be lost too,
+    but only if its work was cut short for good, because otherwise the replay makes it again.
+    """
+    if not has_ended(outcome):
+        return
+    ledger = outcome.ledger
+    certain = sum(a.tokens for a in ledger.answers if a.receipt in outcome.journals)
+    unstored = [a.tokens for a in ledger.answers if a.receipt not in outcome.journals]
+    was_cut = ledger.branches_cut or any(reasons_to_differ(outcome))
+    if unstored and not outcome.fired and not was_cut:
+        yield "unstored answer", "An answer was not stored, although nothing interrupted the run."
+    uncertain = []
+    for key, tokens in ledger.charges.items():
+        if was_cut and key not in ledger.awaited_charges:
+            uncertain.append(tokens)
+        else:
+            certain += tokens
+    allowed = possible_totals(certain, uncertain)
+    for label, result in results_of(outcome):
+        if (used := result.usage.total_tokens) not in allowed:
+            yield label, f"The {label} counts {used} tokens, but the ledger shows {allowed}."
+    used = outcome.result.usage.total_tokens
+    if used in allowed:  # The budgets must then agree with the result about uncertain charges.
+        allowed = possible_totals(used, unstored)
+    else:
+        allowed = possible_totals(certain, uncertain + unstored)
+    budgets = {"keyed budget": outcome.keyed_spend}
+    if not outcome.fired:  # A local budget dies with its process, and pays for lost children.
+        budgets["local budget"] = outcome.local_spend
+    for label, spent in budgets.items():
+        if spent is not None and spent not in allowed:
+            symptom = f"{label} {'overcharged' if spent > allowed[0] else 'undercharged'}"
+            yield symptom, f"The {label} counts {spent} tokens, but the ledger shows {allowed}."
+
+
+@invariant
+def faults_do_not_change_the_output(outcome):
+    """A run ends as it does without faults, unless `reasons_to_differ` gives a reason.
+
+    No run may fail because its replay diverged, since the agents here are all deterministic.
+    """
+    if "ReplayDiverged" in outcome.errors | outcome.ledger.failures:
+        yield "ReplayDiverged", "A replay diverged."
+        return
+    if not has_ended(outcome):
+        return
+    ending = ending_of(outcome.result)
+    for result in outcome.returned:
+        if ending_of(result) != ending:
+            yield "caller misled", f"A caller got {ending_of(result)}, but the store has {ending}."
+    if outcome.reference is None or any(reasons_to_differ(outcome)):
+        return
+    if ending != (expected := ending_of(outcome.reference.result)):
+        new_errors = errors_of(outcome) - errors_of(outcome.reference)
+        symptom = ", ".join(sorted(new_errors)) or "other output"
+        yield symptom, f"The run ended with {ending}, but without faults with {expected}."
+
+
+def reasons_to_differ(outcome):
+    """Yield each reason why the manual does not promise the fault-free output for this run.
+
+    The output is promised through any store or bus error, lost reply, kill, stall and close, with
+    these exceptions:
+
+    - The run was cancelled, which is final.
+    - A delegate or a worker timed out, with or without the faults. A fault takes time, and a
+      resume starts that timeout anew, so either run may beat a limit that the other does not.
+    - A fault left a call in doubt that had an effect and no output, such as a tool that failed
+      or a worker that got halfway. A truthful operator can only fail it, as `OutcomeUnknown`.
+    - The outages add up to the lease of a remote call, after which its agent counts as lost.
+    - An agent was found absent while the only process that serves it, to a caller in another
+      process, was restarting. The manual gives `UnknownReceiver` and `NoWorker` for that.
+    """
+    reference, errors = outcome.reference or outcome, errors_of(outcome)
+    if outcome.statuses.get(RUN_ID) == "cancelled" and any(
+        fault.kind.startswith("cancel") for fault in outcome.fired
+    ):
+        yield "cancelled"
+    has_timeout = any(n.get("timeout") and n.kind != "tool" for n in outcome.scenario.root.walk())
+    if has_timeout and "RunTimeout" in errors | errors_of(reference):
+        yield "timeout"
+    if outcome.ledger.unresolvable_doubts - reference.ledger.unresolvable_doubts:
+        yield "doubt"
+    if sum(fault.get("seconds", 0) + LEASE for fault in outcome.fired) >= REMOTE_LEASE:
+        yield "long outage"
+    root = outcome.scenario.root
+    if errors & ABSENCE_ERRORS and outcome.restarted & {*sole_servers(root, hosts_of(root))}:
+        yield "absent"
+
+
+def sole_servers(node, hosts):
+    """Yield each process that alone serves an agent or a worker to the other process."""
+    for child in node.children:
+        if node.get("remote"):
+            servers = [hosts_of(child)]
+        elif node.kind == "auction":
+            servers = [set(each) for each in node.get("workers", [(0,)])]
+        else:
+            servers = [hosts]
+        for each in servers:
+            if len(each) == 1 and hosts != each:
+                yield from each
+        yield from sole_servers(child, set().union(*servers))
+
+
+def hosts_of(node):
+    return set(node.get("hosts", (0,)))
+
+
+def has_ended(outcome):
+    return outcome.statuses.get(RUN_ID) in FINAL
+
+
+def errors_of(outcome):
+    return outcome.errors | outcome.ledger.failures
+
+
+def results_of(outcome):
+    if has_ended(outcome):
+        cancelled = outcome.statuses[RUN_ID] == "cancelled"
+        yield "cancelled result" if cancelled else "stored result", outcome.result
+        for result in outcome.returned[:1]:
+            yield "returned result", result
+
+
+def ending_of(result):
+    if result.error is not None:
+        return type(result.error).__name__
+    return re.sub(r"<answer \d+>", "", result.output)
+
+
+def possible_totals(certain, uncertain):
+    totals = {certain}
+    for amount in uncertain:
+        totals |= {total + amount for total in totals}
+    return sorted(totals)

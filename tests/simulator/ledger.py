@@ -1,0 +1,50 @@
+"""What really happened, as seen from outside the library."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import trio
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One answer of a model. Its text has a unique `receipt`, which shows whether it was stored."""
+
+    name: str
+    run_id: str
+    tokens: int
+    receipt: str
+
+
+class Ledger:
+    """Names are those of the scenario's nodes.
+
+    A task that is awarded again runs under a new run id, and may then repeat everything but its
+    tools' effects. So all other entries are kept by name and run id.
+    """
+
+    def __init__(self):
+        self.timeline = []
+        self.effects = Counter()
+        self.tool_starts = []  # The name, the time, and whether it had been approved by then.
+        self.running_tools = Counter()
+        self.approved = set()
+        self.answers = []
+        self.charges = {}  # The tokens of every charge that was made.
+        self.awaited_charges = set()
+        self.step_values = defaultdict(set)
+        self.writes = set()  # The writes that the library has acknowledged.
+        self.repeated_beliefs = set()
+        self.unknown_plans = {}  # For each goal, the plan that met an unknown outcome.
+        self.unsafe_fallbacks = set()
+        self.failures = set()  # The class names of the errors that delegates ended with.
+        self.branches_cut = False
+        self.unresolvable_doubts = set()
+        self.cancelled_at = None
+        self.crashes = []
+
+    def log(self, who, text):
+        self.timeline.append((trio.current_time(), who, text))
+
+    def format_timeline(self):
+        return "\n".join(f"{at:8.3f}  {who:<8} {text}" for at, who, text in self.timeline)

@@ -1,0 +1,97 @@
+"""Play a scenario without its faults and with them, and check both outcomes."""
+
+import json
+from dataclasses import dataclass, field, replace
+
+import trio
+
+from agentkit import MemoryStore, Result
+from tests.simulator.agents import WRITES_KEY
+from tests.simulator.cluster import Cluster
+from tests.simulator.determinism import run_deterministically
+from tests.simulator.driver import RUN_ID, keyed_budget
+from tests.simulator.invariants import Violation, check
+from tests.simulator.ledger import Ledger
+from tests.simulator.scenario import Scenario
+
+
+@dataclass
+class Outcome:
+    """All that the invariants look at, once the processes have closed."""
+
+    scenario: Scenario
+    ledger: Ledger = field(default_factory=Ledger)
+    reference: "Outcome | None" = None  # The same scenario without faults.
+    operations: int = 0
+    fired: list = field(default_factory=list)
+    restarted: set = field(default_factory=set)
+    statuses: dict = field(default_factory=dict)  # By run id.
+    errors: set = field(default_factory=set)  # The class names of all runs' errors.
+    result: Result | None = None  # As the store has it.
+    returned: list = field(default_factory=list)  # The completed results that callers were given.
+    leftovers: list = field(default_factory=list)
+    journals: str = ""
+    writes: list = field(default_factory=list)
+    keyed_spend: int | None = None
+    local_spend: int | None = None
+    violations: list = field(default_factory=list)
+
+
+def simulate(scenario, make_store=MemoryStore):
+    """Return the outcome with faults, or the one without them if that already has a violation."""
+    reference = play(replace(scenario, faults=()), make_store, None)
+    if reference.violations or not scenario.faults:
+        return reference
+    return play(scenario, make_store, reference)
+
+
+def play(scenario, make_store, reference):
+    outcome = Outcome(scenario, reference=reference)
+
+    async def main():
+        async with trio.open_nursery() as tasks:
+            expected = reference.operations if reference else 0
+            cluster = Cluster(scenario, make_store(), outcome.ledger, tasks, expected)
+            async with cluster.driver.console:
+                await cluster.start()
+                await trio.sleep(0.5)  # The workers join their auctions.
+                cluster.injector.armed = True
+                await cluster.driver.drive()
+                cluster.injector.armed = False
+                await cluster.driver.wind_down()
+                await cluster.stop()
+                await collect(cluster, outcome)
+            tasks.cancel_scope.cancel()
+
+    if run_deterministically(main, scenario.seed):
+        outcome.violations = check(outcome)
+    else:
+        outcome.violations = [Violation("every_run_ends", "deadlock", "A process cannot close.")]
+    return outcome
+
+
+async def collect(cluster, outcome):
+    store, driver = cluster.store, cluster.driver
+    outcome.operations, outcome.fired = cluster.injector.operations, cluster.injector.fired
+    outcome.restarted, outcome.returned = cluster.restarted, driver.results
+    for run in await driver.console.runs(limit=None):
+        outcome.statuses[run.run_id] = run.status
+        result = (await driver.console.inspect(run.run_id)).result
+        if result.error is not None:
+            outcome.errors.add(type(result.error).__name__)
+        if run.run_id == RUN_ID:
+            outcome.result = result
+    outcome.journals = json.dumps([await store.read(e.key) for e in await store.list("run/")])
+    outcome.writes = [tuple(write) for write in await store.read(WRITES_KEY)]
+    outcome.leftovers = [
+        e.key for prefix in ("open/", "pending/") for e in await store.list(prefix)
+    ]
+    for entry in await store.list("lease/"):
+        if cluster.lease_holders[entry.key].could_clean_up():
+            outcome.leftovers.append(entry.key)
+    if cluster.scenario.get("keyed_budget"):
+        budget = keyed_budget()
+        await budget.refresh(store)
+        outcome.keyed_spend = budget.spent_tokens
+    if driver.local_budget is not None:
+        outcome.local_spend = driver.local_budget.spent_tokens
