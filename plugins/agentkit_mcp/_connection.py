@@ -2,15 +2,19 @@
 
 import logging
 import os
+import subprocess
+import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
+from typing import Any
 from urllib.parse import urlsplit
 
 import anyio
 import httpx2
 from anyio.abc import TaskGroup, TaskStatus
 from mcp import Client, StdioServerParameters
+from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from agentkit import ToolError, UsageError
@@ -46,7 +50,24 @@ def opener(
     parameters = StdioServerParameters(
         command=command, args=arguments, env=dict(env or {}), cwd=os.fspath(cwd) if cwd else None
     )
-    return partial(Client, parameters), f"The MCP server {os.path.basename(command)!r}"
+    return partial(_over_stdio, parameters), f"The MCP server {os.path.basename(command)!r}"
+
+
+def _over_stdio(parameters: StdioServerParameters) -> Client:
+    return Client(stdio_client(parameters, errlog=_stderr_for_child()))
+
+
+def _stderr_for_child() -> Any:
+    """Return where a child process can write its errors.
+
+    A child needs a file descriptor. Notebooks and task queues replace `sys.stderr` with an
+    object that has none, and a windowed program has no standard error at all.
+    """
+    for stream in (sys.stderr, sys.__stderr__):
+        with suppress(AttributeError, OSError, ValueError):
+            if stream is not None and stream.fileno() >= 0:
+                return stream
+    return subprocess.DEVNULL
 
 
 @asynccontextmanager
@@ -66,7 +87,7 @@ async def _over_http(url: str, headers: Mapping[str, str] | None) -> AsyncIterat
             url, http_client=http, max_sse_event_size=_MAX_EVENT, keep_open_on_network_error=True
         )
         try:
-            async with Client(transport) as client:
+            async with Client(transport, validate_tool_results=False) as client:
                 yield client
         except Exception as error:
             if status >= 400:  # the SDK's error does not say which
@@ -90,6 +111,8 @@ class Connection:
 
     def __init__(self, connect: Opener, label: str, tasks: TaskGroup, timeout: float) -> None:
         self.label = label
+        self.validate_results = True
+        """Whether to check results against their schema. A user's own client can turn it off."""
         self._connect = connect
         self._tasks = tasks
         self._timeout = timeout
@@ -130,7 +153,13 @@ class Connection:
     async def _hold(self, release: anyio.Event, *, task_status: TaskStatus[Client]) -> None:
         client = None
         try:
-            async with self._connect() as client:
+            connecting = self._connect()
+            if isinstance(connecting, Client):
+                # The SDK's check fails on a schema that Python cannot read, and the result of a
+                # call that has already run would be lost. The tool makes the check instead.
+                self.validate_results = connecting.validate_tool_results
+                connecting.validate_tool_results = False
+            async with connecting as client:
                 task_status.started(client)
                 await release.wait()
         except Exception as error:

@@ -15,11 +15,13 @@ import uvicorn
 from anyio.lowlevel import current_token
 from mcp import stdio_server
 from mcp.server import Server
+from mcp.server.transport_security import TransportSecuritySettings
 
 from agentkit import BaseAgent, UsageError
 from agentkit_mcp._server import Offer
 
 log = logging.getLogger("agentkit")
+_LOCAL_NAMES = ("127.0.0.1", "localhost", "[::1]")
 
 
 async def serve(agents: Sequence[BaseAgent[Any]], address: str | None) -> None:
@@ -86,6 +88,29 @@ def _input_lines() -> Iterator[Any]:
         os.close(wire)
 
 
+def transport_security(host: str, bound: str) -> TransportSecuritySettings:
+    """Return settings that keep the pages of other web sites from calling the server.
+
+    The SDK checks headers by default only on 127.0.0.1, localhost and ::1.
+
+    Args:
+        host: The name or address that the user gave.
+        bound: The IP address that the server listens on.
+    """
+    address = ip_address(bound)
+    names = [f"[{name}]" if ":" in name else name for name in (host, bound)]
+    if address.is_loopback or address.is_unspecified:
+        names += _LOCAL_NAMES
+    hosts = [name + port for name in names for port in ("", ":*")]
+    return TransportSecuritySettings(
+        allowed_hosts=hosts,
+        allowed_origins=[f"http://{allowed}" for allowed in hosts],
+        # Other machines may know this one by any name. Browsers always send an Origin with a
+        # POST request, so checking that is enough.
+        validate_host=address.is_loopback,
+    )
+
+
 class _Http(uvicorn.Server):
     def __init__(self, server: Server[Any], address: str) -> None:
         host, _, port = address.rpartition(":")
@@ -97,9 +122,10 @@ class _Http(uvicorn.Server):
             self._socket = socket.create_server((host, int(port)), family=family)
         except OSError as error:
             raise UsageError(f"Cannot listen on {address}: {error.strerror}.") from None
-        if not ip_address(self._socket.getsockname()[0]).is_loopback:
+        bound = self._socket.getsockname()[0]
+        if not ip_address(bound).is_loopback:
             log.warning("Whoever can reach %s can run these agents: there is no login.", address)
-        app = server.streamable_http_app(host=host)
+        app = server.streamable_http_app(transport_security=transport_security(host, bound))
         super().__init__(
             uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1)
         )

@@ -1,6 +1,7 @@
 """A server's list of tools, and calls to them."""
 
 import logging
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -9,10 +10,11 @@ from mcp import MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from agentkit import AgentkitError, NotFound, OutcomeUnknown, Tool, ToolError
-from agentkit.plugin import ToolOptions, suggest
+from agentkit.plugin import ToolOptions, schema_errors, suggest
 from agentkit_mcp._connection import Connection, cause_of
-from agentkit_mcp._content import output_of, text_of
+from agentkit_mcp._content import error_text_of, output_of
 from agentkit_mcp._names import tool_names
+from agentkit_mcp._schemas import is_valid, usable_schema
 
 log = logging.getLogger("agentkit")
 _MAX_PAGES = 1000
@@ -38,7 +40,11 @@ async def read_tools(
             except AgentkitError as error:
                 if include is not None:
                     raise
-                log.warning("%s has a tool %r that is left out: %s", connection.label, name, error)
+                message = f"{connection.label} has a tool {name!r} that is left out: {error}"
+                # A script sees only the warning, and a service may keep only its log. The stack
+                # level is that of the caller's `async with mcp_tools(...)`.
+                warnings.warn(message, stacklevel=4)
+                log.warning("%s", message)
     return tools
 
 
@@ -63,10 +69,14 @@ async def _listing(connection: Connection) -> dict[str, types.Tool]:
 def _tool(
     connection: Connection, listed: types.Tool, name: str, raw: bool, options: ToolOptions
 ) -> Tool:
+    output_schema = _output_schema(listed)
+
     async def call(arguments: dict[str, Any]) -> Any:
         result = await _call(connection, listed.name, arguments)
         if result.is_error:
-            raise ToolError(text_of(result) or str(output_of(result) or f"Tool {name!r} failed."))
+            raise ToolError(error_text_of(result) or f"Tool {name!r} failed.")
+        if output_schema is not None and connection.validate_results:
+            _check_result(result, output_schema, connection.label, listed.name)
         return _wire(result) if raw else output_of(result)
 
     # A server's hints, such as "idempotent", are only its own word, so they set no option.
@@ -75,10 +85,28 @@ def _tool(
     return Tool(
         name,
         handler=call,
-        parameters={"properties": {}, **listed.input_schema},
+        parameters={"properties": {}, **usable_schema(listed.input_schema)},
         description=listed.description or listed.title or "",
         **options | {"metadata": metadata},
     )
+
+
+def _output_schema(listed: types.Tool) -> dict[str, Any] | None:
+    """Return the schema of a tool's results, or None if it has none that can be checked."""
+    if listed.output_schema is None:
+        return None
+    schema = usable_schema(listed.output_schema)
+    return schema if is_valid(schema) else None
+
+
+def _check_result(
+    result: types.CallToolResult, schema: dict[str, Any], label: str, name: str
+) -> None:
+    if problems := schema_errors(schema, result.structured_content):
+        raise OutcomeUnknown(
+            f"{label} gave a result for {name!r} that does not fit the tool's output schema: "
+            f"{'; '.join(problems)}. The outcome is unknown."
+        )
 
 
 async def _call(
@@ -107,7 +135,7 @@ async def _call(
         raise OutcomeUnknown(
             f"{label} failed on {name!r}: {cause_of(error)}. The outcome is unknown."
         ) from error
-    except (RuntimeError, ValueError) as error:  # how the SDK reports a result that does not fit
+    except (RuntimeError, ValueError) as error:  # The SDK raises these for a malformed result.
         raise OutcomeUnknown(
             f"{label} gave a bad result for {name!r}: {cause_of(error)}. The outcome is unknown."
         ) from error

@@ -3,18 +3,35 @@
 import signal
 import socket
 import sys
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import anyio
+import httpx2
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
 
 from agentkit import Capability, FunctionAgent, Policy, Runtime, Task, UsageError
 from agentkit_mcp import mcp_server, mcp_tools
+from agentkit_mcp._listening import transport_security
 from tests.cli.conftest import wait_until
 from tests.mcp.test_tools import listens, use
 from tests.redis_server import free_port
 from tests.support import bank
+from tests.test_manual import BLOCK
+
+INITIALIZE = {
+    "jsonrpc": "2.0",
+    "id": 1,
+    "method": "initialize",
+    "params": {
+        "protocolVersion": "2025-06-18",
+        "capabilities": {},
+        "clientInfo": {"name": "test", "version": "1"},
+    },
+}
 
 
 def text(result):
@@ -179,3 +196,65 @@ async def test_a_bad_or_taken_address_is_one_clear_error():
         taken = socket.create_server(("127.0.0.1", 0))
         with taken, pytest.raises(UsageError, match="Cannot listen .* already in use"):
             await runtime.serve("mcp", address=f":{taken.getsockname()[1]}")
+
+
+async def test_numbers_that_json_lacks_are_served_as_null():
+    agent = FunctionAgent(lambda: {"mean": float("nan"), "top": float("inf")}, name="stats")
+    async with Client(mcp_server([agent])) as client:
+        result = await client.call_tool("stats", {"prompt": "go"})
+    assert text(result) == '{"mean":null,"top":null}'
+    assert result.structured_content == {"mean": None, "top": None}
+
+
+async def status_of(http, url, **headers):
+    headers["accept"] = "application/json, text/event-stream"
+    return (await http.post(url, json=INITIALIZE, headers=headers)).status_code
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has 127.0.0.2 by default.")
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2"])
+async def test_a_page_of_another_site_is_refused(cli, host):
+    address = f"{host}:{free_port()}"
+    child = cli.start("serve", "app.py:echo", "--mcp", "--address", address)
+    url = f"http://{address}/mcp"
+    async with httpx2.AsyncClient(trust_env=False) as http:
+        while child.process.poll() is None:
+            with suppress(httpx2.ConnectError):
+                assert await status_of(http, url) == 200
+                break
+            await anyio.sleep(0.02)
+        assert await status_of(http, url, origin=f"http://{address}") == 200
+        assert await status_of(http, url, origin="https://other.example") == 403
+        assert await status_of(http, url, origin="null") == 403
+        assert await status_of(http, url, host="other.example") == 421
+
+
+@pytest.mark.parametrize("bound", ["0.0.0.0", "::", "192.0.2.7"])
+async def test_a_public_server_answers_to_any_name_but_not_to_another_site(bound):
+    # The application is called directly, because a test must not listen on a public address.
+    server = mcp_server([FunctionAgent(lambda: 1, name="one")])
+    app = server.streamable_http_app(transport_security=transport_security(bound, bound))
+    url = "http://agents.example:8000/mcp"
+    async with (
+        server.session_manager.run(),
+        httpx2.AsyncClient(transport=httpx2.ASGITransport(app)) as http,
+    ):
+        assert await status_of(http, url) == 200
+        assert await status_of(http, url, origin="https://other.example") == 403
+        # This is what a browser sends after DNS rebinding.
+        assert await status_of(http, url, origin="http://agents.example:8000") == 403
+
+
+async def test_the_mounting_recipe_of_the_manual_works_on_its_domain():
+    manual = (Path(__file__).parents[2] / "docs/mcp.md").read_text()
+    [recipe] = [block for block in BLOCK.findall(manual) if "Mount(" in block]
+    exec(recipe, namespace := {"FunctionAgent": FunctionAgent})
+    app, url = namespace["app"], "https://agents.example.com/agents/mcp"
+    async with (
+        app.router.lifespan_context(app),
+        httpx2.AsyncClient(transport=httpx2.ASGITransport(app)) as http,
+    ):
+        async with Client(streamable_http_client(url, http_client=http)) as client:
+            assert text(await client.call_tool("whoami", {"prompt": "who?"})) == "sam"
+        assert await status_of(http, url, origin="https://agents.example.com") == 200
+        assert await status_of(http, url, origin="https://other.example") == 403

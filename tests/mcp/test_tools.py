@@ -28,6 +28,7 @@ from tests.redis_server import free_port
 from tests.support import bank
 
 SHOP = [sys.executable, Path(__file__).with_name("shop.py")]
+LETTERS = {"type": "string", "pattern": r"^\p{L}+$"}  # Python cannot compile this pattern.
 
 
 async def use(tools, name, options=None, **arguments):
@@ -212,8 +213,10 @@ async def test_a_list_without_end_is_refused():
 
 async def test_one_bad_schema_costs_only_its_tool_unless_it_was_asked_for(caplog):
     server = paged(["good", "bad"], schemas={"bad": {"type": "object", "minProperties": "two"}})
-    async with mcp_tools(server) as tools:
-        assert [tool.name for tool in tools] == ["good"]
+    with pytest.warns(UserWarning, match="'bad' that is left out") as caught:
+        async with mcp_tools(server) as tools:
+            assert [tool.name for tool in tools] == ["good"]
+    assert [warning.filename for warning in caught] == [__file__]
     assert "'bad' that is left out" in caplog.text
     for name, error, words in [("bad", UsageError, "Schema"), ("god", NotFound, "mean 'good'")]:
         with pytest.raises(error, match=words):
@@ -264,16 +267,126 @@ async def test_a_server_that_fails_to_list_is_named_and_one_with_no_tools_gives_
         assert list(tools) == []
 
 
-async def test_a_result_that_does_not_fit_its_own_schema_is_in_doubt():
+def answering(structured, *texts, output_schema=None, is_error=False):
+    """Return a server whose one tool, `a`, always gives the same result."""
+
     async def page(*_):
-        counted = {"type": "object", "required": ["count"]}
-        listed = types.Tool(name="a", input_schema={"type": "object"}, output_schema=counted)
+        listed = types.Tool(name="a", input_schema={"type": "object"}, output_schema=output_schema)
         return types.ListToolsResult(tools=[listed])
 
-    async def misfit(*_):
-        return types.CallToolResult(content=[], structured_content={"other": 1})
+    async def answer(*_):
+        content = [types.TextContent(text=text) for text in texts]
+        return types.CallToolResult(
+            content=content, structured_content=structured, is_error=is_error
+        )
 
-    server = Server("misfit", on_list_tools=page, on_call_tool=misfit)
-    async with mcp_tools(partial(Client, server)) as tools:
+    return partial(Client, Server("fixed", on_list_tools=page, on_call_tool=answer))
+
+
+async def test_a_result_that_does_not_fit_its_own_schema_is_in_doubt():
+    server = answering({"other": 1}, output_schema={"type": "object", "required": ["count"]})
+    async with mcp_tools(server) as tools:
         result = await use(tools, "a")
     assert (type(result.error), result.calls[0].in_doubt) == (OutcomeUnknown, True)
+    async with mcp_tools(partial(server, validate_tool_results=False)) as tools:
+        assert (await use(tools, "a")).unwrap() == {"other": 1}
+
+
+async def test_a_result_is_kept_when_its_schema_has_a_javascript_pattern():
+    schema = {"type": "object", "properties": {"word": LETTERS}}
+    async with mcp_tools(answering({"word": "é"}, output_schema=schema)) as tools:
+        assert (await use(tools, "a")).unwrap() == {"word": "é"}
+    async with mcp_tools(answering({"word": 5}, output_schema=schema)) as tools:
+        assert isinstance((await use(tools, "a")).error, OutcomeUnknown)
+
+
+@pytest.mark.parametrize(
+    ("structured", "texts", "output"),
+    [
+        ({"file": "a"}, ["See page 4."], {"file": "a", "mcp_text": "See page 4."}),
+        ({"file": "a"}, ['{"file": "a"}', "Stale."], {"file": "a", "mcp_text": "Stale."}),
+        ({"result": 3}, ["Two are damaged."], {"result": 3, "mcp_text": "Two are damaged."}),
+        ({"mcp_text": 1}, ["Hi."], {"result": {"mcp_text": 1}, "mcp_text": "Hi."}),
+        ({"a": 1, "b": 2}, ['{\n  "b": 2,\n  "a": 1\n}', ""], {"a": 1, "b": 2}),
+        ({"result": "3"}, ["3"], "3"),
+        ({"result": ["pen", {"n": 1}]}, ["pen", '{"n": 1}'], ["pen", {"n": 1}]),
+    ],
+)
+async def test_text_is_kept_beside_structured_content_unless_it_repeats_it(
+    structured, texts, output
+):
+    async with mcp_tools(answering(structured, *texts)) as tools:
+        assert (await use(tools, "a")).unwrap() == output
+
+
+async def test_a_failure_gives_both_its_text_and_its_structured_content():
+    async with mcp_tools(answering({"retry_in": 30}, "Too busy.", is_error=True)) as tools:
+        message = (await use(tools, "a")).error.safe_message
+    assert "Too busy." in message and '"retry_in":30' in message
+
+
+@pytest.mark.parametrize(
+    ("schema", "accepted", "refused"),
+    [
+        (LETTERS, "é", 5),
+        ({"type": "string", "pattern": r"^(?<year>\d{4})$"}, "2026", 5),
+        ({"type": "array", "items": LETTERS}, ["é"], [5]),
+        ({"oneOf": [LETTERS, {"type": "string", "pattern": r"^\d+$"}]}, "12", 5),
+        ({"type": "string", "not": LETTERS}, "12", 5),
+        (
+            {"type": "object", "patternProperties": {r"\p{L}": {}}, "additionalProperties": False},
+            {"é": 1},
+            5,
+        ),
+        ({"type": "string", "required": False}, "a", 5),
+        ({"properties": {"n": {"type": "any", "required": True}}}, {"n": 1}, {}),
+        ({"minimum": 0, "exclusiveMinimum": True}, 1, 0),
+        ({"maximum": 9, "exclusiveMaximum": False}, 9, 10),
+        ({"items": [{"type": "string"}], "additionalItems": False}, ["a"], ["a", "b"]),
+        ({"type": "string", "$ref": "other.json#/word"}, "a", 5),
+        ({"type": "string", "$ref": "#/definitions/lost"}, "a", 5),
+    ],
+)
+@pytest.mark.parametrize("draft", [{}, {"$schema": "http://json-schema.org/draft-04/schema#"}])
+async def test_a_schema_in_another_dialect_is_checked_as_far_as_it_can_be(
+    draft, schema, accepted, refused
+):
+    parameters = {**draft, "type": "object", "properties": {"value": schema}}
+    async with mcp_tools(paged(["a"], schemas={"a": parameters})) as tools:
+        assert (await use(tools, "a", value=accepted)).unwrap() == "a"
+        assert isinstance((await use(tools, "a", value=refused)).error, InvalidArguments)
+
+
+async def test_the_model_is_told_a_pattern_that_only_the_server_checks():
+    schemas = {"a": {"type": "object", "properties": {"pattern": LETTERS}}}
+    async with mcp_tools(paged(["a"], schemas=schemas)) as [tool]:
+        assert LETTERS["pattern"] in tool.spec.parameters["properties"]["pattern"]["description"]
+
+
+async def test_a_schema_that_works_is_not_changed():
+    schema = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "type": "object",
+        "properties": {"pair": {"items": [{"$ref": "#/definitions/a~1b"}], "not": {"const": 1}}},
+        "definitions": {"a/b": {"pattern": "^a+$", "default": {"pattern": "("}}},
+    }
+    async with mcp_tools(paged(["a"], schemas={"a": schema})) as [tool]:
+        assert tool.parameters == schema
+
+
+@pytest.mark.parametrize("replaced", [["stderr"], ["stderr", "__stderr__"]])
+def test_a_command_starts_where_standard_error_has_no_file_descriptor(replaced):
+    script = f"""
+import asyncio, io, sys
+for name in {replaced!r}:
+    setattr(sys, name, io.StringIO())
+from agentkit_mcp import mcp_tools
+
+async def main():
+    async with mcp_tools({[*map(str, SHOP)]!r}, include=["sell"]) as [tool]:
+        print(tool.name)
+
+asyncio.run(main())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "sell\n"
