@@ -35,6 +35,7 @@ class Driver:
 
     async def drive(self):
         """Return once the run has ended, or the operator's patience has."""
+        pause = 0.1
         while trio.current_time() < PATIENCE:
             self.call_ended = trio.Event()
             status = await self.status()
@@ -49,7 +50,8 @@ class Driver:
                 await self.attend(status)
             with trio.move_on_after(LEASE):
                 await self.call_ended.wait()
-            await trio.sleep(0.1)
+            await trio.sleep(pause)
+            pause = min(pause * 1.1, LEASE)
 
     async def attend(self, status):
         items = await self.console.pending()
