@@ -1,71 +1,93 @@
-"""Ranked search: by words always, and by meaning too where there are vectors."""
+"""An in-memory search index that ranks texts by their words and, given vectors, by meaning."""
 
 import heapq
 import math
-import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
+from agentkit._recall._tokenize import split_terms
 from agentkit._values._errors import UsageError
 from agentkit._values._extras import require
 
-# Scripts that are written without spaces are indexed a character at a time.
-_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")
-_SUFFIX = re.compile(r"(?<=\w{3})(?:ing|ed|ies|es|(?<!s)s|e|y)$")
-_K1, _B = 1.2, 0.75
-_CANDIDATES = 256  # texts that one word can nominate, so that a common one costs no full scan
-_MEANING = 0.7  # the weight of the cosine, against that of the word score
+# The usual parameters of BM25: how fast repeats of a term stop counting, and how much a text's
+# length counts against it.
+_BM25_K1 = 1.2
+_BM25_B = 0.75
+# Each term of a query brings in at most this many texts, so a common word costs no full scan.
+_MAX_CANDIDATES_PER_TERM = 256
+# The share of a score that comes from the vectors. The rest comes from the words.
+_VECTOR_WEIGHT = 0.7
 
 
 @dataclass(frozen=True, slots=True)
 class Hit:
-    """A match. Its `score` runs from 0 to 1."""
+    """A text that matches a query.
+
+    Attributes:
+        key: The key that the text was added under.
+        score: How well it matches, from 0 to 1.
+    """
 
     key: str
     score: float
 
 
-def words(text: str) -> list[str]:
-    """The terms of a text: case-folded, with common English endings cut."""
-    found = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
-    return [_SUFFIX.sub("", word) if len(word) > 3 else word for word in found]
+class _Document(NamedTuple):
+    length: int
+    distinct_terms: tuple[str, ...]
 
 
 class SearchIndex:
-    """Texts by key, ranked by BM25. With vectors, the rank blends in their cosine."""
+    """Finds texts by their words, ranked by BM25.
+
+    Words match in any script, regardless of case and accents. If the texts and the query have
+    vectors, their cosine similarity is blended into the score.
+    """
 
     def __init__(self) -> None:
+        # For each term, how often it occurs in each text that has it. The oldest text is first.
         self._postings: dict[str, dict[str, int]] = {}
-        self._terms: dict[str, tuple[int, tuple[str, ...]]] = {}  # key: length, distinct terms
-        self._length = 0
-        self._vectors: _Vectors | None = None
+        self._documents: dict[str, _Document] = {}
+        self._total_length = 0
+        self._vectors: _VectorIndex | None = None
 
     def __len__(self) -> int:
-        return len(self._terms)
+        return len(self._documents)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._terms
+        return key in self._documents
 
     def add(self, key: str, text: str, vector: Sequence[float] | None = None) -> None:
-        """Index a text, in place of any under the same key."""
+        """Index a text, replacing any that has the same key.
+
+        Args:
+            key: Identifies the text in search results.
+            text: The text to index.
+            vector: The text's embedding. Vectors need numpy.
+
+        Raises:
+            UsageError: The vector's size differs from that of earlier vectors.
+        """
         self.remove(key)
         if vector is not None:
-            self._vectors = self._vectors or _Vectors(len(vector))
+            if self._vectors is None:
+                self._vectors = _VectorIndex(len(vector))
             self._vectors.add(key, vector)
-        counts = Counter(words(text))
+        counts = Counter(split_terms(text))
         for term, count in counts.items():
             self._postings.setdefault(term, {})[key] = count
-        self._terms[key] = counts.total(), tuple(counts)
-        self._length += counts.total()
+        document = self._documents[key] = _Document(counts.total(), tuple(counts))
+        self._total_length += document.length
 
     def remove(self, key: str) -> None:
-        length, terms = self._terms.pop(key, (0, ()))
-        self._length -= length
-        for term in terms:
+        """Remove the text that has this key. An unknown key is ignored."""
+        if (document := self._documents.pop(key, None)) is None:
+            return
+        self._total_length -= document.length
+        for term in document.distinct_terms:
             del self._postings[term][key]
             if not self._postings[term]:
                 del self._postings[term]
@@ -80,77 +102,120 @@ class SearchIndex:
         limit: int = 5,
         where: Callable[[str], bool] | None = None,
     ) -> list[Hit]:
-        """The best matches first. Without a vector, only texts that share a word are matches.
+        """Find the texts that best match a query.
 
-        A word that more than 256 texts hold nominates the newest 256, but counts for any text
-        that another word nominates.
+        If more than 256 texts contain a word, that word finds only the newest 256 of them. It
+        still adds to the score of any text that another word finds.
+
+        Args:
+            query: The words to look for.
+            vector: The query's embedding. Without it, a text must share a word with the query.
+            limit: The most hits to return.
+            where: Takes a text's key, and returns whether the text may be a hit.
+
+        Returns:
+            The hits, best first.
+
+        Raises:
+            UsageError: The vector's size differs from that of the indexed vectors.
         """
         scores = self._word_scores(query, where)
         if vector is not None and self._vectors is not None:
-            nearest = self._vectors.cosines(vector, scores, None if where else limit)
+            # A filter may reject all of the nearest texts, so then every text is compared.
+            similarities = self._vectors.similarities(
+                vector, nearest=None if where else limit, including=scores
+            )
             scores = {
-                key: _MEANING * max(0.0, nearest.get(key, 0.0))
-                + (1 - _MEANING) * scores.get(key, 0.0)
-                for key in scores.keys() | nearest.keys()
+                key: _VECTOR_WEIGHT * max(0.0, similarities.get(key, 0.0))
+                + (1 - _VECTOR_WEIGHT) * scores.get(key, 0.0)
+                for key in scores.keys() | similarities.keys()
             }
-        ranked = ((-s, key) for key, s in scores.items() if s > 0 and (where is None or where(key)))
-        return [Hit(key, -score) for score, key in heapq.nsmallest(limit, ranked)]
+        matches = (key for key in scores if scores[key] > 0 and (where is None or where(key)))
+        best = heapq.nsmallest(limit, matches, key=lambda key: (-scores[key], key))
+        return [Hit(key, scores[key]) for key in best]
 
     def _word_scores(self, query: str, where: Callable[[str], bool] | None) -> dict[str, float]:
-        """BM25, over the score of a text of average length that has each word once."""
-        terms = [self._postings.get(term, {}) for term in dict.fromkeys(words(query))]
+        """Return the BM25 score of each candidate, scaled to lie between 0 and 1.
+
+        A text of average length that contains each term of the query once scores 1, unless
+        another text scores higher still.
+        """
+        terms = dict.fromkeys(split_terms(query, is_query=True))
+        term_postings = [self._postings.get(term, {}) for term in terms]
         scores: dict[str, float] = {}
-        for postings in terms:
+        for postings in term_postings:
             newest = filter(where, reversed(postings)) if where else reversed(postings)
-            scores.update(dict.fromkeys(islice(newest, _CANDIDATES), 0.0))
-        average, ideal = self._length / (len(self._terms) or 1) or 1, 0.0
-        for postings in terms:
-            held = len(postings) or 1
-            weight = math.log(1 + (max(len(self._terms), held) - held + 0.5) / (held + 0.5))
-            ideal += weight
+            scores.update(dict.fromkeys(islice(newest, _MAX_CANDIDATES_PER_TERM), 0.0))
+        if not scores:
+            return scores
+
+        average_length = self._total_length / len(self._documents)
+        full_score = 0.0
+        for postings in term_postings:
+            # A term that no text contains is weighted like one that a single text contains.
+            frequency = len(postings) or 1
+            weight = math.log(1 + (len(self._documents) - frequency + 0.5) / (frequency + 0.5))
+            full_score += weight
             for key in scores.keys() & postings.keys():
-                damping = _K1 * (1 - _B + _B * self._terms[key][0] / average)
-                scores[key] += weight * (_K1 + 1) / (1 + damping / postings[key])
-        ideal = max(ideal, max(scores.values(), default=0.0))
-        return {key: score / ideal for key, score in scores.items()}
+                relative_length = self._documents[key].length / average_length
+                damping = _BM25_K1 * (1 - _BM25_B + _BM25_B * relative_length)
+                scores[key] += weight * (_BM25_K1 + 1) / (1 + damping / postings[key])
+        full_score = max(full_score, *scores.values())
+        return {key: score / full_score for key, score in scores.items()}
 
 
-class _Vectors:
-    """Unit vectors as the rows of one matrix, which doubles when it is full."""
+class _VectorIndex:
+    """Keeps unit vectors as the rows of one matrix, which doubles in size when it is full."""
 
-    def __init__(self, width: int) -> None:
-        self._np = require("numpy", extra="loop")
-        self._matrix = self._np.zeros((8, width), "float32")
+    def __init__(self, dimensions: int) -> None:
+        self._numpy = require("numpy", extra="loop")
+        self._matrix = self._numpy.zeros((8, dimensions), "float32")
         self._keys: list[str] = []
         self._rows: dict[str, int] = {}
 
     def add(self, key: str, vector: Sequence[float]) -> None:
-        unit, row = self._unit(vector), len(self._keys)
+        unit_vector, row = self._normalize(vector), len(self._keys)
         if row == len(self._matrix):
-            self._matrix = self._np.concatenate([self._matrix, self._np.zeros_like(self._matrix)])
-        self._matrix[row], self._rows[key] = unit, row
+            empty_rows = self._numpy.zeros_like(self._matrix)
+            self._matrix = self._numpy.concatenate([self._matrix, empty_rows])
+        self._matrix[row] = unit_vector
+        self._rows[key] = row
         self._keys.append(key)
 
     def remove(self, key: str) -> None:
-        if (row := self._rows.pop(key, None)) is not None and (last := self._keys.pop()) != key:
+        if (row := self._rows.pop(key, None)) is None:
+            return
+        last_key = self._keys.pop()
+        if last_key != key:  # Move the last row into the gap.
             self._matrix[row] = self._matrix[len(self._keys)]
-            self._keys[row], self._rows[last] = last, row
+            self._keys[row] = last_key
+            self._rows[last_key] = row
 
-    def cosines(self, vector: Sequence[float], also: Any, limit: int | None) -> dict[str, float]:
-        """The cosines of the `limit` nearest, and of the keys in `also`."""
-        cosines = self._matrix[: len(self._keys)] @ self._unit(vector)
-        rows: Any = range(len(self._keys))
-        if limit is not None and limit < len(self._keys):
-            rows = self._np.argpartition(-cosines, limit)[:limit].tolist()
-            rows += [self._rows[key] for key in also if key in self._rows]
-        values = cosines[list(rows)].tolist()
+    def similarities(
+        self, vector: Sequence[float], *, nearest: int | None, including: Iterable[str]
+    ) -> dict[str, float]:
+        """Return cosine similarities to `vector`, by key.
+
+        Args:
+            vector: The vector to compare with.
+            nearest: How many of the most similar vectors to return, or None for all of them.
+            including: Keys to return even if they are not among the nearest.
+        """
+        cosines = self._matrix[: len(self._keys)] @ self._normalize(vector)
+        if nearest is not None and nearest < len(self._keys):
+            rows = self._numpy.argpartition(-cosines, nearest)[:nearest].tolist()
+            rows += [self._rows[key] for key in including if key in self._rows]
+        else:
+            rows = list(range(len(self._keys)))
+        values = cosines[rows].tolist()
         return {self._keys[row]: min(1.0, value) for row, value in zip(rows, values, strict=True)}
 
-    def _unit(self, vector: Sequence[float]) -> Any:
-        if len(vector) != self._matrix.shape[1]:
+    def _normalize(self, vector: Sequence[float]) -> Any:
+        dimensions = self._matrix.shape[1]
+        if len(vector) != dimensions:
             raise UsageError(
-                f"A vector has {len(vector)} dimensions, and others have {self._matrix.shape[1]}. "
-                "Was the embedder changed?"
+                f"This vector has {len(vector)} dimensions, but the indexed vectors have "
+                f"{dimensions}. Use the same embedder for all texts and queries."
             )
-        array = self._np.asarray(vector, "float32")
-        return array / (self._np.linalg.norm(array) or 1.0)
+        array = self._numpy.asarray(vector, "float32")
+        return array / (self._numpy.linalg.norm(array) or 1.0)
