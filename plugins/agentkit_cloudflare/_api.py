@@ -1,6 +1,6 @@
-"""One namespace over the REST API: the only module that knows httpx."""
+"""Call Cloudflare's REST API for one namespace. This is the only module that uses httpx."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,12 +14,13 @@ from agentkit_cloudflare._pace import Allowance
 
 if TYPE_CHECKING:
     import httpx
+    from tenacity import AsyncRetrying, RetryCallState
 
-_LISTED = 1000
-_READ = 100
-_WRITTEN = 10_000
+_KEYS_PER_PAGE = 1000
+_KEYS_PER_READ = 100
+_KEYS_PER_WRITE = 10_000
 _REQUEST_BYTES = 90_000_000
-_WAITS = (1.0, 2.0, 4.0)
+_ATTEMPTS = 4
 _LONGEST_WAIT = 10.0
 
 
@@ -35,20 +36,20 @@ class Namespace:
 
     async def names(self, prefix: str) -> list[str]:
         names: list[str] = []
-        query: dict[str, Any] = {"prefix": prefix, "limit": _LISTED}
+        query: dict[str, Any] = {"prefix": prefix, "limit": _KEYS_PER_PAGE}
         while True:
             reply = await self._call("GET", "/keys", params=query)
             with self._reading(reply) as body:
                 names += [key["name"] for key in body["result"]]
                 query["cursor"] = (body.get("result_info") or {}).get("cursor")
-            if not query["cursor"]:  # an empty page is not the end
+            if not query["cursor"]:  # An empty page does not mean that there are no more.
                 return names
 
     async def texts(self, names: Sequence[str]) -> dict[str, str]:
-        """The values of those keys that have one."""
+        """Return the value of each of these keys that exists."""
         found: dict[str, str] = {}
-        for at in range(0, len(names), _READ):
-            found |= await self._some_texts(names[at : at + _READ])
+        for at in range(0, len(names), _KEYS_PER_READ):
+            found |= await self._some_texts(names[at : at + _KEYS_PER_READ])
         return found
 
     async def put(self, texts: Mapping[str, str]) -> None:
@@ -65,7 +66,7 @@ class Namespace:
 
     async def _some_texts(self, names: Sequence[str]) -> dict[str, str]:
         reply = await self._call("POST", "/bulk/get", content=to_json({"keys": names}))
-        if reply.status_code == 413:  # together they are more than one reply may hold
+        if reply.status_code == 413:  # The values are too large for one reply.
             if half := len(names) // 2:
                 return await self._some_texts(names[:half]) | await self._some_texts(names[half:])
             reply = await self._call("GET", f"/values/{quote(names[0], safe='')}")
@@ -76,65 +77,96 @@ class Namespace:
 
     async def _change(self, method: str, path: str, parts: Mapping[str, bytes]) -> None:
         for names in _batches(parts):
-            for wait in (*_WAITS, None):
-                content = b"[%b]" % b",".join(parts[name] for name in names)
-                with self._reading(await self._call(method, path, content=content)) as body:
-                    failed = set((body["result"] or {}).get("unsuccessful_keys") or ())
-                if not failed:
-                    break
-                if wait is None:
-                    raise StoreError(
-                        f"Workers KV did not take {len(failed)} of {len(parts)} writes, such as "
-                        f"that of {min(failed)!r}. Others may have been applied."
-                    )
-                names = [name for name in names if name in failed] or names
-                await self._allowance.back_off(wait)
+            remaining = {name: parts[name] for name in names}
+            retrying = self._retrying(retry_result=bool)
+            failed: set[str] = await retrying(self._write_batch, method, path, remaining)
+            if failed:
+                raise StoreError(
+                    f"Workers KV did not take {len(failed)} of {len(parts)} writes, such as "
+                    f"that of {min(failed)!r}. Others may have been applied."
+                )
+
+    async def _write_batch(self, method: str, path: str, remaining: dict[str, bytes]) -> set[str]:
+        """Send `remaining`, remove the successful writes from it, and return the failed keys."""
+        content = b"[%b]" % b",".join(remaining.values())
+        with self._reading(await self._call(method, path, content=content)) as body:
+            failed = set((body["result"] or {}).get("unsuccessful_keys") or ())
+        if failed & remaining.keys():
+            for name in remaining.keys() - failed:
+                del remaining[name]
+        return failed
 
     async def _call(self, method: str, path: str, **options: Any) -> "httpx.Response":
-        """The reply to the last try. Every call is safe to repeat."""
+        """Make a call, with retries, and return the last reply. Every call is safe to repeat."""
         http = require("httpx", extra="cloudflare")
         if (client := self._client) is None:
             headers = {"authorization": f"Bearer {self._token}", "content-type": "application/json"}
             client = self._client = http.Client(headers=headers, timeout=self._timeout)
         send: partial[httpx.Response] = partial(client.request, method, self._url + path, **options)
-        waits = iter(_WAITS)
-        while True:
+
+        async def attempt() -> "httpx.Response":
             self._allowance.spend()
-            wait = next(waits, None)
-            try:
-                reply = await anyio.to_thread.run_sync(send, abandon_on_cancel=True)
-            except http.RequestError as error:
-                if wait is None:
-                    raise StoreError(f"Workers KV cannot be reached: {error!r}") from None
-            else:
-                asked = reply.headers.get("retry-after", "")
-                passing = reply.status_code == 429 or reply.is_server_error
-                if wait is None or not passing:
-                    return reply
-                if (wait := max(wait, int(asked) if asked.isdecimal() else 0)) > _LONGEST_WAIT:
-                    return reply
-            await self._allowance.back_off(wait)
+            return await anyio.to_thread.run_sync(send, abandon_on_cancel=True)
+
+        retrying = self._retrying(
+            retry_result=lambda reply: reply.status_code == 429 or reply.is_server_error,
+            retry_errors=(http.RequestError,),
+            least_wait=_retry_after,
+        )
+        try:
+            return await retrying(attempt)
+        except http.RequestError as error:
+            raise StoreError(f"Workers KV cannot be reached: {error!r}") from None
+
+    def _retrying(
+        self,
+        *,
+        retry_result: Callable[[Any], bool],
+        retry_errors: tuple[type[Exception], ...] = (),
+        least_wait: Callable[["RetryCallState"], float] = lambda state: 0,
+    ) -> "AsyncRetrying":
+        """Return a policy that waits 1, 2 and 4 seconds, and then gives the last outcome."""
+        tenacity = require("tenacity", extra="cloudflare")
+        backoff = tenacity.wait_exponential()
+        policy: AsyncRetrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(retry_errors)
+            | tenacity.retry_if_result(retry_result),
+            wait=lambda state: max(backoff(state), least_wait(state)),
+            stop=lambda state: (
+                state.attempt_number >= _ATTEMPTS or state.upcoming_sleep > _LONGEST_WAIT
+            ),
+            sleep=self._allowance.back_off,
+            retry_error_callback=lambda state: state.outcome.result(),
+        )
+        return policy
 
     @contextmanager
     def _reading(self, reply: "httpx.Response") -> Iterator[Any]:
-        """The body of a reply. A refusal, or a body of another shape, is a `StoreError`."""
+        """Yield a reply's body. Raise `StoreError` for a refusal or a body of the wrong shape."""
         try:
             if reply.is_success and (body := reply.json())["success"]:
                 yield body
                 return
         except (AttributeError, LookupError, TypeError, ValueError):
             pass
-        words = " ".join(reply.text[:2000].replace(self._token, "[hidden]")[:500].split())
+        message = " ".join(reply.text[:2000].replace(self._token, "[hidden]")[:500].split())
         if asked := reply.headers.get("retry-after"):
-            words += f" (It asks for a wait of {asked} s.)"
-        raise StoreError(f"Workers KV answered {reply.status_code}: {words}")
+            message += f" (It asks for a wait of {asked} s.)"
+        raise StoreError(f"Workers KV answered {reply.status_code}: {message}")
+
+
+def _retry_after(state: "RetryCallState") -> float:
+    if state.outcome is None or state.outcome.failed:
+        return 0
+    seconds = state.outcome.result().headers.get("retry-after", "")
+    return int(seconds) if seconds.isdecimal() else 0
 
 
 def _batches(parts: Mapping[str, bytes]) -> Iterator[list[str]]:
     batch: list[str] = []
     size = 0
     for name, part in parts.items():
-        if batch and (len(batch) == _WRITTEN or size + len(part) > _REQUEST_BYTES):
+        if batch and (len(batch) == _KEYS_PER_WRITE or size + len(part) > _REQUEST_BYTES):
             yield batch
             batch, size = [], 0
         batch.append(name)
