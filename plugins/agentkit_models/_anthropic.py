@@ -6,22 +6,27 @@ from functools import partial
 from hashlib import blake2b
 from typing import Any, ClassVar
 
-from agentkit import ChatMessage, Image, ModelRequest, ModelResponse, Text, ToolCall, Usage
+from agentkit import ChatMessage, Image, ModelRequest, ModelResponse, ToolCall, Usage
 from agentkit.plugin import to_json
-from agentkit_models._failures import cut_short, reported, unanswered
-from agentkit_models._history import Layout, as_text, in_order, parsed, portable_id
+from agentkit_models._failures import from_error_body, missing_answer, stream_cut_short
+from agentkit_models._finish import finish_reason, set_finish
+from agentkit_models._history import (
+    EMPTY,
+    Layout,
+    alternating,
+    arguments_text,
+    fit_call_id,
+    in_order,
+    parse_arguments,
+    parts_of,
+    truncated_arguments,
+)
 from agentkit_models._model import Json, Reader, WireModel
-from agentkit_models._schemas import closed, instructed
+from agentkit_models._prices import reported_cost
+from agentkit_models._providers import Provider
+from agentkit_models._schemas import anthropic_schema, tool_parameters, with_schema
 
-_DEFAULT_MAX_TOKENS = 8192
-_FINISH = {
-    "end_turn": "stop",
-    "stop_sequence": "stop",
-    "tool_use": "tool_calls",
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "refusal": "content_filter",
-}
+_THINKING_BLOCKS = ("thinking", "redacted_thinking")
 _DELTAS = {
     "text_delta": "text",
     "thinking_delta": "thinking",
@@ -38,52 +43,66 @@ class AnthropicMessages(WireModel):
 
     _format = "anthropic"
     _path = "/messages"
-    _limit_field = "max_tokens"
+    _default_limit = 8192
     _connection: ClassVar[Mapping[str, Any]] = {
         "default_provider": "anthropic",
         "key_header": "x-api-key",
         "headers": {"anthropic-version": "2026-10-21"},
     }
 
-    def _prepare(self, request: ModelRequest, stream: bool) -> tuple[Json, Callable[[], Reader]]:
-        body: Json = {"model": self.name, "max_tokens": _DEFAULT_MAX_TOKENS}
+    def _limit_field(self, rules: Provider, settings: Json) -> str:
+        return "max_tokens"
+
+    def _prepare(
+        self, request: ModelRequest, rules: Provider, extra_tools: list[Json], stream: bool
+    ) -> tuple[Json, Callable[[], Reader]]:
+        body: Json = {"model": self.name}
         system = request.system
         if (schema := request.output_schema) is not None:
-            if (enforced := closed(schema, require_all=False)) is not None:
+            enforced = anthropic_schema(schema) if rules.accepts_schemas else None
+            if enforced is not None:
                 body["output_config"] = {"format": {"type": "json_schema", "schema": enforced}}
-            if enforced is None or self.provider != "anthropic":  # others may ignore the format
-                system = instructed(system, schema)
+            if enforced is None or self._format not in rules.native_schemas:
+                system = with_schema(system, schema)
         if system:
             body["system"] = system
-        if request.tools:
+        if request.tools or extra_tools:
             body["tools"] = [
-                {"name": t.name, "description": t.description, "input_schema": t.parameters}
-                for t in request.tools
-            ]
-        if self.provider == "anthropic":
+                {
+                    "name": tool.name,
+                    "description": tool.description,
+                    "input_schema": tool_parameters(tool.parameters),
+                }
+                for tool in request.tools
+            ] + extra_tools
+        if rules.prompt_caching:
             body["cache_control"] = {"type": "ephemeral"}
         if stream:
             body["stream"] = True
-        body["messages"], prefix = self._turns(request.messages, [system, body.get("tools")])
+        body["messages"], prefix = self._turns(request.messages, rules, [system, body.get("tools")])
         return body, partial(_MessagesReader, prefix)
 
-    def _turns(self, messages: Sequence[ChatMessage], preamble: object) -> tuple[list[Json], str]:
-        """The messages as alternating turns, and a fingerprint of all that is sent.
+    def _turns(
+        self, messages: Sequence[ChatMessage], rules: Provider, preamble: object
+    ) -> tuple[list[Json], str]:
+        """Return the messages as alternating turns, and a fingerprint of all that is sent.
 
-        A thinking block is signed together with everything before it, and is refused once any
-        of that has changed (a tool was added, the history was compacted). It is then left out.
+        A thinking block is signed together with everything before it. Anthropic refuses it once
+        any of that has changed, as when a tool is added or the history is compacted. So a block
+        is sent back only if the fingerprint at its position is still the same.
         """
+        id_style = "portable" if rules.call_ids == "any" else rules.call_ids
         prefix = blake2b(to_json(preamble), digest_size=10)
         turns: list[Json] = []
-        for message in messages:
+        for message in alternating(messages) if rules.strict_roles else messages:
             if message.role == "assistant":
-                kept = self._kept(message)
-                valid = kept and kept["prefix"] == prefix.hexdigest()
-                role, blocks = "assistant", _answer(message, kept["layout"] if valid else ())
+                own = self._own_data(message)
+                layout = own["layout"] if own.get("prefix") == prefix.hexdigest() else ()
+                role, blocks = "assistant", _answer(message, layout, id_style)
             elif message.role == "tool":
-                role, blocks = "user", [_result(message)]
+                role, blocks = "user", [_result(message, id_style)]
             else:
-                role, blocks = "user", _blocks(message) or [{"type": "text", "text": "(empty)"}]
+                role, blocks = "user", _blocks(message) or [{"type": "text", "text": EMPTY}]
             prefix.update(to_json(blocks))
             if turns and turns[-1]["role"] == role:
                 turns[-1]["content"] += blocks
@@ -92,23 +111,24 @@ class AnthropicMessages(WireModel):
         return turns, prefix.hexdigest()
 
 
-def _answer(message: ChatMessage, layout: Layout) -> list[Json]:
+def _answer(message: ChatMessage, layout: Layout, id_style: str) -> list[Json]:
     blocks: list[Json] = []
-    if message.text.strip() or message.tool_calls:  # thinking may not stand alone
-        for part in in_order(message, layout):
-            match part:
-                case "opaque", block:
-                    blocks.append(block)
-                case "text", text, _:
-                    blocks.append({"type": "text", "text": text})
-                case "call", call:
-                    use = {"type": "tool_use", "id": portable_id(call.id), "name": call.name}
-                    blocks.append({**use, "input": parsed(call.arguments) or {}})
-    return blocks
+    for part in in_order(message, layout):
+        match part:
+            case "opaque", block:
+                blocks.append(block)
+            case "text", text, _:
+                blocks.append({"type": "text", "text": text})
+            case "call", call:
+                use = {"type": "tool_use", "id": fit_call_id(call.id, id_style), "name": call.name}
+                blocks.append({**use, "input": parse_arguments(call.arguments) or {}})
+    # Anthropic refuses a message that holds nothing but thinking.
+    return [] if all(block["type"] in _THINKING_BLOCKS for block in blocks) else blocks
 
 
-def _result(message: ChatMessage) -> Json:
-    result: Json = {"type": "tool_result", "tool_use_id": portable_id(message.tool_call_id)}
+def _result(message: ChatMessage, id_style: str) -> Json:
+    call_id = fit_call_id(message.tool_call_id, id_style)
+    result: Json = {"type": "tool_result", "tool_use_id": call_id}
     if blocks := _blocks(message):
         result["content"] = message.content if isinstance(message.content, str) else blocks
     if message.is_error:
@@ -117,11 +137,10 @@ def _result(message: ChatMessage) -> Json:
 
 
 def _blocks(message: ChatMessage) -> list[Json]:
-    parts = [Text(message.content)] if isinstance(message.content, str) else message.content
     return [
         _image(part) if isinstance(part, Image) else {"type": "text", "text": part.text}
-        for part in parts
-        if isinstance(part, Image) or part.text.strip()  # blank text is refused
+        for part in parts_of(message)
+        if isinstance(part, Image) or part.text.strip()  # Anthropic refuses blank text.
     ]
 
 
@@ -147,7 +166,7 @@ class _MessagesReader:
             return ""
         kind = event.get("type")
         if kind == "error" or event.get("error"):
-            raise reported(event)
+            raise from_error_body(event)
         if kind == "content_block_delta":
             if field := _DELTAS.get(event["delta"]["type"]):
                 self._pieces[event["index"], field].append(piece := event["delta"][field])
@@ -165,18 +184,19 @@ class _MessagesReader:
 
     def assembled(self) -> Json:
         if not self.done:
-            raise cut_short()
+            raise stream_cut_short()
         for (index, field), pieces in self._pieces.items():
             block, joined = self._blocks[index], "".join(pieces)
             if field != "partial_json":
                 block[field] = (block.get(field) or "") + joined
             elif joined:
-                block["input"] = joined if block["type"] == "tool_use" else parsed(joined)
+                block["input"] = joined if block["type"] == "tool_use" else parse_arguments(joined)
         return {**self._reply, "content": list(self._blocks.values()), "usage": self._usage}
 
     def read(self, reply: Json) -> ModelResponse:
+        self._usage = reply.get("usage") or {}
         if reply.get("error") or not (reply.get("content") or reply.get("stop_reason")):
-            raise unanswered(reply)
+            raise missing_answer(reply)
         texts: list[str] = []
         calls: list[ToolCall] = []
         layout: list[Json] = []
@@ -185,27 +205,35 @@ class _MessagesReader:
                 texts.append(block["text"])
                 layout.append({"text": len(block["text"])})
             elif block["type"] == "tool_use":
-                call_id, arguments = str(block.get("id") or ""), as_text(block.get("input"))
+                call_id, arguments = str(block.get("id") or ""), arguments_text(block.get("input"))
                 calls.append(ToolCall(call_id, str(block["name"]), arguments))
                 layout.append({"call": True})
             else:
                 layout.append({"opaque": block})
-        reason = reply.get("stop_reason") or ""
-        finish = _FINISH.get(reason, reason or None)
-        if finish in ("length", "content_filter") and layout and "call" in layout[-1]:
-            # The server closes the object of a call that was cut off. It must not pass for whole.
-            cut = calls[-1]
-            cut.arguments = cut.arguments.strip()[:-1] if parsed(cut.arguments) else "{"
-        needed = any("opaque" in slot for slot in layout)
-        return ModelResponse(
+        word = reply.get("stop_reason")
+        if finish_reason(word) == "length":
+            if layout and "call" in layout[-1]:
+                calls[-1].arguments = truncated_arguments(calls[-1].arguments)
+            if any(map(_is_hosted_tool, layout)):
+                layout = []  # A hosted call may have lost its result, and must not be sent back.
+        needs_layout = any("opaque" in slot for slot in layout)
+        response = ModelResponse(
             "".join(texts),
             tool_calls=calls,
-            usage=_usage(reply.get("usage") or {}),
-            finish_reason=finish,
-            provider_data={"prefix": self._prefix, "layout": layout} if needed else None,
+            provider_data={"prefix": self._prefix, "layout": layout} if needs_layout else None,
             id=reply.get("id"),
             model=reply.get("model"),
         )
+        details = reply.get("stop_details") or {}
+        set_finish(response, word, details.get("explanation") or details.get("category"))
+        return response
+
+    def usage(self) -> Usage | None:
+        return _usage(self._usage)
+
+
+def _is_hosted_tool(slot: Json) -> bool:
+    return "opaque" in slot and slot["opaque"]["type"] not in _THINKING_BLOCKS
 
 
 def _usage(usage: Json) -> Usage | None:
@@ -221,4 +249,5 @@ def _usage(usage: Json) -> Usage | None:
         reasoning_tokens=int(
             (usage.get("output_tokens_details") or {}).get("thinking_tokens") or 0
         ),
+        usd=reported_cost(usage),
     )

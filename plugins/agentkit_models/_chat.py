@@ -5,112 +5,117 @@ from typing import Any
 
 from agentkit import ChatMessage, Image, ModelRequest, Text
 from agentkit_models._chat_reader import ChatReader
-from agentkit_models._history import portable_id, sendable
+from agentkit_models._history import NO_REPLY, alternating, fit_call_id, valid_arguments
 from agentkit_models._model import Json, Reader, WireModel
-from agentkit_models._schemas import instructed, openai_format
-
-# What Gemini documents for a call that it did not make itself, and so did not sign.
-_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+from agentkit_models._providers import Provider
+from agentkit_models._schemas import openai_format, tool_parameters, with_schema
 
 
 class OpenAICompatible(WireModel):
     """A model on any server that speaks OpenAI's Chat Completions.
 
-    `OpenAICompatible("qwen3", base_url="http://localhost:8000/v1")`, or by a preset:
-    `OpenAICompatible("deepseek-flash", provider="deepseek")`.
+    Give it an address, as in `OpenAICompatible("qwen3", base_url="http://localhost:8000/v1")`,
+    or a known provider, as in `OpenAICompatible("deepseek-flash", provider="deepseek")`.
     """
 
     _format = "openai-chat"
     _path = "/chat/completions"
 
-    @property
-    def _limit_field(self) -> str:
-        renamed = self.provider == "openai" or "max_completion_tokens" in self._settings
-        return "max_completion_tokens" if renamed else "max_tokens"
+    def _limit_field(self, rules: Provider, settings: Json) -> str:
+        preferred = "max_completion_tokens" if "max_completion_tokens" in settings else "max_tokens"
+        return rules.chat_limit_field or preferred
 
-    def _prepare(self, request: ModelRequest, stream: bool) -> tuple[Json, Callable[[], Reader]]:
+    def _prepare(
+        self, request: ModelRequest, rules: Provider, extra_tools: list[Json], stream: bool
+    ) -> tuple[Json, Callable[[], Reader]]:
         body: Json = {"model": self.name}
+        tools: list[Json] = [
+            {
+                "type": "function",
+                "function": {
+                    "name": tool.name,
+                    "description": tool.description,
+                    "parameters": tool_parameters(tool.parameters),
+                },
+            }
+            for tool in request.tools
+        ]
+        tools += extra_tools
         system = request.system
         if (schema := request.output_schema) is not None:
-            enforced = self._json_schema(schema, bool(request.tools))
-            if enforced is not None:
-                body["response_format"] = {"type": "json_schema", "json_schema": enforced}
-            elif self.provider == "deepseek" and schema.get("type") == "object":
-                body["response_format"] = {"type": "json_object"}
-            if enforced is None or self.provider != "openai":  # a grammar is not shown to a model
-                system = instructed(system, schema)
+            if (enforced := _response_format(schema, rules, bool(tools))) is not None:
+                body["response_format"] = enforced
+            if enforced is None or self._format not in rules.native_schemas:
+                system = with_schema(system, schema)
         body["messages"] = [{"role": "system", "content": system}] if system else []
-        body["messages"] += self._messages(request.messages)
-        if request.tools:
-            body["tools"] = [
-                {
-                    "type": "function",
-                    "function": {
-                        "name": tool.name,
-                        "description": tool.description,
-                        "parameters": tool.parameters,
-                    },
-                }
-                for tool in request.tools
-            ]
+        body["messages"] += self._messages(alternating(request.messages), rules)
+        if tools:
+            body["tools"] = tools
         if request.temperature is not None:
             body["temperature"] = request.temperature
         if stream:
-            body |= {"stream": True, "stream_options": {"include_usage": True}}
+            body["stream"] = True
+            if rules.stream_options:
+                body["stream_options"] = {"include_usage": True}
         return body, ChatReader
 
-    def _json_schema(self, schema: Mapping[str, Any], has_tools: bool) -> Json | None:
-        if self.provider == "openai":
-            return openai_format(schema)
-        # Other servers hold every reply to the schema, which leaves no way to call a tool.
-        if has_tools or self.provider == "deepseek" or schema.get("type") != "object":
-            return None
-        return {"name": "output", "schema": schema}
-
-    def _messages(self, messages: Sequence[ChatMessage]) -> list[Json]:
+    def _messages(self, messages: Sequence[ChatMessage], rules: Provider) -> list[Json]:
         sent: list[Json] = []
         images: list[Image] = []
-        for at, message in enumerate(messages, 1):
+        for count, message in enumerate(messages, 1):
             if message.role == "assistant":
-                sent.append(self._answer(message))
+                sent.append(self._assistant_message(message, rules))
             elif message.role == "user":
                 sent.append({"role": "user", "content": _content(message.content)})
             else:
-                call_id = self._id(message.tool_call_id)
+                call_id = fit_call_id(message.tool_call_id, rules.call_ids)
                 sent.append({"role": "tool", "tool_call_id": call_id, "content": message.text})
                 if not isinstance(message.content, str):
                     images += [part for part in message.content if isinstance(part, Image)]
-                # A result holds only text, and nothing may come between a batch's results.
-                if images and (at == len(messages) or messages[at].role != "tool"):
+                # A result can hold only text, and nothing may come between the results of one
+                # reply. So their images follow the last result, in a user message.
+                if images and (count == len(messages) or messages[count].role != "tool"):
+                    if rules.strict_roles:
+                        sent.append({"role": "assistant", "content": NO_REPLY})
                     sent.append({"role": "user", "content": _content(images)})
                     images = []
         return sent
 
-    def _answer(self, message: ChatMessage) -> Json:
-        kept = self._kept(message) or {}
-        answer: Json = {"role": "assistant", "content": message.text, **kept.get("fields", {})}
-        if self.provider == "deepseek":
-            answer.setdefault("reasoning_content", "")
+    def _assistant_message(self, message: ChatMessage, rules: Provider) -> Json:
+        own = self._own_data(message)
+        sent: Json = {
+            "role": "assistant",
+            "content": own.get("thinking", "") + message.text,
+            **(rules.assistant_fields or {}),
+            **own.get("fields", {}),
+        }
         if not message.tool_calls:
-            return answer
-        answer["content"] = message.text or None
-        calls = answer["tool_calls"] = [
+            return sent
+        calls = sent["tool_calls"] = [
             {
-                "id": self._id(call.id),
+                "id": fit_call_id(call.id, rules.call_ids),
                 "type": "function",
-                "function": {"name": call.name, "arguments": sendable(call.arguments)},
+                "function": {"name": call.name, "arguments": valid_arguments(call.arguments)},
             }
             for call in message.tool_calls
         ]
-        extras = kept.get("calls") or ([_UNSIGNED] if self.provider == "gemini" else ())
-        for call, extra in zip(calls, extras, strict=False):
+        for call, extra in zip(calls, own.get("calls") or [rules.unsigned_call], strict=False):
             if extra:
                 call["extra_content"] = extra
-        return answer
+        return sent
 
-    def _id(self, call_id: str | None) -> Any:
-        # Some open models read the tool's name from the id, so theirs go back as they came.
-        return portable_id(call_id) if self.provider == "openai" else call_id
+
+def _response_format(schema: Mapping[str, Any], rules: Provider, has_tools: bool) -> Json | None:
+    if not rules.accepts_schemas or schema.get("type") != "object":
+        return None
+    match rules.chat_output_format:
+        case "strict" if (enforced := openai_format(schema)) is not None:
+            return {"type": "json_schema", "json_schema": enforced}
+        case "grammar" if not has_tools:
+            return {"type": "json_schema", "json_schema": {"name": "output", "schema": schema}}
+        case "json_object":
+            return {"type": "json_object"}
+    return None
 
 
 def _content(content: str | Sequence[Text | Image]) -> str | list[Json]:

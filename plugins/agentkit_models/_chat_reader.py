@@ -1,16 +1,18 @@
-"""Replies in the OpenAI Chat Completions format, with the liberties that servers take."""
+"""Read replies in the OpenAI Chat Completions format, including the ways servers deviate."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 from agentkit import ModelResponse, ToolCall, Usage
-from agentkit_models._failures import Failure, cut_short, reported, unanswered
-from agentkit_models._history import as_text, parsed
+from agentkit_models._failures import Failure, from_error_body, missing_answer, stream_cut_short
+from agentkit_models._finish import REJECTED, SUCCESSFUL, finish_reason, set_finish
+from agentkit_models._history import arguments_text, parse_arguments
 from agentkit_models._model import Json
+from agentkit_models._prices import reported_cost
 
 _REASONING = ("reasoning_content", "reasoning")
-_BROKEN_OFF = ("error", "insufficient_system_resource")
+_SERVER_FAULTS = ("error", "insufficient_system_resource")
 
 
 @dataclass(slots=True)
@@ -25,7 +27,7 @@ class ChatReader:
     def __init__(self) -> None:
         self.done = False
         self._reply: Json = {}
-        self._finish: str | None = None
+        self._ending: Json = {}
         self._began = False
         self._texts: defaultdict[str, list[str]] = defaultdict(list)
         self._details: list[Json] = []
@@ -36,14 +38,21 @@ class ChatReader:
         if event is None:
             self.done = True
             return ""
+        groq = event.get("x_groq") or {}
+        for source, keys in ((groq, ("usage",)), (event, ("id", "model", "usage"))):
+            self._reply |= {key: source[key] for key in keys if source.get(key)}
         if event.get("error") or event.get("object") == "error":
-            raise reported(event)
-        self._reply |= {key: event[key] for key in ("id", "model", "usage") if event.get(key)}
+            raise from_error_body(event)
+        if groq.get("error"):
+            raise from_error_body(groq)
         if not event.get("choices") or (choice := event["choices"][0]).get("index"):
             return ""
-        _check(choice)
+        if choice.get("error"):
+            raise from_error_body(choice)
         self._began = True
-        self._finish = choice.get("finish_reason") or self._finish
+        # A later chunk that says "stop" must not hide an earlier rejection.
+        if choice.get("finish_reason") and finish_reason(_ending(self._ending)[0]) in SUCCESSFUL:
+            self._ending = choice
         delta = choice.get("delta") or {}
         for key in (*_REASONING, "refusal"):
             if isinstance(delta.get(key), str):
@@ -56,8 +65,8 @@ class ChatReader:
         return text or _text(delta.get("refusal"))
 
     def assembled(self) -> Json:
-        if not (self._began and (self.done or self._finish)):
-            raise cut_short()
+        if not (self._began and (self.done or self._ending)):
+            raise stream_cut_short()
         message: Json = {key: "".join(pieces) for key, pieces in self._texts.items()}
         message["reasoning_details"] = self._details or None
         message["tool_calls"] = [
@@ -68,46 +77,56 @@ class ChatReader:
             }
             for call in self._calls
         ]
-        return {**self._reply, "choices": [{"message": message, "finish_reason": self._finish}]}
+        return {**self._reply, "choices": [{**self._ending, "message": message}]}
 
     def read(self, reply: Json) -> ModelResponse:
+        self._reply = reply
         if reply.get("error") or not reply.get("choices"):
-            raise unanswered(reply)
-        _check(choice := reply["choices"][0])
-        message, finish = choice["message"], choice.get("finish_reason")
+            raise missing_answer(reply)
+        choice = reply["choices"][0]
+        if choice.get("error"):
+            raise from_error_body(choice)
+        word, detail = _ending(choice)
+        if word in _SERVER_FAULTS:
+            reason = choice.get("native_finish_reason") or word
+            raise Failure(f"the server broke off its answer ({reason})", transient=True)
+        # Gemini leaves out the message of a reply that it filtered.
+        message = (choice.get("message") or {}) if word else choice["message"]
         calls = message.get("tool_calls") or ()
-        kept: Json = {}
+        own: Json = {}
         reasoning = (*_REASONING, "reasoning_details")
         if fields := {key: message[key] for key in reasoning if message.get(key)}:
-            kept["fields"] = fields
+            own["fields"] = fields
         if any(extras := [call.get("extra_content") for call in calls]):
-            kept["calls"] = extras
+            own["calls"] = extras
         if message.get("refusal"):
-            finish = "content_filter"
-        elif calls and finish in (None, "stop"):
-            finish = "tool_calls"
-        return ModelResponse(
+            word, detail = "refusal", _text(message["refusal"])
+        response = ModelResponse(
             _text(message.get("content") or message.get("refusal")),
             tool_calls=[_tool_call(call) for call in calls],
-            usage=_usage(reply.get("usage") or {}),
-            finish_reason=finish,
-            provider_data=kept or None,
+            provider_data=own,
             id=reply.get("id"),
             model=reply.get("model"),
         )
+        set_finish(response, word, detail)
+        return response
+
+    def usage(self) -> Usage | None:
+        return _usage(self._reply.get("usage") or {})
 
     def _add_fragment(self, fragment: Json) -> None:
         function = fragment.get("function") or {}
         index, call_id = fragment.get("index"), fragment.get("id") or ""
-        name, arguments = function.get("name") or "", as_text(function.get("arguments"))
+        name, arguments = function.get("name") or "", arguments_text(function.get("arguments"))
         call = self._by_index.get(index)
         if call is not None and call_id and call.id and call_id != call.id:
             earlier = (other for other in self._calls if other.id == call_id and not name)
             call = next(earlier, None)
         elif call is not None and name and call.name:
-            # With no new id to go by, a second name starts a call only if the first is over.
-            over = (arguments or not call_id) and parsed("".join(call.pieces)) is not None
-            call = None if over or name != call.name else call
+            # Without a new id, a repeated name starts a call only if the first one is complete.
+            complete = parse_arguments("".join(call.pieces)) is not None
+            if name != call.name or (complete and (arguments or not call_id)):
+                call = None
         if call is None:
             self._calls.append(call := _Call())
         self._by_index[index] = self._by_index[None] = call
@@ -127,11 +146,16 @@ class ChatReader:
             self._details.append(detail)
 
 
-def _check(choice: Json) -> None:
-    if choice.get("error"):
-        raise reported(choice)
-    if (finish := choice.get("finish_reason")) in _BROKEN_OFF:
-        raise Failure(f"the server broke off its answer ({finish})", transient=True)
+def _ending(choice: Json) -> tuple[str | None, str | None]:
+    """Return the provider's word for why a choice ended, and any detail that it added."""
+    word = choice.get("finish_reason") or None
+    # OpenRouter maps the upstream provider's reason to its own, and can map a failure to "stop".
+    native = choice.get("native_finish_reason")
+    if finish_reason(native) in REJECTED:
+        return native, None
+    filters = choice.get("content_filter_results") or {}  # Azure names the filters that matched.
+    matched = [name for name, it in filters.items() if isinstance(it, dict) and it.get("filtered")]
+    return word, ", ".join(matched) or None
 
 
 def _text(content: Any) -> str:
@@ -142,7 +166,7 @@ def _text(content: Any) -> str:
 
 def _tool_call(call: Json) -> ToolCall:
     function = call["function"]
-    name, arguments = str(function.get("name") or ""), as_text(function.get("arguments"))
+    name, arguments = str(function.get("name") or ""), arguments_text(function.get("arguments"))
     return ToolCall(str(call.get("id") or ""), name, arguments)
 
 
@@ -150,10 +174,10 @@ def _usage(usage: Json) -> Usage | None:
     if usage.get("prompt_tokens") is None:
         return None
     read, written = int(usage["prompt_tokens"]), int(usage.get("completion_tokens") or 0)
-    unlisted = max(0, int(usage.get("total_tokens") or 0) - read - written)  # Gemini's reasoning
+    # Gemini counts reasoning only in the total.
+    unlisted = max(0, int(usage.get("total_tokens") or 0) - read - written)
     cache = usage.get("prompt_tokens_details") or {}
     output = usage.get("completion_tokens_details") or {}
-    cost = usage.get("cost")  # OpenRouter's own figure
     return Usage(
         read,
         written + unlisted,
@@ -162,5 +186,5 @@ def _usage(usage: Json) -> Usage | None:
         ),
         cache_write_tokens=int(cache.get("cache_write_tokens") or 0),
         reasoning_tokens=int(output.get("reasoning_tokens") or unlisted),
-        usd=float(cost) if isinstance(cost, int | float) and cost > 0 else 0.0,
+        usd=reported_cost(usage),
     )

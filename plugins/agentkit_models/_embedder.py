@@ -6,8 +6,8 @@ from typing import Any, Unpack
 
 from agentkit import UsageError
 from agentkit.plugin import to_json
-from agentkit_models._endpoint import MALFORMED, ConnectionOptions, Endpoint, check_options
-from agentkit_models._failures import Failure, unanswered
+from agentkit_models._endpoint import SHAPE_ERRORS, ConnectionOptions, Endpoint, check_options
+from agentkit_models._failures import Failure, missing_answer
 
 _MAX_BATCH = 2048
 _MAX_BATCH_BYTES = 300_000  # the limit is as many tokens, and no token is less than a byte
@@ -26,7 +26,9 @@ class OpenAIEmbedder:
     ) -> None:
         check_options(self, options, ConnectionOptions.__optional_keys__)
         if not 1 <= batch_size <= _MAX_BATCH:
-            raise UsageError(f"batch_size is between 1 and {_MAX_BATCH:,}, not {batch_size}.")
+            raise UsageError(
+                f"batch_size must be between 1 and {_MAX_BATCH:,}, but got {batch_size}."
+            )
         self._endpoint = Endpoint(name, "/embeddings", options)
         self.name = name
         self.provider = self._endpoint.address.provider
@@ -66,10 +68,10 @@ class OpenAIEmbedder:
         reply = await self._endpoint.post(to_json(body))
         try:
             if not reply.get("data"):
-                raise unanswered(reply)
+                raise missing_answer(reply)
             rows = sorted(reply["data"], key=lambda row: row.get("index") or 0)
             vectors = [list(map(float, row["embedding"])) for row in rows]
-        except MALFORMED as error:
+        except SHAPE_ERRORS as error:
             raise Failure(f"the reply is not a list of embeddings ({error!r})") from None
         if len(vectors) != len(batch):
             raise Failure(f"it sent {len(vectors)} vectors for {len(batch)} texts")

@@ -1,20 +1,24 @@
-"""Earlier messages, made fit to send to any provider."""
+"""Adapt the earlier messages of a conversation, so that any provider accepts them."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
-from agentkit import ChatMessage, DataError, ToolCall
+from agentkit import ChatMessage, DataError, Image, Text, ToolCall
 from agentkit.plugin import digest, from_json, to_json
 
 _PORTABLE_ID = re.compile(r"[\w-]{1,40}", re.ASCII)
+_NINE_CHARACTERS = re.compile(r"[A-Za-z0-9]{9}")
+NO_REPLY = "(no reply)"
+EMPTY = "(empty)"
 
 Layout = Sequence[Mapping[str, Any]]
 """The order of an answer's parts: `{"text": length}`, `{"call": True}` and `{"opaque": part}`."""
 
 
-def parsed(arguments: str) -> dict[str, Any] | None:
-    """A call's arguments, or None if they are not a whole JSON object."""
+def parse_arguments(arguments: str) -> dict[str, Any] | None:
+    """Return a call's arguments, or None if they are not a whole JSON object."""
     try:
         value = from_json(arguments)
     except DataError:
@@ -22,20 +26,63 @@ def parsed(arguments: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def sendable(arguments: str) -> str:
-    """Servers parse the calls in a history, and refuse the request if one is broken."""
-    return "{}" if parsed(arguments) is None else arguments
+def valid_arguments(arguments: str) -> str:
+    """Replace broken arguments, since servers parse the calls in a history and would refuse it."""
+    return "{}" if parse_arguments(arguments) is None else arguments
 
 
-def as_text(arguments: Any) -> str:
+def truncated_arguments(arguments: str) -> str:
+    """Break the JSON of a call that was cut off, in case the server closed it."""
+    return arguments.strip()[:-1] if parse_arguments(arguments) else "{"
+
+
+def arguments_text(arguments: Any) -> str:
     if arguments is None or isinstance(arguments, str):
         return arguments or ""
     return to_json(arguments).decode()
 
 
-def portable_id(call_id: str | None) -> str:
-    """A call's id within the strictest providers' rules, as it may have come from another."""
-    return call_id if call_id and _PORTABLE_ID.fullmatch(call_id) else f"call_{digest(call_id)}"
+def fit_call_id(call_id: str | None, style: str) -> str | None:
+    """Return an id in the style that a provider accepts. The call may come from another one."""
+    if style == "any":
+        return call_id
+    if style == "nine_characters":
+        return call_id if _NINE_CHARACTERS.fullmatch(call_id or "") else digest(call_id)[:9]
+    return call_id if _PORTABLE_ID.fullmatch(call_id or "") else f"call_{digest(call_id)}"
+
+
+def alternating(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """Return the messages with user and assistant taking turns, as many chat templates demand.
+
+    A summary, a failed turn or an imported history can each break that order. Neighbours with
+    one role are joined, and a placeholder stands for an answer that never came.
+    """
+    result: list[ChatMessage] = []
+    for message in messages:
+        is_answer = message.role == "assistant" and not message.tool_calls
+        if is_answer and not message.text.strip():
+            continue
+        previous = result[-1] if result else None
+        if previous is None:
+            if is_answer:
+                result.append(ChatMessage("user", EMPTY))
+        elif previous.role == "tool":
+            if message.role == "user":
+                result.append(ChatMessage("assistant", NO_REPLY))
+        elif previous.role == message.role and not previous.tool_calls:
+            message = replace(message, content=_joined(result.pop(), message))
+        result.append(message)
+    return result
+
+
+def parts_of(message: ChatMessage) -> Sequence[Text | Image]:
+    return [Text(message.content)] if isinstance(message.content, str) else message.content
+
+
+def _joined(first: ChatMessage, second: ChatMessage) -> str | list[Text | Image]:
+    if isinstance(first.content, str) and isinstance(second.content, str):
+        return "\n\n".join(filter(None, [first.content, second.content]))
+    return [*parts_of(first), *parts_of(second)]
 
 
 Part = (
@@ -46,7 +93,10 @@ Part = (
 
 
 def in_order(message: ChatMessage, layout: Layout) -> Iterator[Part]:
-    """An answer's parts as they came. Its text and calls are the message's, even if edited."""
+    """Yield an answer's parts in their original order.
+
+    The text and the calls are taken from `message`, so an edit to them is kept.
+    """
     text, calls = message.text, iter(message.tool_calls)
     last_text = next((slot for slot in reversed(layout) if "text" in slot), None)
     for slot in layout:

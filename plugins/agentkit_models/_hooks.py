@@ -8,6 +8,7 @@ from typing import TypeVar
 from agentkit import Embedder, Model
 from agentkit.plugin import hookimpl
 from agentkit_models import AnthropicMessages, OpenAICompatible, OpenAIEmbedder, OpenAIResponses
+from agentkit_models._providers import PROVIDERS
 
 T = TypeVar("T")
 _WITH_URL = re.compile(r"(.*?)@((?:\w+://|[\w.-]+:\d+/).*)", re.DOTALL)
@@ -15,22 +16,23 @@ _WITH_URL = re.compile(r"(.*?)@((?:\w+://|[\w.-]+:\d+/).*)", re.DOTALL)
 
 @hookimpl
 def register_models() -> dict[str, Callable[[str], Model]]:
-    presets = ("deepseek", "gemini", "ollama", "openrouter")
     return {
+        **{name: partial(_make, OpenAICompatible, name) for name in PROVIDERS},
         "openai": _openai,
         "openai-chat": partial(_make, OpenAICompatible, None),
         "openai-responses": partial(_make, OpenAIResponses, None),
+        "azure": _azure,
+        "azure-chat": partial(_make, OpenAICompatible, "azure"),
         "anthropic": partial(_make, AnthropicMessages, None),
-        **{name: partial(_make, OpenAICompatible, name) for name in presets},
     }
 
 
 @hookimpl
 def register_embedders() -> dict[str, Callable[[str], Embedder]]:
-    presets = ("gemini", "ollama", "openrouter")
+    names = [name for name, provider in PROVIDERS.items() if provider.embeddings]
     return {
+        **{name: partial(_make, OpenAIEmbedder, name) for name in names},
         "openai": partial(_make, OpenAIEmbedder, None),
-        **{name: partial(_make, OpenAIEmbedder, name) for name in presets},
     }
 
 
@@ -44,3 +46,9 @@ def _openai(text: str) -> Model:
     """OpenAI's own models need Responses, and most other servers have only Chat Completions."""
     model = _make(OpenAIResponses, None, text)
     return model if model.provider == "openai" else _make(OpenAICompatible, None, text)
+
+
+def _azure(text: str) -> Model:
+    """Azure's older addresses, which name a deployment, have only Chat Completions."""
+    model = _make(OpenAIResponses, "azure", text)
+    return _make(OpenAICompatible, "azure", text) if "/deployments/" in model.base_url else model

@@ -12,7 +12,7 @@ import httpx
 from anyio.lowlevel import RunVar
 from httpx_sse import EventSource
 
-from agentkit_models._failures import Failure, refusal
+from agentkit_models._failures import Failure, from_status
 
 _MIB = 1024 * 1024
 _MAX_REPLY = 16 * _MIB
@@ -27,7 +27,7 @@ OnEvent = Callable[[str], bool]
 
 
 class Route:
-    """A URL to post to, from any event loop."""
+    """A URL that any event loop can send requests to."""
 
     def __init__(self, url: str, *, timeout: float | None, max_connections: int) -> None:
         self._url = httpx.URL(url)
@@ -35,12 +35,16 @@ class Route:
         connect = min(timeout or _CONNECT_SECONDS, _CONNECT_SECONDS)
         self._extensions = {"timeout": httpx.Timeout(timeout, connect=connect).as_dict()}
 
-    async def post(
-        self, headers: Mapping[str, str], body: bytes, on_event: OnEvent | None
+    async def send(
+        self, headers: Mapping[str, str], body: bytes | None, on_event: OnEvent | None
     ) -> bytes | None:
-        """The reply's body, or None if it was a stream, which then went to `on_event`."""
+        """POST `body`, or GET if there is none.
+
+        Return the reply's body, or None if the reply was a stream that went to `on_event`.
+        """
+        method = "GET" if body is None else "POST"
         request = httpx.Request(
-            "POST", self._url, headers=headers, content=body, extensions=self._extensions
+            method, self._url, headers=headers, content=body, extensions=self._extensions
         )
         pools = _pools.get(None)
         if pools is None:
@@ -158,7 +162,7 @@ async def _receive(response: httpx.Response, on_event: OnEvent | None) -> bytes 
     if bounded.room < 0:
         raise Failure(f"the reply is past the limit of {limit // _MIB} MiB")
     if not response.is_success:
-        raise refusal(response.status_code, response.headers, body or b"")
+        raise from_status(response.status_code, response.headers, body or b"")
     return body
 
 

@@ -1,21 +1,35 @@
-"""What the three wire formats share: a call, from request to checked response."""
+"""What the three wire formats share: one call, from the request to a checked response."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, Unpack, get_args
 
-from agentkit import ChatMessage, ModelRequest, ModelResponse, Price, Tier, UsageError
+from agentkit import (
+    ChatMessage,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    Price,
+    Tier,
+    Usage,
+    UsageError,
+)
 from agentkit.plugin import from_json, new_id, to_json
-from agentkit_models._endpoint import MALFORMED, ConnectionOptions, Endpoint, check_options
+from agentkit_models._endpoint import SHAPE_ERRORS, ConnectionOptions, Endpoint, check_options
 from agentkit_models._failures import Failure
+from agentkit_models._ollama import OllamaWindow
 from agentkit_models._prices import Listing
+from agentkit_models._providers import Provider, adjusted_for
+from agentkit_models._thinking import ThinkingFilter, split_thinking
 
 Json = dict[str, Any]
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 class ModelOptions(ConnectionOptions, total=False):
-    """What every model takes."""
+    """The options that every model takes."""
 
     settings: Mapping[str, Any]
     """Fields for the body of every request."""
@@ -26,26 +40,31 @@ class ModelOptions(ConnectionOptions, total=False):
 
 
 class Reader(Protocol):
-    """Reads one reply, whole or event by event."""
+    """Reads one reply, either whole or event by event."""
 
     done: bool
-    """The stream's last event has come."""
+    """Whether the stream's last event has arrived."""
 
     def feed(self, event: Json | None) -> str:
         """Take an event, or None for `[DONE]`, and return the text that it adds."""
 
     def assembled(self) -> Json:
-        """The events so far, as the reply that would have come whole."""
+        """Return the events so far in the form of a reply that was not streamed."""
 
-    def read(self, reply: Json) -> ModelResponse: ...
+    def read(self, reply: Json) -> ModelResponse:
+        """Convert a whole reply, or raise `Failure` if it holds no answer."""
+
+    def usage(self) -> Usage | None:
+        """Return the usage that the provider has reported so far, even if the reply failed."""
 
 
 class WireModel(ABC):
-    """A model behind HTTP. It holds no connection, so it needs no closing."""
+    """A model behind HTTP. It holds no connection, so it does not need to be closed."""
 
     _format: ClassVar[str]
     _path: ClassVar[str]
     _connection: ClassVar[Mapping[str, Any]] = {}
+    _default_limit: ClassVar[int | None] = None
 
     def __init__(self, name: str, **options: Unpack[ModelOptions]) -> None:
         check_options(self, options, ModelOptions.__optional_keys__)
@@ -55,16 +74,24 @@ class WireModel(ABC):
         self.base_url = self._endpoint.base_url
         self.tier = options.get("tier")
         self.latency = options.get("latency")
+        self._rules = self._endpoint.rules
         self._settings = dict(options.get("settings") or {})
         self._data_key = f"{self._format}:{name}@{self._endpoint.address.url.netloc}"
         if self.tier not in (None, *get_args(Tier)):
-            raise UsageError(f"tier is one of {', '.join(get_args(Tier))}, not {self.tier!r}.")
+            tiers = ", ".join(get_args(Tier))
+            raise UsageError(f"tier must be one of {tiers}, but got {self.tier!r}.")
         if (price := options.get("price")) is not None:
             if not isinstance(price, Price):
-                raise UsageError("price is a Price(input, output), in US dollars a million tokens.")
+                raise UsageError(
+                    "price must be a Price(input, output), in US dollars per million tokens, "
+                    f"but got {price!r}."
+                )
             self.price = price
         if (window := options.get("context_window")) is not None:
             self.context_window = window
+        self._window_guard = (
+            OllamaWindow(name, self._endpoint, window) if self._rules.truncates_prompts else None
+        )
 
     @cached_property
     def price(self) -> Price | None:
@@ -77,53 +104,100 @@ class WireModel(ABC):
         return self._listing.context_window if self._listing else None
 
     async def complete(self, request: ModelRequest, /) -> ModelResponse:
-        """The whole answer. A failure that outlasts the retries raises `ModelError`."""
+        """Send `request` and wait for the whole reply.
+
+        Returns:
+            The reply. If the provider rejected it, `finish_reason` says why, and it has no
+            tool calls.
+
+        Raises:
+            ContextOverflow: The request does not fit the model's context window.
+            ModelError: The call failed, and retrying did not help.
+        """
         return await self._call(request, None)
 
     async def stream(
         self, request: ModelRequest, on_text: Callable[[str], None], /
     ) -> ModelResponse:
-        """Call `on_text` with each piece of text. After the first, a failure is not retried."""
+        """Like `complete`, but also call `on_text` with each piece of text as it arrives.
+
+        Once some text has been delivered, a failure is not retried.
+        """
         return await self._call(request, on_text)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, base_url={self.base_url!r})"
 
     @abstractmethod
-    def _prepare(self, request: ModelRequest, stream: bool) -> tuple[Json, Callable[[], Reader]]:
-        """The request's body, and what makes a reader for each attempt."""
+    def _prepare(
+        self, request: ModelRequest, rules: Provider, extra_tools: list[Json], stream: bool
+    ) -> tuple[Json, Callable[[], Reader]]:
+        """Return the request's body, and a function that makes a reader for each attempt.
 
-    @property
+        `extra_tools` come from the settings, and are already in the provider's format.
+        """
+
     @abstractmethod
-    def _limit_field(self) -> str:
-        """What the provider calls `max_tokens`."""
+    def _limit_field(self, rules: Provider, settings: Json) -> str:
+        """Return the provider's name for the limit on output tokens."""
 
     @cached_property
     def _listing(self) -> Listing | None:
         return Listing.find(self.name, self.base_url)
 
-    def _kept(self, message: ChatMessage) -> Any:
-        """What this model, at this address, left in a message for itself."""
-        return (message.provider_data or {}).get(self._data_key)
+    def _own_data(self, message: ChatMessage) -> Json:
+        """Return the data that this model, at this address, stored in `message`."""
+        return (message.provider_data or {}).get(self._data_key) or {}
 
     async def _call(
         self, request: ModelRequest, on_text: Callable[[str], None] | None
     ) -> ModelResponse:
-        body, new_reader = self._prepare(request, on_text is not None)
-        own_limit = body.pop(self._limit_field, None)
-        for settings in (self._settings, request.settings or {}):
-            for field, value in settings.items():
-                both = isinstance(value, Mapping) and isinstance(body.get(field), dict)
-                body[field] = {**body[field], **value} if both else value
-        # A budget arrives as max_tokens, so a setting may lower it but never raise it.
-        limits = [limit for limit in (request.max_tokens, body.get(self._limit_field)) if limit]
-        if limit := min(limits, default=own_limit):
-            body[self._limit_field] = limit
-        exchange = _Exchange(self._endpoint, to_json(body), new_reader, on_text)
-        response = await self._endpoint.retrying(exchange.attempt, unless=exchange.has_delivered)
-        return self._finished(request, response)
+        if self._window_guard is not None:
+            await self._window_guard.check(request)
+        tried = [self._rules]
+        while True:
+            body, new_reader = self._build(request, tried[-1], on_text is not None)
+            exchange = _Exchange(self._endpoint, to_json(body), new_reader, on_text, self._priced)
+            try:
+                response = await self._endpoint.retrying(
+                    exchange.attempt, unless=exchange.has_delivered
+                )
+                break
+            except ModelError as error:
+                refused = error.status in (400, 422) and not exchange.has_delivered()
+                if not refused or (rules := adjusted_for(tried[-1], str(error))) in tried:
+                    raise
+                tried.append(rules)
+        if len(tried) > 1:
+            # Remember what worked. A refused schema says nothing about the next schema, though.
+            self._rules = replace(tried[-1], accepts_schemas=self._rules.accepts_schemas)
+        return self._finish(request, response)
 
-    def _finished(self, request: ModelRequest, response: ModelResponse) -> ModelResponse:
+    def _build(
+        self, request: ModelRequest, rules: Provider, stream: bool
+    ) -> tuple[Json, Callable[[], Reader]]:
+        """Build the body from the request, the model's settings and the request's settings."""
+        settings: Json = {}
+        extra_tools: list[Json] = []
+        configured_limit = None
+        for layer in (self._settings, request.settings or {}):
+            _merge(settings, layer)
+            extra_tools += settings.pop("tools", None) or ()
+            if limits := [layer[field] for field in _LIMIT_FIELDS if field in layer]:
+                configured_limit = min(filter(None, limits), default=None)
+        limit_field = self._limit_field(rules, settings)
+        body, new_reader = self._prepare(request, rules, _new_tools(request, extra_tools), stream)
+        _merge(body, {name: value for name, value in settings.items() if name not in _LIMIT_FIELDS})
+        if "tools" not in body:  # Providers refuse these two fields in a request without tools.
+            body.pop("tool_choice", None)
+            body.pop("parallel_tool_calls", None)
+        # A budget arrives as request.max_tokens, so a setting may lower it but never raise it.
+        limits = [limit for limit in (request.max_tokens, configured_limit) if limit]
+        if limit := min(limits, default=self._default_limit):
+            body[limit_field] = limit
+        return body, new_reader
+
+    def _finish(self, request: ModelRequest, response: ModelResponse) -> ModelResponse:
         if response.tool_calls:
             # Some servers number their calls from 0 in every reply.
             used = {call.id for message in request.messages for call in message.tool_calls}
@@ -132,18 +206,45 @@ class WireModel(ABC):
                     call.id = f"call_{new_id()}"
             last = response.tool_calls[-1]
             if response.finish_reason == "length" and not last.arguments:
-                last.arguments = "{"  # cut off before they began, which is not the same as none
-        if response.provider_data:
-            response.provider_data = {self._data_key: response.provider_data}
-        usage, price = response.usage, self.price
-        listing = vars(self).get("_listing")
-        if usage and not usage.usd and listing and price is listing.price:
-            usage.usd = listing.cost(usage)
+                last.arguments = "{"  # They were cut off before they began, and are not empty.
+        own = dict(response.provider_data or {})
+        shared = {"finish_detail": own.pop("finish_detail")} if "finish_detail" in own else {}
+        thinking, response.text = split_thinking(response.text)
+        if thinking and response.tool_calls:
+            own["thinking"] = thinking  # Some models need it back to go on with their work.
+        response.provider_data = ({self._data_key: own} if own else {}) | shared or None
         return response
+
+    def _priced(self, usage: Usage) -> Usage:
+        """Set the cost: by the user's price, else as the provider reported, else as listed."""
+        price, listing = self.price, vars(self).get("_listing")
+        if listing is not None and price is listing.price:
+            usage.usd = usage.usd or listing.cost(usage)
+        elif price is not None:
+            usage.usd = price.cost(usage)
+        return usage
+
+
+def _merge(target: Json, fields: Mapping[str, Any]) -> None:
+    for name, value in fields.items():
+        both_objects = isinstance(value, Mapping) and isinstance(target.get(name), Mapping)
+        target[name] = {**target[name], **value} if both_objects else value
+
+
+def _new_tools(request: ModelRequest, tools: list[Json]) -> list[Json]:
+    """Leave out each tool that is offered already, since providers refuse a repeated name."""
+    names = {tool.name for tool in request.tools} if tools else set()
+    new: list[Json] = []
+    for tool in tools:
+        name = tool.get("function", tool).get("name")
+        if tool not in new and (name is None or name not in names):
+            names.add(name)
+            new.append(tool)
+    return new
 
 
 class _Exchange:
-    """The attempts at one call."""
+    """The attempts to send one request body."""
 
     def __init__(
         self,
@@ -151,35 +252,60 @@ class _Exchange:
         body: bytes,
         new_reader: Callable[[], Reader],
         on_text: Callable[[str], None] | None,
+        priced: Callable[[Usage], Usage],
     ) -> None:
         self._endpoint = endpoint
         self._body = body
         self._new_reader = new_reader
         self._on_text = on_text
+        self._priced = priced
         self._delivered = False
+        self._usage: Usage | None = None
 
     def has_delivered(self) -> bool:
         return self._delivered
 
     async def attempt(self) -> ModelResponse:
+        """Make one attempt. Its usage includes what the provider reported for earlier ones."""
         reader = self._new_reader()
+        try:
+            response = await self._receive(reader)
+        except Failure as failure:
+            failure.usage = self._add_usage(reader)
+            raise
+        response.usage = self._add_usage(reader)
+        return response
+
+    async def _receive(self, reader: Reader) -> ModelResponse:
+        thinking_filter = ThinkingFilter()
 
         def on_event(data: str) -> bool:
             try:
                 text = reader.feed(None if data.strip() == "[DONE]" else from_json(data))
-            except MALFORMED as error:
+            except SHAPE_ERRORS as error:
                 raise _unreadable(error, data) from None
-            self._deliver(text)
+            self._deliver(thinking_filter.feed(text))
             return reader.done
 
         whole = await self._endpoint.post(self._body, on_event)
         try:
             response = reader.read(reader.assembled() if whole is None else whole)
-        except MALFORMED as error:
+        except SHAPE_ERRORS as error:
             raise _unreadable(error, to_json(whole).decode()) from None
-        if whole is not None:  # a server may ignore `stream`
-            self._deliver(response.text)
+        if whole is not None:  # A server may ignore `stream`.
+            self._deliver(thinking_filter.feed(response.text))
+        self._deliver(thinking_filter.flush())
         return response
+
+    def _add_usage(self, reader: Reader) -> Usage | None:
+        try:
+            usage = reader.usage()
+        except SHAPE_ERRORS:
+            usage = None  # The kernel estimates it, which is better than losing the answer.
+        if usage is not None:
+            usage = self._priced(usage)
+            self._usage = usage if self._usage is None else self._usage + usage
+        return self._usage
 
     def _deliver(self, text: str) -> None:
         if text and self._on_text is not None:

@@ -1,5 +1,6 @@
 """Prices and context windows from genai-prices, where it is installed."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from agentkit import Price, Usage
@@ -45,6 +46,20 @@ class Listing:
             cache_write_tokens=usage.cache_write_tokens,
         )
         return genai_prices.calc_price(counts, self._name, provider_api_url=self._base_url)
+
+
+def reported_cost(usage: Mapping[str, Any]) -> float:
+    """Return the cost in a reply's `usage`, as OpenRouter reports it, or 0 if it is not known."""
+    cost = _amount(usage.get("cost"))
+    if not usage.get("is_byok"):
+        return cost
+    # With the user's own upstream key, `cost` is only OpenRouter's fee.
+    upstream = _amount((usage.get("cost_details") or {}).get("upstream_inference_cost"))
+    return cost + upstream if upstream else 0.0
+
+
+def _amount(value: object) -> float:
+    return float(value) if isinstance(value, int | float) and value > 0 else 0.0
 
 
 def _rate(listed: Any) -> float | None:

@@ -3,10 +3,20 @@
 from collections.abc import Callable, Iterator
 
 from agentkit import ChatMessage, ModelRequest, ModelResponse, Text, ToolCall, Usage
-from agentkit_models._failures import cut_short, reported, unanswered
-from agentkit_models._history import as_text, in_order, portable_id, sendable
+from agentkit_models._failures import Failure, from_error_body, missing_answer, stream_cut_short
+from agentkit_models._finish import SUCCESSFUL, finish_reason, set_finish
+from agentkit_models._history import (
+    alternating,
+    arguments_text,
+    fit_call_id,
+    in_order,
+    truncated_arguments,
+    valid_arguments,
+)
 from agentkit_models._model import Json, Reader, WireModel
-from agentkit_models._schemas import instructed, openai_format
+from agentkit_models._prices import reported_cost
+from agentkit_models._providers import Provider
+from agentkit_models._schemas import openai_format, tool_parameters, with_schema
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
@@ -19,48 +29,55 @@ class OpenAIResponses(WireModel):
 
     _format = "openai-responses"
     _path = "/responses"
-    _limit_field = "max_output_tokens"
 
-    def _prepare(self, request: ModelRequest, stream: bool) -> tuple[Json, Callable[[], Reader]]:
+    def _limit_field(self, rules: Provider, settings: Json) -> str:
+        return "max_output_tokens"
+
+    def _prepare(
+        self, request: ModelRequest, rules: Provider, extra_tools: list[Json], stream: bool
+    ) -> tuple[Json, Callable[[], Reader]]:
+        id_style = "portable" if rules.call_ids == "any" else rules.call_ids
+        messages = alternating(request.messages)
         body: Json = {
             "model": self.name,
-            "input": [item for message in request.messages for item in self._items(message)],
+            "input": [item for message in messages for item in self._items(message, id_style)],
             "store": False,
         }
         system = request.system
         if (schema := request.output_schema) is not None:
-            if (enforced := openai_format(schema)) is not None:
+            enforced = openai_format(schema) if rules.accepts_schemas else None
+            if enforced is not None:
                 body["text"] = {"format": {"type": "json_schema", **enforced}}
-            if enforced is None or self.provider != "openai":  # other servers may ignore `text`
-                system = instructed(system, schema)
+            if enforced is None or self._format not in rules.native_schemas:
+                system = with_schema(system, schema)
         if system:
             body["instructions"] = system
-        if request.tools:
-            # Left out, `strict` is on, and makes every optional parameter required.
+        if request.tools or extra_tools:
+            # `strict` is on by default, and would make every optional parameter required.
             body["tools"] = [
                 {
                     "type": "function",
                     "name": tool.name,
                     "description": tool.description,
-                    "parameters": tool.parameters,
+                    "parameters": tool_parameters(tool.parameters),
                     "strict": False,
                 }
                 for tool in request.tools
-            ]
+            ] + extra_tools
         if request.temperature is not None:
             body["temperature"] = request.temperature
         if stream:
             body["stream"] = True
         return body, _ResponsesReader
 
-    def _items(self, message: ChatMessage) -> Iterator[Json]:
+    def _items(self, message: ChatMessage, id_style: str) -> Iterator[Json]:
         if message.role == "user":
             yield {"type": "message", "role": "user", "content": _content(message)}
         elif message.role == "tool":
-            call_id = portable_id(message.tool_call_id)
+            call_id = fit_call_id(message.tool_call_id, id_style)
             yield {"type": "function_call_output", "call_id": call_id, "output": _content(message)}
-        elif message.text.strip() or message.tool_calls:  # reasoning may not stand alone
-            for part in in_order(message, (self._kept(message) or {}).get("layout", ())):
+        else:
+            for part in in_order(message, self._own_data(message).get("layout", ())):
                 match part:
                     case "opaque", item:
                         yield item
@@ -70,9 +87,9 @@ class OpenAIResponses(WireModel):
                     case "call", call:
                         yield {
                             "type": "function_call",
-                            "call_id": portable_id(call.id),
+                            "call_id": fit_call_id(call.id, id_style),
                             "name": call.name,
-                            "arguments": sendable(call.arguments),
+                            "arguments": valid_arguments(call.arguments),
                         }
 
 
@@ -98,7 +115,7 @@ class _ResponsesReader:
             return ""
         kind = event.get("type")
         if kind == "error" or event.get("error"):
-            raise reported(event)
+            raise from_error_body(event)
         if kind in ("response.output_text.delta", "response.refusal.delta"):
             return str(event["delta"])
         if kind == "response.output_item.done":
@@ -110,47 +127,60 @@ class _ResponsesReader:
 
     def assembled(self) -> Json:
         if not self.done:
-            raise cut_short()
+            raise stream_cut_short()
         return {**self._reply, "output": self._reply.get("output") or self._items}
 
     def read(self, reply: Json) -> ModelResponse:
-        ended = reply.get("status") in (None, "completed", "incomplete")
-        if reply.get("error") or reply.get("output") is None or not ended:
-            raise unanswered(reply)
+        self._reply = reply
+        status = reply.get("status")
+        if not reply.get("error") and status not in (None, "completed", "incomplete"):
+            raise Failure(f"the response ended with the status {status!r}", transient=True)
+        if reply.get("error") or reply.get("output") is None:
+            raise missing_answer(reply)
         texts: list[str] = []
         calls: list[ToolCall] = []
         layout: list[Json] = []
-        refused = False
+        refusal = ""
         for item in reply["output"]:
             if item["type"] == "message":
                 parts = item.get("content") or ()
-                refused = refused or any(part.get("refusal") for part in parts)
+                refusal += "".join(part.get("refusal") or "" for part in parts)
                 texts.append("".join(p.get("text") or p.get("refusal") or "" for p in parts))
                 phase = {"phase": item["phase"]} if item.get("phase") else {}
                 layout.append({"text": len(texts[-1]), **phase})
             elif item["type"] == "function_call":
-                call_id, arguments = str(item.get("call_id") or ""), as_text(item.get("arguments"))
+                call_id, arguments = (
+                    str(item.get("call_id") or ""),
+                    arguments_text(item.get("arguments")),
+                )
+                if item.get("status") == "incomplete":
+                    arguments = truncated_arguments(arguments)
                 calls.append(ToolCall(call_id, str(item["name"]), arguments))
                 layout.append({"call": True})
             elif (
                 item["type"] != "reasoning" or item.get("encrypted_content") or item.get("content")
             ):
-                # Reasoning with neither is only a reference to something that was not stored.
+                # A reasoning item with no content only refers to something that was not stored.
                 layout.append({"opaque": {k: v for k, v in item.items() if v is not None}})
-        finish = "content_filter" if refused else "tool_calls" if calls else "stop"
-        if reply.get("status") == "incomplete":
-            reason = (reply.get("incomplete_details") or {}).get("reason")
-            finish = "length" if reason in (None, "max_output_tokens") else reason
-        needed = any("opaque" in slot or "phase" in slot for slot in layout)
-        return ModelResponse(
+        needs_layout = any("opaque" in slot or "phase" in slot for slot in layout)
+        response = ModelResponse(
             "".join(texts),
             tool_calls=calls,
-            usage=_usage(reply.get("usage") or {}),
-            finish_reason=finish,
-            provider_data={"layout": layout} if needed else None,
+            provider_data={"layout": layout} if needs_layout else None,
             id=reply.get("id"),
             model=reply.get("model"),
         )
+        if refusal:
+            set_finish(response, "refusal", refusal)
+        elif status == "incomplete":
+            reason = (reply.get("incomplete_details") or {}).get("reason")
+            set_finish(response, "incomplete" if finish_reason(reason) in SUCCESSFUL else reason)
+        else:
+            set_finish(response, "stop")
+        return response
+
+    def usage(self) -> Usage | None:
+        return _usage(self._reply.get("usage") or {})
 
 
 def _usage(usage: Json) -> Usage | None:
@@ -164,4 +194,5 @@ def _usage(usage: Json) -> Usage | None:
         cache_read_tokens=int(cache.get("cached_tokens") or 0),
         cache_write_tokens=int(cache.get("cache_write_tokens") or 0),
         reasoning_tokens=int(output.get("reasoning_tokens") or 0),
+        usd=reported_cost(usage),
     )

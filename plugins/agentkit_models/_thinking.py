@@ -1,0 +1,48 @@
+"""Keep a leading `<think>` block out of a reply's text, whether it is whole or streamed."""
+
+_TAGS = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
+
+
+class ThinkingFilter:
+    """Takes a reply's text piece by piece, and gives back the part that is the answer."""
+
+    def __init__(self) -> None:
+        self._held = ""
+        self._closing_tag: str | None = None
+        self._after_thinking = False
+        self._answering = False
+
+    def feed(self, piece: str) -> str:
+        if self._answering:
+            return piece
+        self._held += piece
+        while True:
+            if self._closing_tag is not None:
+                _, closed, rest = self._held.partition(self._closing_tag)
+                if not closed:
+                    # Keep just enough to notice a tag that is split between two pieces.
+                    self._held = self._held[-len(self._closing_tag) :]
+                    return ""
+                self._held, self._closing_tag, self._after_thinking = rest, None, True
+            start = self._held.lstrip()
+            if opening := next((tag for tag in _TAGS if start.startswith(tag)), None):
+                self._held, self._closing_tag = start.removeprefix(opening), _TAGS[opening]
+            elif any(tag.startswith(start) for tag in _TAGS):
+                return ""
+            else:
+                self._answering = True
+                return self.flush()
+
+    def flush(self) -> str:
+        """Return the text that was held back in case it began a tag."""
+        held, self._held = self._held, ""
+        if self._closing_tag is not None:
+            return ""
+        return held.lstrip() if self._after_thinking else held
+
+
+def split_thinking(text: str) -> tuple[str, str]:
+    """Split a whole reply into its leading thinking, tags included, and its answer."""
+    thinking_filter = ThinkingFilter()
+    answer = thinking_filter.feed(text) + thinking_filter.flush()
+    return text[: len(text) - len(answer)], answer
