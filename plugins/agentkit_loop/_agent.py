@@ -32,10 +32,10 @@ from agentkit import (
 )
 from agentkit.plugin import ToolLike
 from agentkit_loop._conversation import Conversation, resolved
-from agentkit_loop._errors import AnswerCutOff, StepLimitReached
+from agentkit_loop._errors import StepLimitReached
 from agentkit_loop._history import History, history_trust, with_history, with_trust
 from agentkit_loop._memory import Memory
-from agentkit_loop._output import correction, parse_answer
+from agentkit_loop._output import correction
 from agentkit_loop._sessions import Sessions
 from agentkit_loop._skill import Skill, SkillRegistry
 from agentkit_loop._skill_format import load_skills
@@ -45,10 +45,6 @@ from agentkit_loop._turn import Turn
 OutputT = TypeVar("OutputT", default=str)
 T = TypeVar("T")
 FromContext = Callable[[Context[Any]], T | Awaitable[T]]
-_CUT_OFF = {
-    "length": "at the token limit. Raise max_tokens, or the budget that clamps it",
-    "content_filter": "by the provider's content filter",
-}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -134,14 +130,12 @@ class LoopAgent(BaseAgent[OutputT]):
                     if results:
                         talk.check_progress(reply, results)
                         continue
-                    if why := _CUT_OFF.get(reply.finish_reason or ""):
-                        raise AnswerCutOff(f"The answer of agent {self.name!r} was cut off {why}.")
-                    if wanted is None:
-                        return reply.text
+                    if not talk.has_answer(reply, last_step=number == self.max_steps):
+                        continue
                     try:
-                        return parse_answer(wanted, reply.text)
+                        return talk.answer(reply, wanted)
                     except InvalidOutput as error:
-                        if not retries or number == self.max_steps:
+                        if wanted is None or not retries or number == self.max_steps:
                             raise
                         retries -= 1
                         turn.add(correction(wanted, error))

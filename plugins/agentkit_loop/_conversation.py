@@ -1,4 +1,4 @@
-"""The steps of one turn: ask the model, run its tools, and see that the turn is getting on."""
+"""The steps of one turn: ask the model, run its tools, and check that the turn makes progress."""
 
 import dataclasses
 import inspect
@@ -13,7 +13,9 @@ from agentkit import (
     ChatMessage,
     Context,
     ContextOverflow,
+    InvalidOutput,
     ModelChoice,
+    ModelError,
     ModelRequest,
     ModelResponse,
     OutcomeUnknown,
@@ -22,22 +24,28 @@ from agentkit import (
     UsageError,
 )
 from agentkit_loop._builtins import skill_text
+from agentkit_loop._compat import ReplyRules, json_text_in_0_1
 from agentkit_loop._errors import NoProgress
 from agentkit_loop._history import HISTORY, brought_in, opening_message, paired, sendable
+from agentkit_loop._output import json_text, parse_answer, without_thinking
 from agentkit_loop._prompt import build_system_prompt
+from agentkit_loop._replies import Problem, cut_off_error, find_problem
 from agentkit_loop._toolbox import Toolbox
 from agentkit_loop._turn import Turn
+from agentkit_loop._window import MAX_SUMMARY_TOKENS, estimate_tokens
 
 if TYPE_CHECKING:
     from agentkit_loop._agent import LoopAgent
 
-_FULL = 0.75  # of the context window: sizes are estimates, and the answer needs room too
-_OVERFLOWS = 3
+_USABLE_SHARE = 0.75  # of the context window, since sizes are estimates and the answer needs room
+_MAX_OVERFLOWS = 3
+_MAX_REPEATED_ASKS = 2
+_NOT_FOR_SUMMARIES = ("tools", "tool_choice", "parallel_tool_calls", "response_format", "stop")
 _IN_DOUBT = "\n[An action has an unknown outcome. Call no more tools, and tell the user so.]"
 
 
 async def resolved(value: Any, ctx: Context[Any]) -> Any:
-    """An option that may be a function of the context, sync or async."""
+    """Return the value of an option that may be a sync or async function of the context."""
     if not callable(value) or hasattr(value, "complete"):
         return value
     value = value(ctx)
@@ -45,6 +53,8 @@ async def resolved(value: Any, ctx: Context[Any]) -> Any:
 
 
 class Conversation:
+    """The exchange with the model during one turn."""
+
     def __init__(
         self,
         agent: "LoopAgent[Any]",
@@ -61,13 +71,24 @@ class Conversation:
         self._schema = schema
         self._toolbox = Toolbox(agent, ctx, turn.skills)
         self._system = self._system_prompt()
+        self._rules = ReplyRules(ctx)
         self._context_window: int | None = None
+        self._reported_window: int | None = None
+        self._problem: Problem | None = None
+        """What is wrong with the last reply, if anything."""
+        self._repeated_asks = 0
+        self._paused: list[ChatMessage] = []
+        """The parts of a reply that the provider paused. They join the history once it ends."""
+        self._advice: list[ChatMessage] = []
+        """What the next request says about an unusable reply. It never joins the history."""
+        self._earlier_text = ""
+        """The text of the paused parts that came before the last reply."""
         self._seen: set[tuple[str, str, str]] = set()
         self._repeats = self._checked_calls = 0
         self._in_doubt: str | None = None
         self.last_text: str | None = None
         self.calls: Sequence[ToolCall] = ()
-        """Those of the last reply, as the history holds them."""
+        """The calls of the last reply that may run, as the history holds them."""
         if HISTORY in task.data:
             if turn.base is not None:
                 raise UsageError(
@@ -78,33 +99,69 @@ class Conversation:
         turn.add(self._prompt)
 
     async def ask(self) -> ModelResponse:
-        """The model's next reply, which joins the history."""
+        """Return the model's next reply, and add it to the history if it can be used."""
         turn, agent = self._turn, self._agent
         model: Any = (
             await resolved(agent.model, self._ctx) if callable(agent.model) else agent.model
         )
-        self._context_window = agent.context_window or self._window_of(model)
+        self._context_window = (
+            self._reported_window or agent.context_window or self._window_of(model)
+        )
         if self._context_window is not None:
-            await self._fit(model, self._limit())
+            await self._fit(model)
         overflows = 0
         while True:
+            request = self._request()
             try:
-                reply = await self._ctx.call_model(model, self._request())
+                reply = await self._ctx.call_model(model, request)
                 break
-            except ContextOverflow:
-                if overflows == _OVERFLOWS or not await self._fit(model, turn.window.tokens // 2):
+            except ModelError as error:
+                self._charge_failed_call(error)
+                if getattr(error, "finish_reason", None) == "malformed":
+                    reply = _unparsed_reply(error)
+                    break
+                if not isinstance(error, ContextOverflow) or overflows == _MAX_OVERFLOWS:
+                    raise
+                if not await self._make_room(model, request, error):
                     raise
                 overflows += 1
-        turn.answered = True
-        self.last_text = reply.text or self.last_text
-        self.calls = asked = reply.tool_calls
-        if asked:
-            self.calls = [*map(sendable, asked, repeat(turn.window.call_ids))]
-        if asked or reply.text.strip():  # providers refuse an empty message
-            message = ChatMessage("assistant", reply.text)
-            message.tool_calls, message.provider_data = self.calls, reply.provider_data
-            turn.add(message)
+        if self._context_window is not None:
+            turn.window.calibrate(request, reply.usage)
+        self._accept(reply)
         return reply
+
+    def has_answer(self, reply: ModelResponse, *, last_step: bool) -> bool:
+        """Tell whether `reply`, which ran no tools, is the answer or needs another step.
+
+        Raises:
+            ModelError: The reply cannot be used, and the model will not be asked again.
+        """
+        if (error := cut_off_error(self._agent.name, reply)) is not None:
+            raise error
+        if (problem := self._problem) is None:
+            return True
+        if problem.action == "continue":
+            self._paused.append(reply.to_message())
+            return False
+        if problem.action == "fail" or last_step or self._repeated_asks == _MAX_REPEATED_ASKS:
+            raise ModelError(f"Agent {self._agent.name!r} got no usable reply: {problem.reason}.")
+        self._repeated_asks += 1
+        self._paused = []
+        self._advice = [ChatMessage("assistant", reply.text)] if reply.text.strip() else []
+        self._advice.append(ChatMessage("user", problem.advice))
+        return False
+
+    def answer(self, reply: ModelResponse, wanted: Task[Any] | None) -> Any:
+        """Return the answer in `reply`: its text, or a value of the type that `wanted` has.
+
+        Raises:
+            InvalidOutput: The answer does not fit the type.
+        """
+        if self._earlier_text:
+            # The text before a pause may be the start of the answer, or only a remark.
+            with suppress(InvalidOutput):
+                return self._parse(self._earlier_text + reply.text, wanted)
+        return self._parse(reply.text, wanted)
 
     async def run_tools(self, reply: ModelResponse) -> list[ChatMessage]:
         results: list[ChatMessage] = []
@@ -119,7 +176,7 @@ class Conversation:
                     f"The outcome of tool {self._in_doubt!r} is unknown, and the model asked for "
                     "more tools, which could repeat its effect. Check what happened first."
                 )
-            await self._toolbox.run(reply, self.calls, results, self._room())
+            await self._toolbox.run(reply, self.calls, results, self._result_limit())
             made = self._ctx.calls
             for record in made[self._checked_calls :]:
                 if record.in_doubt and self._in_doubt is None:
@@ -132,7 +189,7 @@ class Conversation:
         return results
 
     def check_progress(self, reply: ModelResponse, results: Sequence[ChatMessage]) -> None:
-        """A step gets on if one of its calls, or one of its results, is new in this turn."""
+        """Raise `NoProgress` after too many steps in a row with no new call and no new result."""
         known = len(self._seen)
         for call, result in zip(reply.tool_calls, results, strict=True):
             self._seen.add((call.name, call.arguments, result.text))
@@ -144,9 +201,53 @@ class Conversation:
                 "If it is meant to poll, raise max_repeats."
             )
 
+    def _accept(self, reply: ModelResponse) -> None:
+        """Add a usable reply to the history, or note its problem so that none of its calls run."""
+        turn, paused = self._turn, self._paused
+        self._earlier_text = "".join([part.text for part in paused]) if paused else ""
+        text = self._earlier_text + reply.text
+        self.last_text = without_thinking(text) or self.last_text
+        whole = dataclasses.replace(reply, text=text) if paused else reply
+        problem = find_problem(whole, self._toolbox.tools, self._schema is not None)
+        self._problem = problem if problem and self._rules.are_current() else None
+        self.calls = asked = () if self._problem else reply.tool_calls
+        if self._problem:
+            return
+        turn.answered = True
+        if paused or self._advice:
+            if reply.finish_reason == "length" or not (asked or reply.text.strip()):
+                # The parts may hold a hosted call whose result is lost, so keep only their text.
+                paused = [ChatMessage("assistant", p.text) for p in paused if p.text.strip()]
+            turn.add(*paused)
+            self._paused, self._advice, self._repeated_asks = [], [], 0
+        if asked:
+            self.calls = [*map(sendable, asked, repeat(turn.window.call_ids))]
+        if asked or reply.text.strip():  # Providers refuse an empty message.
+            message = ChatMessage("assistant", reply.text)
+            message.tool_calls = self.calls
+            message.provider_data = turn.window.with_scale(reply.provider_data)
+            turn.add(message)
+
+    def _parse(self, text: str, wanted: Task[Any] | None) -> Any:
+        answer = without_thinking(text, typed=wanted is not None)
+        if wanted is None:
+            return answer if answer == text or self._rules.are_current() else text
+        as_json = json_text(answer)
+        if as_json != json_text_in_0_1(text) and not self._rules.are_current():
+            answer, as_json = text, json_text_in_0_1(text)
+        return parse_answer(wanted, answer, as_json)
+
+    def _charge_failed_call(self, error: ModelError) -> None:
+        """Charge the usage that a provider reported with an error, which the kernel does not."""
+        if usage := getattr(error, "reported_usage", None):
+            tokens = usage["input_tokens"] + usage["output_tokens"]
+            self._ctx.charge(tokens=tokens, usd=usage["usd"])
+
     def _request(self) -> ModelRequest:
-        agent, request = self._agent, ModelRequest()  # keywords would double what it costs
+        agent, request = self._agent, ModelRequest()  # Keywords would take twice as long.
         request.system, request.messages = self._system, self._turn.window.messages.copy()
+        if self._advice or self._paused:
+            request.messages += self._advice + self._paused
         request.tools, request.output_schema = self._toolbox.specs, self._schema
         request.max_tokens, request.temperature = agent.max_tokens, agent.temperature
         request.settings = agent.model_settings
@@ -161,25 +262,54 @@ class Conversation:
     def _window_of(self, model: ModelChoice) -> int | None:
         first: Any = model[0] if isinstance(model, (list, tuple)) and model else model
         if isinstance(first, str):
-            with suppress(AgentkitError):  # the call reports it, unless the run has another model
+            # A bad string is reported by the call itself, unless the run overrides the model.
+            with suppress(AgentkitError):
                 first = self._ctx.runtime.model(first)
         return getattr(first, "context_window", None)
 
-    def _limit(self) -> int | None:
-        """How many tokens the messages may take."""
+    def _history_limit(self) -> int | None:
+        """Return how large the estimate of the history may be, if the window is known."""
         if (window := self._context_window) is None:
             return None
-        fixed = ModelRequest(system=self._system, tools=self._toolbox.specs).estimate_tokens()
+        fixed = estimate_tokens(ModelRequest(system=self._system, tools=self._toolbox.specs))
         answer = min(self._agent.max_tokens or 0, window // 2)
-        return max(1, min(int(window * _FULL), window - answer) - fixed)
+        usable = min(window * _USABLE_SHARE, window - answer)
+        return max(1, int(usable / self._turn.window.scale) - fixed)
 
-    def _room(self) -> int | None:
-        """Characters for one result. A step's results take at most half of the context window."""
-        room, window = self._agent.max_tool_output, self._context_window
-        return room if room is None or window is None else min(room, window * 2 // len(self.calls))
+    def _result_limit(self) -> int | None:
+        """Return the characters for one result. A step's results get at most half the window."""
+        limit, window = self._agent.max_tool_output, self._context_window
+        if limit is None or window is None:
+            return limit
+        return min(limit, window * 2 // len(self.calls))
 
-    async def _fit(self, model: ModelChoice, limit: int | None) -> bool:
-        """Compact the history if it is past `limit`, and say whether that was done."""
+    async def _make_room(
+        self, model: ModelChoice, request: ModelRequest, overflow: ContextOverflow
+    ) -> bool:
+        """Shrink the history after an overflow, and return whether that was possible."""
+        window = self._turn.window
+        if reported := getattr(overflow, "context_window", None):
+            self._reported_window = min(reported, self._context_window or reported)
+            self._context_window = self._reported_window
+            window.rescale(request, getattr(overflow, "input_tokens", 0))
+            return await self._fit(model)
+        half = window.tokens // 2
+        if await self._compact(model, half):
+            return True
+        return (
+            self._agent.max_tool_output is not None
+            and self._rules.are_current()
+            and window.shorten_results(half)
+        )
+
+    async def _fit(self, model: ModelChoice) -> bool:
+        """Make the history fit the known window, and return whether it had to be changed."""
+        compacted = await self._compact(model, self._history_limit())
+        limit = None if self._agent.max_tool_output is None else self._history_limit()
+        return (limit is not None and self._turn.window.shorten_results(limit)) or compacted
+
+    async def _compact(self, model: ModelChoice, limit: int | None) -> bool:
+        """Summarise the oldest messages if the history is past `limit`. Return whether it was."""
         ctx, turn, window = self._ctx, self._turn, self._turn.window
         keep = ctx.record("keep", lambda: window.keepable(limit, self._prompt) if limit else 0)
         if not keep:
@@ -191,12 +321,47 @@ class Conversation:
                 keep,
                 limit=limit or window.tokens,
                 # After an overflow, `limit` is only half of what was nearly small enough.
-                readable=self._limit() or window.tokens * 3 // 4,
+                readable=self._history_limit() or window.tokens * 3 // 4,
                 prompt=self._prompt,
                 skills={skill.name: await skill_text(skill) for skill in loaded},
-                call=partial(ctx.call_model, model, quiet=True),
+                call=partial(self._ask_for_summary, model),
             )
             turn.folded = True
             await turn.reindex()
         self._system = self._system_prompt()
         return True
+
+    async def _ask_for_summary(self, model: ModelChoice, request: ModelRequest) -> ModelResponse:
+        """Send the request for a summary with the agent's settings, which the model may need."""
+        agent = self._agent
+        settings = {
+            name: value
+            for name, value in (agent.model_settings or {}).items()
+            if name not in _NOT_FOR_SUMMARIES
+        }
+        request = dataclasses.replace(
+            request,
+            max_tokens=agent.max_tokens and max(agent.max_tokens, self._summary_tokens()),
+            temperature=agent.temperature,
+            settings=settings or None,
+        )
+        try:
+            reply = await self._ctx.call_model(model, request, quiet=True)
+        except ModelError as error:
+            self._charge_failed_call(error)
+            raise
+        if (problem := find_problem(reply, (), typed=False)) is not None:
+            raise ModelError(f"The summary cannot be used, because {problem.reason}.")
+        return dataclasses.replace(reply, text=without_thinking(reply.text))
+
+    def _summary_tokens(self) -> int:
+        """Return the least output limit for a summary. It has to fit beside the summary's input."""
+        if self._context_window is None:
+            return MAX_SUMMARY_TOKENS
+        return min(MAX_SUMMARY_TOKENS, self._context_window // 8)
+
+
+def _unparsed_reply(error: ModelError) -> ModelResponse:
+    """Stand in for a reply that the provider could not parse, and reported as an error."""
+    detail = getattr(error, "finish_detail", str(error))
+    return ModelResponse(finish_reason="malformed", provider_data={"finish_detail": detail})

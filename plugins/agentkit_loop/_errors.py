@@ -1,6 +1,6 @@
-"""How a turn ends without an answer, and a skill that cannot be used."""
+"""The errors for a turn that ends without an answer, and for a skill that cannot be used."""
 
-from agentkit import AgentkitError, UsageError
+from agentkit import AgentkitError, ModelError, UsageError
 
 
 class _Unfinished(AgentkitError):
@@ -17,8 +17,12 @@ class NoProgress(_Unfinished):
     """The model kept making calls that it had made before, and getting the same results."""
 
 
-class AnswerCutOff(_Unfinished):
+class AnswerCutOff(_Unfinished, ModelError):
     """The provider ended the answer early, at a token limit or by a content filter."""
+
+    # An error that 0.1 stored is rebuilt without these attributes.
+    status = None
+    transient = False
 
 
 class SkillError(UsageError):

@@ -1,25 +1,89 @@
-"""A model's text as the type that was asked for."""
+"""Find the answer in a model's text, and convert it to the type that was asked for."""
 
+import json
 import re
 from typing import Any
 
 from agentkit import ChatMessage, DataError, InvalidOutput, Task
 from agentkit.plugin import from_json, to_json
 
-_FENCED = re.compile(r"```[a-zA-Z]*(.*)```", re.DOTALL)
+_OPENING_TAG = re.compile(r"<think(?:ing)?>|\[THINK\]")
+_CLOSING_TAG = re.compile(r"</think(?:ing)?>|\[/THINK\]")
+_QUOTE = re.compile(r'(?<!\\)"')
+_JSON_FENCE = re.compile(r"```(?:json[c5]?\b\s*|[a-z]*\s*(?=[\[{]))", re.IGNORECASE)
+_FENCED_SCALAR = re.compile(r"[^`]*```[a-zA-Z]*\s(.*?)(?:```[^`]*)?", re.DOTALL)
+_JSON_STARTS = ('"', "{", "[")
 
 
-def parse_answer(wanted: Task[Any], text: str) -> Any:
-    """JSON, which may be in one code fence, or else the bare text if the type takes strings."""
+def without_thinking(text: str, *, typed: bool = False) -> str:
+    """Remove the thinking that a reasoning model wrote before its answer.
+
+    Many chat templates put the opening tag in the prompt, so a reply may have only the closing one.
+    """
+    if "think" not in text and "THINK" not in text:
+        return text
+    while True:
+        opened = _OPENING_TAG.match(text.lstrip()) is not None
+        tags = _CLOSING_TAG.finditer(text)
+        closing = next((tag for tag in tags if opened or _ends_thinking(tag, typed)), None)
+        if closing is None:
+            return "" if opened else text
+        text = text[closing.end() :].lstrip()
+
+
+def _ends_thinking(tag: re.Match[str], typed: bool) -> bool:
+    """Tell a closing tag that ends thinking from one that the answer merely mentions."""
+    before, after = tag.string[: tag.start()], tag.string[tag.end() :]
+    line_before, line_after = before.rpartition("\n")[2], after.partition("\n")[0]
+    if typed:  # A JSON string cannot span lines, so the quotes on this line show if it is in one.
+        return not all(len(_QUOTE.findall(part)) % 2 for part in (line_before, line_after))
+    return not (line_before or _OPENING_TAG.search(before) or before.count("```") % 2)
+
+
+def json_text(text: str) -> str:
+    """Return the JSON in an answer: the contents of its one JSON code fence, or else all of it."""
     text = text.strip()
-    fenced = _FENCED.search(text) if text.count("```") == 2 and text[0] not in '{["' else None
+    if "```" not in text or _is_json(text):
+        return text
+    values: list[str] = []
+    position = 0
+    while fence := _JSON_FENCE.search(text, position):
+        # The decoder finds the end, since a string may hold a fence and the last may be missing.
+        try:
+            end = json.JSONDecoder().raw_decode(text, fence.end())[1]
+        except (ValueError, RecursionError):
+            return text[fence.end() :].partition("```")[0].strip()
+        rest = text[end:].lstrip()
+        if rest and not rest.startswith("`"):
+            return text[fence.end() :].partition("```")[0].strip()
+        values.append(text[fence.end() : end])
+        position = len(text) - len(rest.lstrip("`"))
+    if not values and (scalar := _FENCED_SCALAR.fullmatch(text)):
+        return scalar[1].strip()
+    return values[0] if len(values) == 1 else text  # With two, either one could be a draft.
+
+
+def _is_json(text: str) -> bool:
     try:
-        return wanted.parse(from_json(fenced[1] if fenced else text))
+        from_json(text)
+    except DataError:
+        return False
+    return True
+
+
+def parse_answer(wanted: Task[Any], text: str, as_json: str) -> Any:
+    """Parse `as_json`, which is the JSON in `text`. If the type takes strings, `text` may do.
+
+    Raises:
+        InvalidOutput: Neither of them fits the type or schema of `wanted`.
+    """
+    try:
+        return wanted.parse(from_json(as_json))
     except DataError as error:
         failure = InvalidOutput(f"The output is not JSON. {error}")
     except InvalidOutput as error:
         failure = error
-    if not text.startswith(('"', "{", "[")):
+    if not (text := text.strip()).startswith(_JSON_STARTS):
         try:
             return wanted.parse(text)
         except InvalidOutput:
@@ -28,5 +92,6 @@ def parse_answer(wanted: Task[Any], text: str) -> Any:
 
 
 def correction(wanted: Task[Any], error: InvalidOutput) -> ChatMessage:
+    """Return the message that shows a model its mistake and asks it to answer again."""
     schema = to_json(wanted.schema).decode()
     return ChatMessage("user", f"{error}\nAnswer again, with only JSON that fits: {schema}")

@@ -1,25 +1,33 @@
-"""The part of a session that a model is sent."""
+"""The part of a session that is sent to the model, and the estimate of its size."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from agentkit import ChatMessage, ModelRequest, ModelResponse
+from agentkit import ChatMessage, ModelRequest, ModelResponse, Usage
 from agentkit.plugin import compaction_point, summarise
 from agentkit_loop._history import paired
 from agentkit_loop._prompt import skill_opening
 
-_MAX_SUMMARY_TOKENS = 1000
+MAX_SUMMARY_TOKENS = 1000
 _MIN_SUMMARY_TOKENS = 32
+_SHORTEST_RESULT = 500  # characters
+_CUT_NOTE = "\n[... a part was cut here, to fit the context window ...]\n"
+_TEMPLATE_TOKENS = 100  # A chat template adds about this much, whatever the size of the request.
+_MAX_SCALE = 6.0  # Anything larger comes from hosted tools or retries, and not from our text.
+_SCALE_KEY = "agentkit_loop.token_scale"
 
 
 class Window:
-    """It only grows, until `fold`. After that its first message stands for all that is gone."""
+    """The messages to send. After `fold`, the first one is a summary of those that are gone."""
 
-    __slots__ = ("_measured", "_tokens", "call_ids", "index", "messages", "summary")
+    __slots__ = ("_measured", "_tokens", "call_ids", "index", "messages", "scale", "summary")
 
     def __init__(self) -> None:
         self.messages: list[ChatMessage] = []
+        self.scale = 1.0
+        """How many tokens the provider counts for each one that `estimate_tokens` does."""
         self.call_ids: set[str] = set()
         self.summary: str | None = None
         self.index: Sequence[Sequence[Any]] = ()
@@ -27,12 +35,15 @@ class Window:
         self._measured = self._tokens = 0
 
     def restore(self, turn: Mapping[str, Any]) -> None:
-        """Take in a stored turn."""
+        """Add a stored turn."""
         if "window" in turn:
             self.summary, self.messages, self.call_ids = turn["window"]["summary"], [], set()
         stored = turn.get("window", turn)["messages"]
         self.messages += paired(map(ChatMessage.from_data, stored), self.call_ids)
         self.index = turn.get("memory", self.index)
+        for message in stored:
+            if message["role"] == "assistant":
+                self.scale = message.get("provider_data", {}).get(_SCALE_KEY, 1.0)
 
     def to_data(self) -> dict[str, Any]:
         return {"summary": self.summary, "messages": [m.to_data() for m in self.messages]}
@@ -44,8 +55,62 @@ class Window:
             self._measured = len(self.messages)
         return self._tokens
 
+    def calibrate(self, request: ModelRequest, usage: Usage | None) -> None:
+        """Correct later estimates by the usage that the provider reported for `request`."""
+        if usage is not None and not usage.estimated:
+            self.rescale(request, usage.input_tokens - _TEMPLATE_TOKENS)
+
+    def rescale(self, request: ModelRequest, tokens: int) -> None:
+        """Set `scale`, given that `request` really takes `tokens`.
+
+        It never goes below 1, because some servers leave cached or dropped tokens out of the count.
+        """
+        self.scale = round(min(max(tokens / estimate_tokens(request), 1.0), _MAX_SCALE), 2)
+
+    def with_scale(self, provider_data: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+        """Add `scale` to an answer's opaque data, from which another process can restore it."""
+        if self.scale == 1.0:
+            return provider_data
+        return {**(provider_data or {}), _SCALE_KEY: self.scale}
+
+    def shorten_results(self, limit: int) -> bool:
+        """Cut the newest tool results until the messages fit `limit`. Return whether any was cut.
+
+        Compaction never touches these results, and their size in tokens can be a surprise.
+        """
+        if (excess := self.tokens - limit) <= 0:
+            return False
+        sizes = {at: _tokens([self.messages[at]]) for at in self._newest_results()}
+        room, shortened = sum(sizes.values()) - excess, False
+        for done, at in enumerate(sorted(sizes, key=sizes.__getitem__)):
+            # The shortest come first, and leave what they do not need to the longer ones.
+            share = min(sizes[at], room // (len(sizes) - done))
+            room -= share
+            text = self.messages[at].text
+            length = max(_SHORTEST_RESULT, len(text) * share // sizes[at] - 2 * len(_CUT_NOTE))
+            if share < sizes[at] and length + len(_CUT_NOTE) < len(text):
+                tail = length // 5
+                cut = text[: length - tail] + _CUT_NOTE + text[-tail:]
+                self.messages[at] = replace(self.messages[at], content=cut)
+                shortened = True
+        self._measured = self._tokens = 0
+        return shortened
+
+    def _newest_results(self) -> list[int]:
+        """Return the positions of the last reply's text results. A loaded skill stays whole."""
+        first = len(self.messages)
+        while first and self.messages[first - 1].role != "assistant":
+            first -= 1
+        calls = self.messages[first - 1].tool_calls if first else ()
+        ids = {call.id for call in calls if call.name != "load_skill"}
+        return [
+            at
+            for at, message in enumerate(self.messages[first:], first)
+            if message.tool_call_id in ids and isinstance(message.content, str)
+        ]
+
     def keepable(self, limit: int, prompt: ChatMessage) -> int:
-        """How many of the newest messages stay if the rest are folded, or 0 for no folding."""
+        """Return how many of the newest messages `fold` should keep, or 0 if it is not needed."""
         if self.tokens <= limit:
             return 0
         messages, first = self.messages, self.summary is not None
@@ -67,14 +132,17 @@ class Window:
     ) -> None:
         """Put a summary in place of the old messages. Loaded skills and `prompt` stay whole.
 
-        `readable` is how many tokens of them the summary's writer can be sent.
+        `readable` is how many tokens of the old messages the model that summarises can be sent.
         """
         old, kept = self.messages[self.summary is not None : -keep], self.messages[-keep:]
+        # `summarise` counts four characters a token, so denser text needs lower limits.
+        density = _tokens(old) / ModelRequest(messages=old).estimate_tokens()
+        summary_tokens = min(MAX_SUMMARY_TOKENS, limit // 8)
         self.summary = await summarise(
             [_as_text(message) for message in old if message is not prompt],
             previous=self.summary or "",
-            max_tokens=max(_MIN_SUMMARY_TOKENS, min(_MAX_SUMMARY_TOKENS, limit // 8)),
-            max_input_tokens=max(_MIN_SUMMARY_TOKENS, readable),
+            max_tokens=max(_MIN_SUMMARY_TOKENS, int(summary_tokens / density)),
+            max_input_tokens=max(_MIN_SUMMARY_TOKENS, int(readable / density)),
             call=call,
         )
         results = [message.text for message in kept if message.role == "tool"]
@@ -89,8 +157,17 @@ class Window:
         self._measured = self._tokens = 0
 
 
+def estimate_tokens(request: ModelRequest) -> int:
+    """Estimate a request's size, allowing for scripts such as Chinese that take more tokens."""
+    extra_bytes = 0
+    for text in [request.system, *(message.text for message in request.messages)]:
+        if not text.isascii():
+            extra_bytes += len(text.encode(errors="replace")) - len(text)
+    return request.estimate_tokens() + extra_bytes // 4
+
+
 def _tokens(messages: Sequence[ChatMessage]) -> int:
-    return ModelRequest(messages=messages).estimate_tokens()
+    return estimate_tokens(ModelRequest(messages=messages))
 
 
 def _as_text(message: ChatMessage) -> str:
