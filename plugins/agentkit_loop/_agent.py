@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ from agentkit_loop._conversation import Conversation, resolved
 from agentkit_loop._errors import StepLimitReached
 from agentkit_loop._history import History, history_trust, with_history, with_trust
 from agentkit_loop._memory import Memory
+from agentkit_loop._options import check_agent_options, check_run_options
 from agentkit_loop._output import correction
 from agentkit_loop._sessions import Sessions
 from agentkit_loop._skill import Skill, SkillRegistry
@@ -86,6 +88,7 @@ class LoopAgent(BaseAgent[OutputT]):
         on_step: Callable[[Step], object] | None = None,
         **options: Unpack[AgentOptions],
     ) -> None:
+        check_agent_options(options)
         super().__init__(name, **options)
         if not model:
             raise UsageError(f"Agent {name!r} needs a model, such as model='ollama:qwen3'.")
@@ -111,6 +114,12 @@ class LoopAgent(BaseAgent[OutputT]):
         self._opened: tuple[Runtime, Sessions, Memory] | None = None
         self._wanted(Task("Refuse a type that pydantic cannot validate."))
         self._check_tool_names()
+        if self.skills and not builtins and "load_skill" not in self.tools:
+            warnings.warn(
+                f"The skills of agent {name!r} are left out, because builtins=False removes the "
+                "load_skill tool. Pass builtins=True to use them.",
+                stacklevel=2,
+            )
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
         ctx.lower_trust(history_trust(task))  # first, since `instructions` can call tools too
@@ -173,6 +182,7 @@ class LoopAgent(BaseAgent[OutputT]):
         **options: Unpack[RunOptions],
     ) -> Result[Any]:
         """Take a turn. `history` begins the session with a conversation from elsewhere."""
+        check_run_options(options)
         return await super().run(with_history(task, history), **options)
 
     @overload
@@ -191,6 +201,7 @@ class LoopAgent(BaseAgent[OutputT]):
         **options: Unpack[RunOptions],
     ) -> Result[Any]:
         """`run`, from any thread that has no event loop."""
+        check_run_options(options)
         return super().run_sync(with_history(task, history), **options)
 
     def stream(
@@ -201,6 +212,7 @@ class LoopAgent(BaseAgent[OutputT]):
         **options: Unpack[RunOptions],
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """`run`, as events. Leaving the block early cancels the turn."""
+        check_run_options(options)
         return super().stream(with_history(task, history), **options)
 
     def clone(self, *, tools: Iterable[ToolLike] | None = None) -> Self:
@@ -275,11 +287,10 @@ class LoopAgent(BaseAgent[OutputT]):
                 await outcome
 
     def _check_tool_names(self) -> None:
-        tools = {tool.name: tool for tool in self.tools}
         for skill in self.skills:
             for tool in skill.tools:
-                known = tools.setdefault(tool.name, tool)
-                if known.spec != tool.spec:
+                own = self.tools.get(tool.name)
+                if own is not None and own.spec != tool.spec:
                     raise UsageError(
                         f"Skill {skill.name!r} has a tool {tool.name!r}, and agent {self.name!r} "
                         "has another of that name. Rename one with name=."

@@ -23,7 +23,6 @@ from agentkit import (
     ToolCall,
     UsageError,
 )
-from agentkit_loop._builtins import skill_text
 from agentkit_loop._compat import ReplyRules, json_text_in_0_1
 from agentkit_loop._errors import NoProgress
 from agentkit_loop._history import HISTORY, brought_in, opening_message, paired, sendable
@@ -69,7 +68,7 @@ class Conversation:
         self._turn = turn
         self._instructions = instructions
         self._schema = schema
-        self._toolbox = Toolbox(agent, ctx, turn.skills)
+        self._toolbox = Toolbox(agent, ctx, turn)
         self._system = self._system_prompt()
         self._rules = ReplyRules(ctx)
         self._context_window: int | None = None
@@ -323,7 +322,7 @@ class Conversation:
                 # After an overflow, `limit` is only half of what was nearly small enough.
                 readable=self._history_limit() or window.tokens * 3 // 4,
                 prompt=self._prompt,
-                skills={skill.name: await skill_text(skill) for skill in loaded},
+                skills={skill.name: await self._toolbox.skill_text(skill) for skill in loaded},
                 call=partial(self._ask_for_summary, model),
             )
             turn.folded = True

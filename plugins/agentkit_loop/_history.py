@@ -32,13 +32,18 @@ def is_object(text: str) -> bool:
         return False
 
 
+def valid_tool_name(name: str) -> str:
+    """Return the nearest name that providers accept for a tool."""
+    return _NOT_IN_NAMES.sub("_", name[:64]) or "unnamed"
+
+
 def sendable(call: ToolCall, taken: set[str]) -> ToolCall:
     """The call with an id that is not taken, a name that providers allow, and valid JSON."""
     call_id = call.id
     while not call_id or call_id in taken:
         call_id = f"call_{digest([call_id, len(taken)])}"
     taken.add(call_id)
-    name = _NOT_IN_NAMES.sub("_", call.name[:64]) or "unnamed"
+    name = valid_tool_name(call.name)
     return ToolCall(call_id, name, call.arguments if is_object(call.arguments) else "{}")
 
 

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from agentkit import NotFound, ToolRegistry
+from agentkit import NotFound, Tool, ToolRegistry
 from agentkit.plugin import ToolLike, suggest
 from agentkit_loop._errors import SkillError
 
@@ -23,6 +23,7 @@ class Skill:
     """Where its bundled files are. A model can read these, and nothing else."""
     metadata: Mapping[str, Any]
     """The other keys of its frontmatter. They have no effect."""
+    _sources: dict[Tool, ToolLike] = field(init=False, repr=False, compare=False)
 
     def __init__(
         self,
@@ -43,7 +44,9 @@ class Skill:
         self.name = name
         self.description = description
         self.instructions = instructions
-        self.tools = ToolRegistry(tools)
+        self.tools = ToolRegistry()
+        self._sources = {}
+        add_tools(self, tools)
         self.folder = None if folder is None else Path(folder).expanduser().absolute()
         self.metadata = dict(metadata or {})
 
@@ -51,6 +54,17 @@ class Skill:
     def summary(self) -> str:
         """The description on one line."""
         return " ".join(self.description.split())
+
+
+def add_tools(skill: Skill, items: Iterable[ToolLike]) -> None:
+    """Add tools or plain functions to a skill, and note what each tool was made from."""
+    for item in items:
+        skill._sources[skill.tools.add(item)] = item
+
+
+def source_of(skill: Skill, tool: Tool) -> ToolLike:
+    """Return the function or tool that the skill was given, which other skills may share."""
+    return skill._sources.get(tool, tool)
 
 
 class SkillRegistry:

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from agentkit.plugin import ToolLike
 from agentkit_loop._bundle import MAX_FILE_BYTES, is_hidden, read_text
 from agentkit_loop._errors import SkillError
 from agentkit_loop._frontmatter import split_frontmatter
-from agentkit_loop._skill import Skill, SkillRegistry
+from agentkit_loop._skill import Skill, SkillRegistry, add_tools
 
 log = logging.getLogger("agentkit")
 _NAME = re.compile(r"(?=.{1,64}$)[^\W_]+(-[^\W_]+)*")
@@ -45,10 +46,21 @@ def parse_skill(
 def load_skills(
     folder: str | os.PathLike[str], *, tools: Mapping[str, Iterable[ToolLike]] | None = None
 ) -> list[Skill]:
-    """The skills in a folder and its subfolders. `tools` gives tools to skills, by name.
+    """Load the skills in a folder and its subfolders, up to four levels down.
 
-    One that cannot be read is left out, with a warning on the `agentkit` logger. If that leaves
-    none, it raises `SkillError`.
+    A skill that cannot be read is left out, and reported with `warnings.warn`. That and any lesser
+    flaw are also logged as warnings on the `agentkit` logger.
+
+    Args:
+        folder: The folder to search for SKILL.md files.
+        tools: The tools to give to each skill, by the skill's name.
+
+    Returns:
+        The skills that could be loaded.
+
+    Raises:
+        SkillError: The folder does not exist, or none of the skills in it can be loaded.
+        NotFound: `tools` names a skill that was not loaded.
     """
     skills, findings = SkillRegistry(), survey(Path(folder))
     if findings and all(found.skill is None for found in findings):
@@ -56,13 +68,14 @@ def load_skills(
     for found in findings:
         if found.problems:
             verdict = "is left out" if found.skill is None else "is loaded, with a flaw"
-            log.warning("The skill %s %s. %s", found.path, verdict, " ".join(found.problems))
+            message = f"The skill {found.path} {verdict}. {' '.join(found.problems)}"
+            log.warning("%s", message)
+            if found.skill is None:
+                warnings.warn(message, stacklevel=2)
         if found.skill is not None:
             skills.add(found.skill)
     for name, given in (tools or {}).items():
-        skill = skills[name]
-        for item in given:
-            skill.tools.add(item)
+        add_tools(skills[name], given)
     return list(skills)
 
 

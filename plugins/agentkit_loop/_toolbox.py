@@ -1,7 +1,7 @@
 """The tools that a model is offered in a turn, and what it is told of each call."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +17,11 @@ from agentkit import (
     UnknownTool,
 )
 from agentkit.plugin import from_json, suggest, to_json
-from agentkit_loop._builtins import memory_tools, skill_tools
-from agentkit_loop._history import interrupted
+from agentkit_loop._builtins import memory_tools, skill_text, skill_tools
+from agentkit_loop._history import interrupted, valid_tool_name
+from agentkit_loop._prompt import skill_opening
+from agentkit_loop._skill import Skill, SkillRegistry, source_of
+from agentkit_loop._turn import Turn
 
 if TYPE_CHECKING:
     from agentkit_loop._agent import LoopAgent
@@ -28,19 +31,28 @@ _CUT_OFF = " The reply was cut off at the token limit, so the call was not run. 
 
 
 class Toolbox:
-    """`loaded` is the session's list of loaded skills, which `load_skill` extends."""
+    """The tools of one turn, by the names that the model calls them.
 
-    def __init__(self, agent: "LoopAgent[Any]", ctx: Context[Any], loaded: list[str]) -> None:
+    A skill's tool is offered under another name if a different tool already has its own. Only the
+    model sees that name: policies, approvals and records use the tool's real one.
+    """
+
+    def __init__(self, agent: "LoopAgent[Any]", ctx: Context[Any], turn: Turn) -> None:
         self._agent = agent
         self._ctx = ctx
-        self._loaded = loaded
+        self._turn = turn
         self._limit: LimitExceeded | None = None
-        self.tools, specs = _offered(agent, ctx.tools)
-        self.specs = list(specs)
-        if agent.builtins and agent.skills:
+        self._aliases: dict[str, dict[str, str]] = {}
+        """For each loaded skill, the names under which its clashing tools are offered."""
+        self._without_skills = _offered(agent, ctx.tools)
+        self.tools = self._without_skills[0]
+        self.specs = list(self._without_skills[1])
+        if agent.skills:
             self._offer_skills()
-        for name in loaded:
-            self._unlock(name)
+
+    async def skill_text(self, skill: Skill) -> str:
+        """Return the text of a loaded skill, as the model should see it in this session."""
+        return await skill_text(skill) + self._alias_note(skill.name)
 
     async def run(
         self,
@@ -65,7 +77,7 @@ class Toolbox:
             for made in calls:
                 result = done.get(made.id) or interrupted(made.id)
                 loads = made.name == "load_skill" and not result.is_error
-                results.append(self._note_loaded(made, result) if loads else result)
+                results.append(self._note_loaded(made, result, results) if loads else result)
         if self._limit is not None:  # only now, so that it cut no sibling short
             raise self._limit
 
@@ -106,32 +118,78 @@ class Toolbox:
                 return f"Tool {name!r} belongs to the skill {skill.name!r}. Load that first."
         return f"There is no tool {name!r:.100}. {suggest(name, self.tools)}"
 
-    def _note_loaded(self, call: ToolCall, result: ChatMessage) -> ChatMessage:
-        name = from_json(call.arguments).get("name")
-        if name in self._loaded:
-            return dataclasses.replace(result, content=f"Skill {name!r} is already loaded, above.")
-        if isinstance(name, str):
-            self._loaded.append(name)
-            self._unlock(name)
-        return result
+    def _note_loaded(
+        self, call: ToolCall, result: ChatMessage, earlier_results: Sequence[ChatMessage]
+    ) -> ChatMessage:
+        """Offer the tools of a skill that was just loaded, and return what to tell the model."""
+        if not isinstance(name := from_json(call.arguments).get("name"), str):
+            return result
+        was_loaded = name in self._turn.skills
+        if not was_loaded:
+            self._turn.skills.append(name)
+        self._offer_skills()
+        text = result.text + self._alias_note(name)
+        if was_loaded:
+            messages = [*self._turn.window.messages, *earlier_results]
+            versions = [m.text for m in messages if skill_opening(name) in m.text]
+            if versions and text in versions[-1]:
+                text = f"Skill {name!r} is already loaded, above."
+            elif versions:
+                text += "\nThe skill has changed. Follow this version, and not the one above."
+        return dataclasses.replace(result, content=text)
 
-    def _unlock(self, name: str) -> None:
-        if (skill := self._agent.skills.get(name)) is not None:
-            for tool in skill.tools:
-                self._offer(tool)
+    def _alias_note(self, skill_name: str) -> str:
+        return "".join(
+            f"\nAnother tool is named {name}, so call this skill's {name} as {alias}."
+            for name, alias in self._aliases.get(skill_name, {}).items()
+        )
 
     def _offer_skills(self) -> None:
-        skills, load = self._agent.skills, skill_tools()["load_skill"]
-        properties = {"name": {"type": "string", "enum": skills.names()}}
-        parameters = {**load.parameters, "properties": properties}
-        self._offer(load, ToolSpec(load.name, load.description, parameters))
-        if any(skill.folder for skill in skills):
-            self._offer(skill_tools()["read_skill_file"])
+        """Offer the tools that load skills, and those of the loaded skills in order of loading."""
+        skills = self._agent.skills
+        # These are copies, since other turns and earlier requests hold the originals.
+        tools, specs = dict(self._without_skills[0]), list(self._without_skills[1])
+        if self._agent.builtins:
+            for tool, spec in _skill_loaders(skills):
+                if tool.name not in tools:
+                    tools[tool.name] = tool
+                    specs.append(spec)
+        sources: dict[str, object] = dict(tools)
+        self._aliases = {}
+        for skill in filter(None, map(skills.get, self._turn.skills)):
+            for tool in skill.tools:
+                source = source_of(skill, tool)
+                name = next((name for name in sources if sources[name] == source), None)
+                if name is None:
+                    spec = _spec_with_free_name(skill, tool, tools)
+                    name = spec.name
+                    tools[name], sources[name] = tool, source
+                    specs.append(spec)
+                if name != tool.name:
+                    self._aliases.setdefault(skill.name, {})[tool.name] = name
+        self.tools, self.specs = tools, specs
 
-    def _offer(self, tool: Tool, spec: ToolSpec | None = None) -> None:
-        if tool.name not in self.tools:
-            self.tools = {**self.tools, tool.name: tool}
-            self.specs = [*self.specs, spec or tool.spec]  # earlier requests hold the old list
+
+def _skill_loaders(skills: SkillRegistry) -> Iterator[tuple[Tool, ToolSpec]]:
+    """Yield the built-in tools that these skills need, each with the spec to offer."""
+    load, read = skill_tools()["load_skill"], skill_tools()["read_skill_file"]
+    properties = {"name": {"type": "string", "enum": skills.names()}}
+    yield load, ToolSpec(load.name, load.description, {**load.parameters, "properties": properties})
+    if any(skill.folder for skill in skills):
+        yield read, read.spec
+
+
+def _spec_with_free_name(skill: Skill, tool: Tool, taken: Container[str]) -> ToolSpec:
+    """Return the tool's spec. If its name is taken, the skill's name is put in front of it."""
+    if tool.name not in taken:
+        return tool.spec
+    alias = qualified = valid_tool_name(f"{skill.name[:24]}_{tool.name}")
+    number = 1
+    while alias in taken:
+        number += 1
+        alias = f"{qualified[:60]}_{number}"
+    description = f"The {tool.name} tool of the skill {skill.name}. {tool.description}".strip()
+    return ToolSpec(alias, description, tool.parameters)
 
 
 def _offered(agent: "LoopAgent[Any]", tools: list[Tool]) -> Offer:

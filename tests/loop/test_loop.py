@@ -46,7 +46,8 @@ async def test_it_runs_tools_until_the_model_answers_and_reports_each_step():
 async def test_options_reach_the_request_and_builtins_can_be_left_out():
     options = {"temperature": 0, "max_tokens": 9, "model_settings": {"seed": 1}}
     skills = [Skill("refunds", "Refund orders")]
-    agent = looping("ok", instructions="Hi.", skills=skills, builtins=False, **options)
+    with pytest.warns(UserWarning, match="skills of agent 'helper' are left out"):
+        agent = looping("ok", instructions="Hi.", skills=skills, builtins=False, **options)
     await agent.memory.update({"pet": "a cat"}, user_id="sam")
     await agent.run("go", user_id="sam")
     [request] = agent.model.requests

@@ -6,9 +6,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentkit import NotFound, UsageError, tool
+from agentkit import NotFound, Policy, UsageError, tool
 from agentkit_loop import Skill, SkillError, SkillRegistry, load_skills, parse_skill
-from tests.loop.script import SAM, call, looping, offered, results, sent, started
+from tests.loop.script import SAM, batch, call, looping, offered, results, sent, started
 from tests.support import bank
 
 CLEAN = "---\nname: stock\ndescription: Count the café's stock\n---\nCount.\n\n---\n\nReport.\n"
@@ -95,8 +95,10 @@ def test_one_unreadable_skill_among_ten_gives_one_warning(tmp_path, caplog, text
     for n in range(9):
         write(tmp_path / "a-group", f"a{n}")
     bad = write(tmp_path, "bad", text)
-    assert len(load_skills(tmp_path)) == 9
+    with pytest.warns(UserWarning, match="is left out") as warned:
+        assert len(load_skills(tmp_path)) == 9
     [warning] = caplog.messages
+    assert [(str(each.message), each.filename) for each in warned] == [(warning, __file__)]
     assert str(bad / "SKILL.md") in warning and cause in warning
 
 
@@ -188,3 +190,77 @@ def test_the_command_shows_what_loads_and_why_not(tmp_path):
 def test_text_that_is_no_skill_is_refused_with_the_cause(text, says):
     with pytest.raises(SkillError, match=says):
         parse_skill(text)
+
+
+def searching(name, **options):
+    async def search(query: str) -> str:
+        return f"{name}: {query}"
+
+    return Skill(name, f"Search the {name}", "Call search.", tools=[tool(search, **options)])
+
+
+LOAD_BOTH = batch(call("load_skill", name="wiki"), call("load_skill", name="mail"))
+SEARCH_BOTH = batch(call("search", query="a"), call("mail_search", query="b"))
+
+
+@pytest.mark.parametrize("options", [{}, {"description": "Searches mail."}], ids=["alike", "not"])
+async def test_two_skills_tools_of_one_name_are_both_reached_also_after_a_restart(
+    reopened, options
+):
+    skills = [searching("mail", **options), searching("wiki")]
+    for replies in (LOAD_BOTH, SEARCH_BOTH, "ok"), (SEARCH_BOTH, "ok"):
+        async with reopened() as runtime:
+            await (agent := await started(runtime, *replies, skills=skills)).run("go", **SAM)
+        assert sent(agent)[-2:] == ["wiki: a", "mail: b"]
+        assert offered(agent)[-2:] == ["search", "mail_search"]
+    assert "search as mail_search" in results(agent)[1].text
+
+
+async def test_a_policy_on_a_tools_name_holds_when_it_is_offered_under_another():
+    skills, policy = [searching("mail"), searching("wiki")], Policy(forbidden_tools=["search"])
+    await (agent := looping(LOAD_BOTH, SEARCH_BOTH, "ok", skills=skills, policy=policy)).run("go")
+    assert ["forbids" in result.text for result in results(agent)[2:]] == [True, True]
+
+
+async def test_a_paused_call_under_another_name_resumes_to_the_same_tool(reopened):
+    skills = [searching("mail", approval=True), searching("wiki")]
+    async with reopened() as runtime:
+        agent = await started(runtime, LOAD_BOTH, SEARCH_BOTH, skills=skills)
+        paused = await agent.run("go")
+    async with reopened() as runtime:
+        agent = await started(runtime, "ok", skills=skills)
+        await runtime.approve(paused.pending[0].id)
+        assert (await runtime.resume(paused.run_id)).ok
+    assert sent(agent)[-2:] == ["wiki: a", "mail: b"]
+
+
+async def test_clashing_tools_get_valid_and_distinct_names():
+    skills = [searching(name, description=name) for name in ("经理", "会计", "出纳")]
+    skills.append(Skill("notes", "Notes", tools=[tool(lambda: "mine", name="recall")]))
+    loads = batch(*(call("load_skill", name=skill.name) for skill in skills))
+    await (agent := looping(loads, call("notes_recall"), "ok", skills=skills)).run("go")
+    assert offered(agent)[-4:] == ["search", "___search", "___search_2", "notes_recall"]
+    assert sent(agent)[-1] == "mine"
+
+
+async def test_a_function_that_two_skills_share_is_offered_once():
+    def search(query: str) -> str:
+        return query
+
+    skills = [Skill(name, "Search", tools=[search]) for name in ("mail", "wiki")]
+    await (agent := looping(LOAD_BOTH, "ok", skills=skills)).run("go")
+    assert [name for name in offered(agent) if "search" in name] == ["search"]
+
+
+async def test_a_replaced_skill_is_loaded_anew_by_an_open_session():
+    load = call("load_skill", name="stock")
+    agent = looping(*[batch(load, load), call("count"), "ok"] * 3, skills=SkillRegistry())
+    for version in "one", "two", "one":
+        count = tool(lambda: None, name="count", description=version)
+        agent.skills.add(Skill("stock", "Count", f"Version {version}.", tools=[count]))
+        await agent.run("go", **SAM)
+        first, again, _ = results(agent)[-3:]
+        assert f"Version {version}." in first.text and "already loaded" in again.text
+        assert agent.model.requests[-1].tools[-1] == count.spec
+        agent.skills.remove("stock")
+    assert "has changed" in first.text
