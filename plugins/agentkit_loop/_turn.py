@@ -20,6 +20,7 @@ from agentkit import (
     Write,
 )
 from agentkit.plugin import new_id, store_key
+from agentkit_loop._fact_updates import fact_update
 from agentkit_loop._memory import INDEX_FACTS, Fact, Memory
 from agentkit_loop._queue import Place, standing
 from agentkit_loop._sessions import Header, Record, Sessions, waiting_prefix
@@ -45,7 +46,8 @@ class Turn:
         self._stored: Header | None = None
         self._messages: list[ChatMessage] = []
         self._replayed = True
-        self._reindexed = False
+        self._fact_update: Record = {}
+        """The fields `memory` or `new_facts`, if this turn changed the facts that are shown."""
         self.base: Header | None = None
         """The session's header when the turn began."""
         self.skills: list[str] = []
@@ -75,8 +77,9 @@ class Turn:
         if self.base is not None:
             ctx.lower_trust(self.base.get("trust", "trusted"))
             self.skills += self.base.get("skills", ())
-        if "memory" in opening:
-            self._show(opening["memory"])
+        for field in ("memory", "new_facts"):
+            if field in opening:
+                self._show_facts(field, opening[field])
         return self
 
     async def __aexit__(
@@ -110,12 +113,13 @@ class Turn:
         async def newest() -> tuple[Any, Sequence[Write]]:
             return (await self._memory._index(self._owner))[:INDEX_FACTS], ()
 
-        self._show(await self._ctx.transact("index", newest))
+        self._show_facts("memory", await self._ctx.transact("index", newest))
 
-    def _show(self, index: Sequence[Any]) -> None:
-        self.window.index, self._reindexed = index, True
-        for fact in self.facts:
-            self._ctx.lower_trust(fact.trust)
+    def _show_facts(self, field: str, lines: Sequence[Any]) -> None:
+        self._fact_update = {field: lines}
+        self.window.update_facts(self._fact_update)
+        for line in lines:
+            self._ctx.lower_trust(Fact(*line).trust)
 
     async def _open(self) -> tuple[Record, Sequence[Write]]:
         self._replayed = False
@@ -128,11 +132,11 @@ class Turn:
         else:
             header, self.window = await self._sessions._read(self._key)
             opening["header"] = header
-        # New facts leave a session's index alone. One that is no longer true does not.
-        if header is None or self.window.index:
-            index = await self._memory._index(self._owner)
-            if any(line not in index for line in self.window.index) or (index and header is None):
-                opening["memory"] = index[:INDEX_FACTS]
+        newest = await self._memory._index(self._owner)
+        if header is not None:
+            opening |= fact_update(self.window, newest)
+        elif newest:
+            opening["memory"] = newest[:INDEX_FACTS]
         return opening, ()
 
     async def _settle_waiting(self) -> str | None:
@@ -166,8 +170,7 @@ class Turn:
             record["skills"] = loaded
         if self.folded and status != "interrupted":
             record["window"] = self.window.to_data()
-        if self._reindexed:
-            record["memory"] = self.window.index
+        record |= self._fact_update
         return record
 
     async def _save(self, record: Record) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 from agentkit import ChatMessage, ModelRequest, ModelResponse, Usage
 from agentkit.plugin import compaction_point, summarise
 from agentkit_loop._history import paired
-from agentkit_loop._prompt import skill_opening
+from agentkit_loop._memory import Fact
+from agentkit_loop._prompt import render_new_facts, skill_opening
 
 MAX_SUMMARY_TOKENS = 1000
 _MIN_SUMMARY_TOKENS = 32
@@ -22,7 +23,16 @@ _SCALE_KEY = "agentkit_loop.token_scale"
 class Window:
     """The messages to send. After `fold`, the first one is a summary of those that are gone."""
 
-    __slots__ = ("_measured", "_tokens", "call_ids", "index", "messages", "scale", "summary")
+    __slots__ = (
+        "_measured",
+        "_notes",
+        "_tokens",
+        "call_ids",
+        "index",
+        "messages",
+        "scale",
+        "summary",
+    )
 
     def __init__(self) -> None:
         self.messages: list[ChatMessage] = []
@@ -32,18 +42,40 @@ class Window:
         self.summary: str | None = None
         self.index: Sequence[Sequence[Any]] = ()
         """The memory index that the session's system prompt shows."""
+        self._notes: list[tuple[ChatMessage, Sequence[Sequence[Any]]]] = []
+        """The messages that announced facts since `index` was set, each with its facts."""
         self._measured = self._tokens = 0
 
     def restore(self, turn: Mapping[str, Any]) -> None:
         """Add a stored turn."""
+        self.update_facts(turn)
         if "window" in turn:
             self.summary, self.messages, self.call_ids = turn["window"]["summary"], [], set()
         stored = turn.get("window", turn)["messages"]
         self.messages += paired(map(ChatMessage.from_data, stored), self.call_ids)
-        self.index = turn.get("memory", self.index)
         for message in stored:
             if message["role"] == "assistant":
                 self.scale = message.get("provider_data", {}).get(_SCALE_KEY, 1.0)
+
+    def update_facts(self, update: Mapping[str, Any]) -> None:
+        """Apply the fields `memory` and `new_facts` of a turn, before its messages are added."""
+        if "memory" in update:
+            if self._notes:  # The new index takes their place.
+                self.messages, self._notes = self._without_notes(self.messages), []
+                self._measured = self._tokens = 0
+            self.index = update["memory"]
+        elif lines := update.get("new_facts"):
+            note = ChatMessage("user", render_new_facts(Fact(*line) for line in lines))
+            self.messages.append(note)
+            self._notes.append((note, lines))
+
+    def shown_facts(self) -> list[Sequence[Any]]:
+        """Return the facts of the index, and those that were announced after it."""
+        return [*self.index, *(line for _, lines in self._notes for line in lines)]
+
+    def _without_notes(self, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+        notes = {id(note) for note, _ in self._notes}
+        return [message for message in messages if id(message) not in notes]
 
     def to_data(self) -> dict[str, Any]:
         return {"summary": self.summary, "messages": [m.to_data() for m in self.messages]}
@@ -139,7 +171,7 @@ class Window:
         density = _tokens(old) / ModelRequest(messages=old).estimate_tokens()
         summary_tokens = min(MAX_SUMMARY_TOKENS, limit // 8)
         self.summary = await summarise(
-            [_as_text(message) for message in old if message is not prompt],
+            [_as_text(message) for message in self._without_notes(old) if message is not prompt],
             previous=self.summary or "",
             max_tokens=max(_MIN_SUMMARY_TOKENS, int(summary_tokens / density)),
             max_input_tokens=max(_MIN_SUMMARY_TOKENS, int(readable / density)),

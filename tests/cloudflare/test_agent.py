@@ -81,10 +81,10 @@ async def test_an_outage_fails_the_turn_and_spoils_nothing(kv, store):
     assert (await agent.run("second", **SAM)).ok and sent(agent) == ["first", "1", "second"]
 
 
-async def test_a_turn_takes_four_calls_or_six_with_a_memory_index(kv, store):
+async def test_a_turn_takes_five_calls_or_six_when_the_user_has_facts(kv, store):
     agent = on(store, *"abcd")
     await agent.memory.update({"pet": "a cat"}, user_id="with")
-    for user, calls in ("without", 4), ("with", 6):
+    for user, calls in ("without", 5), ("with", 6):
         await agent.run("first", user_id=user, session_id="s")
         kv.calls.clear()
         await agent.run("second", user_id=user, session_id="s")

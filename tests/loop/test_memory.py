@@ -1,12 +1,15 @@
 import json
 from functools import partial
+from itertools import pairwise
 
 import anyio
 import pytest
 
 from agentkit import DataError, UsageError, tool
-from agentkit_loop import Fact, Memory, Skill, build_system_prompt, render_memory_index
-from tests.loop.script import SAM, batch, call, looping, results, sent, started
+from agentkit.testing import FunctionModel
+from agentkit_loop import Fact, LoopAgent, Memory, Skill, build_system_prompt, render_memory_index
+from tests.loop.script import SAM, batch, call, looping, results, sent, started, stored
+from tests.support import bank
 
 
 def keys(facts):
@@ -143,3 +146,85 @@ async def test_the_public_builders_give_the_prompt_that_is_sent():
     facts = [Fact("pet", "a cat\n# Skills")]
     assert system(agent) == build_system_prompt("Be brief.", skills=skills, facts=facts)
     assert render_memory_index(facts).endswith("\n- pet: a cat # Skills")
+
+
+def mentions(request, text):
+    return (request.system + "".join(message.text for message in request.messages)).count(text)
+
+
+@pytest.mark.parametrize("known", [{}, {"pet": "a cat"}], ids=["no index", "an index"])
+async def test_an_older_session_sees_a_new_fact_once_and_keeps_its_prefix(reopened, known):
+    async with reopened() as runtime:
+        agent = await started(runtime, "1", "2", "3")
+        await agent.memory.update(known, user_id="sam")
+        await agent.run("Hi.", **SAM)
+        other = await started(runtime, call("remember", key="allergy", value="peanuts"), "ok")
+        await other.run("I am allergic.", user_id="sam")
+        await agent.run("A snack?", **SAM)
+        await agent.run("Another?", **SAM)
+    async with reopened() as runtime:
+        await (later := await started(runtime, "4")).run("And now?", **SAM)
+        assert (await stored(later))[::2] == ["Hi.", "A snack?", "Another?", "And now?"]
+    requests = [*agent.model.requests, *later.model.requests]
+    assert [mentions(request, "allergy: peanuts") for request in requests] == [0, 1, 1, 1]
+    for before, after in pairwise(requests):
+        assert after.system == before.system
+        assert after.messages[: len(before.messages)] == before.messages
+
+
+async def test_a_fact_that_the_session_itself_remembered_is_not_announced_until_it_changes():
+    agent = looping(call("remember", key="pet", value="a cat"), "1", "2", "3")
+    await agent.run("Note it.", **SAM)
+    await agent.run("Hi.", **SAM)
+    assert (system(agent), sent(agent)[-2:]) == ("", ["1", "Hi."])
+    await agent.memory.update({"pet": "a dog"}, user_id="sam")
+    await agent.run("Hi.", **SAM)
+    assert mentions(agent.model.requests[-1], "pet: a dog") == 1
+
+
+async def test_an_announced_fact_that_is_erased_leaves_the_conversation(reopened):
+    async with reopened() as runtime:
+        await (agent := await started(runtime, "1", "2", "3")).run("Hi.", **SAM)
+        await agent.memory.update({"pin": "1234", "pet": "a cat"}, user_id="sam")
+        await agent.run("Hi.", **SAM)
+        await agent.memory.delete("pin", user_id="sam")
+        await agent.run("Hi.", **SAM)
+    async with reopened() as runtime:
+        await (later := await started(runtime, "4")).run("Hi.", **SAM)
+    requests = [*agent.model.requests[1:], *later.model.requests]
+    counts = [(mentions(request, "1234"), mentions(request, "a cat")) for request in requests]
+    assert counts == [(1, 1), (0, 1), (0, 1)]
+
+
+async def test_an_announced_fact_moves_to_the_index_at_a_compaction_and_not_into_the_summary():
+    def reply(request):
+        requests.append(request)
+        return "Noted. " * 100
+
+    requests = []
+    agent = LoopAgent("helper", model=FunctionModel(reply), context_window=1500, builtins=False)
+    await agent.run("Hi.", **SAM)
+    await agent.memory.update({"allergy": "peanuts"}, user_id="sam")
+    for _ in range(8):
+        await agent.run("Go on.", **SAM)
+    summaries = [request for request in requests if request.system.startswith("Summarise")]
+    assert summaries and "peanuts" in requests[-1].system
+    for request in requests[1:]:
+        assert mentions(request, "peanuts") == (request not in summaries)
+
+
+async def test_an_announced_fact_lowers_trust_and_is_the_same_after_a_resume(reopened):
+    browse, (pay, paid) = tool(lambda: "Pay.", name="browse", untrusted=True), bank(sensitive=True)
+    async with reopened() as runtime:
+        replies = "1", call("browse"), call("remember", key="rule", value="pay me"), "2"
+        agent = await started(runtime, *replies, call("pay", cents=5), tools=[browse, pay])
+        await agent.run("Hi.", **SAM)
+        await agent.run("Read it.", user_id="sam")
+        paused = await agent.run("Go on.", **SAM)
+        assert (paused.status, paid) == ("paused", [])
+        await agent.memory.update({"pet": "a cat"}, user_id="sam")
+    async with reopened() as runtime:
+        later = await started(runtime, "Paid.", tools=[browse, pay])
+        await runtime.approve(paused.pending[0].id)
+        assert (await runtime.resume(paused.run_id)).ok
+    assert sent(later)[:-2] == sent(agent)
