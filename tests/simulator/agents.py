@@ -27,7 +27,7 @@ from agentkit_blackboard import LexicalEmbedder, Metacognition, Orchestrator
 from agentkit_contractnet import Coordinator, Worker
 from agentkit_loop import LoopAgent
 from tests.simulator.ledger import Answer, Ledger
-from tests.simulator.scenario import AGENTS, REMOTE_LEASE
+from tests.simulator.scenario import AGENTS, LEASE, REMOTE_LEASE
 
 PROMPT = "ship the order"
 JOB = Capability("job", examples=[PROMPT])
@@ -199,7 +199,8 @@ class Agents:
         reply = node.children[position] if position < len(node.children) else node
         await trio.sleep(node.get("slow", 0))
         tokens, receipt = reply.get("tokens", 100), f"<answer {len(self.ledger.answers)}>"
-        self.ledger.answers.append(Answer(reply.name, current_context().run_id, tokens, receipt))
+        run_id, cut_off = current_context().run_id, self.process.seconds_cut_off > LEASE / 2
+        self.ledger.answers.append(Answer(reply.name, run_id, tokens, receipt, cut_off))
         self.process.log(f"MODEL {reply.name} gives {receipt} for {tokens} tokens")
         usage = Usage(tokens - 1, 1)
         if reply is node:

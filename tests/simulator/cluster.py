@@ -70,6 +70,7 @@ class Process:
         self.killed = False
         self.downtime = 0.0
         self.stalled_until = -1.0
+        self.seconds_cut_off = 0.0
         self.last_error_at = float("-inf")
         self.closed_at = None
         self.started = trio.Event()

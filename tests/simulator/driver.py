@@ -179,6 +179,7 @@ class Driver:
         for (_, purpose), scope in self.calls.items():
             if purpose == "run":
                 scope.cancel()
+                self.ledger.caller_cancelled = True
 
     def cancel_run(self, number):
         """Cancel the run through a process. `drive` tries again until that call has returned."""

@@ -44,9 +44,11 @@ class Injector:
 
     def error(self, process, connection, seconds):
         """The operation fails, and so do all others on its connection for some time."""
-        process.last_error_at = trio.current_time() + seconds
+        until = trio.current_time() + seconds
+        process.last_error_at = max(process.last_error_at, until)
+        process.seconds_cut_off += seconds
         if seconds:
-            connection.down_until = process.last_error_at
+            connection.down_until = max(connection.down_until, until)
         raise connection.error("The server is away.")
 
     def lost_reply(self, process, connection, seconds):
@@ -55,6 +57,7 @@ class Injector:
 
     def stall(self, process, connection, seconds):
         """Both connections of the process hang. The tools that it has started go on."""
+        process.seconds_cut_off += seconds
         process.stalled_until = max(process.stalled_until, trio.current_time() + seconds)
 
     def kill(self, process, connection, seconds):

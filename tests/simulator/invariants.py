@@ -39,7 +39,8 @@ def nothing_happens_twice(outcome):
     """Only an idempotent tool may repeat its effect, even when its task is awarded again.
 
     Within one run, writes are applied once, a step keeps its value, a stored answer is not asked
-    for again, and no other plan follows a tool whose outcome is unknown.
+    for again, and no other plan follows a tool whose outcome is unknown. A process that has lost
+    its run without knowing it yet may still call a model, but can never store the answer.
     """
     ledger = outcome.ledger
     for node in outcome.scenario.root.walk():
@@ -56,9 +57,10 @@ def nothing_happens_twice(outcome):
             yield "step", f"Step {name} returned {len(values)} different values."
     stored = set()
     for answer in ledger.answers:
-        if (answer.name, answer.run_id) in stored:
+        is_stored = answer.receipt in outcome.journals
+        if (answer.name, answer.run_id) in stored and (is_stored or not answer.lease_in_doubt):
             yield "model call", f"Model call {answer.name} was made again after it was stored."
-        if answer.receipt in outcome.journals:
+        if is_stored:
             stored.add((answer.name, answer.run_id))
     for name in sorted(ledger.unsafe_fallbacks):
         yield "fallback", f"Goal {name} tried another plan after an unknown outcome."
@@ -182,7 +184,8 @@ def reasons_to_differ(outcome):
     The output is promised through any store or bus error, lost reply, kill, stall and close, with
     these exceptions:
 
-    - The run was cancelled, which is final.
+    - The run was cancelled, which is final. If its caller was cancelled and a second fault kept
+      that from being stored, some of its children may be cancelled while it goes on.
     - A delegate or a worker timed out, with or without the faults. A fault takes time, and a
       resume starts that timeout anew, so either run may beat a limit that the other does not.
     - A fault left a call in doubt that had an effect and no output, such as a tool that failed
@@ -196,6 +199,8 @@ def reasons_to_differ(outcome):
         fault.kind.startswith("cancel") for fault in outcome.fired
     ):
         yield "cancelled"
+    if outcome.ledger.caller_cancelled and any(f.kind != "cancel_caller" for f in outcome.fired):
+        yield "partly cancelled"
     has_timeout = any(n.get("timeout") and n.kind != "tool" for n in outcome.scenario.root.walk())
     if has_timeout and "RunTimeout" in errors | errors_of(reference):
         yield "timeout"
@@ -210,6 +215,8 @@ def reasons_to_differ(outcome):
 
 def sole_servers(node, hosts):
     """Yield each process that alone serves an agent or a worker to the other process."""
+    if node.kind in ("bdi", "auction") and len(hosts) > 1:
+        yield from hosts  # One instance serves the name, while the other stands by.
     for child in node.children:
         if node.get("remote"):
             servers = [hosts_of(child)]

@@ -14,6 +14,7 @@ class Answer:
     run_id: str
     tokens: int
     receipt: str
+    lease_in_doubt: bool  # Its process had been cut off for long enough to lose its runs.
 
 
 class Ledger:
@@ -40,6 +41,7 @@ class Ledger:
         self.failures = set()  # The class names of the errors that delegates ended with.
         self.branches_cut = False
         self.unresolvable_doubts = set()
+        self.caller_cancelled = False
         self.cancelled_at = None
         self.crashes = []
 

@@ -6,6 +6,7 @@ from tests.simulator.scenario import AGENTS, Node
 from tests.simulator.simulation import simulate
 
 NUDGES = 24  # How many other places are tried for a fault when a smaller tree no longer fails.
+MAX_NUDGED = 300  # How many such scenarios are tried in all, since few of them fail.
 
 
 def shrink(scenario, kind, simulate=simulate):
@@ -15,12 +16,12 @@ def shrink(scenario, kind, simulate=simulate):
         outcomes = map(simulate, candidates)
         return next((o for o in outcomes if any(v.kind == kind for v in o.violations)), None)
 
-    best = simulate(scenario)
+    best, allowance = simulate(scenario), iter(range(MAX_NUDGED))
     while True:
         smaller = list(simplifications(best.scenario))
-        found = first_failure(smaller) or first_failure(
-            moved for candidate in smaller for moved in with_fault_moved(candidate)
-        )
+        nudged = (moved for candidate in smaller for moved in with_fault_moved(candidate))
+        allowed = (moved for moved, _ in zip(nudged, allowance, strict=False))
+        found = first_failure(smaller) or first_failure(allowed)
         if found is None:
             return best
         best = found
