@@ -23,6 +23,7 @@ def main():
     parser.add_argument("--replay", type=int, metavar="SEED", help="print a seed's timeline")
     parser.add_argument("--shrink", type=int, metavar="SEED", help="shrink a seed, and print it")
     parser.add_argument("--kind", default="", help="shrink the violation whose kind has this text")
+    parser.add_argument("--seconds", type=float, default=60, help="how long shrinking may take")
     arguments = parser.parse_args()
     if arguments.count < 1 or arguments.processes < 1:
         parser.error("count and --processes must be at least 1.")
@@ -32,7 +33,9 @@ def main():
     if arguments.shrink is not None:
         outcome = simulate(generate(arguments.shrink))
         kinds = [each.kind for each in outcome.violations if arguments.kind in each.kind]
-        return show(shrink(outcome.scenario, kinds[0]) if kinds else outcome)
+        if kinds:
+            outcome = shrink(outcome.scenario, kinds[0], seconds=arguments.seconds)
+        return show(outcome)
     seeds = range(arguments.first, arguments.first + arguments.count)
     if arguments.processes == 1:
         return summarise(map(run_seed, seeds))

@@ -1,5 +1,7 @@
 """Reduce a failing scenario to a small one that fails in the same way."""
 
+import math
+import time
 from dataclasses import replace
 
 from tests.simulator.scenario import AGENTS, Node
@@ -9,22 +11,31 @@ NUDGES = 24  # How many other places are tried for a fault when a smaller tree n
 MAX_NUDGED = 300  # How many such scenarios are tried in all, since few of them fail.
 
 
-def shrink(scenario, kind, simulate=simulate):
-    """Return the outcome of the smallest scenario found that has a violation of this kind."""
+def shrink(scenario, kind, simulate=simulate, seconds=math.inf):
+    """Return the outcome of the smallest scenario with this kind of violation found in time."""
+    deadline = time.monotonic() + seconds
 
     def first_failure(candidates):
-        outcomes = map(simulate, candidates)
-        return next((o for o in outcomes if any(v.kind == kind for v in o.violations)), None)
+        for position, candidate in enumerate(candidates):
+            if time.monotonic() > deadline:
+                break
+            outcome = simulate(candidate)
+            if any(violation.kind == kind for violation in outcome.violations):
+                return position, outcome
+        return None
 
-    best, allowance = simulate(scenario), iter(range(MAX_NUDGED))
+    best, start, allowance = simulate(scenario), 0, iter(range(MAX_NUDGED))
     while True:
+        # What did not help last time seldom helps now, so it is tried last.
         smaller = list(simplifications(best.scenario))
-        nudged = (moved for candidate in smaller for moved in with_fault_moved(candidate))
-        allowed = (moved for moved, _ in zip(nudged, allowance, strict=False))
-        found = first_failure(smaller) or first_failure(allowed)
+        if found := first_failure(smaller[start:] + smaller[:start]):
+            start = (min(start, len(smaller)) + found[0]) % len(smaller)
+        else:
+            nudged = (moved for candidate in smaller for moved in with_fault_moved(candidate))
+            found = first_failure(moved for moved, _ in zip(nudged, allowance, strict=False))
         if found is None:
             return best
-        best = found
+        best = found[1]
 
 
 def simplifications(scenario):

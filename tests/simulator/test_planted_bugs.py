@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 import pytest
+import trio
 
-from agentkit import Append, Check, Delete, MemoryStore, Policy, Runtime
+from agentkit import Append, BaseAgent, Check, Delete, MemoryStore, Policy, Runtime
 from tests.simulator.invariants import INVARIANTS
 from tests.simulator.scenario import LONG, Fault, Node, Scenario
 from tests.simulator.shrinking import shrink
@@ -47,6 +48,10 @@ async def do_nothing(*args, **options):
     pass
 
 
+async def never_stop(agent):
+    await trio.sleep_forever()
+
+
 async def resolve_wrongly(runtime, item_id, output, resolve=Runtime.resolve):
     return await resolve(runtime, item_id, "something else")
 
@@ -84,6 +89,7 @@ BUGS = {
         agent(tool(approval="policy")),
         None,
     ),
+    "every_run_ends: deadlock": (method_replaced(BaseAgent, "on_stop", never_stop), agent(), None),
     "nothing_is_left_behind: open": (store_that_drops(deletions_of("open/")), agent(tool()), None),
     "nothing_is_left_behind: lease": (
         store_that_drops(deletions_of("lease/")),
