@@ -1,28 +1,42 @@
-"""What an agent reports about itself, and how its state is copied."""
+"""What an agent reports about itself, and the hash of its configuration."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, fields
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agentkit._guards._policy import Policy
+from agentkit._tools._snapshot import hashed_form
+from agentkit._tools._tool import Tool
 from agentkit._values._task import Capability
-
-if TYPE_CHECKING:
-    from agentkit._agents._base import BaseAgent
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AgentConfig:
+    """The settings of an agent that `BaseAgent.configure` can change.
+
+    Attributes:
+        timeout: How many seconds a run may take, or None for no limit.
+        debug: Whether the events of its runs are logged, at the DEBUG level.
+    """
+
     timeout: float | None
     debug: bool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AgentStats:
-    """Runs and delegations that have ended in this process. Durations are in seconds."""
+    """Counts of an agent's runs and delegations that have ended in this process.
+
+    Attributes:
+        runs: How many have ended.
+        successes: How many of them completed.
+        failures: How many of them failed.
+        success_rate: The share that completed, from 0 to 1.
+        average_duration: Their mean duration, in seconds.
+    """
 
     runs: int
     successes: int
@@ -33,6 +47,19 @@ class AgentStats:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AgentInfo:
+    """A description of an agent at one moment.
+
+    Attributes:
+        name: The agent's name.
+        version: The version that its author gave it.
+        description: What it does.
+        capabilities: What it declares that it can do.
+        tools: The names of its tools.
+        config: Its current settings.
+        snapshot_id: Identifies its configuration.
+        stats: Counts of its runs in this process.
+    """
+
     name: str
     version: str
     description: str
@@ -43,40 +70,59 @@ class AgentInfo:
     stats: AgentStats
 
 
-def fingerprint(agent: "BaseAgent[Any]") -> str:
-    life = agent._agentkit
-    tools = [
-        (
-            t.name,
-            t.description,
-            t.parameters,
-            bool(t.approval),
-            t.idempotent,
-            t.untrusted,
-            t.sensitive,
-        )
-        for t in agent.tools
+def fingerprint(agent: Any) -> str:
+    """Return the hash of a `BaseAgent`'s configuration, which is its default snapshot id.
+
+    Stored procedures are keyed by this hash. So the text that is hashed must stay the same for
+    the same agent in every release, including the order of its parts.
+    """
+    state = agent._agentkit  # noqa: SLF001 - The kernel keeps its state for an agent here.
+    configuration = [
+        (type(agent).__qualname__, agent.name, agent.version, agent.description, agent.timeout),
+        [_tool_configuration(tool) for tool in agent.tools],
+        state.capabilities,
+        agent.policy,
+        agent.budget,
+        agent.settings(),
     ]
-    facts = (type(agent).__qualname__, agent.name, agent.version, agent.description, agent.timeout)
-    shape = (facts, tools, life.capabilities, agent.policy, agent.budget, agent.settings())
-    if shape != life.fingerprint[0]:  # comparing is quicker than hashing
-        text = repr([*map(_chosen, shape)]).encode(errors="replace")
-        life.fingerprint = tuple(isolated([*shape], {})), blake2b(text, digest_size=8).hexdigest()
-    return life.fingerprint[1]
+    # Every traced run asks for the hash, so it is computed again only after a change.
+    if configuration != state.fingerprint[0]:
+        text = repr(_without_defaults(configuration)).encode(errors="replace")
+        state.fingerprint = isolated(configuration, {}), blake2b(text, digest_size=8).hexdigest()
+    return str(state.fingerprint[1])
 
 
-def _chosen(value: Any) -> Any:
-    """Stored data is keyed by the hash, so an option that a release adds must not change it."""
+def _tool_configuration(tool: Tool) -> tuple[Any, ...]:
+    return (
+        tool.name,
+        hashed_form(tool.description),
+        hashed_form(tool.parameters),
+        bool(tool.approval),
+        tool.idempotent,
+        tool.untrusted,
+        tool.sensitive,
+    )
+
+
+def _without_defaults(value: Any) -> Any:
+    """Leave out the options that are not set, so that a new option does not change the hash."""
     if isinstance(value, Mapping):
-        return {name: each for name, each in value.items() if each is not None}
+        return {name: item for name, item in value.items() if item is not None}
     if isinstance(value, Capability | Policy):
-        pairs = ((field, getattr(value, field.name)) for field in fields(value))
-        return {field.name: each for field, each in pairs if each != field.default}
-    return [*map(_chosen, value)] if isinstance(value, list | tuple) else value
+        items = ((field, getattr(value, field.name)) for field in fields(value))
+        return {field.name: item for field, item in items if item != field.default}
+    if isinstance(value, list | tuple):
+        return [_without_defaults(item) for item in value]
+    return value
 
 
 def isolated(value: Any, seen: dict[int, Any]) -> Any:
-    """A copy of the built-in containers in `value`, however nested, sharing all else."""
+    """Copy the dicts, lists, sets and deques in `value`, at any depth, and share all else.
+
+    Args:
+        value: The value to copy.
+        seen: The copies made so far, by the id of their original. Pass an empty dict.
+    """
     if not isinstance(value, dict | list | set | deque):
         return value
     if id(value) not in seen:

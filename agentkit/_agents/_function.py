@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from agentkit._agents._base import AgentOptions, BaseAgent
 from agentkit._runs._context import Context
-from agentkit._tools._signature import annotated, read_docstring
+from agentkit._tools._signature import annotated, read_docstring, signature_of
 from agentkit._tools._threads import run_in_thread
 from agentkit._values._codec import return_codec, type_hints
 from agentkit._values._errors import UsageError
@@ -39,7 +39,7 @@ class FunctionAgent(BaseAgent[Any]):
         if return_codec(annotated(function)) is not None:
             self.output_type = hints["return"]
         self._wants: list[tuple[inspect.Parameter, str]] = []
-        for parameter in inspect.signature(function).parameters.values():
+        for parameter in signature_of(function).parameters.values():
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 continue
             hint = hints.get(parameter.name)

@@ -39,6 +39,8 @@ def check(frame: Frame, tool: Tool, arguments: dict[str, Any]) -> Cleared:
         raise InvalidArguments(f"Invalid arguments for tool {tool.name!r}: {why}") from error
     for policy in frame._terms.policies:
         policy.check_call(tool.name, arguments, trust=frame._work.trust)
+        if (repaired := function_of(tool).parameters.repair(arguments)) != arguments:
+            policy.check_call(tool.name, repaired, trust=frame._work.trust)
     if frame._terms.budgets:
         room = room_in(frame._terms.budgets)
         if room.tokens < 0 or room.usd < 0:

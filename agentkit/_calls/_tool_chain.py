@@ -10,6 +10,7 @@ from agentkit._calls._middleware import Call, through
 from agentkit._calls._state import Frame
 from agentkit._journal._journal import Record
 from agentkit._journal._tally import call_record
+from agentkit._tools._data import check_no_secret
 from agentkit._tools._tool import Tool, function_of
 from agentkit._tracing._attributes import as_text
 from agentkit._tracing._telemetry import OperationSpan
@@ -43,10 +44,13 @@ async def call_tool(
         name, found = tool, work.agent.tools.get(tool) or run.core.tools.get(tool)
     else:
         name, found = tool.name, tool
+    parsed: dict[str, Any] = {}
     try:
         parsed = _parse(arguments)
+        if not isinstance(arguments, str):
+            check_no_secret(arguments)
     except DataError as error:
-        parsed, refusal = {}, InvalidArguments(f"Invalid arguments for tool {name!r}. {error}")
+        refusal = InvalidArguments(f"Invalid arguments for tool {name!r}. {error}")
     if found is None:
         hint = suggest(name, [*work.agent.tools.names(), *run.core.tools.names()])
         refusal = UnknownTool(

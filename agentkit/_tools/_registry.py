@@ -1,16 +1,25 @@
-"""A set of tools, by name."""
+"""A collection of tools, looked up by name."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, overload
 
 from agentkit._tools._tool import Tool, tool
 from agentkit._values._errors import NotFound, UsageError, suggest
 
+P = ParamSpec("P")
+T = TypeVar("T")
 ToolLike = Tool | Callable[..., Any]
 
 
 class ToolRegistry:
-    """Tools by name. Agents that are given the same registry share it."""
+    """A collection of tools, looked up by name. Agents that get the same registry share it.
+
+    Args:
+        tools: The tools or plain functions to begin with.
+
+    Raises:
+        UsageError: Two tools have the same name, or a function cannot be a tool.
+    """
 
     __slots__ = ("_tools",)
 
@@ -19,23 +28,55 @@ class ToolRegistry:
         for item in tools:
             self.add(item)
 
+    @overload
+    def add(self, item: Tool[T]) -> Tool[T]: ...  # type: ignore[overload-overlap]
+    @overload
+    def add(self, item: Callable[P, T]) -> Tool[Callable[P, T]]: ...
     def add(self, item: ToolLike) -> Tool:
-        """Register a tool or a bare function. It also works as a decorator."""
-        made = item if isinstance(item, Tool) else tool(item)
-        if self._tools.setdefault(made.name, made) is not made:
-            raise UsageError(f"Two tools are named {made.name!r}. Rename one with name=.")
-        return made
+        """Register a tool. This method also works as a decorator.
+
+        Args:
+            item: A tool, or a plain function to make one from.
+
+        Returns:
+            The registered tool.
+
+        Raises:
+            UsageError: Another tool has the same name, or the function cannot be a tool.
+        """
+        added = item if isinstance(item, Tool) else tool(item)
+        if self._tools.setdefault(added.name, added) is not added:
+            raise UsageError(f"Two tools are named {added.name!r}. Rename one with name=.")
+        return added
 
     def remove(self, name: str) -> None:
+        """Remove a tool.
+
+        Args:
+            name: The tool's name.
+
+        Raises:
+            NotFound: No tool has this name.
+        """
         del self._tools[self[name].name]
 
     def get(self, name: str) -> Tool | None:
+        """Look up a tool.
+
+        Args:
+            name: The tool's name.
+
+        Returns:
+            The tool, or None if no tool has this name.
+        """
         return self._tools.get(name)
 
     def names(self) -> list[str]:
+        """Return the names of the tools, in the order in which they were added."""
         return list(self._tools)
 
     def __getitem__(self, name: str) -> Tool:
+        """Return the tool with this name, or raise `NotFound`."""
         if name not in self._tools:
             raise NotFound(f"Tool {name!r} is not registered. {suggest(name, self._tools)}")
         return self._tools[name]

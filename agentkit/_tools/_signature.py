@@ -1,22 +1,27 @@
-"""A tool's parameters: their JSON Schema, and how arguments are checked against them."""
+"""Reads a function's signature, annotations and docstring."""
 
+import ast
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from types import UnionType
-from typing import Annotated, Any, NamedTuple, NotRequired, Union, get_args, get_origin
+import linecache
+import re
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, ForwardRef, Union, get_args, get_origin, get_type_hints
 
-from pydantic_core import SchemaValidator, ValidationError, core_schema
-from typing_extensions import TypedDict
+# Since Python 3.14, annotations are evaluated when they are read. This format turns a name that
+# is not defined into a `ForwardRef`, where the default format raises `NameError`.
+if sys.version_info >= (3, 14):
+    from annotationlib import Format, get_annotations
 
-from agentkit._values._codec import describe_validation_error, type_hints
-from agentkit._values._errors import DataError, InvalidArguments, UsageError
-from agentkit._values._json import from_json, to_data, to_json
-from agentkit._values._schema import check_schema, schema_errors, tidy_schema
+    _read_signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+    _read_annotations = partial(get_annotations, format=Format.FORWARDREF)
+else:
+    _read_signature = inspect.signature
+    _read_annotations = inspect.get_annotations
 
-_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-_REQUIRED = inspect.Parameter.empty
-_SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_CONTEXT_AS_TEXT = re.compile(r"['\"]?(None \| |(\w+\.)?Optional\[)?(\w+\.)*Context\b")
 
 
 class InjectedContext:
@@ -25,147 +30,156 @@ class InjectedContext:
     __slots__ = ()
 
 
-class Parameters:
-    """Parameters given as a JSON Schema."""
-
-    def __init__(self, tool: str, schema: Mapping[str, Any]) -> None:
-        self.tool = tool
-        self.schema: dict[str, Any] = to_data(schema)
-        self._structured = [
-            name
-            for name, child in self.schema.get("properties", {}).items()
-            if (kinds := _kinds(child)) & {"array", "object"} and "string" not in kinds
-        ]
-
-    @classmethod
-    def checked(cls, tool: str, schema: Mapping[str, Any]) -> "Parameters":
-        check_schema(schema)
-        return cls(tool, schema)
-
-    def decode_strings(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Models often send a list or an object as a string of JSON."""
-        for name in self._structured:
-            if isinstance(text := arguments.get(name), str):
-                with suppress(DataError):
-                    arguments[name] = from_json(text)
-        return arguments
-
-    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        if found := schema_errors(self.schema, arguments):
-            raise self._invalid("; ".join(found))
-        return dict(to_data(arguments))
-
-    def _invalid(self, why: str) -> InvalidArguments:
-        return InvalidArguments(f"Invalid arguments for tool {self.tool!r}: {why}")
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Return a function's signature, even if an annotation uses a name that is not defined."""
+    return _read_signature(function)
 
 
-class TypedParameters(Parameters):
-    """Parameters read from a function's signature and docstring."""
-
-    def __init__(self, tool: str, function: Callable[..., Any], notes: Mapping[str, str]) -> None:
-        fields: list[_Field] = []
-        self.context_name: str | None = None
-        try:
-            hints = type_hints(annotated(function))
-            for name, parameter in inspect.signature(function).parameters.items():
-                if parameter.kind in _VARIADIC or parameter.kind is parameter.POSITIONAL_ONLY:
-                    raise TypeError(f"{parameter} cannot be passed by name")
-                if _is_context(hint := hints.get(name, Any)):
-                    self.context_name = name
-                else:
-                    fields.append(_Field(name, hint, parameter.default, notes.get(name)))
-            schema, validator = (_plain if all(map(_is_plain, fields)) else _by_pydantic)(fields)
-            super().__init__(tool, schema)
-        except (NameError, TypeError) as error:
-            raise UsageError(f"Cannot make a tool of {tool!r}: {error}") from error
-        self._validate = validator.validate_json
-
-    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        try:
-            values: dict[str, Any] = self._validate(to_json(arguments))
-        except ValidationError as error:
-            raise self._invalid(describe_validation_error(error)) from None
-        return values
+def open_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Return the parameters of a function, without those that `functools.partial` has bound."""
+    bound = bound_keywords(function)
+    parameters = signature_of(_plain_partial(function)).parameters
+    return [parameter for name, parameter in parameters.items() if name not in bound]
 
 
-class _Field(NamedTuple):
-    name: str
-    hint: Any
-    default: Any
-    note: str | None
+def bound_keywords(function: Any) -> dict[str, Any]:
+    """Return the keyword arguments that `functools.partial` has bound, also under decorators."""
+    function = inspect.unwrap(function, stop=lambda each: isinstance(each, partial))
+    if isinstance(function, partial):
+        return bound_keywords(function.func) | function.keywords
+    return {}
 
 
-def _is_plain(field: _Field) -> bool:
-    is_scalar = isinstance(field.hint, type) and field.hint in _SCALARS
-    return is_scalar and (field.default is _REQUIRED or type(field.default) is field.hint)
+def _plain_partial(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Undo `update_wrapper` on a partial, which makes `inspect` overlook its bound arguments."""
+    if isinstance(function, partial):
+        return partial(_plain_partial(function.func), *function.args, **function.keywords)
+    return function
 
 
-def _plain(fields: list[_Field]) -> tuple[dict[str, Any], Any]:
-    """What `_by_pydantic` makes of scalars, without the third of a start that its import takes."""
-    properties: dict[str, Any] = {}
-    checks = {}
-    for name, hint, default, note in fields:
-        check: Any = {"type": hint.__name__}
-        properties[name] = {"type": _SCALARS[hint], **({"description": note} if note else {})}
-        if default is not _REQUIRED:
-            properties[name]["default"] = default
-            check = core_schema.with_default_schema(check, default=default)
-        checks[name] = core_schema.typed_dict_field(check, required=default is _REQUIRED)
-    schema = {"type": "object", "properties": properties, "additionalProperties": False}
-    if required := [field.name for field in fields if field.default is _REQUIRED]:
-        schema["required"] = required
-    return schema, SchemaValidator(core_schema.typed_dict_schema(checks, extra_behavior="forbid"))
-
-
-def _by_pydantic(fields: list[_Field]) -> tuple[dict[str, Any], Any]:
-    from pydantic import Field, PydanticUserError, TypeAdapter, with_config
-    from pydantic.fields import FieldInfo
-
-    hints: dict[str, Any] = {}
-    for name, hint, default, note in fields:
-        if note:
-            hint = Annotated[hint, Field(description=note)]
-        if default is not _REQUIRED:
-            info = default if isinstance(default, FieldInfo) else Field(default=default)
-            hint = Annotated[hint, info]
-            hint = hint if info.is_required() else NotRequired[hint]
-        hints[name] = hint
-    try:
-        arguments: Any = TypedDict("Arguments", hints)  # type: ignore[misc]
-        adapter: TypeAdapter[Any] = TypeAdapter(with_config(extra="forbid")(arguments))
-        return tidy_schema(adapter.json_schema()), adapter.validator
-    except PydanticUserError as error:
-        raise TypeError(str(error)) from error
+def underlying(function: Any) -> Any:
+    """Return the callable inside a partial, or `function` itself if it is not a partial."""
+    function = getattr(function, "func", function)
+    return underlying(function) if isinstance(function, partial) else function
 
 
 def annotated(function: Any) -> Any:
-    """What holds the annotations and the docstring of a partial or a callable object."""
-    function = getattr(function, "func", function)
+    """Return the function that holds the annotations of a partial or a callable object."""
+    function = underlying(function)
     return function if inspect.isroutine(function) else function.__call__
 
 
+def annotation_of(function: Callable[..., Any], name: str) -> Any:
+    """Return the type of one parameter or of "return", which is `Any` if it is not annotated.
+
+    Each annotation is evaluated separately, so a name that is missing from another one does no
+    harm. A name may be a local variable of a calling frame, or be imported under `TYPE_CHECKING`.
+
+    Raises:
+        NameError: The annotation uses a name that cannot be found.
+    """
+    target = annotated(function)
+    holder = SimpleNamespace(__annotations__={name: _read_annotations(target).get(name, Any)})
+    source = inspect.unwrap(target)
+    module = getattr(source if inspect.isroutine(source) else annotated(source), "__globals__", {})
+    names = {each.__name__: each for each in getattr(target, "__type_params__", ())}
+    while True:
+        try:
+            return get_type_hints(holder, module, names, include_extras=True)[name]
+        except NameError as error:
+            if error.name is None or error.name in names:
+                raise
+            caller_locals = _caller_locals(module)
+            if error.name in caller_locals:
+                names[error.name] = caller_locals[error.name]
+            elif is_context(holder.__annotations__[name]):
+                return InjectedContext
+            else:
+                names[error.name] = _import_for_type_checking(module, error.name)
+
+
+def is_context(hint: Any) -> bool:
+    """Return whether an annotation asks for the `Context`. It may still be unevaluated text."""
+    if isinstance(hint, ForwardRef):
+        hint = hint.__forward_arg__
+    if isinstance(hint, str):
+        return _CONTEXT_AS_TEXT.match(hint) is not None
+    if get_origin(hint) is Annotated:
+        return is_context(get_args(hint)[0])
+    if get_origin(hint) in (Union, UnionType):
+        return any(map(is_context, get_args(hint)))
+    kind = get_origin(hint) or hint
+    return isinstance(kind, type) and issubclass(kind, InjectedContext)
+
+
+def _caller_locals(module: dict[str, Any]) -> dict[str, Any]:
+    """Return the local variables of the functions of `module` that are on the call stack."""
+    names: dict[str, Any] = {}
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals is module:
+            names = {**frame.f_locals, **names}
+        frame = frame.f_back
+    return names
+
+
+def _import_for_type_checking(module: dict[str, Any], name: str) -> Any:
+    """Import one name that a module imports only under `if TYPE_CHECKING`.
+
+    Values cannot be converted without their real type, so the import is no longer optional.
+    """
+    for statement in _type_checking_imports(module):
+        for alias in statement.names:
+            if (alias.asname or alias.name.partition(".")[0]) != name:
+                continue
+            statement.names = [alias]
+            namespace = dict(module)
+            try:
+                exec(ast.unparse(statement), namespace)
+            except ImportError as error:
+                raise NameError(f"importing {name!r} failed ({error})") from error
+            return namespace[name]
+    raise NameError(f"the name {name!r} is not defined")
+
+
+def _type_checking_imports(module: dict[str, Any]) -> Iterator[ast.Import | ast.ImportFrom]:
+    source = "".join(linecache.getlines(module.get("__file__") or "", module))
+    for block in ast.parse(source).body:
+        if isinstance(block, ast.If) and ast.unparse(block.test).endswith("TYPE_CHECKING"):
+            for statement in block.body:
+                if isinstance(statement, ast.Import | ast.ImportFrom):
+                    yield statement
+
+
 def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
-    """The description, and one for each parameter, in the Google, NumPy or Sphinx style."""
-    text = inspect.getdoc(getattr(function, "func", function)) or ""
+    """Parse a docstring in the Google, NumPy or Sphinx style.
+
+    Returns:
+        The text before the first section, and the description of each parameter by name.
+    """
+    text = inspect.getdoc(underlying(function)) or ""
     if "\n" not in text:
         return text, {}
     from docstring_parser import parse
 
     parsed = parse(text)
-    notes = {p.arg_name: p.description for p in parsed.params if p.description}
+    notes = {each.arg_name: each.description for each in parsed.params if each.description}
     return (parsed.description or "").strip(), notes
 
 
-def _is_context(hint: Any) -> bool:
-    if get_origin(hint) in (Union, UnionType):
-        return any(map(_is_context, get_args(hint)))
-    kind = get_origin(hint) or hint
-    return isinstance(kind, type) and issubclass(kind, InjectedContext)
+_TITLE = r"(?:Args|Arguments|Parameters|Params)"
+_INDENTED_LINES = r"(?:\n*^[ \t]+.*\n?)*"
+_PARAMETER_SECTION = re.compile(
+    rf"^{_TITLE}:[ \t]*\n{_INDENTED_LINES}"  # Google
+    rf"|^(?:Other )?{_TITLE}[ \t]*\n-+\n(?:(?!.+\n-+$).*(?:\n|\Z))*"  # NumPy, up to the next title
+    rf"|^[:@](?:param|parameter|arg|argument|key|keyword|type) .*\n?{_INDENTED_LINES}",  # Sphinx
+    re.MULTILINE,
+)
 
 
-def _kinds(schema: Any) -> set[str]:
-    if not isinstance(schema, dict):
-        return set()
-    kind = schema.get("type", "object" if "$ref" in schema else [])
-    options = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
-    return set([kind] if isinstance(kind, str) else kind).union(*map(_kinds, options))
+def docstring_without_parameters(function: Callable[..., Any]) -> str:
+    """Return a whole docstring, apart from the section that describes the parameters."""
+    text = inspect.getdoc(underlying(function)) or ""
+    if "\n" not in text:
+        return text
+    return re.sub(r"\n{3,}", "\n\n", _PARAMETER_SECTION.sub("", text)).strip()

@@ -1,79 +1,72 @@
-"""Tools: functions that an agent may call, with what the guards need to know of them."""
+"""Tools: functions that an agent may call, with the options that the guards need."""
 
 import copy
-import inspect
+import math
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
-from typing import Any, TypedDict, Unpack, overload
+from numbers import Real
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypedDict, Unpack, overload
 
-from agentkit._tools._signature import Parameters, TypedParameters, annotated, read_docstring
+from typing_extensions import TypeVar
+
+from agentkit._tools._data import check_no_secret
+from agentkit._tools._function import ToolFunction
+from agentkit._tools._signature import (
+    InjectedContext,
+    docstring_without_parameters,
+    read_docstring,
+    underlying,
+)
+from agentkit._tools._snapshot import description_hashed_as
 from agentkit._tools._threads import run_in_thread
 from agentkit._values._chat import ToolSpec
-from agentkit._values._codec import TypeCodec, return_codec
-from agentkit._values._errors import UsageError
-from agentkit._values._json import to_data
+from agentkit._values._errors import UsageError, suggest
 
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+P = ParamSpec("P")
+T = TypeVar("T")
+ContextT = TypeVar("ContextT", bound=InjectedContext)
+# One covariant parameter, and not a ParamSpec, so that a list of unlike tools is a list of tools.
+FunctionT = TypeVar("FunctionT", covariant=True, default=Any)
+
+_VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 Approval = bool | Callable[[dict[str, Any], Any], bool | Awaitable[bool]]
 
 
 class ToolOptions(TypedDict, total=False):
+    """The options that `tool`, `Tool` and `Tool.replace` accept."""
+
     approval: Approval
-    """Ask a person first: always, or when this function of the arguments and context says so."""
+    """Whether a person must approve a call. It may be a function of the arguments and context."""
     idempotent: bool
-    """Running it twice is as good as once, so it is run again after a crash."""
+    """Running the tool twice has the same effect as once, so it is run again after a crash."""
     untrusted: bool
-    """Its output comes from outside, and lowers the run's trust."""
+    """The tool's output comes from outside, so a call makes the run untrusted."""
     sensitive: bool
-    """It needs approval in an untrusted run."""
-    timeout: float | None
+    """The tool needs approval when the run is untrusted."""
+    timeout: float | timedelta | None
+    """How long a call may take, in seconds or as a `timedelta`."""
     metadata: Mapping[str, Any]
+    """Data of your own, which the library does not read."""
 
 
-@dataclass(frozen=True, slots=True)
-class ToolFunction:
-    """The user's function behind a tool, with what the kernel needs in order to call it."""
+class Tool(Generic[FunctionT]):
+    """A function that an agent may call. To make one from a typed function, use `tool`.
 
-    handler: Callable[..., Any]
-    parameters: Parameters
-    bind: Callable[[dict[str, Any], Any], Callable[[], Any]]
-    """Takes validated arguments and the context, and returns a function that makes the call."""
-    is_async: bool
-    return_codec: TypeCodec | None
+    The constructor makes a tool from a JSON Schema and a handler. The type parameter is the type
+    of the function, which `call` uses. A plain `Tool` annotation accepts every tool.
 
-    @classmethod
-    def create(
-        cls,
-        handler: Callable[..., Any],
-        parameters: Parameters,
-        bind: Callable[[dict[str, Any], Any], Callable[[], Any]],
-    ) -> "ToolFunction":
-        """Read from `handler` whether it is async, and what type it returns."""
-        target = annotated(handler)
-        return cls(
-            handler, parameters, bind, inspect.iscoroutinefunction(target), return_codec(target)
-        )
+    Args:
+        name: The name that a model calls it by: 1 to 64 letters, digits, `_` and `-`.
+        handler: A sync or async function that takes the validated arguments as a dict. If it has
+            a second parameter, that gets the `Context`.
+        parameters: The JSON Schema of the arguments. By default there are none.
+        description: Tells a model what the tool does.
+        **options: The same options as `tool` accepts.
 
-    def dump_output(self, output: object) -> Any:
-        """Convert what the function returned to JSON data, which is what a run stores.
-
-        Raises:
-            DataError: The output has no JSON form.
-        """
-        return to_data(output) if self.return_codec is None else self.return_codec.dump(output)
-
-    def load_output(self, data: object) -> Any:
-        """Convert a stored output to the function's return type, or copy it if it does not fit."""
-        return to_data(data) if self.return_codec is None else self.return_codec.load_or_keep(data)
-
-
-class Tool:
-    """A tool made from a JSON Schema and a handler. For a typed function, use `tool`.
-
-    The handler, sync or async, takes the validated arguments as a dict, and the `Context` too
-    if it has a second parameter.
+    Raises:
+        UsageError: The name, the schema, the handler or an option is not valid.
     """
 
     approval: Approval = False
@@ -93,26 +86,25 @@ class Tool:
         **options: Unpack[ToolOptions],
     ) -> None:
         schema = parameters or {"type": "object", "properties": {}}
-        takes_context = len(inspect.signature(handler).parameters) > 1
+        self._function = ToolFunction.from_schema(name, handler, schema)
+        self._configure(name, description, options)
 
-        def bind(values: dict[str, Any], ctx: Any) -> Callable[[], Any]:
-            return partial(handler, values, ctx) if takes_context else partial(handler, values)
-
-        self._function = ToolFunction.create(handler, Parameters.checked(name, schema), bind)
-        self._describe(name, description, options)
-
-    def _describe(self, name: str, description: str, options: ToolOptions) -> None:
-        if not _NAME.fullmatch(name):
+    def _configure(self, name: str, description: str, options: ToolOptions) -> None:
+        if not isinstance(name, str) or not _VALID_NAME.fullmatch(name):
             raise UsageError(
-                f"{name!r} cannot name a tool: providers take 1 to 64 letters, digits, _ and -. "
-                "Pass name=."
+                f"{name!r} cannot be the name of a tool, because providers accept only 1 to 64 "
+                "letters, digits, _ and -. Pass another name with name=."
             )
-        if unknown := options.keys() - ToolOptions.__optional_keys__:
-            raise UsageError(f"Tool {name!r} has no option {min(unknown)!r}.")
+        if unknown := sorted(options.keys() - ToolOptions.__optional_keys__):
+            hint = suggest(unknown[0], ToolOptions.__optional_keys__)
+            raise UsageError(f"Tool {name!r} has no option {unknown[0]!r}. {hint}")
         vars(self).update(options)
+        if "timeout" in options:
+            self.timeout = _timeout_in_seconds(name, options["timeout"])
         self.name = name
         self.description = description
         self.parameters: Mapping[str, Any] = self._function.parameters.schema
+        """The JSON Schema of the arguments."""
         self.spec = ToolSpec(name, description, self.parameters)
         """The tool as a model sees it."""
 
@@ -122,69 +114,167 @@ class Tool:
         name: str | None = None,
         description: str | None = None,
         **options: Unpack[ToolOptions],
-    ) -> "Tool":
-        """A copy with another name, description or options."""
+    ) -> Self:
+        """Copy the tool with some changes.
+
+        Args:
+            name: The copy's name, if it should differ.
+            description: The copy's description, if it should differ.
+            **options: The options that should differ.
+
+        Returns:
+            A tool that runs the same function.
+
+        Raises:
+            UsageError: The name or an option is not valid.
+        """
         other = copy.copy(self)
-        other._describe(name or self.name, description or self.description, options)
+        Tool._configure(other, name or self.name, description or self.description, options)
         return other
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the function itself, outside any run and its guards."""
+        """Call the function directly, outside any run, with no validation, guard or record."""
         return self._function.handler(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"Tool({self.name!r})"
 
+    # The overloads cover async and sync functions, with and without a leading `Context`.
+    @overload
+    async def call(
+        self: "Tool[Callable[Concatenate[ContextT, P], Awaitable[T]]]",
+        ctx: ContextT,
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T: ...
+    @overload
+    async def call(
+        self: "Tool[Callable[P, Awaitable[T]]]",
+        ctx: InjectedContext,
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T: ...
+    @overload
+    async def call(
+        self: "Tool[Callable[Concatenate[ContextT, P], T]]",
+        ctx: ContextT,
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T: ...
+    @overload
+    async def call(
+        self: "Tool[Callable[P, T]]", ctx: InjectedContext, /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    async def call(self, ctx: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the tool in a run, in a way that a type checker can check.
+
+        `await pay.call(ctx, cents=5)` does the same as `await ctx.call_tool(pay, {"cents": 5})`.
+        It passes the same guards, and has the same record in the journal.
+
+        Args:
+            ctx: The context of the calling agent or tool.
+            *args: The function's arguments, without its `Context`.
+            **kwargs: The function's arguments by name. A type checker can leave out a `Context`
+                parameter only if it comes first. Otherwise pass that one too, as `ctx=ctx`.
+
+        Returns:
+            The tool's output, as the type that the function declares.
+
+        Raises:
+            UsageError: `ctx` is not a `Context`.
+            InvalidArguments: The arguments do not fit the function.
+            AgentkitError: A guard refused the call or the tool failed, as in `Context.call_tool`.
+        """
+        if not hasattr(ctx, "call_tool"):
+            raise UsageError(
+                f"The first argument of {self.name}.call() must be the run's Context, but got a "
+                f"value of type {type(ctx).__name__}. Write `await {self.name}.call(ctx, ...)`."
+            )
+        return await ctx.call_tool(self, self._function.parameters.name_arguments(args, kwargs))
+
     async def invoke(self, arguments: Mapping[str, Any], ctx: Any) -> Any:
-        """Validate and run, with no guard or record. It is for a tool that wraps this one."""
+        """Validate the arguments and run the function, with no guard and no record.
+
+        This is for a tool that wraps this one, since the wrapper's own call has both.
+
+        Args:
+            arguments: The arguments by name.
+            ctx: The `Context` to give the function, if it takes one.
+
+        Returns:
+            What the function returns.
+
+        Raises:
+            InvalidArguments: The arguments do not fit the tool's parameters.
+            DataError: The arguments hold a secret, or are not JSON data.
+        """
         function = self._function
-        values = function.parameters.validate(function.parameters.decode_strings(dict(arguments)))
+        check_no_secret(arguments := dict(arguments))
+        values = function.parameters.validate(function.parameters.decode_strings(arguments))
         call = function.bind(values, ctx)
         return await (call() if function.is_async else run_in_thread(f"tool {self.name!r}", call))
 
 
-def function_of(tool: Tool) -> ToolFunction:
-    """Return the function behind a tool. It is for the kernel, so it is not a public attribute."""
-    return tool._function
+class FunctionTool(Tool[FunctionT]):
+    """A tool whose `ToolFunction` is already made. It is what `tool` returns."""
 
-
-class _FunctionTool(Tool):
     def __init__(
-        self,
-        function: Callable[..., Any],
-        name: str | None,
-        description: str | None,
-        options: ToolOptions,
+        self, function: ToolFunction, name: str, description: str, options: ToolOptions
     ) -> None:
-        if not callable(function):
-            raise UsageError(f"A tool is a function or a Tool, not {function!r}.")
-        named = getattr(function, "func", function)
-        name = name or str(getattr(named, "__name__", type(named).__name__))
-        summary, notes = read_docstring(function)
-        parameters = TypedParameters(name, function, notes)
+        self._function = function
+        self._configure(name, description, options)
 
-        def bind(values: dict[str, Any], ctx: Any) -> Callable[[], Any]:
-            if parameters.context_name is not None:
-                values = {**values, parameters.context_name: ctx}
-            return partial(function, **values)
 
-        self._function = ToolFunction.create(function, parameters, bind)
-        self._describe(name, description or summary, options)
+def function_of(tool: Tool) -> ToolFunction:
+    """Return the function behind a tool."""
+    return tool._function  # noqa: SLF001 - The kernel needs it, but it is not public API.
+
+
+def _timeout_in_seconds(name: str, timeout: Any) -> float | None:
+    if timeout is None:
+        return None
+    if isinstance(timeout, timedelta):
+        return timeout.total_seconds()
+    if isinstance(timeout, Real) and not math.isnan(timeout):
+        return float(timeout)
+    raise UsageError(
+        f"The timeout of tool {name!r} must be a number of seconds, a timedelta or None, but got "
+        f"{timeout!r}."
+    )
+
+
+class _ToolDecorator(Protocol):
+    @overload
+    def __call__(self, function: Tool[T], /) -> Tool[T]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, function: Callable[P, T], /) -> Tool[Callable[P, T]]: ...
 
 
 @overload
-def tool(
-    function: Callable[..., Any],
+def tool(  # type: ignore[overload-overlap]
+    function: Tool[T],
     /,
     *,
     name: str | None = None,
     description: str | None = None,
     **options: Unpack[ToolOptions],
-) -> Tool: ...
+) -> Tool[T]: ...
+@overload
+def tool(
+    function: Callable[P, T],
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    **options: Unpack[ToolOptions],
+) -> Tool[Callable[P, T]]: ...
 @overload
 def tool(
     *, name: str | None = None, description: str | None = None, **options: Unpack[ToolOptions]
-) -> Callable[[Callable[..., Any]], Tool]: ...
+) -> _ToolDecorator: ...
 def tool(
     function: Callable[..., Any] | None = None,
     /,
@@ -193,12 +283,37 @@ def tool(
     description: str | None = None,
     **options: Unpack[ToolOptions],
 ) -> Any:
-    """Make a tool of a typed function. A `Context` parameter is injected, not shown to a model.
+    """Make a tool from a typed function. Use it as `@tool`, `@tool(...)` or `tool(function)`.
 
-    A sync function runs in a thread.
+    The schema comes from the signature, and the descriptions from the docstring. A model does not
+    see a parameter of type `Context`, which gets the run's context, or one that
+    `functools.partial` has bound. A sync function runs in a thread.
+
+    Args:
+        function: A sync or async function, or a `Tool` to copy with other options.
+        name: The name that a model calls it by. The default is the function's name.
+        description: Tells a model what the tool does. The default is the docstring.
+        **options: `approval`, `idempotent`, `untrusted`, `sensitive`, `timeout` and `metadata`,
+            which `agentkit.plugin.ToolOptions` describes.
+
+    Returns:
+        The tool, or a decorator that makes one if `function` is left out.
+
+    Raises:
+        UsageError: The function cannot be a tool, or the name or an option is not valid.
     """
     if function is None:
         return partial(tool, name=name, description=description, **options)
     if isinstance(function, Tool):
         return function.replace(name=name, description=description, **options)
-    return _FunctionTool(function, name, description, options)
+    if not callable(function):
+        raise UsageError(
+            f"A tool must be a function or a Tool, but got {function!r}. To name a tool, write "
+            "@tool(name=...)."
+        )
+    named = underlying(function)
+    name = name or str(getattr(named, "__name__", type(named).__name__))
+    description = description or description_hashed_as(
+        docstring_without_parameters(function), read_docstring(function)[0]
+    )
+    return FunctionTool(ToolFunction.from_signature(name, function), name, description, options)

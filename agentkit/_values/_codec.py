@@ -52,6 +52,13 @@ class TypeCodec:
         except InvalidOutput:
             return data
 
+    def convert_or_keep(self, value: object) -> Any:
+        """Do as `load_or_keep` does, for a value that may hold bytes as well as JSON data."""
+        try:
+            return self._adapter.validate_python(value, by_name=True)
+        except ValidationError:
+            return value
+
 
 _cached_codec = lru_cache(maxsize=1024)(TypeCodec)
 
@@ -81,7 +88,14 @@ def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
 def return_codec(function: Callable[..., Any]) -> TypeCodec | None:
     """The type that a function declares it returns, unless JSON data already has that type."""
     try:
-        kind = type_hints(function).get("return", Any)
+        return codec_for_return_type(type_hints(function).get("return", Any))
+    except (NameError, TypeError):
+        return None
+
+
+def codec_for_return_type(kind: Any) -> TypeCodec | None:
+    """Return a type's codec, or None if JSON data has that type or pydantic does not know it."""
+    try:
         return None if kind in _AS_IS else codec_for(kind)
     except (NameError, TypeError, UsageError):
         return None

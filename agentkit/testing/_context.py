@@ -14,9 +14,16 @@ from agentkit.plugin import Signal, ToolLike
 async def open_context(
     *, tools: Iterable[ToolLike] = (), **options: Unpack[RunOptions]
 ) -> AsyncIterator[Context[Any]]:
-    """The context of a real run in memory, which lasts as long as the block.
+    """Start a real run in memory, which lasts as long as an `async with` block.
 
-    It cannot pause, so without an `approver` whatever needs approval is rejected.
+    The run cannot pause. So unless you pass an `approver`, a call that needs approval is rejected.
+
+    Args:
+        tools: The tools that the context can call by name.
+        **options: The options of `BaseAgent.run`, such as `deps`, `user_id` and `budget`.
+
+    Yields:
+        The run's context.
     """
     contexts: list[Context[Any]] = []
     opened = Signal()

@@ -8,7 +8,13 @@ from agentkit.plugin import digest
 
 
 class FakeEmbedder:
-    """Texts that share words get near vectors, the same ones in every process."""
+    """An embedder that gives similar vectors to texts that share words.
+
+    A text gets the same vector in every process.
+
+    Args:
+        dimensions: The length of each vector.
+    """
 
     name = "fake"
     provider = "agentkit.testing"
@@ -17,6 +23,14 @@ class FakeEmbedder:
         self._dimensions = dimensions
 
     async def embed(self, texts: Sequence[str], /) -> list[list[float]]:
+        """Turn texts into vectors.
+
+        Args:
+            texts: The texts.
+
+        Returns:
+            One vector for each text, in order.
+        """
         return [self._vector(text) for text in texts]
 
     def _vector(self, text: str) -> list[float]:

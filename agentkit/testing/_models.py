@@ -11,9 +11,16 @@ Reply = ModelResponse | ToolCall | str
 
 
 class FunctionModel:
-    """A model whose answers come from a function of the request, sync or async.
+    """A model whose answers come from a function.
 
-    A string stands for a text answer, and a `ToolCall` for an answer with that one call.
+    Args:
+        function: A sync or async function of the request. It returns a `ModelResponse`, a string
+            for a text answer, or a `ToolCall` for an answer with that one call.
+        name: The model's name in traces and errors.
+        price: What its tokens cost, which a budget in dollars needs.
+        tier: Its tier, for agents that choose among models.
+        latency: The seconds that a call is said to take. It does not delay the answer.
+        context_window: The size of its context window, in tokens.
     """
 
     provider = "agentkit.testing"
@@ -36,8 +43,16 @@ class FunctionModel:
         self.context_window = context_window
 
     async def complete(self, request: ModelRequest, /) -> ModelResponse:
+        """Answer a request.
+
+        Args:
+            request: The request, which is passed to the function.
+
+        Returns:
+            The function's reply, as a `ModelResponse`.
+        """
         reply = self._function(request)
-        if type(reply) is not ModelResponse and inspect.isawaitable(reply):
+        if inspect.isawaitable(reply):
             reply = await reply
         if isinstance(reply, str):
             return ModelResponse(reply)
@@ -46,7 +61,15 @@ class FunctionModel:
     async def stream(
         self, request: ModelRequest, on_text: Callable[[str], None], /
     ) -> ModelResponse:
-        """The answer, a word at a time."""
+        """Answer a request, and deliver its text one word at a time.
+
+        Args:
+            request: The request, which is passed to the function.
+            on_text: Is called with each word and the space after it.
+
+        Returns:
+            The whole answer.
+        """
         response = await self.complete(request)
         for word in re.findall(r"\S+\s*|\s+", response.text or ""):
             on_text(word)
@@ -54,7 +77,18 @@ class FunctionModel:
 
 
 class ScriptedModel(FunctionModel):
-    """A model that gives its replies in order, and raises any that is an exception."""
+    """A model that gives a fixed list of replies in order, and then raises `ModelError`.
+
+    Args:
+        replies: Each is a `ModelResponse`, a string, a `ToolCall`, or an exception to raise.
+        name: The model's name in traces and errors.
+        price: What its tokens cost, which a budget in dollars needs.
+        tier: Its tier, for agents that choose among models.
+        context_window: The size of its context window, in tokens.
+
+    Attributes:
+        requests: The requests that it has received, in order.
+    """
 
     def __init__(
         self,
@@ -66,17 +100,19 @@ class ScriptedModel(FunctionModel):
         context_window: int | None = None,
     ) -> None:
         super().__init__(
-            self._next, name=name, price=price, tier=tier, context_window=context_window
+            self._next_reply, name=name, price=price, tier=tier, context_window=context_window
         )
         self._replies = iter([replies] if isinstance(replies, str) else replies)
         self.requests: list[ModelRequest] = []
-        """What it has been sent."""
 
-    def _next(self, request: ModelRequest) -> Reply:
+    def _next_reply(self, request: ModelRequest) -> Reply:
         self.requests.append(dataclasses.replace(request, messages=list(request.messages)))
         reply = next(self._replies, None)
         if reply is None:
-            raise ModelError(f"The script has no reply for request {len(self.requests)}.")
+            raise ModelError(
+                f"The script has no reply for request {len(self.requests)}. Add one to the "
+                "ScriptedModel's list."
+            )
         if isinstance(reply, Exception):
             raise reply
         return reply

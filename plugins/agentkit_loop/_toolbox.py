@@ -9,6 +9,7 @@ from agentkit import (
     AgentkitError,
     ChatMessage,
     Context,
+    DataError,
     LimitExceeded,
     ModelResponse,
     Tool,
@@ -106,7 +107,7 @@ class Toolbox:
             text = self._no_such(asked.name) if unknown else error.safe_message
             text += _CUT_OFF if cut else ""
         else:
-            text, failed = output if isinstance(output, str) else to_json(output).decode(), False
+            text, failed = _output_text(output), False
         if room is not None and len(text) > room and asked.name != "load_skill":
             text = _shortened(text, room)
         result = done[sent.id] = ChatMessage("tool", text)
@@ -202,6 +203,13 @@ def _offered(agent: "LoopAgent[Any]", tools: list[Tool]) -> Offer:
         offer = by_name, [tool.spec for tool in by_name.values()]
         agent._offer = tools, agent.builtins, offer
     return offer
+
+
+def _output_text(output: object) -> str:
+    try:
+        return output if isinstance(output, str) else to_json(output).decode()
+    except DataError:  # It holds bytes that are not text.
+        return repr(output)
 
 
 def _shortened(text: str, room: int) -> str:
