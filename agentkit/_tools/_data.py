@@ -9,7 +9,7 @@ from pydantic_core import SchemaSerializer, core_schema
 
 from agentkit._values._codec import TypeCodec
 from agentkit._values._errors import DataError
-from agentkit._values._json import from_json, to_data, to_json
+from agentkit._values._json import to_data, to_json
 
 _BYTES_KEY = "$agentkit.bytes"
 """Bytes that are not UTF-8 are stored as an object with this one key, and their base64."""
@@ -61,11 +61,10 @@ def dump_output(output: object, codec: TypeCodec | None) -> Any:
 
 def load_output(data: object, codec: TypeCodec | None) -> Any:
     """Convert a stored output to the tool's return type, or copy it if it does not fit."""
-    text = to_json(data)
-    if _BYTES_KEY.encode() not in text:
-        return from_json(text) if codec is None else codec.load_or_keep(data)
-    value = _restore_bytes(data)
-    return value if codec is None else codec.convert_or_keep(value)
+    if isinstance(data, dict | list) and _BYTES_KEY.encode() in to_json(data):
+        value = _restore_bytes(data)
+        return value if codec is None else codec.convert_or_keep(value)
+    return to_data(data) if codec is None else codec.load_or_keep(data)
 
 
 def _unpack(value: object) -> Any:

@@ -1,4 +1,4 @@
-"""Spans and runs as plain values, which is how the trace store keeps and returns them."""
+"""Spans and runs as plain values, in the form that the trace store keeps and returns."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TracedSpan:
-    """One span. Ids are in hex, and times in seconds since the epoch."""
+    """One span of a trace.
+
+    Attributes:
+        trace_id: The id of its trace, in hex.
+        span_id: Its own id, in hex.
+        parent_id: The id of its parent span, or None if it is the root.
+        name: Its name, such as `execute_tool pay`.
+        started_at: When it began, in seconds since the epoch.
+        duration: The seconds it took, or None if it is still running or its process was killed.
+        error: The type and the message of its error, or None if it did not fail.
+        attributes: Its OpenTelemetry attributes.
+        events: Its events. Each has `name`, `at` and `attributes`.
+        links: The ids of the traces that caused this one.
+    """
 
     trace_id: str
     span_id: str
@@ -20,34 +33,31 @@ class TracedSpan:
     name: str
     started_at: float
     duration: float | None
-    """None if it has not ended: it is still running, or its process was killed."""
     error: str | None
     attributes: Mapping[str, Any]
     events: Sequence[Mapping[str, Any]] = ()
-    """Each has `name`, `at` and `attributes`."""
     links: Sequence[str] = ()
-    """The ids of the traces that caused this one."""
 
     @property
     def status(self) -> str:
-        """`completed`, `failed`, `paused`, `cancelled`, `interrupted` or `unfinished`."""
+        """One of `completed`, `failed`, `paused`, `cancelled`, `interrupted` and `unfinished`."""
         if self.duration is None:
             return "unfinished"
-        said = self.attributes.get("agentkit.status")
-        if said == "running" or (said is None and self.attributes.get("agentkit.interrupted")):
+        status = self.attributes.get("agentkit.status")
+        if status == "running" or (status is None and self.attributes.get("agentkit.interrupted")):
             return "interrupted"
-        return str(said or ("completed" if self.error is None else "failed"))
+        return str(status or ("completed" if self.error is None else "failed"))
 
     @property
     def tokens(self) -> int:
-        """A model call's own, or an agent's total."""
+        """The tokens of a model call, or the total of an agent and its delegates."""
         prefix = "agentkit.total" if self._has_totals else "gen_ai.usage"
         counts = (self.attributes.get(f"{prefix}.{side}_tokens") for side in ("input", "output"))
         return sum(count for count in counts if isinstance(count, int))
 
     @property
     def usd(self) -> float:
-        """A model call's own cost, or an agent's total."""
+        """The cost in US dollars of a model call, or the total of an agent and its delegates."""
         key = "agentkit.total.cost_usd" if self._has_totals else "agentkit.cost_usd"
         return float(self.attributes.get(key, 0))
 
@@ -58,7 +68,20 @@ class TracedSpan:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TracedRun:
-    """A run over all its attempts. `duration` leaves out the time for which it was paused."""
+    """A summary of one run, over all the times that it was started or resumed.
+
+    Attributes:
+        run_id: The run's id.
+        trace_id: The id of its trace, in hex.
+        agent: The name of its agent.
+        status: The `TracedSpan.status` of its latest attempt.
+        started_at: When it first began, in seconds since the epoch.
+        duration: The seconds that it ran, without the time for which it was paused.
+        tokens: The tokens that it used.
+        usd: Its cost in US dollars.
+        snapshot_id: The hash of the agent's configuration, or the id that its author gave it.
+        error: The error of its latest attempt, or None.
+    """
 
     run_id: str
     trace_id: str
@@ -69,17 +92,17 @@ class TracedRun:
     tokens: int
     usd: float
     snapshot_id: str | None
-    """The hash of the agent's configuration, or the id that its author gave it."""
     error: str | None
 
 
-def from_sdk(span: "ReadableSpan") -> TracedSpan:
+def from_sdk_span(span: "ReadableSpan") -> TracedSpan:
+    """Copy a span of the OpenTelemetry SDK, which may still be open."""
     assert span.context is not None
     start, end, attributes = span.start_time or 0, span.end_time, dict(span.attributes or {})
     error = None
     if not span.status.is_ok:
-        words = (attributes.get("error.type"), span.status.description)
-        error = ": ".join(str(word) for word in words if word) or "error"
+        parts = (attributes.get("error.type"), span.status.description)
+        error = ": ".join(str(part) for part in parts if part) or "error"
     return TracedSpan(
         trace_id=f"{span.context.trace_id:032x}",
         span_id=f"{span.context.span_id:016x}",
@@ -97,8 +120,11 @@ def from_sdk(span: "ReadableSpan") -> TracedSpan:
     )
 
 
-def run_of(attempts: Sequence[TracedSpan]) -> TracedRun:
-    """A replay counts again what earlier attempts spent, so the largest total is the whole."""
+def summarize_run(attempts: Sequence[TracedSpan]) -> TracedRun:
+    """Summarize a run from the root spans of its attempts, oldest first.
+
+    Each attempt's totals include what earlier attempts spent, so the largest is the run's total.
+    """
     first, last = attempts[0], attempts[-1]
     return TracedRun(
         run_id=first.attributes["agentkit.run.id"],
@@ -114,15 +140,18 @@ def run_of(attempts: Sequence[TracedSpan]) -> TracedRun:
     )
 
 
-def unseeded_ids() -> "IdGenerator":
-    """The SDK's ids come from `random`, so after `random.seed` each process would repeat them."""
+def unseeded_id_generator() -> "IdGenerator":
+    """Return a generator of span and trace ids that does not use the `random` module.
+
+    The SDK's own does, so every process that calls `random.seed` would repeat the same ids.
+    """
     from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
-    class Unseeded(RandomIdGenerator):
+    class UnseededIdGenerator(RandomIdGenerator):
         def generate_span_id(self) -> int:
             return int.from_bytes(os.urandom(8)) or 1
 
         def generate_trace_id(self) -> int:
             return int.from_bytes(os.urandom(16)) or 1
 
-    return Unseeded()
+    return UnseededIdGenerator()

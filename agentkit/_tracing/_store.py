@@ -1,4 +1,4 @@
-"""Traces in a SQLite file, so that a run can be looked at with no backend."""
+"""Keeps traces in a SQLite file, so that a run can be inspected without a tracing backend."""
 
 import json
 import logging
@@ -8,23 +8,32 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import fields
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
-from agentkit._tracing._spans import TracedRun, TracedSpan, from_sdk, run_of, unseeded_ids
+from agentkit._tracing._spans import (
+    TracedRun,
+    TracedSpan,
+    from_sdk_span,
+    summarize_run,
+    unseeded_id_generator,
+)
 from agentkit._values._errors import NotFound, StoreError, UsageError
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
     from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, TracerProvider
 else:
-    SpanProcessor = object  # the SDK is slow to import, and asks only for the methods
+    # The SDK is slow to import, and it needs only a processor's methods, not its base class.
+    SpanProcessor = object
 
 log = logging.getLogger("agentkit")
 APPLICATION_ID = 0x41474B53  # "AGKS"
 MAX_WAITING = 100_000
-_GATHER = 0.1  # seconds for which spans collect, to be written in one transaction
-_LOCK_WAIT = 10.0
+_BATCH_SECONDS = 0.1
+_LOCK_TIMEOUT_SECONDS = 10.0
+_ROWS_PER_STATEMENT = 1000
 
 MIGRATIONS: Sequence[Sequence[str]] = (
     (
@@ -34,9 +43,9 @@ MIGRATIONS: Sequence[Sequence[str]] = (
         " WHERE run_id IS NOT NULL",
     ),
 )
-"""Step n takes a file from format n to n + 1. Add a step; never change one."""
+"""Step n upgrades a file from format n to n + 1. Add new steps, and never change an old one."""
 
-# A remote child is listed only where its root is not, as in the file of a worker's process.
+# A remote child run is listed only if its root run is not in the file, as in a worker's own file.
 _RUNS = """
 SELECT run.trace_id, run.run_id, data FROM (
     SELECT trace_id, run_id, min(started) AS began FROM spans AS own
@@ -46,14 +55,21 @@ SELECT run.trace_id, run.run_id, data FROM (
 ) AS run JOIN spans USING (run_id, trace_id) ORDER BY began DESC, run.run_id, started
 """
 _BY_RUN = "SELECT trace_id FROM spans WHERE run_id = ? ORDER BY started DESC LIMIT 1"
-_BY_DIGITS = "SELECT DISTINCT trace_id FROM spans WHERE trace_id BETWEEN ? AND ? || 'g' LIMIT 2"
+_BY_PREFIX = "SELECT DISTINCT trace_id FROM spans WHERE trace_id BETWEEN ? AND ? || 'g' LIMIT 2"
 
 
 class TraceStore(SpanProcessor):
-    """An OpenTelemetry span processor that keeps spans in a file, which processes can share.
+    """An OpenTelemetry span processor that keeps spans in a SQLite file.
 
-    Spans are written by a thread, in batches, and the process does not exit before they are.
-    The methods that read are blocking, and see every span that this object was given.
+    Several processes can share the file. A thread writes the spans in batches, and the process
+    does not exit until they are written. The methods that read are blocking, and they see every
+    span that this object has been given.
+
+    Args:
+        path: The file, which is created if it does not exist.
+
+    Raises:
+        StoreError: The file cannot be opened, or is not a trace store that this release can read.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -61,8 +77,10 @@ class TraceStore(SpanProcessor):
         self._waiting: dict[int, ReadableSpan] = {}
         self._dropped = 0
         self._writer: threading.Thread | None = None
-        self._lock = threading.Lock()  # for the three above; never held while the file is used
-        self._writing = threading.Lock()  # so that a span's start cannot overwrite its end
+        # This lock protects the three attributes above. It is never held while the file is in use.
+        self._lock = threading.Lock()
+        # Batches are written one at a time, so that a span's start cannot overwrite its end.
+        self._write_lock = threading.Lock()
         with self._connection() as db:
             if self._format(db) < len(MIGRATIONS):
                 db.execute("BEGIN IMMEDIATE")
@@ -73,36 +91,60 @@ class TraceStore(SpanProcessor):
                 db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
     def tracer_provider(self) -> "TracerProvider":
-        """A new provider that writes here, for `Runtime(tracer_provider=...)`."""
+        """Return a new provider that writes to this store, for `Runtime(tracer_provider=...)`."""
         from opentelemetry.sdk.trace import TracerProvider
 
-        provider = TracerProvider(id_generator=unseeded_ids())
+        provider = TracerProvider(id_generator=unseeded_id_generator())
         provider.add_span_processor(self)
         return provider
 
     def runs(
         self, *, status: str | None = None, agent: str | None = None, limit: int | None = 100
     ) -> list[TracedRun]:
-        """Runs, newest first."""
+        """List the runs in the file.
+
+        Args:
+            status: List only runs with this status, such as `failed`.
+            agent: List only runs of the agent with this name.
+            limit: The most runs to return, or None for all.
+
+        Returns:
+            The runs, newest first.
+
+        Raises:
+            StoreError: The file cannot be used.
+        """
         self._write()
         everything = limit is None or status is not None or agent is not None
         with self._connection() as db:
             rows = db.execute(_RUNS, (-1 if everything else limit,))
             runs = (
-                run_of([_load(row[2]) for row in attempts])
+                summarize_run([_load(row[2]) for row in attempts])
                 for _, attempts in groupby(rows, key=lambda row: row[:2])
             )
             wanted = (r for r in runs if status in (None, r.status) and agent in (None, r.agent))
             return list(islice(wanted, limit))
 
     def trace(self, id: str) -> list[TracedSpan]:
-        """A trace's spans, oldest first. `id` is a run's id, or a trace's, or its first digits."""
+        """Read one trace.
+
+        Args:
+            id: A run's id, a trace's id, or the first digits of a trace's id.
+
+        Returns:
+            The trace's spans, oldest first.
+
+        Raises:
+            NotFound: No run or trace matches.
+            UsageError: Several traces begin with these digits.
+            StoreError: The file cannot be used.
+        """
         self._write()
         with self._connection() as db:
             wanted = (id.encode(errors="replace").decode(),)
             found = db.execute(_BY_RUN, wanted).fetchall()
             if id and not found:
-                found = db.execute(_BY_DIGITS, wanted * 2).fetchall()
+                found = db.execute(_BY_PREFIX, wanted * 2).fetchall()
             if not found:
                 raise NotFound(f"There is no run or trace {id!r} in {self.path}.")
             if len(found) > 1:
@@ -111,7 +153,17 @@ class TraceStore(SpanProcessor):
             return [_load(data) for (data,) in db.execute(query, found[0])]
 
     def prune(self, *, older_than: float) -> int:
-        """Erase the traces in which no span began in this many seconds, and return how many."""
+        """Delete old traces.
+
+        Args:
+            older_than: A number of seconds. A trace is deleted if all its spans began before then.
+
+        Returns:
+            How many traces were deleted.
+
+        Raises:
+            StoreError: The file cannot be used.
+        """
         self._write()
         with self._connection() as db:
             db.execute("BEGIN IMMEDIATE")
@@ -123,13 +175,14 @@ class TraceStore(SpanProcessor):
         return len(old)
 
     def on_start(self, span: "Span", parent_context: "Context | None" = None) -> None:
-        # A span that is still open when its batch is written shows what a killed process was at.
+        """Queue a span that has begun, so that the file shows what a killed process was doing."""
         self.on_end(span)
 
     def _on_ending(self, span: "Span") -> None:
-        pass
+        """Do nothing. The SDK calls this method on every processor."""
 
     def on_end(self, span: "ReadableSpan") -> None:
+        """Queue a span for writing. The SDK calls this method."""
         assert span.context is not None
         with self._lock:
             if len(self._waiting) < MAX_WAITING or span.context.span_id in self._waiting:
@@ -138,7 +191,7 @@ class TraceStore(SpanProcessor):
                 self._dropped += 1
             if self._writer is not None and self._writer.is_alive():
                 return
-            self._writer = threading.Thread(target=self._drain, name="traces", daemon=False)
+            self._writer = threading.Thread(target=self._write_batches, name="traces", daemon=False)
             # Once Python is exiting, it neither starts a thread nor waits for one.
             if threading.main_thread().is_alive():
                 self._writer.start()
@@ -146,7 +199,14 @@ class TraceStore(SpanProcessor):
         self.force_flush()
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
-        """Write what is waiting. A failure is logged, and the spans are kept for the next try."""
+        """Write the queued spans now.
+
+        Args:
+            timeout_millis: It is part of the SDK's interface, and is ignored.
+
+        Returns:
+            Whether they were written. If not, the error is logged, and they stay in the queue.
+        """
         try:
             self._write()
         except StoreError as error:
@@ -155,11 +215,12 @@ class TraceStore(SpanProcessor):
         return True
 
     def shutdown(self) -> None:
+        """Write the queued spans. The store has nothing to close, and can still be used."""
         self.force_flush()
 
-    def _drain(self) -> None:
+    def _write_batches(self) -> None:
         while True:
-            time.sleep(_GATHER)
+            time.sleep(_BATCH_SECONDS)
             written = self.force_flush()
             with self._lock:
                 if not (written and self._waiting):
@@ -167,17 +228,17 @@ class TraceStore(SpanProcessor):
                     return
 
     def _write(self) -> None:
-        with self._writing:
+        with self._write_lock:
             with self._lock:
                 batch, self._waiting = self._waiting, {}
                 dropped, self._dropped = self._dropped, 0
             if dropped:
-                log.warning("%d spans were dropped: %s cannot keep up", dropped, self.path)
+                log.warning("%d spans were dropped because %s cannot keep up.", dropped, self.path)
             if not batch:
                 return
             try:
                 with self._connection() as db:
-                    _insert(db, [_row(from_sdk(span)) for span in batch.values()])
+                    _insert(db, [_row(from_sdk_span(span)) for span in batch.values()])
             except StoreError:
                 with self._lock:
                     self._waiting = batch | self._waiting
@@ -185,29 +246,31 @@ class TraceStore(SpanProcessor):
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
-        """One for each use, so that nothing needs closing and threads share none."""
+        """Open a connection for one transaction, so that threads never share one."""
         try:
-            with closing(sqlite3.connect(self.path, timeout=_LOCK_WAIT)) as db, db:
+            with closing(sqlite3.connect(self.path, timeout=_LOCK_TIMEOUT_SECONDS)) as db, db:
                 yield db
         except sqlite3.Error as error:
             raise StoreError(f"The trace store {self.path} cannot be used: {error}.") from error
 
     def _format(self, db: sqlite3.Connection) -> int:
+        """Return the file's format version, which is 0 for an empty file."""
         [(owner, version, used)] = db.execute(
             "SELECT *, EXISTS (SELECT 1 FROM sqlite_master)"
             " FROM pragma_application_id, pragma_user_version"
         )
         if owner != APPLICATION_ID and (owner or version or used):
-            raise StoreError(f"{self.path} is a database, but not of traces. Name another file.")
+            raise StoreError(f"{self.path} is a database, but not of traces. Use another file.")
         if version > len(MIGRATIONS):
             raise StoreError(f"A newer agentkit wrote the traces in {self.path}. Upgrade agentkit.")
         return int(version)
 
 
 def _insert(db: sqlite3.Connection, rows: Sequence[tuple[Any, ...]]) -> None:
-    # Every statement gives up the GIL, and a busy event loop is slow to hand it back.
-    for at in range(0, len(rows), 1000):
-        chunk = rows[at : at + 1000]
+    # `executemany` releases the GIL for each row, and a busy event loop is slow to give it back.
+    # The writer would fall behind and drop spans, so each statement carries many rows.
+    for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+        chunk = rows[start : start + _ROWS_PER_STATEMENT]
         slots = ",".join(["(?,?,?,?,?,?)"] * len(chunk))
         db.execute(f"REPLACE INTO spans VALUES {slots}", [value for row in chunk for value in row])
 
@@ -215,7 +278,7 @@ def _insert(db: sqlite3.Connection, rows: Sequence[tuple[Any, ...]]) -> None:
 def _row(span: TracedSpan) -> tuple[Any, ...]:
     root = span.attributes.get("agentkit.run.root")
     run = root and span.attributes.get("agentkit.run.id")
-    data = {name: getattr(span, name) for name in TracedSpan.__slots__}
+    data = {field.name: getattr(span, field.name) for field in fields(span)}
     text = json.dumps(data, separators=(",", ":"), default=repr)
     return span.trace_id, span.span_id, span.started_at, run, root, text
 

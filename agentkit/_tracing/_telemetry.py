@@ -1,8 +1,9 @@
-"""Spans and metrics for one runtime. With no provider set, none are made at all."""
+"""Spans and metrics for one runtime. If no provider is set, none are made."""
 
 import os
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext
 from types import TracebackType
 from typing import Any
 
@@ -11,10 +12,8 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from agentkit._values._usage import Usage
 
-_CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
-_IDLE = (trace.ProxyTracerProvider, trace.NoOpTracerProvider)
-_TRACE, _METRICS = vars(trace), metrics.get_meter_provider.__globals__
-_HIDDEN = object()  # this version of the API keeps its provider elsewhere
+_CAPTURE_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+_CAPTURE_MODES = ("SPAN_ONLY", "SPAN_AND_EVENT", "TRUE")
 _OPERATION = "gen_ai.operation.name"
 _METRIC_LABELS = (
     _OPERATION,
@@ -24,79 +23,129 @@ _METRIC_LABELS = (
     "gen_ai.workflow.name",
     "gen_ai.tool.name",
 )
-_DURATIONS = {
+_DURATION_METRICS = {
     "chat": "gen_ai.client.operation.duration",
     "embeddings": "gen_ai.client.operation.duration",
     "invoke_agent": "gen_ai.invoke_agent.duration",
     "invoke_workflow": "gen_ai.invoke_workflow.duration",
     "execute_tool": "gen_ai.execute_tool.duration",
 }
-_SECONDS = [0.01 * 2**n for n in range(14)]
-_TOKENS = [4.0**n for n in range(14)]
+_DURATION_BUCKETS = [0.01 * 2**n for n in range(14)]
+_TOKEN_BUCKETS = [4.0**n for n in range(14)]
+_MAX_ERROR_CHARS = 1000
+
+UNTRACED = nullcontext(trace.INVALID_SPAN)
+"""Stands in for an `OperationSpan` when tracing is off."""
+
+
+class Instruments:
+    """The histograms and counters that agentkit records in."""
+
+    def __init__(self, meter: metrics.Meter) -> None:
+        self._durations = {
+            operation: meter.create_histogram(
+                name, unit="s", explicit_bucket_boundaries_advisory=_DURATION_BUCKETS
+            )
+            for operation, name in _DURATION_METRICS.items()
+        }
+        self._tokens = meter.create_histogram(
+            "gen_ai.client.token.usage",
+            unit="{token}",
+            explicit_bucket_boundaries_advisory=_TOKEN_BUCKETS,
+        )
+        self._cost = meter.create_counter("agentkit.cost", unit="USD")
+
+    def record_duration(self, seconds: float, labels: dict[str, Any]) -> None:
+        """Record how long an operation took, if the conventions have a metric for its kind."""
+        if (histogram := self._durations.get(labels.get(_OPERATION, ""))) is not None:
+            histogram.record(seconds, labels)
+
+    def record_usage(self, usage: Usage, labels: dict[str, Any]) -> None:
+        """Record the tokens and the cost of a model call."""
+        self._tokens.record(usage.input_tokens, labels | {"gen_ai.token.type": "input"})
+        self._tokens.record(usage.output_tokens, labels | {"gen_ai.token.type": "output"})
+        self._cost.add(usage.usd, labels)
 
 
 class Telemetry:
-    """A tracer and the instruments of a meter."""
+    """What a run needs in order to make spans and record metrics.
+
+    Attributes:
+        tracer: Makes the spans.
+        instruments: Records the metrics. It is None if there is no meter provider.
+        capture: Whether prompts, answers, arguments and outputs may be put in spans.
+    """
 
     def __init__(self, tracers: trace.TracerProvider, meters: metrics.MeterProvider | None) -> None:
         self.tracer = tracers.get_tracer("agentkit")
-        self.capture = os.environ.get(_CAPTURE, "").upper() in (
-            "SPAN_ONLY",
-            "SPAN_AND_EVENT",
-            "TRUE",
-        )
-        self.durations: dict[str, metrics.Histogram] = {}
-        if meters is not None:
-            meter = meters.get_meter("agentkit")
-            self.durations = {
-                operation: meter.create_histogram(
-                    name, unit="s", explicit_bucket_boundaries_advisory=_SECONDS
-                )
-                for operation, name in _DURATIONS.items()
-            }
-            self.tokens = meter.create_histogram(
-                "gen_ai.client.token.usage",
-                unit="{token}",
-                explicit_bucket_boundaries_advisory=_TOKENS,
-            )
-            self.cost = meter.create_counter("agentkit.cost", unit="USD")
+        self.instruments = None if meters is None else Instruments(meters.get_meter("agentkit"))
+        self.capture = os.environ.get(_CAPTURE_VARIABLE, "").upper() in _CAPTURE_MODES
 
 
 class TelemetrySource:
-    """Finds the providers in force, since an app may set its own after making the runtime."""
+    """Finds the providers to use. A program may set the global ones after it makes a runtime.
+
+    Args:
+        tracers: The runtime's own tracer provider, or None for the global one.
+        meters: The runtime's own meter provider, or None for the global one.
+    """
 
     def __init__(
         self, tracers: trace.TracerProvider | None, meters: metrics.MeterProvider | None
     ) -> None:
-        self._given = tracers, meters
-        self._globally: tuple[object, object] | None = None
-        self._seen: tuple[object, object] | None = None
+        self._own_tracers = tracers
+        self._own_meters = meters
+        self._providers: tuple[object, object] | None = None
         self._telemetry: Telemetry | None = None
+        self._placeholder_classes: list[type] | None = None
 
     def current(self) -> Telemetry | None:
-        # Asking for an unset provider searches the environment, which costs a twentieth of a run.
-        globally = _TRACE.get("_TRACER_PROVIDER", _HIDDEN), _METRICS.get("_METER_PROVIDER", _HIDDEN)
-        if globally == self._globally:
+        """Return the telemetry for a run that begins now, or None if nothing would be recorded."""
+        # Asking for a provider that is not set searches the environment, which is slow. But nobody
+        # can set a real one before its class is imported, so until then the last answer stands.
+        classes: list[type] = [
+            *trace.TracerProvider.__subclasses__(),
+            *metrics.MeterProvider.__subclasses__(),
+        ]
+        if classes == self._placeholder_classes:
             return self._telemetry
-        self._globally = None if _HIDDEN in globally else globally
-        tracers = self._given[0] or trace.get_tracer_provider()
-        meters = self._given[1] or metrics.get_meter_provider()
-        if (tracers, meters) != self._seen:
-            self._seen = tracers, meters
-            # The API's placeholder provider has no public name.
-            measuring = not type(meters).__module__.startswith("opentelemetry.metrics")
-            idle = isinstance(tracers, _IDLE) and not measuring
-            self._telemetry = None if idle else Telemetry(tracers, meters if measuring else None)
+        tracers = self._own_tracers or trace.get_tracer_provider()
+        meters = self._own_meters or metrics.get_meter_provider()
+        if (tracers, meters) != self._providers:
+            self._telemetry = _make_telemetry(tracers, meters)
+            self._providers = tracers, meters
+            if all(map(_is_placeholder, classes)):
+                self._placeholder_classes = classes
         return self._telemetry
 
 
+def _is_placeholder(provider_class: type) -> bool:
+    """Return whether a provider class belongs to OpenTelemetry's API, and so records nothing."""
+    return provider_class.__module__.startswith(("opentelemetry.trace", "opentelemetry.metrics"))
+
+
+def _make_telemetry(
+    tracers: trace.TracerProvider, meters: metrics.MeterProvider
+) -> Telemetry | None:
+    tracing, measuring = not _is_placeholder(type(tracers)), not _is_placeholder(type(meters))
+    return Telemetry(tracers, meters if measuring else None) if tracing or measuring else None
+
+
 class OperationSpan:
-    """A current span, and the duration metric of its `gen_ai.operation.name`.
+    """A span that is current inside a `with` block, and whose duration is also a metric.
 
-    No attribute may be None: see `present`.
+    Args:
+        telemetry: Where the span and the metrics go.
+        name: The span's name.
+        attributes: The span's attributes, of which none may be None. See `without_none`.
+        kind: The span's kind.
+        parent: The `traceparent` header of the parent, if that is not the current span.
+        link: A `traceparent` header. If there is no `parent`, the span begins a new trace, with a
+            link to this one.
+
+    Attributes:
+        span: The OpenTelemetry span, which has already started.
     """
-
-    __slots__ = ("_attributes", "_began", "_telemetry", "_token", "error", "span")
 
     def __init__(
         self,
@@ -108,17 +157,17 @@ class OperationSpan:
         parent: str | None = None,
         link: str | None = None,
     ) -> None:
-        self._telemetry = telemetry
+        self._instruments = telemetry.instruments
         self._attributes = attributes
-        self._began = time.perf_counter()
-        self.error: str | None = None
-        above, links = None, None
+        self._started_at = time.perf_counter()
+        self._error_type: str | None = None
+        parent_context, links = None, None
         if parent is not None:
-            above = parent_context(parent)
+            parent_context = _context_of(parent)
         elif link is not None:
-            above = context.Context()
-            links = [trace.Link(trace.get_current_span(parent_context(link)).get_span_context())]
-        self.span = telemetry.tracer.start_span(name, above, kind, self._attributes, links)
+            parent_context = context.Context()
+            links = [trace.Link(trace.get_current_span(_context_of(link)).get_span_context())]
+        self.span = telemetry.tracer.start_span(name, parent_context, kind, attributes, links)
 
     def __enter__(self) -> Span:
         self._token = context.attach(trace.set_span_in_context(self.span))
@@ -133,42 +182,28 @@ class OperationSpan:
         elif error is not None:
             self.span.set_attribute("agentkit.interrupted", True)
         self.span.end()
-        durations = self._telemetry.durations
-        if durations and (duration := durations.get(self._attributes.get(_OPERATION, ""))):
-            duration.record(time.perf_counter() - self._began, self._labels())
+        if self._instruments is not None:
+            seconds = time.perf_counter() - self._started_at
+            self._instruments.record_duration(seconds, self._labels())
 
     def fail(self, error: BaseException) -> None:
-        self.error = type(error).__qualname__
-        self.span.set_attribute("error.type", self.error)
-        self.span.set_status(StatusCode.ERROR, str(error)[:1000])
+        """Mark the operation as failed. An exception that leaves the block does this by itself."""
+        self._error_type = type(error).__qualname__
+        self.span.set_attribute("error.type", self._error_type)
+        self.span.set_status(StatusCode.ERROR, str(error)[:_MAX_ERROR_CHARS])
         self.span.record_exception(error)
 
     def measure(self, usage: Usage) -> None:
-        if self._telemetry.durations:
-            labels = self._labels()
-            for side, count in (("input", usage.input_tokens), ("output", usage.output_tokens)):
-                self._telemetry.tokens.record(count, labels | {"gen_ai.token.type": side})
-            self._telemetry.cost.add(usage.usd, labels)
+        """Add the tokens and the cost of a model call to the metrics."""
+        if self._instruments is not None:
+            self._instruments.record_usage(usage, self._labels())
 
     def _labels(self) -> dict[str, Any]:
         labels = {key: self._attributes[key] for key in _METRIC_LABELS if key in self._attributes}
-        return labels if self.error is None else labels | {"error.type": self.error}
+        return labels if self._error_type is None else labels | {"error.type": self._error_type}
 
 
-class _Untraced:
-    __slots__ = ()
-
-    def __enter__(self) -> Span:
-        return trace.INVALID_SPAN
-
-    def __exit__(self, *_: object) -> None:
-        return None
-
-
-UNTRACED = _Untraced()
-
-
-def parent_context(traceparent: str) -> context.Context:
+def _context_of(traceparent: str) -> context.Context:
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     return TraceContextTextMapPropagator().extract({"traceparent": traceparent})
