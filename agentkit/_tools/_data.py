@@ -3,6 +3,7 @@
 from base64 import b64decode, b64encode
 from collections import deque
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 from pydantic_core import SchemaSerializer, core_schema
@@ -85,6 +86,8 @@ def _find_secret(value: object) -> str | None:
 
 def _make_storable(value: Any) -> Any:
     """Replace the parts of an unpacked value that pydantic cannot write as JSON."""
+    if isinstance(value, PurePath):
+        value = str(value)
     if isinstance(value, str):  # UTF-8 has no lone surrogates, so they are spelled out.
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, bytes | bytearray | memoryview):

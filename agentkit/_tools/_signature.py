@@ -36,9 +36,18 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def open_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """Return the parameters of a function, without those that `functools.partial` has bound."""
+    """Return the parameters of a function, without those that `functools.partial` has bound.
+
+    Raises:
+        ValueError: The function has no signature, as some built-ins do not.
+    """
     bound = bound_keywords(function)
-    parameters = signature_of(_plain_partial(function)).parameters
+    try:
+        parameters = signature_of(_plain_partial(function)).parameters
+    except ValueError as error:
+        raise ValueError(
+            f"its parameters cannot be read ({error}). Wrap it in a function of your own."
+        ) from error
     return [parameter for name, parameter in parameters.items() if name not in bound]
 
 

@@ -166,6 +166,7 @@ def takes_an_unknown_type(order: "Missing"): ...  # noqa: F821
         (takes_an_unknown_type, "'order'.*'Missing'.*import"),
         (lambda **options: 1, r"\*\*options.*Declare each"),
         (lambda a, /: 1, "'a' is positional-only.*Remove"),
+        (dict, "Wrap it in a function"),
         ("refund", r"@tool\(name="),
     ],
 )

@@ -1,6 +1,7 @@
 """How a tool's output is stored and returned."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,9 +46,10 @@ async def returned(output):
         ({"$agentkit.bytes": 1}, {"$agentkit.bytes": 1}),
         ("caf\udce9.txt", r"caf\udce9.txt"),
         ({"\ud83d": ["é\ud83d"]}, {r"\ud83d": [r"é\ud83d"]}),
+        ([Path("caf\udce9")], [r"caf\udce9"]),
         ("**********", "**********"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 async def test_output_with_numpy_values_bytes_or_lone_surrogates_is_kept(output, expected):
     assert await returned(output) == expected
