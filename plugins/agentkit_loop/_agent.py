@@ -36,7 +36,7 @@ from agentkit_loop._conversation import Conversation, resolved
 from agentkit_loop._errors import StepLimitReached
 from agentkit_loop._history import History, history_trust, with_history, with_trust
 from agentkit_loop._memory import Memory
-from agentkit_loop._options import check_agent_options, check_run_options
+from agentkit_loop._options import reject_misspelled
 from agentkit_loop._output import correction
 from agentkit_loop._sessions import Sessions
 from agentkit_loop._skill import Skill, SkillRegistry
@@ -88,7 +88,7 @@ class LoopAgent(BaseAgent[OutputT]):
         on_step: Callable[[Step], object] | None = None,
         **options: Unpack[AgentOptions],
     ) -> None:
-        check_agent_options(options)
+        reject_misspelled("LoopAgent", options)
         super().__init__(name, **options)
         if not model:
             raise UsageError(f"Agent {name!r} needs a model, such as model='ollama:qwen3'.")
@@ -182,7 +182,7 @@ class LoopAgent(BaseAgent[OutputT]):
         **options: Unpack[RunOptions],
     ) -> Result[Any]:
         """Take a turn. `history` begins the session with a conversation from elsewhere."""
-        check_run_options(options)
+        reject_misspelled("A run", options)
         return await super().run(with_history(task, history), **options)
 
     @overload
@@ -201,7 +201,7 @@ class LoopAgent(BaseAgent[OutputT]):
         **options: Unpack[RunOptions],
     ) -> Result[Any]:
         """`run`, from any thread that has no event loop."""
-        check_run_options(options)
+        reject_misspelled("A run", options)
         return super().run_sync(with_history(task, history), **options)
 
     def stream(
@@ -212,7 +212,7 @@ class LoopAgent(BaseAgent[OutputT]):
         **options: Unpack[RunOptions],
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """`run`, as events. Leaving the block early cancels the turn."""
-        check_run_options(options)
+        reject_misspelled("A run", options)
         return super().stream(with_history(task, history), **options)
 
     def clone(self, *, tools: Iterable[ToolLike] | None = None) -> Self:

@@ -13,6 +13,7 @@ from agentkit.plugin import digest, lowest_trust, to_json
 HISTORY = "agentkit.history"
 """The key of `Task.data` that holds a conversation which is brought in."""
 History = Iterable[ChatMessage | Mapping[str, Any]]
+_VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -43,7 +44,7 @@ def sendable(call: ToolCall, taken: set[str]) -> ToolCall:
     while not call_id or call_id in taken:
         call_id = f"call_{digest([call_id, len(taken)])}"
     taken.add(call_id)
-    name = valid_tool_name(call.name)
+    name = call.name if _VALID_NAME.fullmatch(call.name) else valid_tool_name(call.name)
     return ToolCall(call_id, name, call.arguments if is_object(call.arguments) else "{}")
 
 
@@ -85,8 +86,9 @@ def with_history(task: str | Task[Any], history: History | None) -> Task[Any]:
 def history_trust(task: Task[Any]) -> Trust:
     """Return the lowest trust of the messages that were passed as `history=`."""
     trust: Trust = "trusted"
-    for message in brought_in(task.data.get(HISTORY, ())):
-        trust = lowest_trust(trust, message.trust)
+    if HISTORY in task.data:
+        for message in brought_in(task.data[HISTORY]):
+            trust = lowest_trust(trust, message.trust)
     return trust
 
 

@@ -47,6 +47,7 @@ class Memory:
 
     def __init__(self, store: Store, *, embedder: Embedder | None = None) -> None:
         self._store = store
+        self._atomic = is_atomic(store)
         self._embedder = embedder
         self._finders: Recent[Finder] = Recent(256)
 
@@ -75,7 +76,7 @@ class Memory:
     async def clear(self, *, user_id: str | None, tenant_id: str | None = None) -> int:
         """Forget all that is held on a user, and return how many facts that was."""
         owner, count = store_key(tenant_id, user_id), 0
-        head = [Delete(f"memory-head/{owner}")] if is_atomic(self._store) else []
+        head = [Delete(f"memory-head/{owner}")] if self._atomic else []
         async with suspend_on_store_error():
             async for page in pages(self._store, f"memory/{owner}/"):
                 await self._store.commit([*head, *(Delete(entry.key) for entry in page)])
@@ -109,7 +110,7 @@ class Memory:
 
     async def _index(self, owner: str) -> Sequence[Line]:
         """The newest facts, in one read."""
-        if not is_atomic(self._store):
+        if not self._atomic:
             return (await self._lines(owner))[:_LISTED]
         head = await self._store.get(f"memory-head/{owner}")
         return head.value["recent"] if head else ()
@@ -138,7 +139,7 @@ class Memory:
             Delete(key) if record is None else Put(key, record)
             for key, record in zip(keys, records.values(), strict=True)
         ]
-        if not is_atomic(self._store):  # writers would overwrite each other's changes to a head
+        if not self._atomic:  # writers would overwrite each other's changes to a head
             return True, writes
         entry = await self._store.get(f"memory-head/{owner}")
         head: Record = entry.value if entry else {"epoch": new_id(), "serial": 0, "changed": []}

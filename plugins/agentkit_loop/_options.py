@@ -19,17 +19,8 @@ _ADVICE = {
 }
 
 
-def check_agent_options(names: Iterable[str]) -> None:
-    """Raise `UsageError` if the constructor got a known misspelling among its extra options."""
-    _check("LoopAgent", names)
-
-
-def check_run_options(names: Iterable[str]) -> None:
-    """Raise `UsageError` if a run method got a known misspelling among its extra options."""
-    _check("A run", names)
-
-
-def _check(subject: str, names: Iterable[str]) -> None:
+def reject_misspelled(subject: str, names: Iterable[str]) -> None:
+    """Raise `UsageError` if one of the extra options that `subject` got is a known misspelling."""
     for name in names:
         if name in _ADVICE:
             raise UsageError(f"{subject} has no option {name!r}. {_ADVICE[name]}")

@@ -34,6 +34,7 @@ class Sessions:
 
     def __init__(self, store: Store, agent: str, *, runs: Store | None = None) -> None:
         self._store = store
+        self._atomic = is_atomic(store)
         self._agent = store_key(agent)
         self._runs = store if runs is None else runs
         self._windows: Recent[tuple[Header, Window]] = Recent(128)
@@ -98,7 +99,7 @@ class Sessions:
             return None, Window()
         header = entry.value
         cached = self._windows.take(key)
-        if cached is not None and cached[0] == header and is_atomic(self._store):
+        if cached is not None and cached[0] == header and self._atomic:
             return cached
         turns = await self._store.read(key, start=header["start"])
         for turn in turns:  # without atomic commits, the header's writer may have missed some
@@ -118,7 +119,7 @@ class Sessions:
     ) -> tuple[Header, Sequence[Write]]:
         """The header after a turn is added, and the writes that add it."""
         after = _with_turn(header, turn)
-        expect = after["turns"] - 1 if is_atomic(self._store) else None
+        expect = after["turns"] - 1 if self._atomic else None
         return after, [Append(key, (turn,), expect=expect), Put(key, after)]
 
     async def _merging(

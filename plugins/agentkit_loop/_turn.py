@@ -24,7 +24,7 @@ from agentkit_loop._fact_updates import fact_update
 from agentkit_loop._memory import INDEX_FACTS, Fact, Memory
 from agentkit_loop._queue import Place, standing
 from agentkit_loop._sessions import Header, Record, Sessions, waiting_prefix
-from agentkit_loop._storage import Change, commit, is_atomic, suspend_on_store_error
+from agentkit_loop._storage import Change, commit, suspend_on_store_error
 from agentkit_loop._window import Window
 
 T = TypeVar("T")
@@ -77,9 +77,10 @@ class Turn:
         if self.base is not None:
             ctx.lower_trust(self.base.get("trust", "trusted"))
             self.skills += self.base.get("skills", ())
-        for field in ("memory", "new_facts"):
-            if field in opening:
-                self._show_facts(field, opening[field])
+        if "memory" in opening:
+            self._show_facts("memory", opening["memory"])
+        elif "new_facts" in opening:
+            self._show_facts("new_facts", opening["new_facts"])
         return self
 
     async def __aexit__(
@@ -170,11 +171,12 @@ class Turn:
             record["skills"] = loaded
         if self.folded and status != "interrupted":
             record["window"] = self.window.to_data()
-        record |= self._fact_update
+        record.update(self._fact_update)
         return record
 
     async def _save(self, record: Record) -> None:
-        await self._ctx.transact("turn", partial(self._saving, record))
+        change = self._adding if self._shares_store and not self._replayed else self._saving
+        await self._ctx.transact("turn", partial(change, record))
         if (header := self._stored) is None:
             return
         self._drop_if_unnamed(header)
@@ -186,13 +188,14 @@ class Turn:
         # It is called again only after a conflict. Where no commit conflicts, only a look can
         # show that a sibling was stored first.
         unsure = self._replayed or self._stored is not None
-        if unsure or (not is_atomic(sessions._store) and self._place.shared):
+        if unsure or (not sessions._atomic and self._place.shared):
             self._stored, writes = await sessions._merging(self._key, self.base, record)
         else:
             self._stored, writes = sessions._appending(self._key, self.base, record)
         return None, writes
 
     async def _saving(self, record: Record) -> tuple[None, Sequence[Write]]:
+        """Add the turn to a store of its own, or to a session in which it has been waiting."""
         writes: Sequence[Write] = ()
         if self._shares_store:
             _, writes = await self._adding(record)
