@@ -1,4 +1,4 @@
-"""The `agentkit` command. It uses the kernel as any program would, by its public names."""
+"""The `agentkit` command. It uses the kernel's public names, apart from `intercept`."""
 
 import sys
 
@@ -7,6 +7,7 @@ from agentkit.plugin import require
 
 
 def main() -> None:
+    """Run the command in `sys.argv`, and exit with its code."""
     try:
         for module in ("typer", "rich"):
             require(module, extra="cli")

@@ -1,4 +1,4 @@
-"""The command line, put together from every plugin's commands and the built-in ones."""
+"""Builds the command line from the built-in commands and those of the plugins."""
 
 import sys
 from typing import Annotated
@@ -11,46 +11,47 @@ from agentkit._cli._plugins import hooks_of
 
 
 def dispatch() -> int:
-    """Carry out the command in `sys.argv`, and return its exit code."""
-    _terminal.prepare()
+    """Run the command in `sys.argv`, and return its exit code."""
+    _terminal.set_result_stream(sys.stdout)
     try:
         code = _assemble()(sys.argv[1:] or ["--help"], "agentkit", standalone_mode=False)
     except Exception as error:
-        return _terminal.report(error)
+        return _terminal.report_error(error)
     except KeyboardInterrupt:
-        return _terminal.INTERRUPTED
+        return _terminal.EXIT_INTERRUPTED
     return code if type(code) is int else 0
 
 
 def _assemble() -> typer.Typer:
+    """Return the application with all commands. A broken plugin causes only a warning."""
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    app.callback()(_common)
+    app.callback()(_global_options)
     # The built-in commands come last, so that no plugin can replace one.
     for name, plugin in [*Runtime().plugins().items(), ("cli", _commands)]:
-        if isinstance(plugin, str):
+        if isinstance(plugin, str):  # The plugin could not be imported, and this is its error.
             continue
         try:
             hooks_of(plugin).register_commands(app=app)
         except Exception as error:
-            _terminal.note(f"warning: The commands of plugin {name!r} were not loaded: {error}")
+            _terminal.print_note(f"warning: Cannot load the commands of plugin {name!r}: {error}")
     return app
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(requested: bool) -> None:
+    if requested:
         from importlib.metadata import version
 
-        _terminal.say(f"agentkit {version('agentkit-platform')}")
+        _terminal.print_result(f"agentkit {version('agentkit-platform')}")
         raise typer.Exit
 
 
-def _common(
+def _global_options(
     verbose: Annotated[
-        bool, typer.Option("--verbose", "-v", help="Show tracebacks and the whole log.")
+        bool, typer.Option("--verbose", "-v", help="Show tracebacks and debug messages.")
     ] = False,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
     """Run agents, talk to them, serve them, answer their questions and read their traces."""
-    _terminal.show_log(verbose=verbose)
+    _terminal.configure_logging(verbose=verbose)

@@ -1,144 +1,189 @@
-"""Many tasks at once, in a way that can be stopped and begun again."""
+"""Runs many tasks at once. With a store, a batch can be stopped and continued later."""
 
-from collections import Counter, defaultdict
-from contextlib import nullcontext
+from collections import defaultdict
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
 import anyio
 
-from agentkit import AgentkitError, NotFound, Result, RunInfo, Task, Usage
+from agentkit import AgentkitError, Budget, BudgetExceeded, NotFound, Result, RunInfo, Task, Usage
+from agentkit._cli._history import BatchHistory
 from agentkit._cli._input import Line
-from agentkit._cli._process import Brake
 from agentkit._cli._program import Program
-from agentkit._cli._results import error_data, how_to_answer, question, result_data
-from agentkit._cli._terminal import FAILED, PAUSED, as_text, explain, note, progress, say, say_json
+from agentkit._cli._report import BatchReport, NotRun, Outcome
+from agentkit._cli._results import how_to_answer
+from agentkit._cli._shutdown import GracefulShutdown
+from agentkit._cli._terminal import EXIT_FAILED, EXIT_PAUSED, counted, print_note, progress_bar
+
+_FINISHED = ("completed", "failed", "cancelled")
+_USAGE_LOOKUP_SECONDS = 1.0
 
 
 class Batch:
-    """Results are printed in the order of the input, as soon as that order allows."""
+    """Runs the lines of an input file.
+
+    Args:
+        program: The program whose first chosen agent gets the tasks.
+        lines: The lines to run.
+        name: Identifies the batch in the store.
+        concurrency: How many lines may run at once.
+        retry_failed: Run the lines again that failed in an earlier command.
+        budget: The budget that all lines share, if there is one.
+        as_json: Print each outcome as JSON.
+    """
 
     def __init__(
-        self, program: Program, lines: list[Line], *, concurrency: int, retry: bool, as_json: bool
+        self,
+        program: Program,
+        lines: list[Line],
+        *,
+        name: str,
+        concurrency: int,
+        retry_failed: bool,
+        budget: Budget | None,
+        as_json: bool,
     ) -> None:
         self._program = program
+        self._runtime = program.runtime
         self._lines = lines
+        self._name = name
         self._concurrency = concurrency
-        self._retry = retry
-        self._as_json = as_json
-        self._durable = program.runtime.durable
-        self._sessions: defaultdict[object, anyio.Lock] = defaultdict(anyio.Lock)
-        self._paused: dict[object, Line] = {}  # by session
-        self._held: dict[int, Result[Any] | AgentkitError | Line] = {}
-        self._printed = 0
-        self._counts: Counter[str] = Counter()
-        self._earlier = 0
-        self._usage = Usage()
+        self._retry_failed = retry_failed
+        self._budget = budget
+        self._report = BatchReport(lines, as_json=as_json)
+        self._history: BatchHistory | None = None
+        self._session_locks: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
+        self._paused_lines: dict[str, Line] = {}  # The keys are sessions.
+        self._budget_refused_a_call = False
+        self._started = False
 
-    async def run(self, brake: Brake) -> int:
+    async def run(self, shutdown: GracefulShutdown) -> int:
+        """Run the lines, and return the exit code."""
         await self._program.start()
+        if self._runtime.durable:
+            self._history = await BatchHistory.record(self._program, self._name)
+        self._started = True
         queue = enumerate(self._lines)
 
-        async def work() -> None:
-            for place, line in queue:
-                if brake.signal is not None:
+        async def worker() -> None:
+            for index, line in queue:
+                if shutdown.requested:
                     await anyio.sleep_forever()
                 try:
-                    self._held[place] = await self._perform(line)
+                    outcome = await self._run_in_turn(line)
                 except AgentkitError as error:
-                    self._held[place] = error
-                while self._printed in self._held:
-                    self._print(self._printed)
-                    self._printed += 1
-                advance()
+                    outcome = error
+                self._report.add_outcome(index, outcome)
+                advance_bar()
 
-        with progress(len(self._lines)) as advance:
+        with progress_bar(len(self._lines)) as advance_bar:
             async with anyio.create_task_group() as tasks:
                 for _ in range(min(self._concurrency, len(self._lines))):
-                    tasks.start_soon(work)
-        self._summarise()
-        return FAILED if self._counts["failed"] else PAUSED if self._counts["paused"] else 0
+                    tasks.start_soon(worker)
+        counts = self._report.status_counts
+        if counts["failed"] or counts["skipped"]:
+            return EXIT_FAILED
+        return EXIT_PAUSED if counts["paused"] else 0
 
-    def stopped(self) -> None:
-        for place in sorted(self._held):
-            self._print(place)
-        self._summarise()
-        if self._durable:
-            note("Interrupted. The same command goes on from here.")
+    def report_stopped(self) -> None:
+        """Print the results that are ready, and say how to continue."""
+        self._report.print_remaining()
+        if not self._report.unfinished_count:
+            return
+        if self._runtime.durable:
+            print_note("The batch was interrupted. Run the same command to continue it.")
         else:
-            note("Interrupted. With --store, a batch goes on where it stopped.")
+            print_note("The batch was interrupted. Only a batch with --store can be continued.")
 
-    async def _perform(self, line: Line) -> Result[Any] | Line:
-        """Its result, or else the earlier line of its session that waits for a person."""
+    def report_totals(self, *, output_closed: bool) -> None:
+        """Say what is left to do, and end with the summary."""
+        report, counts = self._report, self._report.status_counts
+        # Like other commands in front of `head`, stay quiet unless there is something to know.
+        is_notable = report.has_usage or report.unfinished_count
+        if not self._started or (output_closed and not is_notable):
+            return
+        if counts["paused"]:
+            print_note(how_to_answer(self._runtime, "run this command again"))
+        if counts["skipped"]:
+            skipped = counted(counts["skipped"], "line")
+            advice = "Give a larger budget, and add --store to be able to continue a batch."
+            if self._runtime.durable:
+                advice = "Run the command again to continue, with --retry-failed for failed lines."
+            print_note(f"The budget did not cover the batch, so it skipped {skipped}. {advice}")
+        report.print_summary()
+
+    async def _run_in_turn(self, line: Line) -> Outcome:
+        """Run a line once the earlier lines of its session have finished."""
+        if not isinstance(line.options.get("session_id"), str):
+            return await self._run_line(line)
+        session = repr([line.options.get(name) for name in ("tenant_id", "user_id", "session_id")])
+        async with self._session_locks[session]:
+            if (paused := self._paused_lines.get(session)) is not None:
+                return NotRun("waiting", f"waiting for line {paused.number} of its session")
+            outcome = await self._run_line(line)
+            if isinstance(outcome, Result) and outcome.status == "paused":
+                self._paused_lines[session] = line
+            return outcome
+
+    async def _run_line(self, line: Line) -> Outcome:
         if not isinstance(line.task, Task):
-            raise line.task
-        options = line.options.copy()
-        turn: Any = nullcontext()
-        session = repr([options.get(name) for name in ("tenant_id", "user_id", "session_id")])
-        if named := isinstance(options.get("session_id"), str):  # turns keep the file's order
-            turn = self._sessions[session]
-        async with turn:
-            if session in self._paused:
-                return self._paused[session]
-            if self._durable and isinstance(first := options["run_id"], str):
-                options["run_id"] = await self._current_try(first)
-            runtime, agent = self._program.runtime, self._program.agent
-            result = await runtime.submit(agent, line.task, stream=False, **options).result()
-            if named and result.status == "paused":
-                self._paused[session] = line
-            return result
+            return line.task
+        options, stored = line.options.copy(), None
+        if self._runtime.durable and isinstance(run_id := options["run_id"], str):
+            options["run_id"], stored = await self._current_attempt(run_id)
+        is_finished = stored is not None and stored.status in _FINISHED
+        if not is_finished and self._is_out_of_budget():
+            return NotRun("skipped")
+        earlier_usage = stored.result.usage if stored and stored.result else Usage()
+        handle = self._runtime.submit(self._program.agent, line.task, stream=False, **options)
+        try:
+            result = await handle.result()
+        except anyio.get_cancelled_exc_class():
+            await self._count_interrupted(handle.run_id, earlier_usage)
+            raise
+        self._report.add_usage(result.usage, earlier=earlier_usage)
+        if stored is not None and is_finished:
+            warning = self._history.warning_for(stored.started_at) if self._history else None
+            self._report.add_stored(warning)
+        elif self._was_refused_by_budget(result):
+            self._budget_refused_a_call = True
+        return result
 
-    async def _current_try(self, first: str) -> str:
-        """A failed run is final, so each retry has an id of its own: `first.2`, `first.3`..."""
-        run_id, stored = first, await self._stored(first)
+    def _is_out_of_budget(self) -> bool:
+        """Return whether a new line would only fail, perhaps after some of its tools have run."""
+        return self._budget is not None and (self._budget_refused_a_call or self._budget.used >= 1)
+
+    def _was_refused_by_budget(self, result: Result[Any]) -> bool:
+        # The error does not name its budget, and an agent's own budget fails only one line.
+        has_own_budget = any(agent.budget for agent in self._program.agents)
+        return isinstance(result.error, BudgetExceeded) and not has_own_budget
+
+    async def _count_interrupted(self, run_id: str, earlier_usage: Usage) -> None:
+        """Count what an unfinished line has spent, while the runtime is still open."""
+        with anyio.move_on_after(_USAGE_LOOKUP_SECONDS, shield=True), suppress(AgentkitError):
+            if (result := (await self._runtime.inspect(run_id)).result) is not None:
+                self._report.add_usage(result.usage, earlier=earlier_usage)
+
+    async def _current_attempt(self, first_id: str) -> tuple[str, RunInfo | None]:
+        """Return the run id to use for a line, and the run that is stored under it, if any.
+
+        A failed run is final, so each retry has its own id: `ID.2`, `ID.3` and so on.
+        """
+        run_id, stored = first_id, await self._find_run(first_id)
         for number in count(2):
             if stored is None or stored.status not in ("failed", "cancelled"):
                 break
-            following = await self._stored(f"{first}.{number}")
+            next_id = f"{first_id}.{number}"
+            next_run = await self._find_run(next_id)
             in_doubt = stored.result and any(call.in_doubt for call in stored.result.calls)
-            if following is None and (in_doubt or not self._retry):
+            if next_run is None and (in_doubt or not self._retry_failed):
                 break
-            run_id, stored = f"{first}.{number}", following
-        self._earlier += stored is not None and stored.status not in ("running", "paused")
-        return run_id
+            run_id, stored = next_id, next_run
+        return run_id, stored
 
-    async def _stored(self, run_id: str) -> RunInfo | None:
+    async def _find_run(self, run_id: str) -> RunInfo | None:
         try:
-            return await self._program.runtime.inspect(run_id)
+            return await self._runtime.inspect(run_id)
         except NotFound:
             return None
-
-    def _print(self, place: int) -> None:
-        line, outcome = self._lines[place], self._held.pop(place)
-        error: Exception | None
-        if isinstance(outcome, Result):
-            data, error = result_data(outcome), outcome.error
-            self._usage += outcome.usage
-            for item in outcome.pending:
-                note(f"line {line.number}: paused: item {item.id}, {question(item)}")
-        elif isinstance(outcome, Line):
-            data, error = {"status": "waiting", "output": None, "error": None}, None
-            note(f"line {line.number}: waiting for line {outcome.number} of its session")
-        else:
-            data, error = (
-                {"status": "failed", "output": None, "error": error_data(outcome)},
-                outcome,
-            )
-        self._counts[data["status"]] += 1
-        if error is not None:
-            note(f"line {line.number}: error: {explain(error)}")
-        if self._as_json:
-            say_json({"line": line.number} | ({} if line.id is None else {"id": line.id}) | data)
-        elif data["status"] == "completed":
-            say(f"{line.number}: {as_text(data['output'])}".replace("\n", "\n   "))
-
-    def _summarise(self) -> None:
-        counts = self._counts + Counter(unfinished=len(self._lines) - self._counts.total())
-        text = ", ".join(f"{n:,} {status}" for status, n in sorted(counts.items())) or "No tasks"
-        if self._earlier:
-            text += f" ({self._earlier:,} from the store)"
-        if self._usage.total_tokens:
-            text += f"; {self._usage.total_tokens:,} tokens, ${self._usage.usd:.4f}"
-        note(text + ".")
-        if counts["paused"]:
-            note(how_to_answer(self._program.runtime, "run this command again"))

@@ -1,4 +1,4 @@
-"""`agentkit chat`."""
+"""The `agentkit chat` command."""
 
 import sys
 from collections.abc import AsyncIterator
@@ -8,12 +8,20 @@ from typing import Annotated, Any
 
 import typer
 
-from agentkit import Event, Result, RunOptions, UsageError
+from agentkit import Event, Result, RunOptions, Runtime, UsageError
 from agentkit._cli import _options as option
-from agentkit._cli._process import Brake, execute
-from agentkit._cli._program import Program, load, new_runtime, record_traces
+from agentkit._cli._process import CommandProcess
+from agentkit._cli._program import Program, load_program, new_runtime, record_traces
 from agentkit._cli._results import EXIT_CODES, ask_person, read_line
-from agentkit._cli._terminal import PAUSED, as_text, brief, explain, note, say
+from agentkit._cli._shutdown import GracefulShutdown
+from agentkit._cli._terminal import (
+    EXIT_PAUSED,
+    as_text,
+    format_error,
+    print_note,
+    print_result,
+    shorten,
+)
 from agentkit.plugin import new_id, to_data
 
 Events = AbstractAsyncContextManager[AsyncIterator[Event]]
@@ -21,20 +29,23 @@ Events = AbstractAsyncContextManager[AsyncIterator[Event]]
 
 def chat(
     target: Annotated[
-        str | None, typer.Argument(metavar="FILE.py:AGENT", help="Your own agent, if any.")
+        str | None,
+        typer.Argument(metavar="FILE.py:AGENT", help="The agent to talk to, if it is your own."),
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The model, such as ollama:qwen3.")
+        str | None, typer.Option(metavar="NAME", help="Use this model, such as ollama:qwen3.")
     ] = None,
     skills: Annotated[
         Path | None,
-        typer.Option(metavar="FOLDER", exists=True, file_okay=False, help="A folder of skills."),
+        typer.Option(
+            metavar="FOLDER", exists=True, file_okay=False, help="Load the skills in this folder."
+        ),
     ] = None,
     instructions: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="The system prompt.")
+        str | None, typer.Option(metavar="TEXT", help="Use this system prompt.")
     ] = None,
     timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="The limit for each turn.")
+        float | None, typer.Option(metavar="SECONDS", help="Give each turn this long.")
     ] = None,
     user: option.User = None,
     tenant: option.Tenant = None,
@@ -43,99 +54,126 @@ def chat(
     bus: option.Bus = None,
     traces: option.Traces = None,
 ) -> None:
-    """Talk to an agent, or to a model and a folder of skills. Ctrl-D or /exit ends it."""
+    """Talk to an agent, or to a model with a folder of skills. End with Ctrl-D or /exit."""
     options = RunOptions(user_id=user, tenant_id=tenant, session_id=session or new_id())
     if timeout is not None:
         options["timeout"] = timeout
-    if target is not None:
-        if skills or instructions:
-            raise UsageError(f"{target} has its own skills and instructions. Set them there.")
-        program = load(target, store=store, bus=bus, traces=traces, one=True)
-        options["model"] = model and program.runtime.model(model)
-    elif model is not None:
-        record_traces(traces)
-        runtime = new_runtime(store, bus)
-        given = {k: v for k, v in {"skills": skills, "instructions": instructions}.items() if v}
-        # A person is watching, and a local model may well take more than the usual minute.
-        agent = runtime.create("loop", "chat", model=runtime.model(model), timeout=None, **given)
-        program = Program(runtime, [agent], [agent])
-    else:
-        raise UsageError("Give --model, such as ollama:qwen3, or an agent as FILE.py:AGENT.")
-    execute(program.runtime, _Conversation(program, options).hold, stopped=lambda: note(""))
+    with CommandProcess() as process:
+        if target is not None:
+            if skills or instructions:
+                raise UsageError(
+                    f"{target} has its own skills and instructions. Set them in its file, and "
+                    "leave out --skills and --instructions."
+                )
+            program = load_program(target, store=store, bus=bus, traces=traces, single_agent=True)
+            options["model"] = model and program.runtime.model(model)
+        elif model is not None:
+            record_traces(traces)
+            program = _program_for_model(new_runtime(store, bus), model, skills, instructions)
+        else:
+            raise UsageError("Give --model, such as ollama:qwen3, or an agent as FILE.py:AGENT.")
+        conversation = _Conversation(program, options)
+        process.run(program.runtime, conversation.run, on_stopped=lambda: print_note(""))
+
+
+def _program_for_model(
+    runtime: Runtime, model: str, skills: Path | None, instructions: str | None
+) -> Program:
+    """Return a program whose only agent is a tool loop on `model`."""
+    settings = {"skills": skills, "instructions": instructions}
+    given = {name: value for name, value in settings.items() if value}
+    # There is no timeout, because a person is watching and a local model may be slow.
+    agent = runtime.create("loop", "chat", model=runtime.model(model), timeout=None, **given)
+    return Program(runtime=runtime, agents=[agent], chosen=[agent])
 
 
 class _Conversation:
+    """Reads the user's turns from standard input, and streams the agent's answers."""
+
     def __init__(self, program: Program, options: RunOptions) -> None:
         self._program = program
         self._runtime = program.runtime
         self._options = options
-        self._said = ""  # the text that was streamed since the last tool call
+        self._streamed_text = ""  # This is reset at each tool call.
 
-    async def hold(self, brake: Brake) -> int:
-        """At a terminal errors have been seen. A script learns of one from the exit code."""
+    async def run(self, shutdown: GracefulShutdown) -> int:
+        """Hold the conversation, and return the exit code.
+
+        A failed turn sets the exit code only in a script. At a terminal, the user has seen it.
+        """
         await self._program.start()
         if self._runtime.durable:
-            note(f"Come back to this conversation with --session {self._options['session_id']}")
-        waiting, code = await self._left_open(), 0
-        while code != PAUSED:
-            if waiting:
-                events = self._runtime.stream(waiting.pop())
+            print_note(
+                f"To continue this conversation later, use --session {self._options['session_id']}"
+            )
+        paused_ids, code = await self._paused_run_ids(), 0
+        while code != EXIT_PAUSED:
+            if paused_ids:
+                events = self._runtime.stream(paused_ids.pop())
             elif (prompt := await read_line("> ")) in (None, "/exit"):
                 return 0 if sys.stdin.isatty() else code
             elif prompt:
                 events = self._program.agent.stream(prompt, **self._options)
             else:
                 continue
-            code = await self._turn(events, brake) or code
+            code = await self._run_turn(events, shutdown) or code
         return code
 
-    async def _left_open(self) -> list[str]:
-        """The session takes no new turn while an earlier one waits for its answer."""
+    async def _paused_run_ids(self) -> list[str]:
+        """Return the session's paused runs, which must finish before it takes a new turn."""
         ids = ("user_id", "tenant_id", "session_id")
         runs = await self._runtime.runs(status="paused", agent=self._program.agent.name, limit=None)
-        return [r.run_id for r in runs if all(getattr(r, i) == self._options.get(i) for i in ids)]
+        return [
+            run.run_id
+            for run in runs
+            if all(getattr(run, name) == self._options.get(name) for name in ids)
+        ]
 
-    async def _turn(self, events: Events, brake: Brake) -> int:
+    async def _run_turn(self, events: Events, shutdown: GracefulShutdown) -> int:
+        """Show one turn, ask the user about any pause, and return the turn's exit code."""
         while True:
             result = None
-            with brake.diverted() if sys.stdin.isatty() else nullcontext():
-                result = await self._show(events)
+            with shutdown.interruptible() if sys.stdin.isatty() else nullcontext():
+                result = await self._print_events(events)
             if result is None:
-                note("(interrupted)")
+                print_note("(interrupted)")
                 return 0
             if result.status != "paused" or not await ask_person(self._runtime, result.pending):
                 return EXIT_CODES[result.status]
             events = self._runtime.stream(result.run_id)
 
-    async def _show(self, stream: Events) -> Result[Any] | None:
+    async def _print_events(self, stream: Events) -> Result[Any] | None:
         try:
             async with stream as events:
                 async for event in events:
                     if event.type == "text":
-                        self._said += event.text
-                        say(event.text, end="")
+                        self._streamed_text += event.text
+                        print_result(event.text, end="")
                     elif event.type == "tool_call":
                         self._end_line()
-                        note(f"[{event.agent}] {event.tool} {brief(event.arguments, 120)}")
+                        print_note(f"[{event.agent}] {event.tool} {shorten(event.arguments, 120)}")
                     elif event.type == "tool_result" and event.error is not None:
-                        note(f"[{event.agent}] {event.tool} failed: {brief(event.error, 200)}")
+                        print_note(
+                            f"[{event.agent}] {event.tool} failed: {shorten(event.error, 200)}"
+                        )
                     elif event.type == "result":
-                        self._finish(event.result)
+                        self._print_outcome(event.result)
                         return event.result
         finally:
             self._end_line()
         return None
 
-    def _finish(self, result: Result[Any]) -> None:
+    def _print_outcome(self, result: Result[Any]) -> None:
+        """Print the turn's error, and its output unless that has already been streamed."""
         output = "" if result.output is None else as_text(to_data(result.output)).strip()
-        streamed = self._said.strip().endswith(output)
+        streamed = self._streamed_text.strip().endswith(output)
         self._end_line()
         if not streamed:
-            say(output)
+            print_result(output)
         if result.error is not None:
-            note(f"error: {explain(result.error)}")
+            print_note(f"error: {format_error(result.error)}")
 
     def _end_line(self) -> None:
-        if self._said and not self._said.endswith("\n"):
-            say()
-        self._said = ""
+        if self._streamed_text and not self._streamed_text.endswith("\n"):
+            print_result()
+        self._streamed_text = ""

@@ -1,4 +1,4 @@
-"""The built-in commands, as a plugin like any other."""
+"""Registers the built-in commands, through the same hook that plugins use."""
 
 import typer
 

@@ -7,20 +7,25 @@ from typing import Annotated, Any
 import typer
 
 from agentkit import DataError, UsageError
+from agentkit._cli._terminal import shorten
 from agentkit.plugin import from_json
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 Store = Annotated[
     str | None,
     typer.Option(
-        metavar="URL", envvar="AGENTKIT_STORE", help="Where runs are kept: sqlite:///agents.db."
+        metavar="URL",
+        envvar="AGENTKIT_STORE",
+        help="Use this store for runs, such as sqlite:///agents.db.",
     ),
 ]
 Bus = Annotated[
     str | None,
     typer.Option(
-        metavar="URL", envvar="AGENTKIT_BUS", help="Where agents meet: redis://localhost:6379."
+        metavar="URL",
+        envvar="AGENTKIT_BUS",
+        help="Connect agents through this bus, such as redis://localhost:6379.",
     ),
 ]
 Traces = Annotated[
@@ -30,18 +35,25 @@ Traces = Annotated[
 Grace = Annotated[
     float,
     typer.Option(
-        min=0, metavar="SECONDS", help="After Ctrl-C, how long tools that have begun may go on."
+        min=0,
+        metavar="SECONDS",
+        help="When the command is stopped, give running tools this long to finish.",
     ),
 ]
-User = Annotated[str | None, typer.Option(metavar="ID", help="The user for whom the agent acts.")]
-Tenant = Annotated[str | None, typer.Option(metavar="ID", help="That user's tenant.")]
-Session = Annotated[str | None, typer.Option(metavar="ID", help="The session to go on with.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, an object on each line.")]
-Agent = Annotated[str | None, typer.Option(metavar="NAME", help="Only the runs of this agent.")]
-Limit = Annotated[int, typer.Option(min=0, metavar="N", help="How many runs to list; 0 for all.")]
+User = Annotated[str | None, typer.Option(metavar="ID", help="Act for this user.")]
+Tenant = Annotated[str | None, typer.Option(metavar="ID", help="Act for this tenant.")]
+Session = Annotated[str | None, typer.Option(metavar="ID", help="Start or continue this session.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")]
+Agent = Annotated[
+    str | None, typer.Option(metavar="NAME", help="List only the runs of this agent.")
+]
+Limit = Annotated[
+    int, typer.Option(min=0, metavar="N", help="List at most this many runs. Use 0 for all.")
+]
 
 
-def json_object(text: str | None, option: str) -> dict[str, Any] | None:
+def parse_json_object(text: str | None, option: str) -> dict[str, Any] | None:
+    """Parse the value of `option` as a JSON object, or raise `UsageError`."""
     if text is None:
         return None
     try:
@@ -49,12 +61,17 @@ def json_object(text: str | None, option: str) -> dict[str, Any] | None:
     except DataError as error:
         raise UsageError(f"{option}: {error}") from None
     if not isinstance(value, dict):
-        raise UsageError(f'{option} takes a JSON object, such as \'{{"order": "A7"}}\'.')
+        raise UsageError(
+            f'{option} takes a JSON object, such as \'{{"order": "A7"}}\', but got {shorten(text)}.'
+        )
     return value
 
 
-def age(text: str) -> float:
-    """Seconds. The unit is required, since a wrong guess would erase too much."""
+def parse_age(text: str) -> float:
+    """Return an age such as `30d` in seconds.
+
+    The unit is required, because a wrong guess could erase too much.
+    """
     if (found := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd])", text)) is None:
         raise UsageError(f"{text!r} is not an age. Write one such as 90s, 15m, 12h or 30d.")
-    return float(found[1]) * _SECONDS[found[2]]
+    return float(found[1]) * _SECONDS_PER_UNIT[found[2]]

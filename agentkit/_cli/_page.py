@@ -1,6 +1,5 @@
-"""A trace as one page that needs nothing else."""
+"""Renders a trace as a self-contained HTML page."""
 
-import json
 from base64 import b64encode
 from collections.abc import Sequence
 from hashlib import sha256
@@ -8,10 +7,15 @@ from importlib.resources import files
 from string import Template
 
 from agentkit import TracedSpan
+from agentkit._cli._terminal import strict_json
 
 
 def render_page(spans: Sequence[TracedSpan]) -> str:
-    """The spans are data that the page's script shows as text. No other script may run."""
+    """Return the HTML page for the spans of one trace.
+
+    The spans are embedded as data, which the page's script shows as text. The page's content
+    security policy lets no other script run.
+    """
     page, style, script = (
         files(__package__).joinpath(f"page.{kind}").read_text(encoding="utf-8")
         for kind in ("html", "css", "js")
@@ -37,7 +41,7 @@ def render_page(spans: Sequence[TracedSpan]) -> str:
         }
         for span in spans
     ]
-    data = json.dumps({"id": spans[0].trace_id, "origin": origin, "spans": rows})
+    data = strict_json({"id": spans[0].trace_id, "origin": origin, "spans": rows})
     return Template(page).substitute(
         style=style,
         script=script,

@@ -1,4 +1,4 @@
-"""`agentkit plugins`."""
+"""The `agentkit plugins` command."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ import typer
 
 from agentkit import Runtime
 from agentkit._cli import _options as option
-from agentkit._cli._terminal import explain, say_json, table
+from agentkit._cli._terminal import format_error, print_json, print_table
 from agentkit.plugin import Hooks
 
-_NAMED = ("agent_types", "models", "embedders", "stores", "buses", "servers")
-# These make objects, which may be slow or have effects, so they are not called just for a list.
-_ON_REQUEST = ("tools", "middleware", "observers")
+_NAMED_KINDS = ("agent_types", "models", "embedders", "stores", "buses", "servers")
+# These hooks create objects, which may be slow or have side effects, so a listing never calls them.
+_ON_REQUEST_KINDS = ("tools", "middleware", "observers")
 
 
 def plugins(as_json: option.Json = False) -> None:
@@ -20,13 +20,13 @@ def plugins(as_json: option.Json = False) -> None:
     found = [_describe(name, plugin) for name, plugin in sorted(Runtime().plugins().items())]
     if as_json:
         for plugin in found:
-            say_json(plugin)
+            print_json(plugin)
         return
-    table(("PLUGIN", "REGISTERS"), ((plugin["name"], _summary(plugin)) for plugin in found))
+    print_table(("PLUGIN", "REGISTERS"), ((plugin["name"], _summary(plugin)) for plugin in found))
 
 
 def hooks_of(plugin: object) -> pluggy.HookRelay:
-    """One plugin's hooks alone, so that its failure is no other's."""
+    """Return the hooks of one plugin alone, so that its errors do not affect the others."""
     manager = pluggy.PluginManager("agentkit")
     manager.add_hookspecs(Hooks)
     manager.register(plugin)
@@ -39,15 +39,20 @@ def _describe(name: str, plugin: object) -> dict[str, Any]:
     try:
         return {"name": name, "registers": _registered(hooks_of(plugin)), "error": None}
     except Exception as error:
-        return {"name": name, "registers": {}, "error": explain(error)}
+        return {"name": name, "registers": {}, "error": format_error(error)}
 
 
 def _registered(hooks: pluggy.HookRelay) -> dict[str, list[str]]:
-    found = {kind: sorted(*getattr(hooks, f"register_{kind}")() or [()]) for kind in _NAMED}
-    hooks.register_commands(app=(app := typer.Typer()))
+    """Return the names that a plugin registers, by kind."""
+    found = {
+        kind: sorted(name for names in getattr(hooks, f"register_{kind}")() for name in names)
+        for kind in _NAMED_KINDS
+    }
+    app = typer.Typer()
+    hooks.register_commands(app=app)
     found["commands"] = sorted(typer.main.get_group(app).commands)
     found["on_request"] = [
-        k for k in _ON_REQUEST if getattr(hooks, f"register_{k}").get_hookimpls()
+        kind for kind in _ON_REQUEST_KINDS if getattr(hooks, f"register_{kind}").get_hookimpls()
     ]
     return {kind: names for kind, names in found.items() if names}
 

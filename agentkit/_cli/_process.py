@@ -1,154 +1,162 @@
-"""The life of a command that runs agents: its event loop, its signals and its exit."""
+"""The process of a command that runs agents: its streams, event loop, signals and exit."""
 
-import asyncio
-import atexit
+import itertools
 import os
 import signal
 import sys
-import threading
-from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import NoReturn, Self
 
 import anyio
 import typer
 
-from agentkit import Call, Proceed, Runtime
+from agentkit import Runtime
 from agentkit._calls._middleware import intercept
-from agentkit._cli._terminal import note, report
-from agentkit.plugin import Signal
+from agentkit._cli._exit import ExitWatchdog
+from agentkit._cli._output import BackgroundWriter, same_destination
+from agentkit._cli._shutdown import GracefulShutdown
+from agentkit._cli._terminal import EXIT_FAILED, print_note, report_error, set_result_stream
 
-T = TypeVar("T")
-_EXIT_WAIT = 0.5
-_IN_TOOL = ContextVar("in_tool", default=False)
+_SIGHUP: int | None = getattr(signal, "SIGHUP", None)  # Windows does not have it.
+_READER_STALL_SECONDS = 2.0
+
+Work = Callable[[GracefulShutdown], Awaitable[int]]
 
 
-class Brake:
-    """Stops the work at a signal, between calls where it can.
+class CommandProcess:
+    """Runs a command's work, and exits: `with CommandProcess() as process`.
 
-    A tool that is cut off is in doubt until a person says what it did. So no call begins after
-    the signal, and those tools that cannot simply run again get `grace` seconds to finish.
+    Enter it before the user's program is imported, so that the program's own log handlers get
+    the streams that never block.
+
+    Args:
+        results_only: Send what agents print to standard error, to keep the results parseable.
+        is_server: Keep working if standard output closes, and exit with 0 after a signal.
+        stdout_is_protocol: Leave standard output alone, because a protocol is spoken on it.
     """
 
-    def __init__(self, grace: float) -> None:
-        self.signal: int | None = None
-        self._grace = grace
-        self._tools = 0
-        self._changed = Signal()
-        self._diverted: anyio.CancelScope | None = None
+    def __init__(
+        self,
+        *,
+        results_only: bool = False,
+        is_server: bool = False,
+        stdout_is_protocol: bool = False,
+    ) -> None:
+        self._results_only = results_only
+        self._is_server = is_server
+        self._stdout_is_protocol = stdout_is_protocol
+        self._watchdog = ExitWatchdog()
+        self._shutdown: GracefulShutdown | None = None
+        self._signal: int | None = None
+        self._stop_signal_count = itertools.count(1)
+        self._stdout = BackgroundWriter(self._on_output_error)
+        # Two streams that share a destination share a writer, which keeps their lines in order.
+        shared = same_destination(sys.stdout, sys.stderr)
+        self._stderr = self._stdout if shared else BackgroundWriter()
 
-    async def __call__(self, call: Call, proceed: Proceed) -> Any:
-        if self.signal is not None and not _IN_TOOL.get():
-            await anyio.sleep_forever()
-        if call.tool is None or call.tool.idempotent:
-            return await proceed(call)
-        self._tools += 1
-        token = _IN_TOOL.set(True)
-        try:
-            return await proceed(call)
-        finally:
-            _IN_TOOL.reset(token)
-            self._tools -= 1
-            self._changed.notify()
+    def __enter__(self) -> Self:
+        sys.stderr = self._stderr.wrap(sys.stderr)
+        if not self._stdout_is_protocol:
+            sys.stdout = self._stdout.wrap(sys.stdout)
+            set_result_stream(sys.stdout)
+        if self._results_only:
+            sys.stdout = sys.stderr
+        return self
 
-    @contextmanager
-    def diverted(self) -> Iterator[anyio.CancelScope]:
-        """Ctrl-C cancels only this block."""
-        try:
-            with anyio.CancelScope() as self._diverted:
-                yield self._diverted
-        finally:
-            self._diverted = None
+    def __exit__(self, *_: object) -> None:
+        self._close_streams()
 
-    def listen(self) -> None:
-        """A handler of Python's own, so that a second signal works even on a blocked loop."""
-        loop = asyncio.get_running_loop()
+    @property
+    def output_closed(self) -> bool:
+        """Whether standard output can no longer be written, as after `| head`."""
+        return self._stdout.error is not None
 
-        def on_signal(number: int, _: object) -> None:
-            if self.signal is not None:
-                os._exit(128 + number)
-            scope, self._diverted = self._diverted, None
-            if number != signal.SIGINT or scope is None:
-                self.signal, scope = number, None
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(scope.cancel if scope else self._changed.notify)
+    def run(
+        self,
+        runtime: Runtime,
+        work: Work,
+        *,
+        grace: float = 0,
+        on_stopped: Callable[[], None] = lambda: None,
+        on_exit: Callable[[], None] = lambda: None,
+    ) -> NoReturn:
+        """Open the runtime, do the work, and exit with the code that the work returns.
 
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, on_signal)
+        If the work is stopped early, its runs stay open in the store.
 
-    async def watch(self, work: anyio.CancelScope) -> None:
-        while self.signal is None:
-            await self._changed.wait()
-        if self._tools and self._grace:
-            note(f"Stopping: {self._tools} tool call(s) have {self._grace:g} s to finish.")
-        with anyio.move_on_after(self._grace):
-            while self._tools:
-                await self._changed.wait()
-        work.cancel()
+        Args:
+            runtime: The runtime to open and close.
+            work: The command's work.
+            grace: How many seconds running tools get to finish when the work is stopped.
+            on_stopped: Called if a signal or a closed standard output stopped the work.
+            on_exit: Called last, once all results have been written.
+        """
 
+        async def main() -> int:
+            try:
+                code = await self._run_until_stopped(runtime, work, grace)
+                if code is None:
+                    on_stopped()
+            except Exception as error:
+                code = report_error(error)
+            self._stdout.flush()
+            code = self._exit_code(code)
+            on_exit()
+            self._close_streams()
+            self._watchdog.start(code)
+            return code
 
-def execute(
-    runtime: Runtime,
-    work: Callable[[Brake], Awaitable[int]],
-    *,
-    grace: float = 0,
-    stopped: Callable[[], int | None] = lambda: None,
-) -> NoReturn:
-    """Do `work` on the open runtime, and exit with the code that it returns.
+        raise typer.Exit(anyio.run(main))
 
-    After a signal `stopped` has the last word, and may give the code. Closing the runtime leaves
-    the runs that it owns open in the store.
-    """
-
-    async def main() -> int:
-        brake, code = Brake(grace), None
-        brake.listen()
-        try:
-            with intercept(brake):
-                async with runtime, anyio.create_task_group() as tasks:
-                    tasks.start_soon(brake.watch, tasks.cancel_scope)
-                    code = await work(brake)
-                    tasks.cancel_scope.cancel()
-            if code is None and (code := stopped()) is None:
-                code = 128 + (brake.signal or 0)
-        except Exception as error:
-            code = report(error)
-        _exit_soon(code)
+    async def _run_until_stopped(self, runtime: Runtime, work: Work, grace: float) -> int | None:
+        """Return the work's exit code, or None if it was stopped."""
+        shutdown = self._shutdown = GracefulShutdown(grace)
+        # These are not asyncio's handlers, so a second signal works even if the loop is blocked.
+        signal.signal(signal.SIGINT, self._on_signal)
+        signal.signal(signal.SIGTERM, self._on_signal)
+        # `nohup` ignores SIGHUP, and that must stay so.
+        if _SIGHUP is not None and signal.getsignal(_SIGHUP) == signal.SIG_DFL:
+            signal.signal(_SIGHUP, self._on_signal)
+        if self.output_closed:
+            self._on_output_error()
+        code = None
+        with intercept(shutdown.middleware):
+            async with runtime, anyio.create_task_group() as tasks:
+                tasks.start_soon(shutdown.cancel_when_requested, tasks.cancel_scope)
+                code = await work(shutdown)
+                tasks.cancel_scope.cancel()
         return code
 
-    raise typer.Exit(anyio.run(main))
+    def _on_signal(self, number: int, _: object) -> None:
+        assert self._shutdown is not None
+        if number == signal.SIGINT and self._signal is None and self._shutdown.interrupt_block():
+            return
+        # A terminal that closes often sends SIGHUP twice, so it never counts as a second signal.
+        # `next` is atomic, which matters because one signal can interrupt another's handler.
+        if number != _SIGHUP and next(self._stop_signal_count) > 1:
+            os._exit(128 + number)  # Despite its name, this function is public and documented.
+        # After Ctrl-C a person may still be reading in a pager. After other signals nobody is.
+        if number != signal.SIGINT:
+            for writer in (self._stdout, self._stderr):
+                writer.limit_stall(_READER_STALL_SECONDS)
+        self._signal = self._signal or number
+        self._shutdown.request()
 
+    def _on_output_error(self) -> None:
+        if self._shutdown is not None and not self._is_server:
+            self._shutdown.request()
 
-async def owned(runtime: Runtime, work: Callable[[], Awaitable[T]]) -> T:
-    """Do `work` in the runtime's own task: a run whose caller is cancelled is over for good."""
-    outcome: Future[T] = Future()
-    done = anyio.Event()
+    def _exit_code(self, work_code: int | None) -> int:
+        """Return the exit code, and report an error on standard output if there was one."""
+        if self._is_server:
+            return work_code or 0
+        if work_code is None and self._signal is not None:
+            return 128 + self._signal
+        error = self._stdout.error
+        if error is not None and not isinstance(error, BrokenPipeError):
+            print_note(f"error: Cannot write to standard output: {error.strerror}.")
+        return EXIT_FAILED if work_code is None or self._stdout.lost_output else work_code
 
-    async def perform() -> None:
-        try:
-            outcome.set_result(await work())
-        except Exception as error:
-            outcome.set_exception(error)
-        done.set()
-
-    runtime.start_soon(perform)
-    await done.wait()
-    return outcome.result()
-
-
-def _exit_soon(code: int) -> None:
-    """Python waits for every thread before it exits, and a sync tool's cannot be stopped."""
-
-    def leave() -> None:
-        try:
-            atexit._run_exitfuncs()
-            sys.stdout.flush()
-        finally:
-            os._exit(code)
-
-    timer = threading.Timer(_EXIT_WAIT, leave)
-    timer.daemon = True
-    atexit.register(timer.cancel)
-    timer.start()
+    def _close_streams(self) -> None:
+        self._stdout.close()
+        self._stderr.close()

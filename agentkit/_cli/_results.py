@@ -1,4 +1,4 @@
-"""Results and pending items, as a person or a program reads them."""
+"""Shows results and pending items, as text for people or as JSON for programs."""
 
 import sys
 from collections.abc import Sequence
@@ -7,13 +7,22 @@ from typing import Any
 import anyio
 
 from agentkit import Pending, Result, Runtime
-from agentkit._cli._terminal import FAILED, PAUSED, as_text, explain, note, say, say_json
+from agentkit._cli._terminal import (
+    EXIT_FAILED,
+    EXIT_PAUSED,
+    as_text,
+    format_error,
+    print_json,
+    print_note,
+    print_result,
+)
 from agentkit.plugin import to_data
 
-EXIT_CODES = {"completed": 0, "failed": FAILED, "paused": PAUSED}
+EXIT_CODES = {"completed": 0, "failed": EXIT_FAILED, "paused": EXIT_PAUSED}
 
 
 def result_data(result: Result[Any]) -> dict[str, Any]:
+    """Return the fields that --json prints for a result."""
     return {
         "status": result.status,
         "output": to_data(result.output),
@@ -30,51 +39,53 @@ def result_data(result: Result[Any]) -> dict[str, Any]:
 
 
 def error_data(error: Exception) -> dict[str, str]:
+    """Return the fields that --json prints for an error."""
     return {"type": type(error).__name__, "message": str(error)}
 
 
-def question(item: Pending) -> str:
-    """The arguments are never shortened: what is approved must have been seen."""
+def describe_pending(item: Pending) -> str:
+    """Describe a pending item. Its arguments are shown in full, since a person approves them."""
     call = f"{item.tool or 'asks'} {as_text(item.arguments)}"
     if item.decision is not None and item.decision.arguments is not None:
         call += f", changed to {as_text(item.decision.arguments)}"
     return f"{item.agent}: {call} ({item.reason})"
 
 
-def conclude(result: Result[Any], runtime: Runtime, *, as_json: bool) -> int:
+def report_result(result: Result[Any], runtime: Runtime, *, as_json: bool) -> int:
     """Print how one run ended, and return the exit code."""
     if as_json:
-        say_json(result_data(result))
+        print_json(result_data(result))
     elif result.output is not None:
-        say(as_text(to_data(result.output)))
+        print_result(as_text(to_data(result.output)))
     if result.error is not None:
-        note(f"error: {explain(result.error)}")
+        print_note(f"error: {format_error(result.error)}")
     if result.status == "paused":
         for item in result.pending:
-            note(f"paused: item {item.id}, {question(item)}")
-        note(how_to_answer(runtime, f"`agentkit runs resume FILE.py {result.run_id}`"))
+            print_note(f"paused: item {item.id}, {describe_pending(item)}")
+        print_note(how_to_answer(runtime, f"run `agentkit runs resume FILE.py {result.run_id}`"))
     return EXIT_CODES[result.status]
 
 
-def how_to_answer(runtime: Runtime, then: str) -> str:
+def how_to_answer(runtime: Runtime, next_step: str) -> str:
+    """Return advice on how to continue a paused run."""
     if runtime.durable:
-        return f"Answer with `agentkit runs approve|reject|resolve ITEM`, then {then}."
-    return "A paused run cannot go on without a store. Add --store sqlite:///agents.db."
+        return f"Answer with `agentkit runs approve|reject|resolve ITEM`, then {next_step}."
+    return "A paused run cannot be continued without a store. Add --store sqlite:///agents.db."
 
 
 async def read_line(prompt: str) -> str | None:
-    """None at the end of the input."""
-    note(prompt, end="")
+    """Show a prompt and read one line of standard input. Return None at the end of the input."""
+    print_note(prompt, end="")
     line = await anyio.to_thread.run_sync(sys.stdin.readline, abandon_on_cancel=True)
     if not (line and sys.stdin.isatty()):
-        note("")
+        print_note("")
     return line.strip() if line else None
 
 
 async def ask_person(runtime: Runtime, items: Sequence[Pending]) -> bool:
-    """Put each item to the terminal. It returns False if nobody is there to answer."""
+    """Ask the user to decide each item. Return False if the input ends first."""
     for item in items:
-        note(question(item))
+        print_note(describe_pending(item))
         verb = "Run it again" if item.kind == "in_doubt" else "Approve"
         if (answer := await read_line(f"{verb}? [y/N] ")) is None:
             return False

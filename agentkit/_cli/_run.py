@@ -1,4 +1,4 @@
-"""`agentkit run`."""
+"""The `agentkit run` command."""
 
 import sys
 from pathlib import Path
@@ -6,41 +6,70 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from agentkit import RunOptions, Task, UsageError
+from agentkit import Budget, RunOptions, Task, UsageError
 from agentkit._cli import _options as option
 from agentkit._cli._batch import Batch
 from agentkit._cli._input import read_lines
-from agentkit._cli._process import Brake, execute
-from agentkit._cli._program import Program, load
-from agentkit._cli._results import ask_person, conclude
-from agentkit._cli._terminal import note
+from agentkit._cli._process import CommandProcess
+from agentkit._cli._program import Program, load_program
+from agentkit._cli._results import ask_person, report_result
+from agentkit._cli._shutdown import GracefulShutdown
+from agentkit._cli._terminal import print_note
 from agentkit.plugin import new_id
 
 
 def run(
     target: Annotated[str, typer.Argument(metavar="FILE.py:AGENT", help="The agent to run.")],
-    task: Annotated[str | None, typer.Argument(metavar="TASK", help="The prompt.")] = None,
-    data: Annotated[str | None, typer.Option(metavar="JSON", help="The task's data.")] = None,
+    task: Annotated[
+        str | None, typer.Argument(metavar="TASK", help="The prompt of a single task.")
+    ] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Pass this JSON object as the task's data.")
+    ] = None,
     run_id: Annotated[
-        str | None, typer.Option(metavar="ID", help="With a store, an id runs only once.")
+        str | None,
+        typer.Option(metavar="ID", help="Name the run. With a store, each id runs only once."),
     ] = None,
     input: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help='Tasks, as lines of {"prompt": "..."}; - for stdin.'),
+        typer.Option(
+            metavar="FILE",
+            help='Run a batch of tasks from JSON Lines or CSV. Each needs a "prompt". '
+            "Use - for standard input.",
+        ),
     ] = None,
     concurrency: Annotated[
-        int, typer.Option(min=1, metavar="N", help="How many lines run at once.")
+        int, typer.Option(min=1, metavar="N", help="Run this many lines of a batch at once.")
     ] = 4,
     batch: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="The batch to go on with; by default, the file's name."),
+        typer.Option(
+            metavar="NAME",
+            help="Name the batch in the store. A new name runs every line afresh. "
+            "The default is the file's name.",
+        ),
     ] = None,
     retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Run afresh the lines that failed before.")
+        bool, typer.Option("--retry-failed", help="Run the lines again that failed earlier.")
     ] = False,
-    encoding: Annotated[str, typer.Option(metavar="NAME", help="The input's encoding.")] = "utf-8",
+    encoding: Annotated[
+        str, typer.Option(metavar="NAME", help="Read the input in this encoding, such as cp1252.")
+    ] = "utf-8",
     timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="For each task, instead of the agent's.")
+        float | None,
+        typer.Option(metavar="SECONDS", help="Give each task this long, not the agent's timeout."),
+    ] = None,
+    budget_tokens: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="Spend at most this many tokens on all tasks."),
+    ] = None,
+    budget_usd: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            metavar="DOLLARS",
+            help="Spend at most this many US dollars on all tasks. Each model needs a price.",
+        ),
     ] = None,
     user: option.User = None,
     tenant: option.Tenant = None,
@@ -51,43 +80,70 @@ def run(
     grace: option.Grace = 2,
     as_json: option.Json = False,
 ) -> None:
-    """Run one task, or a file of them."""
+    """Run one task, or a batch of tasks from a file."""
     if (task is None) == (input is None):
         raise UsageError("Give either a task or --input FILE.")
     if input is not None and (data or run_id):
-        raise UsageError("With --input, `data` and `run_id` are fields of each line.")
+        raise UsageError(
+            "--data and --run-id cannot be used with --input. "
+            "In a batch, `data` and `run_id` are fields of each line."
+        )
     options = RunOptions(user_id=user, tenant_id=tenant, session_id=session)
     if timeout is not None:
         options["timeout"] = timeout
-    if as_json:
-        sys.stdout = sys.stderr  # what the agents print is not JSON
-    program = load(target, store=store, bus=bus, traces=traces, one=True)
-    if input is None:
-        one: Task[Any] = Task(task or "", data=option.json_object(data, "--data") or {})
-        _run_one(program, one, options | {"run_id": run_id or new_id()}, grace, as_json)
-    name = f"{program.agent.name}/{batch or input.name}"
-    lines = read_lines(input, encoding=encoding, batch=name, defaults=options)
-    many = Batch(program, lines, concurrency=concurrency, retry=retry_failed, as_json=as_json)
-    execute(program.runtime, many.run, grace=grace, stopped=many.stopped)
+    budget = None
+    if budget_tokens is not None or budget_usd is not None:
+        budget = options["budget"] = Budget(tokens=budget_tokens, usd=budget_usd)
+
+    with CommandProcess(results_only=as_json) as process:
+        program = load_program(target, store=store, bus=bus, traces=traces, single_agent=True)
+        if input is None:
+            task_data = option.parse_json_object(data, "--data") or {}
+            options["run_id"] = run_id or new_id()
+            _run_task(process, program, Task(task or "", data=task_data), options, grace, as_json)
+        name = f"{program.agent.name}/{batch or input.name}"
+        runner = Batch(
+            program,
+            read_lines(input, encoding=encoding, batch=name, defaults=options),
+            name=name,
+            concurrency=concurrency,
+            retry_failed=retry_failed,
+            budget=budget,
+            as_json=as_json,
+        )
+        process.run(
+            program.runtime,
+            runner.run,
+            grace=grace,
+            on_stopped=runner.report_stopped,
+            on_exit=lambda: runner.report_totals(output_closed=process.output_closed),
+        )
 
 
-def _run_one(
-    program: Program, task: Task[Any], options: RunOptions, grace: float, as_json: bool
+def _run_task(
+    process: CommandProcess,
+    program: Program,
+    task: Task[Any],
+    options: RunOptions,
+    grace: float,
+    as_json: bool,
 ) -> NoReturn:
-    runtime, durable = program.runtime, program.runtime.durable
+    runtime = program.runtime
 
-    async def work(_: Brake) -> int:
+    async def work(_: GracefulShutdown) -> int:
         await program.start()
         result = await runtime.submit(program.agent, task, stream=False, **options).result()
-        # Without a store the run ends with this process, so it is now or never.
-        while result.status == "paused" and not durable and sys.stdin.isatty():
+        # Without a store the run ends with this process, so a person can answer only now.
+        while result.status == "paused" and not runtime.durable and sys.stdin.isatty():
             if not await ask_person(runtime, result.pending):
                 break
             result = await runtime.resume(result.run_id)
-        return conclude(result, runtime, as_json=as_json)
+        return report_result(result, runtime, as_json=as_json)
 
-    def stopped() -> None:
-        again = f" To go on, run the same command with --run-id {options['run_id']}"
-        note("Interrupted." + again * durable)
+    def report_stopped() -> None:
+        message = "The run was interrupted."
+        if runtime.durable:
+            message += f" To continue it, run the same command with --run-id {options['run_id']}"
+        print_note(message)
 
-    execute(runtime, work, grace=grace, stopped=stopped)
+    process.run(runtime, work, grace=grace, on_stopped=report_stopped)

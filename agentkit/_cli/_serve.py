@@ -1,4 +1,4 @@
-"""`agentkit serve`."""
+"""The `agentkit serve` command."""
 
 import sys
 from contextlib import ExitStack, redirect_stdout
@@ -9,76 +9,89 @@ import typer
 
 from agentkit import AgentkitError, MemoryBus, Runtime, UsageError
 from agentkit._cli import _options as option
-from agentkit._cli._process import Brake, execute
-from agentkit._cli._program import load
-from agentkit._cli._terminal import explain, note
+from agentkit._cli._process import CommandProcess
+from agentkit._cli._program import Program, load_program
+from agentkit._cli._shutdown import GracefulShutdown
+from agentkit._cli._terminal import format_error, print_note
 
-_RECOVER_EVERY = 3.0
+_RECOVERY_INTERVAL_SECONDS = 3.0
 
 
 def serve(
     target: Annotated[
-        str, typer.Argument(metavar="FILE.py[:AGENT,...]", help="The agents; by default, all.")
+        str,
+        typer.Argument(
+            metavar="FILE.py[:AGENT,...]", help="The agents to serve. The default is all of them."
+        ),
     ],
-    mcp: Annotated[bool, typer.Option("--mcp", help="Offer them as MCP tools.")] = False,
+    mcp: Annotated[bool, typer.Option("--mcp", help="Offer the agents as MCP tools.")] = False,
     protocol: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Offer them by a plugin's protocol.")
+        str | None, typer.Option(metavar="NAME", help="Offer the agents over a plugin's protocol.")
     ] = None,
     address: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="Listen here, not on standard input and output."),
+        typer.Option(
+            metavar="HOST:PORT", help="Listen on this address instead of standard input and output."
+        ),
     ] = None,
     store: option.Store = None,
     bus: option.Bus = None,
     traces: option.Traces = None,
     grace: option.Grace = 2,
 ) -> None:
-    """Host agents on a bus, or offer them over MCP, until stopped."""
+    """Host agents on a bus, or offer them over MCP, until the command is stopped."""
     if mcp and protocol:
-        raise UsageError("Give either --mcp or --protocol.")
+        raise UsageError("Give either --mcp or --protocol, but not both.")
     protocol = "mcp" if mcp else protocol
     if address and not protocol:
         raise UsageError("--address is for --mcp or --protocol. For a bus, give --bus URL.")
-    # Standard output may belong to the protocol, so what agents print as they start goes aside.
-    aside = ExitStack()
-    aside.enter_context(redirect_stdout(sys.stderr))
-    program = load(target, store=store, bus=bus, traces=traces)
-    runtime = program.runtime
+    uses_stdio = bool(protocol) and not address
 
-    async def work(_: Brake) -> int:
-        with aside:
-            await program.start()
-        names = ", ".join(agent.name for agent in program.chosen)
+    with CommandProcess(is_server=True, stdout_is_protocol=uses_stdio) as process:
+        # Standard output may belong to the protocol, so redirect it until the agents have started.
+        redirection = ExitStack()
+        redirection.enter_context(redirect_stdout(sys.stderr))
+        program = load_program(target, store=store, bus=bus, traces=traces)
+
+        async def work(_: GracefulShutdown) -> int:
+            with redirection:
+                await program.start()
+            await _serve_program(program, protocol, address)
+            return 0
+
+        process.run(program.runtime, work, grace=grace)
+
+
+async def _serve_program(program: Program, protocol: str | None, address: str | None) -> None:
+    runtime, names = program.runtime, ", ".join(agent.name for agent in program.chosen)
+    if protocol:
+        print_note(f"Serving {names} over {protocol} on {address or 'standard input and output'}.")
+    elif isinstance(runtime.bus, MemoryBus):
+        print_note(f"Serving {names}. No other process can reach them without --bus or --mcp.")
+    else:
+        print_note(f"Serving {names} on the bus.")
+    async with anyio.create_task_group() as tasks:
+        if runtime.durable:
+            tasks.start_soon(_recover_periodically, runtime)
         if protocol:
-            note(f"Serving {names} over {protocol} on {address or 'standard input and output'}.")
-        elif isinstance(runtime.bus, MemoryBus):
-            note(f"Serving {names}. No other process can reach them without --bus or --mcp.")
+            await runtime.serve(protocol, address=address, agents=program.chosen)
         else:
-            note(f"Serving {names} on the bus.")
-        async with anyio.create_task_group() as tasks:
-            if runtime.durable:
-                tasks.start_soon(_keep_recovering, runtime)
-            if protocol:
-                await runtime.serve(protocol, address=address, agents=program.chosen)
-            else:
-                await anyio.sleep_forever()
-            tasks.cancel_scope.cancel()
-        return 0
-
-    execute(runtime, work, grace=grace, stopped=lambda: 0)
+            await anyio.sleep_forever()
+        tasks.cancel_scope.cancel()
 
 
-async def _keep_recovering(runtime: Runtime) -> None:
-    """Other processes die, and people answer, at any time. A long run holds up no later one."""
+async def _recover_periodically(runtime: Runtime) -> None:
+    """Keep resuming the runs that have lost their process, or whose questions were answered."""
 
     async def recover() -> None:
         try:
             for result in await runtime.recover():
-                note(f"Recovered run {result.run_id}: {result.status}.")
+                print_note(f"Recovered run {result.run_id}: {result.status}.")
         except AgentkitError as error:
-            note(f"warning: Runs were not recovered: {explain(error)}")
+            print_note(f"warning: Could not recover runs: {format_error(error)}")
 
+    # Each pass has its own task, so that a long run does not delay the recovery of others.
     async with anyio.create_task_group() as tasks:
         while True:
             tasks.start_soon(recover)
-            await anyio.sleep(_RECOVER_EVERY)
+            await anyio.sleep(_RECOVERY_INTERVAL_SECONDS)

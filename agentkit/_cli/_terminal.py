@@ -1,6 +1,7 @@
-"""All that the command prints. Results go to standard output, and the rest to standard error.
+"""Formats and prints text. Results go to standard output, and all else goes to standard error.
 
-Nothing here reads markup, and control characters are spelled out, so users' text stays text.
+Markup is never interpreted and control characters are escaped, so text from users and models
+cannot change what the terminal shows.
 """
 
 import io
@@ -10,9 +11,11 @@ import os
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import TextIO
 
 import typer
 from rich.cells import cell_len
@@ -20,116 +23,151 @@ from rich.cells import cell_len
 from agentkit import AgentkitError, UsageError
 from agentkit.plugin import printable
 
-FAILED, MISUSED, PAUSED, INTERRUPTED = 1, 2, 3, 130
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+EXIT_PAUSED = 3
+EXIT_INTERRUPTED = 130
+
 log = logging.getLogger("agentkit")
-_results = sys.stdout  # kept, since `sys.stdout` is turned away from programs that read this
+# With --json, `sys.stdout` is redirected to standard error, so the real stream is kept here.
+_result_stream: TextIO = sys.stdout
 
 
-def prepare() -> None:
-    if isinstance(_results, io.TextIOWrapper):
-        _results.reconfigure(errors="backslashreplace")
+def set_result_stream(stream: TextIO) -> None:
+    """Print results to `stream`, and escape any character that its encoding lacks."""
+    global _result_stream
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    _result_stream = stream
 
 
-def say(text: str = "", *, end: str = "\n") -> None:
-    _results.write(printable(text.replace("\r\n", "\n"), keep="\n\t") + end)
-    _results.flush()
+def print_result(text: str = "", *, end: str = "\n") -> None:
+    """Print text to standard output."""
+    _result_stream.write(printable(text.replace("\r\n", "\n"), keep="\n\t") + end)
+    _result_stream.flush()
 
 
-def say_json(data: object) -> None:
-    say(json.dumps(data))
+def print_json(data: object) -> None:
+    """Print data to standard output as one line of JSON."""
+    print_result(strict_json(data))
 
 
-def note(text: str, *, end: str = "\n") -> None:
-    """One line for the person, whatever `text` holds."""
+def print_note(text: str, *, end: str = "\n") -> None:
+    """Print one line to standard error. Line breaks in `text` are escaped."""
     sys.stderr.write(printable(text) + end)
     sys.stderr.flush()
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A line for each row, however narrow the terminal: ids must stay whole, to be copied."""
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print aligned columns. Rows are never wrapped, so that ids can be copied whole."""
     lines = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = (cell + " " * (w - cell_len(cell)) for cell, w in zip(line, widths, strict=True))
-        say("  ".join(cells).rstrip())
+        print_result("  ".join(cells).rstrip())
 
 
 @contextmanager
-def progress(total: int) -> Iterator[Callable[[], None]]:
-    """A bar on standard error, if that is a terminal. Each call of the function is one step."""
-    global _results
+def progress_bar(total: int) -> Iterator[Callable[[], None]]:
+    """Show a progress bar if standard error is a terminal. Yield a function that advances it."""
     if not sys.stderr.isatty():
         yield lambda: None
         return
-    from rich import progress as bars
+    from rich import progress
     from rich.console import Console
 
-    columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
     console = Console(stderr=True, soft_wrap=True)
-    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        direct = _results
-        if direct.isatty():
-            _results = sys.stderr  # which now prints above the bar
+    with progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        original = _result_stream
+        if original.isatty():
+            set_result_stream(sys.stderr)  # Rich has replaced it, and prints above the bar.
         try:
             yield partial(bar.advance, bar.add_task("", total=total))
         finally:
-            _results = direct
+            set_result_stream(original)
+
+
+def strict_json(data: object) -> str:
+    """Encode data as JSON, which has no NaN or infinity, so those become null."""
+    try:
+        return json.dumps(data, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None))
 
 
 def as_text(value: object) -> str:
+    """Return a string as it is, and any other data as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def brief(value: object, limit: int = 60) -> str:
+def shorten(value: object, limit: int = 60) -> str:
+    """Return a value as one line of at most `limit` characters."""
     text = " ".join(as_text(value).split())
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
-def moment(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 line" or "2 lines"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def explain(error: BaseException) -> str:
-    """An error on one line. The kernel's own explain themselves; others need their type."""
+def format_time(timestamp: float) -> str:
+    """Return a Unix timestamp as a local date and time."""
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(timestamp))
+
+
+def format_error(error: BaseException) -> str:
+    """Return an error as one line. Errors that are not agentkit's are shown with their type."""
     text = " ".join(str(error).split())
     if isinstance(error, AgentkitError) and text:
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def report(error: BaseException) -> int:
+def report_error(error: BaseException) -> int:
     """Print the error that ends the command, and return the exit code for it."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    if isinstance(error, BrokenPipeError):  # the reader has had enough, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), _results.fileno())
-        return FAILED
+    if isinstance(error, BrokenPipeError):
+        # The reader has left, as `head` does. Python's flush at exit must not fail as well.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), _result_stream.fileno())
+        return EXIT_FAILED
     if isinstance(error, typer.Abort):
-        return INTERRUPTED
+        return EXIT_INTERRUPTED
     if isinstance(error, typer.TyperException):
-        note(f"error: {' '.join(error.format_message().split())}")
+        print_note(f"error: {' '.join(error.format_message().split())}")
         return error.exit_code
     if log.isEnabledFor(logging.DEBUG):
-        _note_traceback(error)
-    note(f"error: {explain(error)}")
-    return MISUSED if isinstance(error, UsageError) else FAILED
+        _print_traceback(error)
+    print_note(f"error: {format_error(error)}")
+    return EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILED
 
 
-def show_log(*, verbose: bool) -> None:
-    log.addHandler(_LogLines())
+def configure_logging(*, verbose: bool) -> None:
+    """Print agentkit's log records and Python's warnings to standard error, one line each."""
+    log.addHandler(_OneLineHandler())
     log.setLevel(logging.DEBUG if verbose else logging.WARNING)
     log.propagate = False
+    if not verbose:
+        warnings.formatwarning = _format_warning
 
 
-class _LogLines(logging.Handler):
+def _format_warning(message: Warning | str, *_: object, **__: object) -> str:
+    return f"warning: {printable(str(message))}\n"
+
+
+class _OneLineHandler(logging.Handler):
+    """Prints a record with the place of its exception. It prints tracebacks only if verbose."""
+
     def emit(self, record: logging.LogRecord) -> None:
         text, error = record.getMessage(), record.exc_info and record.exc_info[1]
         if error and log.isEnabledFor(logging.DEBUG):
-            _note_traceback(error)
+            _print_traceback(error)
         if error and (frames := traceback.extract_tb(error.__traceback__)):
-            text += f" {explain(error)} ({frames[-1].filename}, line {frames[-1].lineno})"
-        note(f"log: {text}")
+            text += f" {format_error(error)} ({frames[-1].filename}, line {frames[-1].lineno})"
+        print_note(f"log: {text}")
 
 
-def _note_traceback(error: BaseException) -> None:
+def _print_traceback(error: BaseException) -> None:
     sys.stderr.write(printable("".join(traceback.format_exception(error)), keep="\n"))

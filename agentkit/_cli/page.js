@@ -1,7 +1,7 @@
 "use strict";
-// Only the rows in view exist, so a large trace is as quick as a small one.
-// Whatever comes from a span goes in as a text node, never as markup.
-const LINE = 26, NOTE = 18, INDENT = 14, MAX_INDENT = 16, LEGEND = 12;
+// Only the visible rows are in the DOM, so a large trace is as fast as a small one.
+// Text from a span is always inserted as a text node, never as markup.
+const ROW_HEIGHT = 26, NOTE_HEIGHT = 18, INDENT = 14, MAX_INDENT = 16, MAX_LEGEND_ENTRIES = 12;
 const COLOURS = ["#3b6fd9", "#0f9488", "#d9770b", "#8b54d6", "#4d9a2a", "#cf4d9a", "#1c93c4", "#8a6d3b"];
 const KINDS = new Map([
   ["invoke_workflow", "workflow"], ["invoke_agent", "agent"], ["execute_tool", "tool"],
@@ -10,36 +10,36 @@ const KINDS = new Map([
 const $ = (id) => document.getElementById(id);
 const trace = JSON.parse($("trace").textContent);
 const colours = new Map();
-const spans = arrange(trace.spans);
-const timeline = squeeze(trace.spans);
+const spans = orderAsTree(trace.spans);
+const timeline = buildTimeline(trace.spans);
 let shown = [], selected = null, view = [0, timeline.length];
 
 function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children);
-  return made;
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children);
+  return node;
 }
 
-function time(seconds) {
+function formatDuration(seconds) {
   if (seconds < 1) return `${(seconds * 1000).toFixed(seconds < 0.01 ? 2 : 1)} ms`;
   if (seconds < 120) return `${seconds.toFixed(2)} s`;
   return seconds < 7200 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
-function number(count) { return count.toLocaleString("en"); }
-function money(usd) { return `$${usd.toFixed(usd < 1 ? 6 : 2)}`; }
+function formatCount(count) { return count.toLocaleString("en"); }
+function formatUsd(usd) { return `$${usd.toFixed(usd < 1 ? 6 : 2)}`; }
 function badge(status) { return element("span", `status ${status}`, status); }
 
-// The spans in the order of the tree, each with its depth, agent, notes and end.
-function arrange(all) {
+// Return the spans in depth-first order, and add to each its depth, agent, notes and end time.
+function orderAsTree(all) {
   const byId = new Map(all.map((span) => [span.id, Object.assign(span, { children: [] })]));
   const roots = [], ordered = [];
-  for (const span of all) ((span.above = byId.get(span.parent))?.children ?? roots).push(span);
+  for (const span of all) ((span.parentSpan = byId.get(span.parent))?.children ?? roots).push(span);
   for (const stack = roots.reverse(); stack.length; ) {
-    const span = stack.pop(), { attributes, above } = span;
-    span.depth = above ? above.depth + 1 : 0;
+    const span = stack.pop(), { attributes, parentSpan } = span;
+    span.depth = parentSpan ? parentSpan.depth + 1 : 0;
     span.isAgent = "gen_ai.agent.name" in attributes;
-    span.agent = attributes["gen_ai.agent.name"] ?? above?.agent;
+    span.agent = attributes["gen_ai.agent.name"] ?? parentSpan?.agent;
     if (span.isAgent && !colours.has(span.agent)) {
       colours.set(span.agent, COLOURS[colours.size % COLOURS.length]);
     }
@@ -52,14 +52,14 @@ function arrange(all) {
     for (const child of span.children.toReversed()) stack.push(child);
   }
   for (const span of ordered.toReversed()) {
-    span.reach = span.children.reduce((end, child) => Math.max(end, child.reach), span.start + span.duration);
-    span.end = span.duration === null ? span.reach : span.start + span.duration;
+    span.subtreeEnd = span.children.reduce((end, child) => Math.max(end, child.subtreeEnd), span.start + span.duration);
+    span.end = span.duration === null ? span.subtreeEnd : span.start + span.duration;
   }
   return ordered;
 }
 
 // A run may wait days for a person. Time in which no span is open is drawn as a narrow gap.
-function squeeze(byStart) {
+function buildTimeline(byStart) {
   const idle = [];
   let end = 0, active = 0;
   for (const span of byStart) {
@@ -68,29 +68,29 @@ function squeeze(byStart) {
     end = Math.max(end, span.end);
   }
   const width = active * 0.04, gaps = idle.filter(([from, to]) => to - from > active / 2);
-  const place = (at) => gaps.reduce((x, [from, to]) => (at >= to ? x - (to - from - width) : x), at);
-  const moment = (x) => gaps.reduce((at, [from, to]) => (at > from + width / 2 ? at + (to - from - width) : at), x);
-  return { gaps, active, end, place, moment, length: place(end) || 1e-6 };
+  const toPosition = (at) => gaps.reduce((x, [from, to]) => (at >= to ? x - (to - from - width) : x), at);
+  const toTime = (x) => gaps.reduce((at, [from, to]) => (at > from + width / 2 ? at + (to - from - width) : at), x);
+  return { gaps, active, end, toPosition, toTime, length: toPosition(end) || 1e-6 };
 }
 
-function stretch(className, from, to) {
-  const made = element("span", className), scale = 100 / (view[1] - view[0]);
-  const [left, right] = [from, to].map((at) => (timeline.place(at) - view[0]) * scale);
-  made.hidden = right < 0 || left > 100.001;
-  made.style.left = `min(${Math.max(left, 0)}%, 100% - 2px)`;
-  made.style.width = `${Math.min(right, 100) - Math.max(left, 0)}%`;
-  return made;
+function timelineBar(className, from, to) {
+  const node = element("span", className), scale = 100 / (view[1] - view[0]);
+  const [left, right] = [from, to].map((at) => (timeline.toPosition(at) - view[0]) * scale);
+  node.hidden = right < 0 || left > 100.001;
+  node.style.left = `min(${Math.max(left, 0)}%, 100% - 2px)`;
+  node.style.width = `${Math.min(right, 100) - Math.max(left, 0)}%`;
+  return node;
 }
 
 function drawRow(span) {
   const [first, ...rest] = span.name.split(" "), indent = Math.min(span.depth, MAX_INDENT) * INDENT;
-  const label = element("span", "label", element("span", "twist", span.children.length ? (span.folded ? "▸" : "▾") : ""));
+  const label = element("span", "label", element("span", "toggle", span.children.length ? (span.folded ? "▸" : "▾") : ""));
   label.append(element("span", "kind", KINDS.get(first) ?? first.slice(0, 24)), element("span", "name", rest.join(" ")));
   if (span.status !== "completed") label.append(badge(span.status));
   label.style.paddingLeft = `${indent}px`;
   label.title = span.name;
-  const figures = [span.duration === null ? "" : time(span.duration), span.tokens ? number(span.tokens) : "", span.usd ? money(span.usd) : ""];
-  const track = element("span", "track", ...timeline.gaps.map((gap) => stretch("gap", ...gap)), stretch(`bar ${span.status}`, span.start, span.end));
+  const figures = [span.duration === null ? "" : formatDuration(span.duration), span.tokens ? formatCount(span.tokens) : "", span.usd ? formatUsd(span.usd) : ""];
+  const track = element("span", "track", ...timeline.gaps.map((gap) => timelineBar("gap", ...gap)), timelineBar(`bar ${span.status}`, span.start, span.end));
   const row = element("div", span.isAgent ? "row agent" : "row", element("div", "line", label, ...figures.map((text) => element("span", "number", text)), track));
   for (const [className, text] of span.notes) {
     row.appendChild(element("div", className, text)).style.paddingLeft = `${indent + 34}px`;
@@ -98,7 +98,7 @@ function drawRow(span) {
   row.style.cssText = `top: ${span.top}px; height: ${span.height}px; --agent: ${colours.get(span.agent) ?? "#7b8494"}`;
   Object.assign(row, { role: "treeitem", ariaLevel: span.depth + 1, ariaSelected: span === selected });
   if (span.children.length) row.ariaExpanded = !span.folded;
-  row.onclick = (event) => (event.target.className === "twist" ? fold(span, !span.folded) : select(span));
+  row.onclick = (event) => (event.target.className === "toggle" ? fold(span, !span.folded) : select(span));
   return row;
 }
 
@@ -108,8 +108,9 @@ function draw() {
   $("rows").replaceChildren(...shown.filter(near).map(drawRow));
 }
 
-// Decide which rows there are: those that match, with their ancestors, or those not folded away.
-function layOut() {
+// Decide which rows to show. A filter keeps the matching spans and their ancestors, and a
+// collapsed span hides its descendants.
+function layOutRows() {
   const query = $("search").value.toLowerCase(), errors = $("errors").checked;
   const filtering = query || errors;
   for (const span of filtering ? spans.toReversed() : []) {
@@ -118,41 +119,41 @@ function layOut() {
   }
   let top = 0;
   shown = spans.filter((span) => {
-    span.visible = (!filtering || span.wanted) && (!span.above || (span.above.visible && !span.above.folded));
-    Object.assign(span, { top, height: LINE + NOTE * span.notes.length });
+    span.visible = (!filtering || span.wanted) && (!span.parentSpan || (span.parentSpan.visible && !span.parentSpan.folded));
+    Object.assign(span, { top, height: ROW_HEIGHT + NOTE_HEIGHT * span.notes.length });
     if (span.visible) top += span.height;
     return span.visible;
   });
   $("rows").style.height = `${top}px`;
-  $("count").textContent = shown.length < spans.length ? `${number(shown.length)} of ${number(spans.length)} spans` : "Span";
+  $("count").textContent = shown.length < spans.length ? `${formatCount(shown.length)} of ${formatCount(spans.length)} spans` : "Span";
   draw();
 }
 
 function fold(span, folded) {
   span.folded = folded && span.children.length > 0;
-  layOut();
+  layOutRows();
 }
 
 function foldAll(folded) {
   for (const span of spans) span.folded = folded && span.depth > 0 && span.children.length > 0;
   $("fold").textContent = folded ? "Expand all" : "Collapse all";
   $("fold").onclick = () => foldAll(!folded);
-  layOut();
+  layOutRows();
 }
 
 function zoom(span) {
-  view = span ? [span.start, Math.max(span.reach, span.start + 1e-6)].map(timeline.place) : [0, timeline.length];
+  view = span ? [span.start, Math.max(span.subtreeEnd, span.start + 1e-6)].map(timeline.toPosition) : [0, timeline.length];
   $("unzoom").hidden = !span;
   $("axis").replaceChildren(...[0, 0.25, 0.5, 0.75].map((part) => {
-    const at = timeline.moment(view[0] + part * (view[1] - view[0]));
-    const tick = element("span", "", at ? time(at) : "0");
+    const at = timeline.toTime(view[0] + part * (view[1] - view[0]));
+    const tick = element("span", "", at ? formatDuration(at) : "0");
     tick.style.left = `${part * 100}%`;
     return tick;
   }));
   draw();
 }
 
-function pairs(entries) {
+function definitionList(entries) {
   return element("dl", "", ...entries.flatMap(([key, value]) => [element("dt", "", key), element("dd", "", value)]));
 }
 
@@ -164,14 +165,14 @@ function select(span) {
   const button = (text, onclick) => Object.assign(element("button", "", text), { onclick });
   const facts = [
     ["status", span.status], ["error", span.error], ["reason", span.attributes["agentkit.reason"]],
-    ["agent", span.agent], ["began after", time(span.start)], ["took", span.duration !== null && time(span.duration)],
+    ["agent", span.agent], ["began after", formatDuration(span.start)], ["took", span.duration !== null && formatDuration(span.duration)],
     ["span", span.id], ["caused by trace", span.links.join("\n")],
   ];
   $("details").replaceChildren(
     element("h2", "", span.name), button("Zoom to span", () => zoom(span)), button("Close", () => select(null)),
-    pairs(facts.filter(([, value]) => value)),
-    element("h3", "", "Attributes"), pairs(Object.entries(span.attributes).filter(([key]) => key !== "agentkit.reason").sort()),
-    ...span.events.flatMap(([name, attributes]) => [element("h3", "", `Event: ${name}`), pairs(Object.entries(attributes))]),
+    definitionList(facts.filter(([, value]) => value)),
+    element("h3", "", "Attributes"), definitionList(Object.entries(span.attributes).filter(([key]) => key !== "agentkit.reason").sort()),
+    ...span.events.flatMap(([name, attributes]) => [element("h3", "", `Event: ${name}`), definitionList(Object.entries(attributes))]),
   );
 }
 
@@ -179,7 +180,7 @@ function onKey(event) {
   const step = { ArrowDown: 1, ArrowUp: -1 }[event.key], scroller = $("scroller");
   const next = step && shown[shown.indexOf(selected) + step];
   if (next) {
-    const lowest = next.top + next.height + LINE - scroller.clientHeight;
+    const lowest = next.top + next.height + ROW_HEIGHT - scroller.clientHeight;
     scroller.scrollTop = Math.min(next.top, Math.max(scroller.scrollTop, lowest));
     select(next);
   } else if (event.key === "Escape") select(null);
@@ -196,25 +197,26 @@ function drawHeader() {
   document.title = `${first.agent ?? first.name} · agentkit trace`;
   const began = new Date(trace.origin * 1000).toLocaleString();
   $("subtitle").textContent = [runId(first) && `run ${runId(first)}`, `trace ${trace.id}`, began].filter(Boolean).join(" · ");
-  // An agent's total includes its calls', and charges that made no span. A replay counts it again.
+  // An agent's total includes its calls, and also charges that have no span. A resumed run
+  // reports its earlier usage again, so its attempts are not added together.
   const total = (key) => {
     for (const span of spans.toReversed()) {
-      const again = (child) => runId(child) && runId(child) === runId(span);
-      const fresh = span.children.reduce((sum, child) => sum + (again(child) ? 0 : child.sum), 0);
-      span.sum = Math.max(span[key], fresh, ...span.children.filter(again).map((child) => child.sum));
+      const isReplay = (child) => runId(child) && runId(child) === runId(span);
+      const childTotal = span.children.reduce((sum, child) => sum + (isReplay(child) ? 0 : child.sum), 0);
+      span.sum = Math.max(span[key], childTotal, ...span.children.filter(isReplay).map((child) => child.sum));
     }
-    return spans.reduce((sum, span) => sum + (span.above ? 0 : span.sum), 0);
+    return spans.reduce((sum, span) => sum + (span.parentSpan ? 0 : span.sum), 0);
   };
   const totals = [
-    ["Time", time(timeline.active)], timeline.gaps.length && ["Waited", time(timeline.end - timeline.active)],
-    ["Spans", number(spans.length)], ["Agents", number(colours.size)],
-    ["Tokens", number(total("tokens"))], total("usd") && ["Cost", money(total("usd"))],
-    ["Errors", number(spans.filter((span) => span.notes.some(([kind]) => kind !== "note")).length)],
+    ["Time", formatDuration(timeline.active)], timeline.gaps.length && ["Waited", formatDuration(timeline.end - timeline.active)],
+    ["Spans", formatCount(spans.length)], ["Agents", formatCount(colours.size)],
+    ["Tokens", formatCount(total("tokens"))], total("usd") && ["Cost", formatUsd(total("usd"))],
+    ["Errors", formatCount(spans.filter((span) => span.notes.some(([kind]) => kind !== "note")).length)],
   ];
   for (const [name, value] of totals.filter(Boolean)) {
     $("totals").append(element("div", "", element("dt", "", name), element("dd", "", value)));
   }
-  for (const [agent, colour] of [...colours].slice(0, LEGEND)) {
+  for (const [agent, colour] of [...colours].slice(0, MAX_LEGEND_ENTRIES)) {
     $("legend").appendChild(element("span", "", agent)).style.setProperty("--agent", colour);
   }
 }

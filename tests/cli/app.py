@@ -35,6 +35,8 @@ async def say_back(task: Task, ctx: Context):
     print("a stray print")
     if task.prompt == "crash":
         raise ValueError("first line\nsecond line")
+    if task.prompt == "nan":
+        return {"mean": float("nan"), "range": [float("-inf"), 1.5], "text": "NaN"}
     if task.prompt == "details":
         return {"data": task.data, "tags": task.tags, "user": ctx.user_id}
     return task.prompt

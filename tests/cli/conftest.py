@@ -83,7 +83,11 @@ class Child:
 
     @property
     def records(self):
-        return [json.loads(line) for line in self.out.splitlines()]
+        return [json.loads(line, parse_constant=not_json) for line in self.out.splitlines()]
+
+
+def not_json(word):
+    pytest.fail(f"{word} is not valid JSON.")
 
 
 def spawn(arguments, streams, **options):

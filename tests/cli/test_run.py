@@ -18,6 +18,16 @@ def test_json_has_standard_output_to_itself(cli):
     assert "a stray print" in ran.err
 
 
+def test_numbers_that_json_lacks_are_printed_as_null(stored):
+    expected = {"mean": None, "range": [None, 1.5], "text": "NaN"}
+    for arguments in [
+        ("run", "app.py:echo", "nan", "--run-id", "r1"),
+        ("run", "app.py:echo", "--input", stored.tasks("nan")),
+        ("runs", "show", "r1"),
+    ]:
+        assert stored(*arguments, "--json").records[0]["output"] == expected
+
+
 def test_a_crash_names_its_place_and_has_a_traceback_only_on_request(cli):
     ran = cli("run", "app.py:echo", "crash")
     assert ran.code == 1
@@ -96,6 +106,35 @@ def test_a_pause_with_no_store_is_put_to_the_terminal(cli):
 def test_a_sync_tool_that_outlasts_the_timeout_does_not_hold_the_exit(cli):
     ran = cli("run", "app.py:depot", "slow", "--timeout", "0.3")
     assert ran.code == 1 and "did not finish in 0.3 s" in ran.err
+
+
+@pytest.mark.parametrize("call", ["run_in_thread", "asyncio.to_thread"])
+def test_exit_handlers_run_although_a_thread_hangs(cli, call):
+    cli.write(
+        "hangs.py",
+        f"""
+import anyio, asyncio, atexit, sys, time
+from agentkit import FunctionAgent
+
+@atexit.register
+def save():
+    time.sleep(1.2)  # This is longer than the command waits for threads.
+    print("saved")
+
+def run_in_thread(function):
+    return anyio.to_thread.run_sync(function, abandon_on_cancel=True)
+
+async def hang():
+    started.append(asyncio.create_task({call}(sys.stdin.readline)))
+    await asyncio.sleep(0.1)
+    raise ValueError("failed")
+
+started, agent = [], FunctionAgent(hang)
+""",
+    )
+    ran = cli.start("run", "hangs.py", "go").wait()
+    assert (ran.code, ran.out) == (1, "saved\n")
+    assert ran.err.endswith("error: ValueError: failed\n")
 
 
 @pytest.mark.parametrize("missing", ["typer", "rich"])

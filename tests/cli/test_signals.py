@@ -1,13 +1,13 @@
 """Each child here would wait for ever, so its exit shows that the signal stopped it."""
 
-from signal import SIGINT, SIGKILL, SIGTERM
+from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM
 
 import pytest
 
 from agentkit import TraceStore
 
 
-@pytest.mark.parametrize("number", [SIGINT, SIGTERM])
+@pytest.mark.parametrize("number", [SIGINT, SIGTERM, SIGHUP])
 def test_an_interrupted_batch_prints_what_it_has_and_goes_on_later(stored, number):
     tasks = stored.tasks("a", "quick", "b", "c")
     command = ("run", "app.py:waiter", "--input", tasks, "--json", "--concurrency", "2")
@@ -23,13 +23,15 @@ def test_an_interrupted_batch_prints_what_it_has_and_goes_on_later(stored, numbe
     assert stored.lines("waiting").count("quick") == 1
 
 
-def test_a_tool_that_has_begun_may_finish_and_no_other_begins(stored):
+@pytest.mark.parametrize("number", [SIGINT, SIGHUP])
+def test_a_tool_that_has_begun_may_finish_and_no_other_begins(stored, number):
     command = ("run", "app.py:depot", "slow next", "--run-id", "r1", "--grace", "600")
     child = stored.start(*command)
     stored.wait_for("began")
-    child.signal(SIGINT).expect("Stopping")
+    child.signal(number).expect("Stopping")
+    child.signal(SIGHUP)  # A terminal that closes may send it again.
     stored.write("go", "")
-    assert child.wait().code == 130
+    assert child.wait().code == 128 + number
     assert stored.lines("began") == ["slow"] and "--run-id r1" in child.err
 
     assert stored(*command).out == "shipped slow, shipped next\n"

@@ -1,0 +1,47 @@
+"""Tells whether a URL names the store or the bus that a runtime already uses.
+
+One backend has many spellings: a relative or an absolute path, another host name, or other
+options. So the URLs are not compared. A marker is left through one, and looked for through the
+other.
+"""
+
+import os
+from contextlib import aclosing
+
+import anyio
+
+from agentkit import Delete, Message, Put, Runtime, SQLiteStore, UnknownReceiver
+from agentkit.plugin import new_id, store_key
+
+
+async def is_same_store(runtime: Runtime, url: str) -> bool:
+    """Return whether `url` names the store of the open `runtime`."""
+    if not runtime.durable:
+        return False
+    named = runtime.open_store(url)
+    if named is runtime.store:
+        return True
+    if isinstance(named, SQLiteStore) and not os.path.exists(named.path):
+        return False  # Reading from it would create the file.
+    key = store_key("probe", new_id())
+    try:
+        await runtime.store.commit([Put(key, True)])
+        return await named.get(key) is not None
+    finally:
+        with anyio.CancelScope(shield=True):
+            await runtime.store.commit([Delete(key)])
+
+
+async def is_same_bus(runtime: Runtime, url: str) -> bool:
+    """Return whether `url` names the bus of the open `runtime`."""
+    mailbox = f"probe-{new_id()}"
+    async with (
+        aclosing(Runtime(bus=url).bus) as named,
+        runtime.bus.mailbox(mailbox, transient=True) as inbox,
+    ):
+        try:
+            await named.send(mailbox, Message("inform"))
+        except UnknownReceiver:
+            return False
+        await inbox.receive()
+        return True

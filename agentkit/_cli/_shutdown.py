@@ -1,0 +1,85 @@
+"""Stops a command's work without cutting off its tools."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any
+
+import anyio
+
+from agentkit import Call, Proceed
+from agentkit._cli._terminal import counted, print_note
+from agentkit.plugin import Signal
+
+_inside_tool = ContextVar("agentkit_inside_tool", default=False)
+
+
+class GracefulShutdown:
+    """Stops the work on request, between calls where that is possible.
+
+    If a tool is cut off, its outcome is unknown until a person says what it did. So after the
+    request no new call begins, and running tools that are not idempotent get time to finish.
+    Create it inside the event loop.
+
+    Args:
+        grace: How many seconds those tools get.
+    """
+
+    def __init__(self, grace: float) -> None:
+        self.requested = False
+        self._grace = grace
+        self._loop = asyncio.get_running_loop()
+        self._running_tools = 0
+        self._changed = Signal()
+        self._interruptible: anyio.CancelScope | None = None
+
+    def request(self) -> None:
+        """Begin the shutdown. A signal handler or another thread may call this."""
+        self.requested = True
+        with suppress(RuntimeError):  # The event loop has already closed.
+            self._loop.call_soon_threadsafe(self._changed.notify)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Let Ctrl-C cancel only this block, instead of stopping the command."""
+        try:
+            with anyio.CancelScope() as self._interruptible:
+                yield
+        finally:
+            self._interruptible = None
+
+    def interrupt_block(self) -> bool:
+        """Cancel the current `interruptible` block, and return whether there was one."""
+        scope, self._interruptible = self._interruptible, None
+        if scope is not None:
+            self._loop.call_soon_threadsafe(scope.cancel)
+        return scope is not None
+
+    async def middleware(self, call: Call, proceed: Proceed) -> Any:
+        """Count the running tools, and hold back new calls once a shutdown is requested."""
+        # A running tool may need calls of its own in order to finish.
+        if self.requested and not _inside_tool.get():
+            await anyio.sleep_forever()
+        if call.tool is None or call.tool.idempotent:
+            return await proceed(call)
+        self._running_tools += 1
+        token = _inside_tool.set(True)
+        try:
+            return await proceed(call)
+        finally:
+            _inside_tool.reset(token)
+            self._running_tools -= 1
+            self._changed.notify()
+
+    async def cancel_when_requested(self, scope: anyio.CancelScope) -> None:
+        """Wait for a request, give the running tools their time, and then cancel `scope`."""
+        while not self.requested:
+            await self._changed.wait()
+        if self._running_tools and self._grace:
+            calls = counted(self._running_tools, "tool call")
+            print_note(f"Stopping: waiting up to {self._grace:g} s for {calls} to finish.")
+        with anyio.move_on_after(self._grace):
+            while self._running_tools:
+                await self._changed.wait()
+        scope.cancel()
