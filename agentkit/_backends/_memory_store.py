@@ -1,82 +1,100 @@
-"""The store that lives in the process."""
+"""A store that keeps its data in the process's memory."""
 
 from bisect import bisect_left, bisect_right, insort
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from agentkit._ports._store import Append, Delete, Entry, Put, Write, decode_record
 from agentkit._values._errors import Conflict
 
-_ABSENT = (b"", 0)
-_EMPTY: Mapping[str, tuple[bytes, int]] = {}
-
 
 class MemoryStore:
-    """A `Store` in this process's memory: `memory://`. It never suspends its caller."""
+    """A `Store` in this process's memory. Its URL is `memory://`.
+
+    Its methods never suspend the calling task.
+    """
 
     def __init__(self) -> None:
-        # Values are kept by namespace, and a namespace is sorted only once it has been listed,
-        # so that the churn of run records costs a listing of memories nothing.
-        self._spaces: defaultdict[str, dict[str, tuple[bytes, int]]] = defaultdict(dict)
-        self._sorted: dict[str, list[str]] = {}
+        self._values: dict[str, tuple[bytes, int]] = {}  # The JSON text and the version.
         self._logs: dict[str, list[bytes]] = {}
         self._revision = 0
+        # The sorted keys of each namespace, which is the part of a key before the first slash.
+        # A namespace is indexed when it is first listed, so writes to the others stay cheap.
+        self._sorted_keys: dict[str, list[str]] = {}
 
     async def get(self, key: str) -> Entry | None:
-        found = self._find(key)
-        return None if found is _ABSENT else Entry.decode(key, *found)
+        """Return the value under `key`, or None. See `Store.get`."""
+        stored = self._values.get(key)
+        return None if stored is None else Entry.decode(key, *stored)
 
     async def list(
         self, prefix: str, *, after: str | None = None, limit: int | None = None
     ) -> Sequence[Entry]:
-        space, slash, _ = prefix.partition("/")
-        if not slash:
-            keys = sorted(key for values in self._spaces.values() for key in values)
-        elif not (keys := self._sorted.get(space, [])):
-            keys = self._sorted[space] = sorted(self._spaces.get(space, ()))
-        at = max(bisect_left(keys, prefix), 0 if after is None else bisect_right(keys, after))
-        end = len(keys) if limit is None else min(len(keys), at + limit)
+        """Return the values whose keys start with `prefix`. See `Store.list`."""
+        keys = self._keys_to_search(prefix)
+        start = max(bisect_left(keys, prefix), 0 if after is None else bisect_right(keys, after))
+        stop = len(keys) if limit is None else min(len(keys), start + limit)
         entries = []
-        while at < end and keys[at].startswith(prefix):
-            entries.append(Entry.decode(keys[at], *self._find(keys[at])))
-            at += 1
+        for position in range(start, stop):
+            key = keys[position]
+            if not key.startswith(prefix):
+                break
+            entries.append(Entry.decode(key, *self._values[key]))
         return entries
 
     async def read(self, key: str, *, start: int = 0, limit: int | None = None) -> Sequence[Any]:
+        """Return the items of the log under `key`. See `Store.read`."""
         items = self._logs.get(key, ())[start : None if limit is None else start + limit]
         return [decode_record(key, item) for item in items]
 
     async def commit(self, writes: Sequence[Write]) -> int:
-        logs = self._logs
+        """Apply all the writes or none, and return the revision. See `Store.commit`."""
+        values, logs = self._values, self._logs
         for write in writes:
-            if (expect := write.expect) is not None:
-                key = write.key
-                found = len(logs.get(key, ())) if type(write) is Append else self._find(key)[1]
-                if found != expect:
-                    raise Conflict(key)
-        revision = self._revision = self._revision + 1
-        for write in writes:
-            if type(write) is Append:
-                if write.key in logs:
-                    logs[write.key] += write.data
-                elif write.data:
-                    logs[write.key] = write.data.copy()
+            if write.expect is None:
                 continue
-            space = (key := write.key).partition("/")[0]
-            values, ordered = self._spaces[space], self._sorted.get(space)
-            if type(write) is Put:
-                if ordered and key not in values:
-                    insort(ordered, key)
-                values[key] = (write.data, revision)
-            elif type(write) is Delete:
+            if isinstance(write, Append):
+                found = len(logs.get(write.key, ()))
+            else:
+                found = values[write.key][1] if write.key in values else 0
+            if found != write.expect:
+                raise Conflict(write.key)
+
+        self._revision += 1
+        for write in writes:
+            key = write.key
+            if isinstance(write, Put):
+                if key not in values:
+                    self._add_to_index(key)
+                values[key] = (write.data, self._revision)
+            elif isinstance(write, Append):
+                if write.data:
+                    logs.setdefault(key, []).extend(write.data)
+            elif isinstance(write, Delete):
                 logs.pop(key, None)
-                if values.pop(key, None) and ordered:
-                    del ordered[bisect_left(ordered, key)]
-        return revision
+                if values.pop(key, None) is not None:
+                    self._remove_from_index(key)
+        return self._revision
 
     async def aclose(self) -> None:
-        """There is nothing to release, and the data stays."""
+        """Do nothing, since this store has no connections. The data stays."""
 
-    def _find(self, key: str) -> tuple[bytes, int]:
-        return self._spaces.get(key.partition("/")[0], _EMPTY).get(key, _ABSENT)
+    def _keys_to_search(self, prefix: str) -> Sequence[str]:
+        """Return a sorted list of keys that includes all those that start with `prefix`."""
+        namespace, slash, _ = prefix.partition("/")
+        if not slash:
+            return sorted(self._values)
+        if namespace not in self._sorted_keys:
+            keys = (key for key in self._values if key.partition("/")[0] == namespace)
+            self._sorted_keys[namespace] = sorted(keys)
+        return self._sorted_keys[namespace]
+
+    def _add_to_index(self, key: str) -> None:
+        keys = self._sorted_keys.get(key.partition("/")[0])
+        if keys is not None:
+            insort(keys, key)
+
+    def _remove_from_index(self, key: str) -> None:
+        keys = self._sorted_keys.get(key.partition("/")[0])
+        if keys is not None:
+            del keys[bisect_left(keys, key)]

@@ -28,10 +28,12 @@ _KEYS = [
 
 
 class StoreConformance:
-    """Subclass it in a pytest module, and provide a fixture `store` that gives an empty store.
+    """Tests that check an implementation of `Store`.
 
-    The tests are async, and marked for anyio's pytest plugin by the subclass or its settings.
-    Those of conditional and concurrent writes are skipped if the store has `atomic = False`.
+    Subclass this in a pytest module, and provide a fixture named `store` that returns an empty
+    store. The tests are async, so mark the subclass for anyio's pytest plugin, or set `anyio_mode`.
+    The tests of conditional and concurrent writes are skipped if the store has `atomic = False`,
+    and the test of its clock is skipped if it has no `now` method.
     """
 
     async def test_what_was_never_written_is_absent(self, store: Store) -> None:
@@ -44,7 +46,7 @@ class StoreConformance:
         await store.commit([*puts, Append("log", _VALUES)])
         got = [await _value(store, put.key) for put in puts]
         listed = [entry.value for entry in await store.list("t/")]
-        # As text, since 0 == False and 1 == 1.0.
+        # Compare them as text, since 0 == False and 1 == 1.0.
         assert repr(got) == repr(listed) == repr(list(await store.read("log"))) == repr(_VALUES)
 
     async def test_a_megabyte_fits_in_a_value_and_in_an_item(self, store: Store) -> None:
@@ -148,7 +150,7 @@ class StoreConformance:
         assert abs(first - time.time()) < 24 * 3600
 
     async def test_a_put_can_expect_absence_or_a_version(self, store: Store) -> None:
-        _need_atomic(store)
+        _skip_unless_atomic(store)
         first = await store.commit([Put("t/a", 1, expect=0)])
         assert await _conflict(store, [Put("t/a", 2, expect=0)]) == "t/a"
         await store.commit([Put("t/a", 3, expect=first)])
@@ -156,7 +158,7 @@ class StoreConformance:
         assert await _value(store, "t/a") == 3
 
     async def test_an_append_can_expect_a_length(self, store: Store) -> None:
-        _need_atomic(store)
+        _skip_unless_atomic(store)
         await store.commit([Put("t/a", 1), Append("t/a", [1, 2], expect=0)])
         for wrong in 0, 1, 3:
             assert await _conflict(store, [Append("t/a", [9], expect=wrong)]) == "t/a"
@@ -164,7 +166,7 @@ class StoreConformance:
         assert list(await store.read("t/a")) == [1, 2, 3]
 
     async def test_a_check_and_a_delete_can_expect_a_version(self, store: Store) -> None:
-        _need_atomic(store)
+        _skip_unless_atomic(store)
         version = await store.commit([Put("t/a", 1)])
         await store.commit([Check("t/a", expect=version), Check("t/b", expect=0)])
         for kind in Check, Delete:
@@ -174,7 +176,7 @@ class StoreConformance:
         assert await _keys(store, "t/") == []
 
     async def test_a_conflict_names_its_first_key_and_writes_nothing(self, store: Store) -> None:
-        _need_atomic(store)
+        _skip_unless_atomic(store)
         await store.commit([Put("t/a", 1), Put("t/b", 1), Append("t/c", [1])])
         before = list(await store.list("t/"))
         writes: list[Write] = [Put("t/new", 1), Delete("t/a"), Append("t/c", [2])]
@@ -184,19 +186,19 @@ class StoreConformance:
         assert list(await store.read("t/c")) == [1]
 
     async def test_expectations_see_the_state_before_the_commit(self, store: Store) -> None:
-        _need_atomic(store)
+        _skip_unless_atomic(store)
         await store.commit([Put("t/a", 1, expect=0), Put("t/a", 2, expect=0)])
         await store.commit([Append("t/b", [1], expect=0), Append("t/b", [2], expect=0)])
         assert await _conflict(store, [Delete("t/a"), Put("t/a", 3, expect=0)]) == "t/a"
 
     async def test_a_commit_can_hold_ten_thousand_writes(self, store: Store) -> None:
-        _need_atomic(store)
+        _skip_unless_atomic(store)
         keys = [f"t/{n:05}" for n in range(10_000)]
         await store.commit([*(Put(key, 1, expect=0) for key in keys), Append("log", keys)])
         assert await _keys(store, "t/") == list(await store.read("log")) == keys
 
     async def test_concurrent_writers_lose_no_update(self, store: Store) -> None:
-        _need_atomic(store)
+        _skip_unless_atomic(store)
 
         async def count() -> None:
             for _ in range(5):
@@ -214,7 +216,7 @@ class StoreConformance:
         assert list(await store.read("t/a")) == list(range(40))
 
     async def test_a_reader_never_sees_half_a_commit(self, store: Store) -> None:
-        _need_atomic(store)
+        _skip_unless_atomic(store)
 
         async def write() -> None:
             for n in range(1, 31):
@@ -229,7 +231,7 @@ class StoreConformance:
                 await anyio.sleep(0)
 
     async def test_a_cancelled_commit_is_whole_or_absent(self, store: Store) -> None:
-        _need_atomic(store)
+        _skip_unless_atomic(store)
         for n in range(20):
             with anyio.move_on_after(n / 10_000):
                 await store.commit([Append("t/a", [n]), Append("t/b", [n])])
@@ -238,7 +240,7 @@ class StoreConformance:
         assert list(await store.read("t/a")) == list(await store.read("t/b"))
 
 
-def _need_atomic(store: Store) -> None:
+def _skip_unless_atomic(store: Store) -> None:
     if not getattr(store, "atomic", True):
         _skip("The store has atomic = False.")
 

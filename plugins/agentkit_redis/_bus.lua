@@ -1,17 +1,18 @@
 -- A box is a mailbox ('m:NAME') or a subscription ('s:READER'). A node is a bus with boxes open,
 -- and a reader ('NODE:N') is one open box of a node.
 --
--- stream:BOX    the messages not yet handled. Its consumer group knows who holds which
+-- stream:BOX    the messages not yet handled. Its consumer group records who holds each one
 -- box:BOX       a hash: capacity, private, topic, lapsed, full_since
--- readers:BOX   a hash of each reader's ticket, which names its current wait
+-- readers:BOX   a hash of each reader's ticket, which identifies its current wait
 -- idle:BOX      the readers that wait, oldest first
 -- topic:TOPIC   a set of boxes
 -- node:NODE     a hash of each reader's box
--- nodes         when each node's lease ends;  lapsed: when what a silent node left is dropped
+-- nodes         a sorted set of the time at which each node's lease ends
+-- lapsed        a sorted set of the time at which each evicted node's private boxes are dropped
 -- set-aside     a stream of the messages that nobody could handle
 -- bell:NODE     the channel on which a node's waiting readers get their messages
 local GROUP, RETURNED = 'agentkit', 'returned'
-local PUSH_BYTES, FETCH_BYTES, KEPT_ASIDE, LEASES_KEPT = 65536, 262144, 1000, 6
+local PUSH_BYTES, FETCH_BYTES, MAX_SET_ASIDE, LEASES_KEPT = 65536, 262144, 1000, 6
 local micros = microseconds()
 local now = math.floor(micros / 1000)
 
@@ -22,6 +23,7 @@ local function field(entry, name)
   end
 end
 
+-- Return up to `count` of the messages that the reader has been given and has not acknowledged.
 local function held(box, reader, count)
   return call('XPENDING', P .. 'stream:' .. box, GROUP, '-', '+', count, reader)
 end
@@ -35,13 +37,14 @@ local function set_aside(box, id, reason)
   local entry = call('XRANGE', P .. 'stream:' .. box, id, id)[1]
   remove(box, id)
   if entry then
-    call('XADD', P .. 'set-aside', 'MAXLEN', KEPT_ASIDE, '*',
+    call('XADD', P .. 'set-aside', 'MAXLEN', MAX_SET_ASIDE, '*',
       'box', box, 'reason', reason, 'message', field(entry, 'message') or '')
   end
 end
 
--- The delivery count is set outright, so that it stays one more than the attempts that failed.
-local function hand(box, id, reader, count)
+-- Assign a message to a reader. The delivery count is set explicitly, so that it is always one
+-- more than the number of failed attempts.
+local function assign(box, id, reader, count)
   call('XCLAIM', P .. 'stream:' .. box, GROUP, reader, 0, id, 'RETRYCOUNT', count, 'JUSTID')
 end
 
@@ -55,11 +58,11 @@ local function first_held(box, holder)
   end
 end
 
--- Give the reader the next message. One that another reader gave back goes first.
+-- Give the reader the next message. A message that another reader gave back goes first.
 local function take(box, reader)
   local entry, count = first_held(box, RETURNED)
   if entry then
-    hand(box, entry[1], reader, count)
+    assign(box, entry[1], reader, count)
     return entry
   end
   local read = call('XREADGROUP', 'GROUP', GROUP, reader, 'COUNT', 1,
@@ -67,29 +70,30 @@ local function take(box, reader)
   return read and read[1][2][1]
 end
 
--- With `attempts`, the reader failed on what it held.
+-- Release the messages that the reader holds. If `attempts` is given, the reader failed on them,
+-- and a message that has failed that many times is set aside.
 local function give_back(box, reader, attempts)
   for _, pending in ipairs(held(box, reader, 1000)) do
     local id, count = pending[1], pending[4]
     if attempts and count >= attempts then
       set_aside(box, id, count .. ' readers failed or died while handling it')
     else
-      hand(box, id, RETURNED, attempts and count + 1 or count)
+      assign(box, id, RETURNED, attempts and count + 1 or count)
     end
   end
 end
 
--- Push messages to waiting readers, until either run out.
-local function ring(box)
+-- Push messages to waiting readers, until there are no more messages or no more readers.
+local function push(box)
   while true do
     local reader = call('ZRANGE', P .. 'idle:' .. box, 0, 0)[1]
     local entry = reader and take(box, reader)
     if not entry then return end
     call('ZREM', P .. 'idle:' .. box, reader)
     local text = field(entry, 'message') or ''
-    local news = reader .. ' ' .. call('HGET', P .. 'readers:' .. box, reader)
-    if #text <= PUSH_BYTES then news = news .. ' ' .. entry[1] .. ' ' .. text end
-    if call('PUBLISH', P .. 'bell:' .. string.match(reader, '^[^:]+'), news) == 0 then
+    local notification = reader .. ' ' .. call('HGET', P .. 'readers:' .. box, reader)
+    if #text <= PUSH_BYTES then notification = notification .. ' ' .. entry[1] .. ' ' .. text end
+    if call('PUBLISH', P .. 'bell:' .. string.match(reader, '^[^:]+'), notification) == 0 then
       give_back(box, reader)
     end
   end
@@ -101,7 +105,8 @@ local function has_room(box, capacity)
   return length < capacity or length - call('XPENDING', stream, GROUP)[1] < capacity
 end
 
--- The result is 'sent', 'unknown', 'full' or, once it has been full for `patience`, 'stalled'.
+-- Try to add a message to a box. Returns 'sent', 'unknown' or 'full', or 'stalled' once the box
+-- has been full and unread for `patience` milliseconds.
 local function offer(box, text, patience)
   local key = P .. 'box:' .. box
   local capacity, lapsed, topic, since = unpack(
@@ -109,35 +114,35 @@ local function offer(box, text, patience)
   if not capacity or (lapsed and not topic) then return 'unknown' end
   if has_room(box, tonumber(capacity)) then
     call('XADD', P .. 'stream:' .. box, '*', 'message', text)
-    ring(box)
+    push(box)
     return 'sent'
   end
   if lapsed then return 'unknown' end
-  if not since then call('HSET', key, 'full_since', whole(now)) end
+  if not since then call('HSET', key, 'full_since', integer(now)) end
   return since and now - since >= patience and 'stalled' or 'full'
 end
 
--- Whoever waits for an answer from a mailbox that has closed is told at once.
+-- When a mailbox closes, send a failure to everyone who is waiting for a reply from it.
 local function refuse_requests(box, except)
   for _, entry in ipairs(call('XRANGE', P .. 'stream:' .. box, '-', '+')) do
-    local sound, asked = pcall(cjson.decode, field(entry, 'message') or '')
-    if sound and type(asked) == 'table' and type(asked.reply_to) == 'string'
+    local decoded, request = pcall(cjson.decode, field(entry, 'message') or '')
+    if decoded and type(request) == 'table' and type(request.reply_to) == 'string'
       and entry[1] ~= except then
       local name = string.sub(box, 3)
       local refusal = cjson.encode({
-        performative = 'failure', sender = name, receiver = asked.reply_to,
-        conversation_id = asked.conversation_id, protocol = asked.protocol,
+        performative = 'failure', sender = name, receiver = request.reply_to,
+        conversation_id = request.conversation_id, protocol = request.protocol,
         content = {error = "'" .. name .. "' stopped before reading this."},
       })
-      if offer('m:' .. asked.reply_to, refusal, 0) == 'sent' then remove(box, entry[1]) end
+      if offer('m:' .. request.reply_to, refusal, 0) == 'sent' then remove(box, entry[1]) end
     end
   end
 end
 
--- The result says whether the box had to be made.
+-- Register a reader of a box. Returns whether the box had to be created.
 local function join(node, reader, box, capacity, private, topic)
   local key = P .. 'box:' .. box
-  local made = call('EXISTS', P .. 'stream:' .. box) == 0
+  local created = call('EXISTS', P .. 'stream:' .. box) == 0
   local outcome = redis.pcall('XGROUP', 'CREATE', P .. 'stream:' .. box, GROUP, 0, 'MKSTREAM')
   if outcome.err and not string.find(outcome.err, 'BUSYGROUP') then error(outcome) end
   call('HSETNX', key, 'capacity', capacity)
@@ -149,9 +154,10 @@ local function join(node, reader, box, capacity, private, topic)
   end
   call('HSETNX', P .. 'readers:' .. box, reader, 0)
   call('HSET', P .. 'node:' .. node, reader, box)
-  return made
+  return created
 end
 
+-- Unregister a reader, and close its box if it was the last one.
 local function leave(node, reader, box, attempts, refuse, except)
   local key, stream = P .. 'box:' .. box, P .. 'stream:' .. box
   call('HDEL', P .. 'node:' .. node, reader)
@@ -162,7 +168,7 @@ local function leave(node, reader, box, attempts, refuse, except)
     give_back(box, reader, attempts)
     call('XGROUP', 'DELCONSUMER', stream, GROUP, reader)
   end
-  if call('EXISTS', P .. 'readers:' .. box) == 1 then return exists and ring(box) end
+  if call('EXISTS', P .. 'readers:' .. box) == 1 then return exists and push(box) end
   local private, topic = unpack(call('HMGET', key, 'private', 'topic'))
   call('DEL', key)
   if topic then
@@ -179,19 +185,19 @@ local function boxes_of(node)
   return boxes
 end
 
--- Every operation's first arguments. `judging` is off just after an outage, when everybody
--- looks dead.
-local node, judging = ARGV[3], ARGV[4] == '1'
+-- Every operation begins with these arguments. `may_evict` is false just after an outage, when
+-- every node's lease seems to have expired.
+local node, may_evict = ARGV[3], ARGV[4] == '1'
 local lease, attempts = tonumber(ARGV[5]), tonumber(ARGV[6])
 
--- A silent node loses its shared mailboxes at once. What only it can read is kept for a while,
--- since it may be no more than slow.
-local function reap()
-  if not judging then return end
-  for _, other in ipairs(call('ZRANGEBYSCORE', P .. 'nodes', '-inf', whole(now))) do
+-- Evict the nodes whose leases have expired. Such a node loses its shared mailboxes at once. Its
+-- private boxes are kept for a while, since it may only be slow.
+local function evict_expired()
+  if not may_evict then return end
+  for _, other in ipairs(call('ZRANGEBYSCORE', P .. 'nodes', '-inf', integer(now))) do
     if other ~= node then
       call('ZREM', P .. 'nodes', other)
-      call('ZADD', P .. 'lapsed', whole(now + lease * LEASES_KEPT), other)
+      call('ZADD', P .. 'lapsed', integer(now + lease * LEASES_KEPT), other)
       for reader, box in pairs(boxes_of(other)) do
         if call('HEXISTS', P .. 'box:' .. box, 'private') == 1 then
           call('HSET', P .. 'box:' .. box, 'lapsed', 1)
@@ -201,7 +207,7 @@ local function reap()
       end
     end
   end
-  for _, other in ipairs(call('ZRANGEBYSCORE', P .. 'lapsed', '-inf', whole(now))) do
+  for _, other in ipairs(call('ZRANGEBYSCORE', P .. 'lapsed', '-inf', integer(now))) do
     if other ~= node and not call('ZSCORE', P .. 'nodes', other) then
       call('ZREM', P .. 'lapsed', other)
       for reader, box in pairs(boxes_of(other)) do leave(other, reader, box) end
@@ -210,7 +216,7 @@ local function reap()
 end
 
 local function renew()
-  call('ZADD', P .. 'nodes', whole(now + lease), node)
+  call('ZADD', P .. 'nodes', integer(now + lease), node)
 end
 
 local function acknowledge(box, ids)
@@ -219,14 +225,14 @@ end
 
 -- Arguments: a box, a message, and patience.
 function operations.send()
-  reap()
+  evict_expired()
   return cjson.encode(offer(ARGV[7], ARGV[8], tonumber(ARGV[9])))
 end
 
 -- Arguments: a topic, a message, patience and, on a later try, the boxes that were full.
--- The reply is the number that have stalled, then those that are full.
+-- The reply is the number of boxes that have stalled, followed by the boxes that are full.
 function operations.publish()
-  reap()
+  evict_expired()
   local reply = {0}
   local boxes = ARGV[10] and cjson.decode(ARGV[10]) or call('SMEMBERS', P .. 'topic:' .. ARGV[7])
   for _, box in ipairs(boxes) do
@@ -250,8 +256,8 @@ function operations.join()
 end
 
 -- Arguments: a reader, its box, the ids that it has handled, a ticket and a count.
--- The reply is ids and messages in turn, of which none means that the reader now waits, or 0 if
--- the reader is unknown. What it already holds comes first, so a lost reply loses nothing.
+-- The reply alternates ids and messages. An empty reply means that the reader is now waiting, and
+-- 0 means that it is unknown. What it already holds comes first, so a lost reply loses nothing.
 function operations.fetch()
   local reader, box, count = ARGV[7], ARGV[8], tonumber(ARGV[11])
   call('ZREM', P .. 'idle:' .. box, reader)
@@ -273,21 +279,21 @@ function operations.fetch()
   end
   if #reply == 0 then
     call('HSET', P .. 'readers:' .. box, reader, ARGV[10])
-    call('ZADD', P .. 'idle:' .. box, whole(micros), reader)
+    call('ZADD', P .. 'idle:' .. box, integer(micros), reader)
   else
-    ring(box)
+    push(box)
   end
   return reply
 end
 
--- The reader has stopped waiting. Arguments: it, its box, and the ids that it has handled.
-function operations.rest()
+-- The reader has stopped waiting. Arguments: a reader, its box, and the ids that it has handled.
+function operations.stop_waiting()
   local reader, box = ARGV[7], ARGV[8]
   call('ZREM', P .. 'idle:' .. box, reader)
   acknowledge(box, ARGV[9])
   if call('EXISTS', P .. 'stream:' .. box) == 1 then
     give_back(box, reader)
-    ring(box)
+    push(box)
   end
 end
 
@@ -304,18 +310,19 @@ function operations.leave()
   if call('EXISTS', P .. 'node:' .. node) == 0 then call('ZREM', P .. 'nodes', node) end
 end
 
--- The reply is how many readers the node has here, or -1 if it was taken for dead.
+-- Renew the node's lease. The reply is the number of its readers, or -1 if it had been evicted.
 function operations.beat()
   local lapsed = call('ZREM', P .. 'lapsed', node) == 1
   local readers = call('HLEN', P .. 'node:' .. node)
   if readers > 0 then renew() end
-  reap()
+  evict_expired()
   call('PUBLISH', P .. 'bell:' .. node, '')
   return lapsed and -1 or readers
 end
 
--- Make the server's picture of a node match its own. Arguments, as JSON: its readers'
--- descriptions, and the readers that are closing. The reply is those whose box was gone.
+-- Make the server's list of a node's readers match the node's own. Arguments, as JSON: the
+-- descriptions of its open readers, and the readers that are opening or closing. The reply lists
+-- the readers whose box had been lost.
 function operations.restore()
   local stale, lost = boxes_of(node), {}
   for _, description in ipairs(cjson.decode(ARGV[7])) do

@@ -1,40 +1,58 @@
-"""The bus on Redis Streams. `_bus.lua` has the keys, and all that happens on the server."""
+"""A bus on Redis Streams. `_bus.lua` describes the keys, and does the work on the server."""
 
-import asyncio
 import json
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-import anyio
-
 from agentkit import BusError, Inbox, MailboxFull, Message, UnknownReceiver, UsageError
 from agentkit.plugin import to_json
-from agentkit_redis._link import Link, running_loop
+from agentkit_redis._link import Link
 from agentkit_redis._node import Node
+from agentkit_redis._per_loop import PerLoop
+from agentkit_redis._sender_line import SenderLine
 from agentkit_redis._url import parse_url
-
-_ROOM_POLL = 0.02
 
 
 class RedisBus:
     """A `Bus` between processes on any number of machines. It needs asyncio.
 
-    `url` is as for `RedisStore`, with the options `capacity`, `patience`, `lease` and `attempts`
-    too. It uses two connections, however many mailboxes and subscriptions are open.
+    It uses two connections, however many mailboxes and subscriptions are open. It connects on
+    first use, and again in a forked child.
+
+    Args:
+        url: The server's URL, as for `RedisStore`. These options apply to the bus alone:
+            `capacity` is the number of unread messages that a mailbox holds. `patience` is the
+            seconds for which a full mailbox may go unread before its senders are refused.
+            `lease` is the seconds of silence after which a process's messages go to other
+            readers. `attempts` is the number of readers that may fail on one message.
+
+    Raises:
+        UsageError: The URL is not valid.
+        MissingExtra: The `redis` extra is not installed.
     """
 
     def __init__(self, url: str) -> None:
-        self._settings = parse_url(url)
-        self._link = Link(self._settings, "_bus.lua", BusError)
-        self._nodes: dict[asyncio.AbstractEventLoop, Node] = {}
+        settings = self._settings = parse_url(url)
+        link = self._link = Link(settings, "_bus.lua", BusError)
+        self._nodes = PerLoop(lambda: Node(link, settings))
+        self._lines: PerLoop[dict[str, SenderLine]] = PerLoop(dict)
 
     def __repr__(self) -> str:
         return f"RedisBus({self._settings.label!r})"
 
     async def send(self, receiver: str, message: Message) -> None:
-        text = message.addressed(receiver=receiver).to_json()
-        while (outcome := await self._offer("send", "m:" + receiver, text)) == "full":
-            await anyio.sleep(_ROOM_POLL)
+        """Deliver a message to one reader of a mailbox. See `Bus.send`."""
+        box, text = f"m:{receiver}", message.addressed(receiver=receiver).to_json()
+        outcome = "full"
+
+        async def attempt() -> bool:
+            nonlocal outcome
+            outcome = str(await self._offer("send", box, text))
+            return outcome != "full"
+
+        if box in self._lines.get() or not await attempt():
+            await self._retry_in_line(box, attempt)
         if outcome == "stalled":
             raise MailboxFull(f"Mailbox {receiver!r} is full and is not being read.")
         if outcome == "unknown":
@@ -44,46 +62,63 @@ class RedisBus:
             )
 
     async def publish(self, topic: str, message: Message) -> None:
+        """Deliver a message to every current subscriber of a topic. See `Bus.publish`."""
         text = message.addressed(topic=topic).to_json()
-        refused, *full = await self._offer("publish", topic, text)
-        while full:
-            await anyio.sleep(_ROOM_POLL)
-            stalled, *full = await self._offer("publish", topic, text, to_json(full))
-            refused += stalled
-        if refused:
+        stalled, *full_boxes = await self._offer("publish", topic, text)
+
+        async def attempt() -> bool:
+            nonlocal stalled, full_boxes
+            reply = await self._offer("publish", topic, text, to_json(full_boxes))
+            stalled, full_boxes = stalled + reply[0], reply[1:]
+            return not full_boxes
+
+        if full_boxes:
+            await self._retry_in_line(f"t:{topic}", attempt)
+        if stalled:
             raise MailboxFull(
-                f"{refused} subscriber(s) of {topic!r} are full and are not being read. "
+                f"{stalled} subscriber(s) of {topic!r} are full and are not being read. "
                 "The others got the message."
             )
 
     def mailbox(
         self, name: str, *, capacity: int | None = None, transient: bool = False
     ) -> AbstractAsyncContextManager[Inbox]:
-        return self._node().open(
-            name, topic=False, capacity=self._room(capacity), private=transient
-        )
+        """Open a mailbox for reading. See `Bus.mailbox`."""
+        node = self._nodes.get()
+        return node.open(name, topic=False, capacity=self._capacity(capacity), private=transient)
 
     def subscribe(
         self, topic: str, *, capacity: int | None = None
     ) -> AbstractAsyncContextManager[Inbox]:
-        return self._node().open(topic, topic=True, capacity=self._room(capacity), private=True)
+        """Subscribe to a topic. See `Bus.subscribe`."""
+        node = self._nodes.get()
+        return node.open(topic, topic=True, capacity=self._capacity(capacity), private=True)
 
     async def aclose(self) -> None:
+        """Close this event loop's connection. Any later call reconnects."""
         await self._link.aclose()
 
-    def _room(self, capacity: int | None) -> int:
-        if capacity is not None and capacity < 1:
-            raise UsageError(f"A mailbox's capacity must be at least 1, not {capacity}.")
-        return capacity or self._settings.capacity
-
-    def _node(self) -> Node:
-        loop = running_loop()
-        if loop not in self._nodes:
-            kept = {other: node for other, node in self._nodes.items() if not other.is_closed()}
-            self._nodes = kept | {loop: Node(self._link, self._settings)}
-        return self._nodes[loop]
+    def _capacity(self, requested: int | None) -> int:
+        if requested is not None and requested < 1:
+            raise UsageError(f"A mailbox's capacity must be at least 1, but got {requested}.")
+        return requested or self._settings.capacity
 
     async def _offer(self, operation: str, destination: str, text: bytes, *more: bytes) -> Any:
-        header, patience = self._node().header(), int(self._settings.patience * 1000)
-        reply = await self._link.call_once(operation, *header, destination, text, patience, *more)
+        """Try once to send or publish a message, and return the script's reply."""
+        common = self._nodes.get().common_arguments()
+        patience_ms = int(self._settings.patience * 1000)
+        reply = await self._link.call_once(
+            operation, *common, destination, text, patience_ms, *more
+        )
         return json.loads(reply)
+
+    async def _retry_in_line(
+        self, destination: str, attempt: Callable[[], Awaitable[bool]]
+    ) -> None:
+        lines = self._lines.get()
+        line = lines.setdefault(destination, SenderLine())
+        try:
+            await line.retry(attempt)
+        finally:
+            if line.is_empty:
+                del lines[destination]

@@ -9,23 +9,33 @@ from typing import Any, Self
 import anyio
 
 from agentkit import BusError, DataError, Message
+from agentkit.plugin import to_json
 
 log = logging.getLogger("agentkit")
 _READ_AHEAD = 32
-_REPORT_EVERY = 0.1  # while reading ahead, so that a waiting sender sees progress
-_PARTING = 2.0  # how long a reader that stops may wait for Redis
+# A reader that has read ahead reports its progress this often, so that waiting senders see it.
+_REPORT_EVERY = 0.1
+# The seconds for which a reader that is stopping waits for Redis.
+_STOP_TIMEOUT = 2.0
 
 
 class RedisInbox:
-    """One reader. A `private` box has no other, so its messages can be fetched in batches.
+    """One reader of a mailbox or a subscription. It implements `Inbox`.
 
-    `call` runs an operation of the script, and `missing` reports that Redis has lost the reader.
+    Args:
+        call: Calls an operation of `_bus.lua`.
+        request_sync: Called when the server may have forgotten this reader.
+        reader: The reader's id.
+        name: The name of the mailbox or the topic.
+        topic: Whether this is a subscription.
+        capacity: The number of unread messages that the server holds for it.
+        private: Whether this is the only reader, which may then fetch messages in batches.
     """
 
     def __init__(
         self,
         call: Callable[..., Awaitable[Any]],
-        missing: Callable[[], None],
+        request_sync: Callable[[], None],
         *,
         reader: str,
         name: str,
@@ -33,33 +43,42 @@ class RedisInbox:
         capacity: int,
         private: bool,
     ) -> None:
-        self._call, self._missing = call, missing
-        self.reader, self.name, self.private = reader, name, private
+        self._call = call
+        self._request_sync = request_sync
+        self.reader = reader
+        self.name = name
+        self.private = private
         self._box = f"s:{reader}" if topic else f"m:{name}"
         self.description = (reader, self._box, capacity, private, name)
         self.opened = self.closing = False
         self._lock = anyio.Lock(fast_acquire=True)
         self._fetched: deque[tuple[bytes, bytes]] = deque()
         self._fetched_at = 0.0
-        self._in_hand = b""
-        self._handled: list[bytes] = []
-        self._ticket = 0
-        self._bell: anyio.Event | None = None
+        self._current_id = b""  # The id of the message that the caller is handling.
+        self._handled: list[bytes] = []  # The ids that the server has yet to be told of.
+        self._ticket = 0  # It identifies the current wait.
+        self._wakeup: anyio.Event | None = None
+
+    async def open(self) -> None:
+        """Register the reader with the server."""
+        await self._call("join", to_json(self.description))
+        self.opened = True
 
     async def receive(self) -> Message:
-        self._finish()
+        """Mark the previous message as handled, and wait for the next."""
+        self._mark_handled()
         async with self._lock:
-            self._finish()  # another task may have been given one meanwhile
+            self._mark_handled()  # Another task may have received a message meanwhile.
             try:
                 while True:
                     if anyio.current_time() - self._fetched_at > _REPORT_EVERY:
                         self._fetched.clear()
                     while not self._fetched:
                         await self._fetch()
-                    if (message := await self._next()) is not None:
+                    if (message := await self._decode_next()) is not None:
                         return message
             except BaseException:
-                await self._rest()
+                await self._stop_waiting()
                 raise
 
     def __aiter__(self) -> Self:
@@ -67,72 +86,83 @@ class RedisInbox:
 
     __anext__ = receive
 
-    def ring(self, ticket: int | None = None, *entry: bytes) -> None:
-        """End the wait that `ticket` names, with an id and a message or else to look again."""
-        if self._bell is not None and ticket in (None, self._ticket):
+    def wake(self, ticket: int | None = None, *entry: bytes) -> None:
+        """End the wait that `ticket` identifies, or any wait if it is None.
+
+        `entry` is the id and the text of a pushed message. Without it, the reader fetches again.
+        """
+        if self._wakeup is not None and ticket in (None, self._ticket):
             if entry:
                 self._fetched.append((entry[0], entry[1]))
-            self._bell.set()
-            self._bell = None
+            self._wakeup.set()
+            self._wakeup = None
 
     async def close(self, error: BaseException | None) -> None:
-        """If Redis cannot be told now, the node's next heartbeat or its lapse does the same."""
+        """Unregister the reader. With an `error`, the current message goes to another reader.
+
+        If Redis cannot be reached now, the node's next heartbeat or the end of its lease
+        unregisters the reader instead.
+        """
         self.closing = True
         if error is None:
-            self._finish()
-        failed = bool(self._in_hand) and isinstance(error, Exception)
-        with anyio.move_on_after(_PARTING, shield=True), suppress(BusError):
-            await self._call("leave", *self._report(), self._in_hand, int(failed))
+            self._mark_handled()
+        failed = bool(self._current_id) and isinstance(error, Exception)
+        with anyio.move_on_after(_STOP_TIMEOUT, shield=True), suppress(BusError):
+            await self._call("leave", *self._progress(), self._current_id, int(failed))
 
-    def _finish(self) -> None:
-        if self._in_hand:
-            self._handled.append(self._in_hand)
-            self._in_hand = b""
+    def _mark_handled(self) -> None:
+        if self._current_id:
+            self._handled.append(self._current_id)
+            self._current_id = b""
 
-    def _report(self) -> tuple[str, str, bytes]:
+    def _progress(self) -> tuple[str, str, bytes]:
         return self.reader, self._box, b" ".join(self._handled)
 
     async def _fetch(self) -> None:
-        """One try, with a ticket of its own: a message pushed to an earlier one is ignored."""
+        """Ask the server for messages, and wait for a push if it has none.
+
+        Each call has a new ticket, so a message that was pushed to an earlier wait is ignored.
+        """
         self._ticket += 1
-        bell = self._bell = anyio.Event()
+        wakeup = self._wakeup = anyio.Event()
         count = min(_READ_AHEAD, 2 * len(self._handled) or 1) if self.private else 1
         try:
-            reply = await self._call("fetch", *self._report(), self._ticket, count, retry=False)
+            reply = await self._call("fetch", *self._progress(), self._ticket, count, retry=False)
         except BusError as error:
-            # A reader outlasts any outage. The first heartbeat after it rings every bell.
-            log.debug("%r waits for Redis: %s", self.name, error)
-            self._missing()
+            # A reader waits through any outage. The first heartbeat after it wakes every reader.
+            log.debug("%r is waiting for Redis: %s", self.name, error)
+            self._request_sync()
         else:
             self._handled.clear()
             if reply == 0:
-                self._missing()
+                self._request_sync()
             elif reply:
-                self._bell = None
+                self._wakeup = None
                 self._fetched.extend(zip(reply[::2], reply[1::2], strict=True))
         if not self._fetched:
-            await bell.wait()
+            await wakeup.wait()
         self._fetched_at = anyio.current_time()
 
-    async def _next(self) -> Message | None:
-        entry, text = self._fetched.popleft()
+    async def _decode_next(self) -> Message | None:
+        """Return the next fetched message, or set it aside and return None if it is malformed."""
+        message_id, text = self._fetched.popleft()
         try:
             message = Message.from_json(text)
         except DataError as error:
             log.warning("A malformed message to %r was set aside: %s", self.name, error)
             try:
-                await self._call("reject", self._box, entry, str(error))
+                await self._call("reject", self._box, message_id, str(error))
             except BusError:
-                await anyio.sleep(1)  # it is still held, so the next fetch brings it again
+                await anyio.sleep(1)  # The reader still holds it, so the next fetch returns it.
             return None
-        self._in_hand = entry
+        self._current_id = message_id
         return message
 
-    async def _rest(self) -> None:
-        """A wait was cancelled. Whatever was on its way here goes to another reader."""
-        self._bell = None
+    async def _stop_waiting(self) -> None:
+        """After a cancelled wait, give any message that was on its way here to another reader."""
+        self._wakeup = None
         self._fetched.clear()
         if not self.private:
-            with anyio.move_on_after(_PARTING, shield=True), suppress(BusError):
-                await self._call("rest", *self._report(), retry=False)
+            with anyio.move_on_after(_STOP_TIMEOUT, shield=True), suppress(BusError):
+                await self._call("stop_waiting", *self._progress(), retry=False)
                 self._handled.clear()

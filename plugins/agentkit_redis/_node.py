@@ -1,4 +1,4 @@
-"""A bus's presence on Redis: one heartbeat and one listening connection for all its readers."""
+"""The heartbeat and the listening connection that all the readers of a bus share."""
 
 import asyncio
 import contextvars
@@ -20,33 +20,44 @@ log = logging.getLogger("agentkit")
 
 
 class Node:
-    """It belongs to one event loop, and has a task only while an inbox is open."""
+    """Represents one bus, on one event loop, to the server.
+
+    While any inbox is open, a background task renews the node's lease and listens for the
+    messages that the server pushes to waiting readers.
+    """
 
     def __init__(self, link: Link, settings: Settings) -> None:
         self._id = new_id()
         self._link = link
         self._settings = settings
-        self._numbers = count(1)
+        self._reader_numbers = count(1)
         self._inboxes: dict[str, RedisInbox] = {}
-        self._keeper: tuple[asyncio.Task[None], anyio.CancelScope] | None = None
-        self._doubt = anyio.Event()  # set when Redis may not know what this node knows
+        self._background: tuple[asyncio.Task[None], anyio.CancelScope] | None = None
+        # This is set when the server's list of this node's readers may be out of date.
+        self._out_of_sync = anyio.Event()
 
-    def header(self, *, judging: bool = True) -> tuple[Argument, ...]:
-        """The arguments with which every operation begins."""
-        settings, judging = self._settings, judging and self._link.steady
-        return self._id, int(judging), int(settings.lease * 1000), settings.attempts
+    def common_arguments(self, *, may_evict: bool = True) -> tuple[Argument, ...]:
+        """Return the arguments with which every operation of `_bus.lua` begins.
+
+        Args:
+            may_evict: Whether the operation may evict other nodes whose leases have expired.
+        """
+        settings, may_evict = self._settings, may_evict and self._link.is_stable
+        return self._id, int(may_evict), int(settings.lease * 1000), settings.attempts
 
     async def call(self, operation: str, *arguments: Argument, retry: bool = True) -> Any:
-        return await self._link.call(operation, *self.header(), *arguments, retry=retry)
+        """Call an operation of `_bus.lua` on behalf of this node, and return its reply."""
+        return await self._link.call(operation, *self.common_arguments(), *arguments, retry=retry)
 
     @asynccontextmanager
     async def open(
         self, name: str, *, topic: bool, capacity: int, private: bool
     ) -> AsyncIterator[RedisInbox]:
-        reader = f"{self._id}:{next(self._numbers)}"
+        """Register a reader with the server for the duration of the block."""
+        reader = f"{self._id}:{next(self._reader_numbers)}"
         inbox = self._inboxes[reader] = RedisInbox(
             self.call,
-            lambda: self._doubt.set(),
+            lambda: self._out_of_sync.set(),
             reader=reader,
             name=name,
             topic=topic,
@@ -55,8 +66,7 @@ class Node:
         )
         failure = None
         try:
-            await self.call("join", to_json(inbox.description))
-            inbox.opened = True
+            await inbox.open()
             self._start()
             yield inbox
         except BaseException as error:
@@ -72,54 +82,55 @@ class Node:
                     await self._stop()
 
     def _start(self) -> None:
-        # Not in a task group: the blocks that share it overlap, and none encloses the others.
-        # The last of them to end waits for it.
-        if self._keeper is None:
+        # A task group cannot own this task, because the blocks that share it overlap and none of
+        # them encloses the others. The last block to end waits for the task.
+        if self._background is None:
             scope = anyio.CancelScope()
-            task = asyncio.create_task(self._keep(scope), context=contextvars.Context())
-            self._keeper = task, scope
+            task = asyncio.create_task(self._run_background(scope), context=contextvars.Context())
+            self._background = task, scope
 
     async def _stop(self) -> None:
-        if self._keeper is not None:
-            (task, scope), self._keeper = self._keeper, None
+        if self._background is not None:
+            (task, scope), self._background = self._background, None
             scope.cancel()
             with anyio.CancelScope(shield=True):
                 await asyncio.wait([task])
 
-    async def _keep(self, scope: anyio.CancelScope) -> None:
+    async def _run_background(self, scope: anyio.CancelScope) -> None:
         with scope:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._listen)
-                await self._beat()
+                await self._send_heartbeats()
 
-    async def _beat(self) -> None:
-        """Nothing here is retried as it stands, since the set of readers may have changed."""
+    async def _send_heartbeats(self) -> None:
+        """Renew the lease. A failed call is not repeated, since the readers may have changed."""
         began, warned = anyio.current_time(), False
         while True:
             with anyio.move_on_after(self._settings.lease / 4):
-                await self._doubt.wait()
-            doubt, self._doubt = self._doubt.is_set(), anyio.Event()
-            # A process that starts as an outage ends gives the others time to come back.
-            header = self.header(judging=anyio.current_time() - began > 2 * MAX_PAUSE)
+                await self._out_of_sync.wait()
+            out_of_sync, self._out_of_sync = self._out_of_sync.is_set(), anyio.Event()
+            # A process that starts as an outage ends gives the others time to reconnect.
+            common = self.common_arguments(may_evict=anyio.current_time() - began > 2 * MAX_PAUSE)
             try:
                 expected = len(self._inboxes)
-                known = await self._link.call("beat", *header, retry=False)
-                if doubt or known != expected:
+                known = await self._link.call("beat", *common, retry=False)
+                if out_of_sync or known != expected:
                     await self._restore()
                 warned = False
             except BusError as error:
                 if not warned:
-                    log.warning("Mailboxes and subscriptions wait for Redis: %s", error)
-                doubt = warned = True
-                self._doubt.set()
-            if doubt:
+                    log.warning("Mailboxes and subscriptions are waiting for Redis: %s", error)
+                out_of_sync = warned = True
+                self._out_of_sync.set()
+            if out_of_sync:
                 await anyio.sleep(MAX_PAUSE)
 
     async def _restore(self) -> None:
+        """Make the server's list of this node's readers match the open inboxes."""
         inboxes = dict(self._inboxes)
-        steady = [i.description for i in inboxes.values() if i.opened and not i.closing]
+        settled = [i.description for i in inboxes.values() if i.opened and not i.closing]
         changing = [i.reader for i in inboxes.values() if i.closing or not i.opened]
-        lost = await self.call("restore", to_json(steady), to_json(changing), retry=False)
+        lost = await self.call("restore", to_json(settled), to_json(changing), retry=False)
         for inbox in (inboxes[reader.decode()] for reader in lost):
             if inbox.private:
                 log.warning(
@@ -127,36 +138,37 @@ class Node:
                     "dead. It is open again.",
                     inbox.name,
                 )
-        self._ring_all()
+        self._wake_all()
 
-    def _ring_all(self) -> None:
+    def _wake_all(self) -> None:
         for inbox in self._inboxes.values():
-            inbox.ring()
+            inbox.wake()
 
     async def _listen(self) -> None:
-        connection, patience = self._link.connection(), self._settings.lease
+        """Pass the server's notifications to their readers, and reconnect after any failure."""
+        connection, max_silence = self._link.new_connection(), self._settings.lease
         while True:
             try:
-                with anyio.fail_after(patience) as silence:
+                with anyio.fail_after(max_silence) as silence:
                     await connection.send_command(
                         "SUBSCRIBE", f"{self._link.prefix}bell:{self._id}"
                     )
                     await connection.read_response()
-                    self._ring_all()  # for what was sent while nobody listened
+                    self._wake_all()  # Messages may have come while nobody was listening.
                     while True:
-                        if news := (await connection.read_response())[2]:
-                            self._hear(news)
-                        else:  # each heartbeat echoes here, so a dead connection shows
-                            silence.deadline = anyio.current_time() + patience
+                        if notification := (await connection.read_response())[2]:
+                            self._dispatch(notification)
+                        else:  # Each heartbeat is echoed here, so silence means a dead connection.
+                            silence.deadline = anyio.current_time() + max_silence
             except Exception as error:
-                log.debug("The bus listens again after %s", type(error).__name__)
-                self._doubt.set()
+                log.debug("The bus is reconnecting its listener after %s.", type(error).__name__)
+                self._out_of_sync.set()
             finally:
                 with anyio.CancelScope(shield=True):
                     await connection.disconnect(nowait=True)
             await anyio.sleep(MAX_PAUSE)
 
-    def _hear(self, news: bytes) -> None:
-        reader, ticket, *entry = news.split(b" ", 3)
+    def _dispatch(self, notification: bytes) -> None:
+        reader, ticket, *entry = notification.split(b" ", 3)
         if (inbox := self._inboxes.get(reader.decode())) is not None:
-            inbox.ring(int(ticket), *entry)
+            inbox.wake(int(ticket), *entry)

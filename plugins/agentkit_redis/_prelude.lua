@@ -1,5 +1,5 @@
--- The start of both scripts. KEYS[1] is the prefix of every key. ARGV holds a receipt (or ''),
--- the name of an operation, and that operation's arguments from position 3.
+-- Both scripts begin with this file. KEYS[1] is the prefix of every key. ARGV holds a receipt
+-- (or ''), the name of an operation, and then that operation's arguments, from position 3.
 local P, call = KEYS[1], redis.call
 local operations = {}
 
@@ -8,20 +8,21 @@ local function microseconds()
   return time[1] * 1000000 + time[2]
 end
 
--- Lua's own conversion keeps only 14 digits.
-local function whole(number)
+-- Format a number as an integer. Lua's own conversion keeps only 14 digits.
+local function integer(number)
   return string.format('%.0f', number)
 end
 
+-- Run the operation. A call with a receipt runs once, and its retries get the saved reply.
 local function run()
   local operation = operations[ARGV[2]]
   if ARGV[1] == '' then return operation() end
   local client, slot, serial, seconds = string.match(ARGV[1], '(%S+) (%S+) (%S+) (%S+)')
   local receipts = P .. 'receipts:' .. client
-  local kept = call('HGET', receipts, slot)
-  if kept then
-    -- An equal serial is a retry. A lower one came late down a connection that was given up.
-    local last, reply = string.match(kept, '^(%d+) (.*)$')
+  local saved = call('HGET', receipts, slot)
+  if saved then
+    -- An equal serial is a retry. A lower one arrived late, on a connection that was abandoned.
+    local last, reply = string.match(saved, '^(%d+) (.*)$')
     if tonumber(serial) <= tonumber(last) then return reply end
   end
   local reply = operation()

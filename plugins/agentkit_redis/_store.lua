@@ -1,3 +1,5 @@
+-- The store uses these keys:
+--
 -- value:KEY   '<version>,<JSON>'
 -- log:KEY     a list of JSON items
 -- keys        a sorted set of the keys that have a value
@@ -7,13 +9,14 @@ function operations.get()
   return call('GET', P .. 'value:' .. ARGV[3])
 end
 
--- Arguments: the two ends of a range of keys, and a count.
+-- Arguments: the two ends of a range of keys, and a count. Returns pairs of a key and its value.
 function operations.list()
   local rows = call('ZRANGEBYLEX', P .. 'keys', ARGV[3], ARGV[4], 'LIMIT', 0, ARGV[5])
   for at, key in ipairs(rows) do
     local value = call('GET', P .. 'value:' .. key)
     if not value then
-      return redis.error_reply('ERR a value was evicted or deleted. Set maxmemory-policy noeviction')
+      return redis.error_reply(
+        'ERR a value was evicted or deleted. Set maxmemory-policy noeviction')
     end
     rows[at] = {key, value}
   end
@@ -27,7 +30,7 @@ end
 
 -- Returns the server's time, in microseconds since the epoch.
 function operations.now()
-  return whole(microseconds())
+  return integer(microseconds())
 end
 
 -- Arguments, for each write: its kind, key and expectation (or ''), a count, and that many texts.
@@ -44,7 +47,7 @@ function operations.commit()
     elseif expect ~= '' then
       found = string.match(call('GETRANGE', P .. 'value:' .. key, 0, 20), '^%d+') or 0
     end
-    if expect ~= '' and tonumber(found) ~= tonumber(expect) then return whole(-#starts) end
+    if expect ~= '' and tonumber(found) ~= tonumber(expect) then return integer(-#starts) end
     puts = puts or kind == 'Put'
     at = at + 4 + ARGV[at + 3]
   end
@@ -53,7 +56,7 @@ function operations.commit()
   local revision = call('GET', P .. 'revision') or '0'
   if puts then
     -- By the clock, so that a server which lost its last writes gives no version out again.
-    revision = whole(math.max(revision + 1, microseconds()))
+    revision = integer(math.max(revision + 1, microseconds()))
     call('SET', P .. 'revision', revision)
   end
   for _, start in ipairs(starts) do

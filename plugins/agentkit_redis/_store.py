@@ -1,4 +1,4 @@
-"""The store on Redis. Each method is one round trip to `_store.lua`."""
+"""A store on Redis. Each method makes one call to `_store.lua`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +11,16 @@ from agentkit_redis._url import parse_url
 class RedisStore:
     """A `Store` that processes on any number of machines can share. It needs asyncio.
 
-    `url` is `redis://user:password@host:port/0`, or `rediss://` for TLS. Its options include
-    `?prefix=` for the keys, and `timeout=`, which is how long a call waits out an outage.
+    It connects on first use, and again in a forked child.
+
+    Args:
+        url: `redis://user:password@host:port/0`, or `rediss://` for TLS. The option `?prefix=`
+            sets the beginning of every key, and `timeout=` sets the seconds for which a call is
+            retried during an outage.
+
+    Raises:
+        UsageError: The URL is not valid.
+        MissingExtra: The `redis` extra is not installed.
     """
 
     def __init__(self, url: str) -> None:
@@ -23,19 +31,23 @@ class RedisStore:
         return f"RedisStore({self._settings.label!r})"
 
     async def get(self, key: str) -> Entry | None:
+        """Return the value under `key`, or None. See `Store.get`."""
         if (found := await self._link.call("get", key)) is None:
             return None
-        return _entry(key, found)
+        return _decode_entry(key, found)
 
     async def list(
         self, prefix: str, *, after: str | None = None, limit: int | None = None
     ) -> Sequence[Entry]:
+        """Return the values whose keys start with `prefix`. See `Store.list`."""
+        # In a Redis range, "[" includes the bound and "(" excludes it.
         first = "[" + prefix if after is None or after < prefix else "(" + after
         last = b"(" + prefix.encode() + b"\xff"
         rows = await self._link.call("list", first, last, -1 if limit is None else limit)
-        return [_entry(key.decode(), stored) for key, stored in rows]
+        return [_decode_entry(key.decode(), stored) for key, stored in rows]
 
     async def read(self, key: str, *, start: int = 0, limit: int | None = None) -> Sequence[Any]:
+        """Return the items of the log under `key`. See `Store.read`."""
         if limit == 0:
             return []
         last = -1 if limit is None else start + limit - 1
@@ -43,6 +55,7 @@ class RedisStore:
         return [Entry.decode(key, item, 0).value for item in items]
 
     async def commit(self, writes: Sequence[Write]) -> int:
+        """Apply all the writes or none, and return the revision. See `Store.commit`."""
         arguments: list[Argument] = []
         for write in writes:
             if isinstance(write, Put):
@@ -61,10 +74,11 @@ class RedisStore:
         return int(await self._link.call("now")) / 1e6
 
     async def aclose(self) -> None:
+        """Close this event loop's connection. Any later call reconnects."""
         await self._link.aclose()
 
 
-def _entry(key: str, stored: bytes) -> Entry:
+def _decode_entry(key: str, stored: bytes) -> Entry:
     """Decode a value, which is stored as its version, a comma and its JSON text."""
     version, _, data = stored.partition(b",")
     if not version.isdigit():

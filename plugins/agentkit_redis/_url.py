@@ -1,4 +1,4 @@
-"""What a Redis URL says. No error repeats the URL, which may hold a password."""
+"""Parsing of Redis URLs. No error repeats the URL, since it may hold a password."""
 
 import math
 import re
@@ -9,15 +9,22 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from agentkit import UsageError
 from agentkit.plugin import suggest
 
-_NUMBERS = {"timeout": float, "capacity": int, "patience": float, "lease": float, "attempts": int}
-_TLS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
+_NUMBER_OPTIONS = {
+    "timeout": float,
+    "capacity": int,
+    "patience": float,
+    "lease": float,
+    "attempts": int,
+}
+_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
 
 
 @dataclass(slots=True)
 class Settings:
-    """The store and the bus take the same options, so that one URL serves both."""
+    """A parsed URL. The store and the bus accept the same options, so one URL serves both."""
 
     label: str
+    """The URL without its user, password and options, for use in messages."""
     tls: bool
     connection: dict[str, Any] = field(repr=False)
     prefix: str = "agentkit"
@@ -29,19 +36,20 @@ class Settings:
 
 
 def parse_url(url: str) -> Settings:
+    """Parse a `redis://` or `rediss://` URL, or raise `UsageError`."""
     try:
         parts = urlsplit(url.strip())
         port = parts.port
-        sound = (
+        valid = (
             parts.scheme in ("redis", "rediss")
             and parts.hostname
             and re.fullmatch(r"/?[0-9]*", parts.path)
-            # An @ here ends a password whose beginning was taken for the host and port.
+            # An @ here means that part of a password was mistaken for the host and the port.
             and "@" not in parts.query + parts.fragment
         )
     except ValueError:
-        sound = False
-    if not sound:
+        valid = False
+    if not valid:
         raise UsageError(
             "That is not a Redis URL. Write redis://user:password@host:port/0, or rediss:// for "
             "TLS, and percent-encode any of / ? # @ [ ] in the password."
@@ -65,17 +73,17 @@ def _set_option(settings: Settings, name: str, text: str) -> None:
         if not text or "{" in text or "}" in text:
             raise UsageError("The Redis option prefix must be text without braces.")
         settings.prefix = text
-    elif name in _NUMBERS:
+    elif name in _NUMBER_OPTIONS:
         try:
-            number = _NUMBERS[name](text)
+            number = _NUMBER_OPTIONS[name](text)
         except ValueError:
             number = 0
         if not 0 < number < math.inf:
-            kind = "whole number" if _NUMBERS[name] is int else "number of seconds"
+            kind = "whole number" if _NUMBER_OPTIONS[name] is int else "number of seconds"
             raise UsageError(f"The Redis option {name} must be a positive {kind}.")
         setattr(settings, name, number)
-    elif name not in _TLS:
-        hint = suggest(name, ["prefix", *_NUMBERS, *_TLS])
+    elif name not in _TLS_OPTIONS:
+        hint = suggest(name, ["prefix", *_NUMBER_OPTIONS, *_TLS_OPTIONS])
         raise UsageError(f"A Redis URL has no option {name!r}. {hint}")
     elif settings.tls:
         settings.connection[name] = text

@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import time
 from contextlib import aclosing, closing
 
 import anyio
@@ -96,6 +97,56 @@ async def test_a_lock_that_is_kept_fails_writes_and_not_reads(path):
                 await store.commit([Put("kept", "lost"), Append("log", [1])])
             assert (await store.get("kept")).value == "safe"
         await store.commit([Append("log", [2], expect=0)])
+
+
+async def test_waits_for_a_lock_do_not_add_up(path):
+    """If each commit began its wait when the one before it gave up, these would take 1,000 s."""
+    async with aclosing(SQLiteStore(path, timeout=0.5)) as store:
+        with closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            began = time.monotonic()
+            tasks = [asyncio.create_task(store.commit([Put("lost", n)])) for n in range(2000)]
+            done, waiting = await asyncio.wait(tasks, timeout=60)
+            assert not waiting and time.monotonic() - began >= 0.5
+            assert all("keeps it locked" in str(task.exception()) for task in done)
+        assert await store.get("lost") is None
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_reads_go_on_while_a_commit_waits_for_a_lock(path):
+    async with aclosing(SQLiteStore(path, timeout=60)) as store:
+        with closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(store.commit, [Put("kept", "new")])
+                await anyio.wait_all_tasks_blocked()
+                assert (await store.get("kept")).value == "safe"
+                other.execute("ROLLBACK")
+        assert (await store.get("kept")).value == "new"
+
+
+async def test_commits_are_flushed_past_the_drive_s_cache_on_macos(path, monkeypatch):
+    connections, connect = [], sqlite3.connect
+
+    def remember(*args, **options):
+        connections.append(connect(*args, **options))
+        return connections[-1]
+
+    monkeypatch.setattr(sqlite3, "connect", remember)
+    async with aclosing(SQLiteStore(path)) as store:
+        await store.get("kept")
+        assert connections[0].execute("PRAGMA fullfsync").fetchall() == [(1,)]
+
+
+async def test_a_store_that_is_never_closed_leaves_one_whole_file(path):
+    program = (
+        "import asyncio, sys, agentkit\n"
+        "store = agentkit.SQLiteStore(sys.argv[1])\n"
+        "asyncio.run(store.commit([agentkit.Put('last', 1)]))"
+    )
+    await anyio.run_process([sys.executable, "-c", program, path])
+    assert list(path.parent.iterdir()) == [path]
+    assert execute(path, "SELECT key FROM entries ORDER BY key") == [("kept",), ("last",)]
 
 
 async def test_the_event_loop_runs_while_a_write_waits_for_a_lock(path):
@@ -254,7 +305,6 @@ async def test_its_thread_ends_with_the_store(tmp_path, closed):
     if closed:
         await store.aclose()
     else:
-        store._db.close()  # or Python 3.13 warns
         del store
     thread.join(30)
     assert not thread.is_alive()
