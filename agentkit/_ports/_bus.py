@@ -1,4 +1,4 @@
-"""The bus: named mailboxes and topics."""
+"""The protocol of a bus, which carries messages to named mailboxes and to topics."""
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
@@ -15,37 +15,72 @@ class Inbox(Protocol):
     """
 
     async def receive(self) -> Message:
-        """Wait for the next message. Cancelling the wait loses none."""
+        """Wait for the next message. No message is lost if the wait is cancelled."""
 
     def __aiter__(self) -> AsyncIterator[Message]: ...
 
 
 class Bus(Protocol):
-    """Carries messages in order, and drops none silently. Its failures are `BusError`."""
+    """Carries messages in order, and never drops one silently. It raises `BusError` if it fails."""
 
     async def send(self, receiver: str, message: Message) -> None:
-        """Deliver to one reader of the mailbox.
+        """Deliver a message to one reader of a mailbox. If the mailbox is full, wait for room.
 
-        It raises `UnknownReceiver` if there is no such mailbox. It waits for room in a full
-        one, and raises `MailboxFull` if its readers have stalled.
+        Args:
+            receiver: The mailbox's name.
+            message: The message. The reader gets a copy.
+
+        Raises:
+            UnknownReceiver: No mailbox of that name is open.
+            MailboxFull: The mailbox is full, and its readers have stopped reading.
+            DataError: The content cannot be written as JSON, or is too large.
         """
 
     async def publish(self, topic: str, message: Message) -> None:
-        """Deliver to every current subscriber, then raise `MailboxFull` if one had stalled."""
+        """Deliver a message to every current subscriber of a topic, waiting for room if need be.
+
+        Args:
+            topic: The topic's name. It need not have any subscribers.
+            message: The message. The subscribers get a copy.
+
+        Raises:
+            MailboxFull: A subscriber is full and has stopped reading. The others got the message.
+            DataError: The content cannot be written as JSON, or is too large.
+        """
 
     def mailbox(
         self, name: str, *, capacity: int | None = None, transient: bool = False
     ) -> AbstractAsyncContextManager[Inbox]:
-        """Read the mailbox `name`, sharing its messages with any other reader of that name.
+        """Open a mailbox for reading. Readers that open the same name share its messages.
 
-        Unread messages wait for the next reader, unless the mailbox is `transient`: the address
-        of one instance, which nobody will open again.
+        Args:
+            name: The mailbox's name.
+            capacity: The number of unread messages that it holds. None means the bus's default.
+            transient: Whether to discard unread messages when the mailbox closes, because nobody
+                will open it again. Otherwise they wait for the next reader.
+
+        Returns:
+            A context manager that gives the inbox, and closes it at the end of the block.
+
+        Raises:
+            UsageError: The capacity is less than 1.
         """
 
     def subscribe(
         self, topic: str, *, capacity: int | None = None
     ) -> AbstractAsyncContextManager[Inbox]:
-        """Read whatever is published on `topic` while the block is open."""
+        """Subscribe to the messages that are published on a topic.
+
+        Args:
+            topic: The topic's name.
+            capacity: The number of unread messages to hold. None means the bus's default.
+
+        Returns:
+            A context manager that gives the inbox, and unsubscribes at the end of the block.
+
+        Raises:
+            UsageError: The capacity is less than 1.
+        """
 
     async def aclose(self) -> None:
-        """Release connections."""
+        """Close the bus's connections."""

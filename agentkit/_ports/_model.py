@@ -1,4 +1,4 @@
-"""Models and embedders."""
+"""The protocols of language models and embedders."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
@@ -9,14 +9,19 @@ Tier = Literal["cheap", "balanced", "premium"]
 
 
 class Model(Protocol):
-    """A language model. Its failures are `ModelError`.
+    """A language model.
 
     These attributes are optional, and the kernel and plugins read them where they exist:
     `name`, `provider`, `base_url`, `price` (a `Price`), `tier` (a `Tier`), `latency` (seconds)
     and `context_window` (tokens).
     """
 
-    async def complete(self, request: ModelRequest, /) -> ModelResponse: ...
+    async def complete(self, request: ModelRequest, /) -> ModelResponse:
+        """Send a request to the model, and return its complete answer.
+
+        Raises:
+            ModelError: The call failed.
+        """
 
 
 class StreamingModel(Model, Protocol):
@@ -25,19 +30,31 @@ class StreamingModel(Model, Protocol):
     async def stream(
         self, request: ModelRequest, on_text: Callable[[str], None], /
     ) -> ModelResponse:
-        """Call `on_text` with each piece of text, then return the whole answer."""
+        """Send a request to the model, and report its text as it arrives.
+
+        Args:
+            request: The request.
+            on_text: Called with each new piece of the answer's text.
+
+        Returns:
+            The complete answer.
+
+        Raises:
+            ModelError: The call failed.
+        """
 
 
 class Embedder(Protocol):
     """Turns texts into vectors. `name`, `provider` and `base_url` are optional attributes."""
 
     async def embed(self, texts: Sequence[str], /) -> Sequence[Sequence[float]]:
-        """One vector for each text, in order."""
+        """Return one vector for each text, in the same order."""
 
 
 ModelChoice = Model | str | Sequence[Model | str]
-"""A model, a string such as `"ollama:qwen3"`, or several to be tried in turn."""
+"""A model, a string such as `"ollama:qwen3"`, or a sequence of those to try in turn."""
 
 
 def model_name(model: object) -> str:
+    """Return the name of a model or an embedder, or that of its class if it has none."""
     return getattr(model, "name", None) or type(model).__name__

@@ -1,4 +1,4 @@
-"""The store: versioned values and append-only logs, changed by atomic commits."""
+"""The protocol of a store, which holds versioned values and append-only logs."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -45,7 +45,17 @@ def decode_record(key: str, data: bytes | str) -> Any:
 
 
 class Put:
-    """Set a value. With `expect`, only if that is its version; 0 means that it is absent."""
+    """A write that sets the value under a key.
+
+    Args:
+        key: The key.
+        value: The value. It is encoded as JSON at once, into the attribute `data`.
+        expect: The version that the value must have now, or 0 if there must be no value. With
+            None, the write is unconditional.
+
+    Raises:
+        DataError: The value cannot be written as JSON.
+    """
 
     __slots__ = ("data", "expect", "key")
 
@@ -56,7 +66,16 @@ class Put:
 
 
 class Append:
-    """Add items to a log. With `expect`, only if that is its length."""
+    """A write that adds items to the end of the log under a key.
+
+    Args:
+        key: The key.
+        items: The items. They are encoded as JSON at once, into the list `data`.
+        expect: The length that the log must have now. With None, the write is unconditional.
+
+    Raises:
+        DataError: An item cannot be written as JSON.
+    """
 
     __slots__ = ("data", "expect", "key")
 
@@ -67,7 +86,12 @@ class Append:
 
 
 class Delete:
-    """Remove the value and the log under a key. `expect` is the value's version."""
+    """A write that removes both the value and the log under a key.
+
+    Args:
+        key: The key.
+        expect: The version that the value must have now. With None, the write is unconditional.
+    """
 
     __slots__ = ("expect", "key")
 
@@ -77,7 +101,12 @@ class Delete:
 
 
 class Check:
-    """Write nothing, but fail the commit unless the value has this version."""
+    """A condition on a commit, which writes nothing itself.
+
+    Args:
+        key: The key.
+        expect: The version that the value must have now, or 0 if there must be no value.
+    """
 
     __slots__ = ("expect", "key")
 
@@ -90,11 +119,12 @@ Write = Put | Append | Delete | Check
 
 
 class Store(Protocol):
-    """Where journals, sessions, memory, beliefs and the board live.
+    """The storage for journals, sessions, memory, beliefs and the blackboard.
 
     A key can hold a value, a log, or both. A store connects on first use, and again after
-    `aclose`. Its failures are `StoreError`. One that cannot commit atomically sets
-    `atomic = False`, and a runtime then refuses to keep journals on it.
+    `aclose`. Every method raises `StoreError` if the store fails, or if a record that it reads is
+    damaged. A store that cannot commit atomically sets `atomic = False`, and a runtime then
+    refuses to keep journals on it.
 
     A store that has a clock of its own may also define `async def now(self) -> float`, which
     returns that clock's time in seconds since the epoch. Processes on different machines then
@@ -102,30 +132,62 @@ class Store(Protocol):
     """
 
     async def get(self, key: str) -> Entry | None:
-        """The value under `key`."""
+        """Return the value under `key` with its version, or None if there is no value."""
 
     async def list(
         self, prefix: str, *, after: str | None = None, limit: int | None = None
     ) -> Sequence[Entry]:
-        """The values whose keys start with `prefix` and follow `after`, in code point order."""
+        """List the values whose keys start with a prefix.
+
+        Args:
+            prefix: The beginning of the keys. It is plain text, without wildcards.
+            after: Return only the keys that sort after this one, to read the next page.
+            limit: The most entries to return.
+
+        Returns:
+            The entries, sorted by the code points of their keys.
+        """
 
     async def read(self, key: str, *, start: int = 0, limit: int | None = None) -> Sequence[Any]:
-        """The items of a log from position `start`. A missing log is empty."""
+        """Read the items of a log.
+
+        Args:
+            key: The log's key.
+            start: The position of the first item to return, counted from 0.
+            limit: The most items to return.
+
+        Returns:
+            The items, oldest first. A log that does not exist has none.
+        """
 
     async def commit(self, writes: Sequence[Write]) -> int:
         """Apply all the writes in order, or none, and return the commit's revision.
 
-        Each `expect` is tested against the state before the commit, and the first that fails
-        raises `Conflict`. A commit with a `Put` gets a higher revision than any before it, so a
-        key never has the same version twice.
+        Args:
+            writes: The writes. Each `expect` is tested against the state before the commit.
+
+        Returns:
+            The revision, which becomes the version of each value that was put. A commit with a
+            `Put` gets a higher revision than any before it, so no key has a version twice.
+
+        Raises:
+            Conflict: An `expect` did not hold. The error names the first such key.
         """
 
     async def aclose(self) -> None:
-        """Release connections."""
+        """Close the store's connections."""
 
 
 def store_key(*parts: str | None) -> str:
-    """Join parts into a key, escaped so that no part can pass for two. `None` differs from ""."""
+    """Join parts into a store key, with slashes between them.
+
+    Args:
+        *parts: Any strings, or None. They are escaped, so a slash inside a part is never taken
+            for a separator. None and the empty string give different keys.
+
+    Returns:
+        The key, which `key_parts` can split again.
+    """
     key = ""
     for part in parts:
         key += "/!" if part is None else "/" + (part if part.isalnum() else quote(part, safe=""))
@@ -133,5 +195,5 @@ def store_key(*parts: str | None) -> str:
 
 
 def key_parts(key: str) -> list[str | None]:
-    """The parts that `store_key` joined."""
+    """Split a key that `store_key` made, and return the original parts."""
     return [None if part == "!" else unquote(part) for part in key.split("/")]

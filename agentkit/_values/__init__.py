@@ -1,1 +1,1 @@
-"""Plain data: tasks, results, messages, usage, trust, errors and JSON."""
+"""The plain data types of the kernel: tasks, results, messages, usage, trust and errors."""

@@ -1,9 +1,8 @@
-"""What a model is sent, and what it answers."""
+"""The requests that are sent to a model, and its responses."""
 
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from operator import attrgetter
 from typing import Any, Literal
 
 from agentkit._values._json import to_json
@@ -13,7 +12,6 @@ from agentkit._values._usage import Usage
 _CHARS_PER_TOKEN = 4
 _MESSAGE_CHARS = 16
 _IMAGE_CHARS = 1000 * _CHARS_PER_TOKEN
-_size = attrgetter("_chars")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,18 +23,27 @@ class Text:
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """An image, by an `https:` or `data:` URL. agentkit never fetches it; the provider does."""
+    """An image, given as an `https:` or `data:` URL. Only the model's provider fetches it."""
 
     url: str
 
     @classmethod
     def from_bytes(cls, data: bytes, media_type: str) -> "Image":
+        """Create an image from the contents of a file.
+
+        Args:
+            data: The file's bytes.
+            media_type: The file's format, such as `"image/png"` or `"image/jpeg"`.
+
+        Returns:
+            An image with a `data:` URL.
+        """
         return cls(f"data:{media_type};base64,{b64encode(data).decode()}")
 
 
 @dataclass(slots=True)
 class ToolCall:
-    """A model's request to run a tool. `arguments` is JSON text, possibly malformed."""
+    """A model's request to run a tool. `arguments` is JSON text, which may be malformed."""
 
     id: str
     name: str
@@ -45,20 +52,28 @@ class ToolCall:
 
 @dataclass(slots=True)
 class ToolSpec:
-    """A tool as a model sees it. `parameters` is a JSON Schema."""
+    """The description of a tool that a model is given. `parameters` is a JSON Schema."""
 
     name: str
     description: str
     parameters: Mapping[str, Any]
-    _chars: int = field(init=False, repr=False, compare=False)
-
-    def __post_init__(self) -> None:
-        self._chars = len(self.name) + len(self.description) + len(to_json(self.parameters))
 
 
 @dataclass(slots=True)
 class ChatMessage:
-    """One message of a conversation."""
+    """One message of a conversation with a model.
+
+    Args:
+        role: Who wrote the message.
+        content: The text, or a sequence of text parts and images.
+        tool_calls: The tools that an assistant's message asks to run.
+        tool_call_id: The id of the call that a tool's message answers.
+        is_error: Whether a tool's message reports a failure.
+        provider_data: JSON data, such as reasoning or signatures, that must go back to the
+            provider unchanged. Each provider reads only its own key.
+        trust: The trust of the message's source. A run that gets the message in `history=` has
+            its trust lowered to this.
+    """
 
     role: Literal["user", "assistant", "tool"]
     content: str | Sequence[Text | Image] = ""
@@ -67,21 +82,7 @@ class ChatMessage:
     tool_call_id: str | None = None
     is_error: bool = False
     provider_data: Mapping[str, Any] | None = None
-    """Opaque JSON (reasoning, signatures), under a key that only its provider reads."""
     trust: Trust = field(default="trusted", compare=False)
-    """The trust of the message's source. A run that gets it in `history=` is lowered to this."""
-    _chars: int = field(default=0, init=False, repr=False, compare=False)  # 0 until measured
-
-    def _measure(self) -> int:
-        content = self.content
-        if isinstance(content, str):
-            chars = len(content)
-        else:
-            chars = sum(len(p.text) if isinstance(p, Text) else _IMAGE_CHARS for p in content)
-        for call in self.tool_calls:
-            chars += len(call.name) + len(call.arguments or "")
-        self._chars = chars + _MESSAGE_CHARS
-        return self._chars
 
     @property
     def text(self) -> str:
@@ -91,7 +92,7 @@ class ChatMessage:
         return "\n".join(part.text for part in self.content if isinstance(part, Text))
 
     def to_data(self) -> dict[str, Any]:
-        """The message as JSON data, without its empty fields."""
+        """Return the message as JSON data, without its empty fields."""
         content: Any = self.content
         if not isinstance(content, str):
             content = [{"text": p.text} if isinstance(p, Text) else {"url": p.url} for p in content]
@@ -110,6 +111,7 @@ class ChatMessage:
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "ChatMessage":
+        """Rebuild a message from what `to_data` returned."""
         content = data["content"]
         if not isinstance(content, str):
             content = [Text(p["text"]) if "text" in p else Image(p["url"]) for p in content]
@@ -126,7 +128,17 @@ class ChatMessage:
 
 @dataclass(slots=True, kw_only=True)
 class ModelRequest:
-    """One call to a model. `settings` goes into the provider's request body as it is."""
+    """The input of one call to a model.
+
+    Args:
+        messages: The conversation so far.
+        system: The system prompt.
+        tools: The tools that the model may call.
+        max_tokens: The most tokens that the model may generate.
+        temperature: The sampling temperature. None leaves it to the provider.
+        output_schema: A JSON Schema that the answer should fit.
+        settings: Further fields for the provider's request body.
+    """
 
     messages: Sequence[ChatMessage] = ()
     system: str = ""
@@ -137,27 +149,47 @@ class ModelRequest:
     settings: Mapping[str, Any] | None = None
 
     def estimate_tokens(self) -> int:
-        """The input's size, at four characters a token and 1,000 tokens an image."""
-        chars = len(self.system or "") + sum([m._chars or m._measure() for m in self.messages])
-        return (chars + sum(map(_size, self.tools))) // _CHARS_PER_TOKEN + 1
+        """Estimate the input's tokens, at four characters per token and 1,000 tokens per image."""
+        chars = len(self.system or "") + _MESSAGE_CHARS * len(self.messages)
+        for message in self.messages:
+            if isinstance(message.content, str):
+                chars += len(message.content)
+            else:
+                for part in message.content:
+                    chars += len(part.text) if isinstance(part, Text) else _IMAGE_CHARS
+            for call in message.tool_calls:
+                chars += len(call.name) + len(call.arguments or "")
+        for tool in self.tools:
+            chars += len(tool.name) + len(tool.description) + len(to_json(tool.parameters))
+        return chars // _CHARS_PER_TOKEN + 1
 
 
 @dataclass(slots=True)
 class ModelResponse:
-    """A model's whole answer. Leave `usage` out if it is unknown, and the kernel estimates it."""
+    """A model's complete answer.
+
+    Args:
+        text: The answer's text.
+        tool_calls: The tools that the model asks to run.
+        usage: The tokens that the call used. If it is None, the kernel estimates them.
+        finish_reason: Why the model stopped: `stop`, `tool_calls`, `length`, `content_filter`,
+            or the provider's own word.
+        provider_data: JSON data that must go back to the provider with this message.
+        id: The provider's id for the response.
+        model: The name of the model that answered, as the provider reports it.
+    """
 
     text: str = ""
     _: KW_ONLY
     tool_calls: Sequence[ToolCall] = ()
     usage: Usage | None = None
     finish_reason: str | None = None
-    """`stop`, `tool_calls`, `length`, `content_filter`, or the provider's own word."""
     provider_data: Mapping[str, Any] | None = None
     id: str | None = None
     model: str | None = None
 
     def to_message(self) -> ChatMessage:
-        """The answer as the next message of its conversation."""
+        """Return the answer as the next message of its conversation."""
         return ChatMessage(
             "assistant", self.text, tool_calls=self.tool_calls, provider_data=self.provider_data
         )

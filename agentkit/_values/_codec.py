@@ -1,4 +1,4 @@
-"""A declared type, and how values of it go to JSON data and back."""
+"""Conversion of values of a declared type to JSON data and back."""
 
 import inspect
 from collections.abc import Callable
@@ -11,11 +11,12 @@ from agentkit._values._errors import InvalidOutput, UsageError
 from agentkit._values._json import from_json, to_data, to_json
 from agentkit._values._schema import tidy_schema
 
+# JSON data already has these types, so they need no codec.
 _AS_IS = (Any, object, str, int, float, bool, None, type(None), dict, list)
 
 
 class TypeCodec:
-    """A type that pydantic validates."""
+    """Converts the values of one type, which pydantic must be able to validate."""
 
     def __init__(self, kind: Any) -> None:
         from pydantic import PydanticUserError, TypeAdapter
@@ -27,10 +28,11 @@ class TypeCodec:
 
     @cached_property
     def schema(self) -> dict[str, Any]:
+        """The type's JSON Schema."""
         return tidy_schema(self._adapter.json_schema())
 
     def dump(self, value: object) -> Any:
-        """JSON data that `load` accepts, also for types with custom serialisers."""
+        """Convert a value to JSON data that `load` accepts, using the type's own serialisers."""
         try:
             text = self._adapter.dump_json(value, by_alias=True, round_trip=True, warnings="error")
         except ValueError:
@@ -38,6 +40,7 @@ class TypeCodec:
         return from_json(text)
 
     def load(self, data: object) -> Any:
+        """Convert JSON data to the type, or raise `InvalidOutput`."""
         try:
             return self._adapter.validate_json(to_json(data), by_name=True)
         except ValidationError as error:
@@ -46,7 +49,7 @@ class TypeCodec:
             ) from None
 
     def load_or_keep(self, data: object) -> Any:
-        """For return annotations, which are not promises: what does not fit stays JSON data."""
+        """Convert JSON data to the type, or return it unchanged if it does not fit."""
         try:
             return self.load(data)
         except InvalidOutput:
@@ -64,6 +67,7 @@ _cached_codec = lru_cache(maxsize=1024)(TypeCodec)
 
 
 def codec_for(kind: Any) -> TypeCodec:
+    """Return the codec for a type, or raise `UsageError` if pydantic cannot validate it."""
     try:
         hash(kind)
     except TypeError:
@@ -72,7 +76,7 @@ def codec_for(kind: Any) -> TypeCodec:
 
 
 def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
-    """The annotations of a function. Postponed ones may name the locals of a calling frame."""
+    """Return a function's annotations, looking in the callers' locals for unknown names."""
     try:
         return get_type_hints(function, include_extras=True)
     except NameError:
@@ -102,5 +106,6 @@ def codec_for_return_type(kind: Any) -> TypeCodec | None:
 
 
 def describe_validation_error(error: ValidationError) -> str:
+    """Describe up to ten of pydantic's errors on one line, without quoting the input."""
     found = error.errors(include_url=False, include_input=False)[:10]
     return "; ".join(f"{'.'.join(map(str, e['loc'])) or '$'}: {e['msg']}" for e in found)

@@ -1,18 +1,18 @@
 """Every error that agentkit raises or returns.
 
 AgentkitError
-├── UsageError              the caller's mistake; raised, never returned
+├── UsageError              A mistake by the caller. It is raised, and never returned.
 │   ├── MissingExtra
 │   ├── RunConflict
 │   └── NotFound
-├── DataError               not JSON, or past a limit of size or nesting
-├── LimitExceeded           ends the whole run: nothing retries or falls back after one
+├── DataError               A value is not JSON, or is too large or too deeply nested.
+├── LimitExceeded           It ends the whole run, without any retry or fallback.
 │   ├── BudgetExceeded
 │   └── DepthExceeded
 ├── RunTimeout
 ├── RunCancelled
 │   └── AgentStopped
-├── RunPaused               from Result.unwrap()
+├── RunPaused               Result.unwrap() raises it for a paused run.
 ├── SessionPaused
 ├── ReplayDiverged
 ├── PolicyDenied
@@ -42,18 +42,24 @@ from typing import Any
 
 
 class AgentkitError(Exception):
-    """The root of the tree. A subclass's JSON attributes survive replay and the bus."""
+    """The base class of agentkit's errors.
+
+    When an error is replayed or sent to another process, it keeps those of its public attributes
+    that can be written as JSON.
+    """
 
     partial_output: Any = None
-    """What the agent had so far. It becomes the failed result's `output`."""
+    """The output that the agent had produced so far. It becomes the failed result's `output`."""
 
     @property
     def safe_message(self) -> str:
-        """What a model or an outside caller may be told: by default, only the type."""
+        """The text that a model or an outside caller may see. By default it is the class name."""
         return type(self).__name__
 
 
 class _Explained(AgentkitError):
+    """An error whose whole message is safe to show to a model or an outside caller."""
+
     @property
     def safe_message(self) -> str:
         return str(self)
@@ -76,7 +82,7 @@ class NotFound(UsageError, LookupError):
 
 
 class DataError(_Explained, ValueError):
-    """A value cannot be written as JSON, or is past a limit of size or nesting."""
+    """A value cannot be written as JSON, or is too large or too deeply nested."""
 
 
 class LimitExceeded(_Explained):
@@ -84,7 +90,7 @@ class LimitExceeded(_Explained):
 
 
 class BudgetExceeded(LimitExceeded):
-    """A budget has no room for the call."""
+    """A budget does not have enough left for the call."""
 
 
 class DepthExceeded(LimitExceeded):
@@ -100,7 +106,7 @@ class RunCancelled(_Explained):
 
 
 class AgentStopped(RunCancelled):
-    """The agent or its runtime stopped with the work in flight."""
+    """The agent or its runtime stopped while the work was in progress."""
 
 
 class RunPaused(_Explained):
@@ -112,7 +118,7 @@ class SessionPaused(_Explained):
 
 
 class ReplayDiverged(AgentkitError):
-    """Resumed code took another path than the one in its journal."""
+    """A resumed run did something different from what its journal records."""
 
 
 class PolicyDenied(_Explained):
@@ -124,7 +130,7 @@ class Rejected(PolicyDenied):
 
 
 class ToolError(_Explained):
-    """A tool failed. Raise it with text that a model should see."""
+    """A tool failed. Raise this in a tool to show the model your message."""
 
 
 class UnknownTool(ToolError):
@@ -136,7 +142,14 @@ class InvalidArguments(ToolError):
 
 
 class ToolCrashed(ToolError):
-    """A tool raised an exception from outside this tree, which is the `__cause__`."""
+    """A tool raised an exception that is not one of agentkit's.
+
+    A model is told the exception's class but not its message, which may hold secrets.
+
+    Args:
+        tool: The tool's name.
+        cause: The exception, which becomes this error's `__cause__`.
+    """
 
     def __init__(self, tool: str, cause: BaseException) -> None:
         self.summary = f"Tool {tool!r} raised {type(cause).__name__}"
@@ -153,7 +166,13 @@ class OutcomeUnknown(ToolError):
 
 
 class ModelError(AgentkitError):
-    """A model call failed. `transient` says that the same call may work later."""
+    """A model call failed.
+
+    Args:
+        message: What went wrong.
+        status: The HTTP status of the provider's reply, if there was one.
+        transient: Whether the same call may work later.
+    """
 
     def __init__(self, message: str, *, status: int | None = None, transient: bool = False) -> None:
         super().__init__(message)
@@ -170,7 +189,12 @@ class InvalidOutput(_Explained):
 
 
 class NoRoute(_Explained):
-    """No agent fits the task. `candidates` holds the nearest, each with `agent` and `score`."""
+    """No agent fits the task.
+
+    Args:
+        message: What went wrong.
+        candidates: The agents that came closest, each as a dict with `agent` and `score`.
+    """
 
     def __init__(self, message: str, *, candidates: Sequence[dict[str, Any]] = ()) -> None:
         super().__init__(message)
@@ -178,19 +202,23 @@ class NoRoute(_Explained):
 
 
 class AgentLost(_Explained):
-    """A remote agent went silent. Its attempt is fenced off, and the task can go to another."""
+    """A remote agent stopped responding. It can write no more, so another may take the task."""
 
 
 class RemoteError(AgentkitError):
-    """Stands for a stored or remote exception whose class cannot be rebuilt here."""
+    """A stored or remote exception whose class is not loaded in this process."""
 
 
 class StoreError(AgentkitError):
-    """The store failed. A commit that raised it took effect whole or not at all."""
+    """The store failed. A commit that raised this was made either completely or not at all."""
 
 
 class Conflict(StoreError):
-    """A conditional write found another version under `key`. Nothing was written."""
+    """A conditional write did not find the version that it expected, so nothing was written.
+
+    Args:
+        key: The key whose version or length differed.
+    """
 
     def __init__(self, key: str) -> None:
         super().__init__(f"{key!r} was changed by another writer.")
@@ -209,7 +237,7 @@ class DamagedRecord(StoreError):
 
 
 class LeaseLost(StoreError):
-    """Another process took over, so this one may write no more."""
+    """Another process has taken over the work, so this process may no longer write to it."""
 
 
 class BusError(AgentkitError):
@@ -217,25 +245,33 @@ class BusError(AgentkitError):
 
 
 class UnknownReceiver(BusError):
-    """Nobody has a mailbox of that name."""
+    """No mailbox of that name is open."""
 
 
 class MailboxFull(BusError):
-    """A mailbox stayed full, so it did not get the message."""
+    """A mailbox stayed full for too long, so the message was not delivered to it."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of an error about an unknown name: the nearest match, or what there is."""
+    """Write a hint for the end of an error message about an unknown name.
+
+    Args:
+        name: The name that was not found.
+        known: The names that exist.
+
+    Returns:
+        A sentence that suggests the closest name, or else lists up to 20 of the known names.
+    """
     from difflib import get_close_matches
 
     names = sorted(known)
     if close := get_close_matches(name[:200], names, 1):
         return f"Did you mean {close[0]!r}?"
-    return f"Known: {', '.join(names[:20])}." if names else "There are none."
+    return f"The known names are: {', '.join(names[:20])}." if names else "There are none."
 
 
 def first_error(error: BaseException) -> BaseException:
-    """The first exception inside a task group's wrapping, or `error` itself."""
+    """Return the first exception inside an exception group, or any other error unchanged."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error

@@ -1,10 +1,12 @@
-"""What a run tells its listeners as it goes."""
+"""The events that a run reports to its observers while it works."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from agentkit._values._json import load_dataclass, to_data, to_json
+import pydantic_core
+
+from agentkit._values._json import load_dataclass, to_data
 from agentkit._values._pending import Pending
 from agentkit._values._result import Result
 
@@ -12,21 +14,22 @@ from agentkit._values._result import Result
 @dataclass(slots=True, kw_only=True)
 class _Event:
     agent: str
+    """The name of the agent that the event comes from."""
     run_id: str
 
     def to_data(self) -> dict[str, Any]:
-        """The event as JSON data."""
+        """Return the event as JSON data."""
         values = ((field.name, getattr(self, field.name)) for field in fields(self))
         return {k: v.to_data() if isinstance(v, Result) else to_data(v) for k, v in values}
 
     def to_json(self) -> str:
-        """The event as one line of JSON."""
-        return to_json(self.to_data()).decode()
+        """Return the event as one line of JSON. NaN and the infinities are written as `null`."""
+        return pydantic_core.to_json(self.to_data(), inf_nan_mode="null").decode()
 
 
 @dataclass(slots=True, kw_only=True)
 class TextEvent(_Event):
-    """A piece of a model's text."""
+    """A model has produced the next piece of its answer."""
 
     text: str
     type: Literal["text"] = "text"
@@ -34,7 +37,7 @@ class TextEvent(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class ToolCallEvent(_Event):
-    """A tool was called. Its guards have yet to decide."""
+    """A tool call was requested. A policy or an approver may still refuse it."""
 
     call_id: str
     tool: str
@@ -44,7 +47,7 @@ class ToolCallEvent(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class ToolResultEvent(_Event):
-    """A call ended. `error` is what a model would be told."""
+    """A tool call ended. If it failed, `error` is the message that a model may be shown."""
 
     call_id: str
     tool: str
@@ -65,7 +68,7 @@ class ToolResultEvent(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class PausedEvent(_Event):
-    """The run paused."""
+    """The run paused, and waits for answers to the items in `pending`."""
 
     pending: Sequence[Pending]
     type: Literal["paused"] = "paused"
@@ -73,7 +76,7 @@ class PausedEvent(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class ResultEvent(_Event):
-    """Always the last event."""
+    """The run ended or paused with `result`. This is always the last event."""
 
     result: Result[Any]
     type: Literal["result"] = "result"
@@ -90,5 +93,5 @@ _FORWARDED: dict[str, type[Event]] = {
 
 
 def load_event(data: dict[str, Any]) -> Event:
-    """An event that a remote child forwarded."""
+    """Rebuild an event that a remote agent forwarded."""
     return load_dataclass(_FORWARDED[data["type"]], data)

@@ -60,7 +60,7 @@ def from_json(text: str | bytes) -> Any:
     try:
         return pydantic_core.from_json(text)
     except (ValueError, TypeError) as error:
-        raise DataError(f"Not valid JSON: {error}") from None
+        raise DataError(f"This is not valid JSON: {error}") from None
 
 
 def to_data(value: Any) -> Any:

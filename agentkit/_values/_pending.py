@@ -11,16 +11,23 @@ PendingKind = Literal["approval", "in_doubt", "escalation"]
 
 @dataclass(slots=True, kw_only=True)
 class Decision:
-    """The answer to a pending item: what was decided, by whom and when."""
+    """The answer to a pending item. It is false if the item was rejected, and true otherwise.
+
+    Attributes:
+        action: What was decided. `resolve` supplies the outcome of a call that was in doubt.
+        at: When it was decided, in seconds since the epoch.
+        by: Who decided, if they gave a name.
+        reason: Why the item was rejected, if a reason was given.
+        arguments: The arguments to use instead, if the approval changed them.
+        output: The outcome that `resolve` supplied.
+    """
 
     action: Literal["approve", "reject", "resolve"]
     at: float
     by: str | None = None
     reason: str | None = None
     arguments: dict[str, Any] | None = None
-    """The arguments to use instead, if the approval changed them."""
     output: Any = None
-    """The outcome that `resolve` supplied."""
 
     def __bool__(self) -> bool:
         """Return False for a rejection, so that `if await ctx.ask(...)` means what it says."""
@@ -29,12 +36,28 @@ class Decision:
 
 @dataclass(slots=True, kw_only=True)
 class Pending:
-    """A call that waits for approval, one whose outcome is in doubt, or an escalation."""
+    """A question that a run has put to a person.
+
+    Attributes:
+        id: The id to pass to `Runtime.approve`, `Runtime.reject` or `Runtime.resolve`.
+        kind: `approval` for a tool call that needs approval, `in_doubt` for a call that began and
+            whose outcome is unknown, or `escalation` for a question from `Context.ask`.
+        run_id: The run to resume once this is answered.
+        agent: The name of the agent that asked.
+        tool: The name of the tool, if the question is about a tool call.
+        arguments: The call's arguments or the question's details, as JSON data.
+        reason: Why a person is needed.
+        created_at: When the question was asked, in seconds since the epoch.
+        expires_at: When it counts as rejected if nobody has answered, or None for never.
+        user_id: The user that the run is for.
+        tenant_id: The tenant that the run is for.
+        decision: The answer, once there is one.
+        schema: For an approval, the JSON Schema that the tool's arguments must fit.
+    """
 
     id: str
     kind: PendingKind
     run_id: str
-    """The run to resume once this is answered."""
     agent: str
     tool: str | None
     arguments: dict[str, Any]
@@ -45,10 +68,10 @@ class Pending:
     tenant_id: str | None = None
     decision: Decision | None = None
     schema: dict[str, Any] | None = None
-    """For an approval, the JSON Schema that the tool's arguments must fit."""
 
 
 def load_pending(data: Mapping[str, Any]) -> Pending:
+    """Rebuild a pending item from its JSON form."""
     decision = data.get("decision")
     return load_dataclass(
         Pending, {**data, "decision": decision and load_dataclass(Decision, decision)}
@@ -57,4 +80,7 @@ def load_pending(data: Mapping[str, Any]) -> Pending:
 
 Verdict = bool | Mapping[str, Any]
 Approver = Callable[[Pending], Awaitable[Verdict] | Verdict]
-"""Answers an approval or an escalation at once: true, false, or the arguments to use."""
+"""A function that answers an approval or an escalation without pausing the run.
+
+It returns True to approve, False to reject, or the arguments to approve the call with.
+"""

@@ -1,4 +1,4 @@
-"""How a run ended."""
+"""The result of a run, and the record of its tool calls."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,14 +14,23 @@ from agentkit._values._trust import Trust
 from agentkit._values._usage import Usage
 
 T = TypeVar("T", default=Any)
-_PLAIN = ("status", "agent", "run_id", "session_id", "steps", "duration", "trust", "trace_id")
+_JSON_FIELDS = ("status", "agent", "run_id", "session_id", "steps", "duration", "trust", "trace_id")
 
 
 @dataclass(slots=True)
 class CallRecord:
-    """A tool call of a run. `arguments` and `output` are JSON data.
+    """A tool call that a run made.
 
-    A `denied` call never began. An `unknown` one began, and may have had its effect.
+    Attributes:
+        tool: The tool's name.
+        arguments: The arguments that were requested, as JSON data.
+        status: How the call ended. A `denied` call never began. An `unknown` call began, and may
+            or may not have had its effect.
+        agent: The name of the agent that made the call.
+        idempotent: Whether the tool is safe to run again.
+        output: What the tool returned, as JSON data.
+        error: The error's message, if the call did not complete.
+        edited_arguments: The arguments that the call ran with, if an approver changed them.
     """
 
     tool: str
@@ -32,34 +41,54 @@ class CallRecord:
     output: Any = None
     error: str | None = None
     edited_arguments: dict[str, Any] | None = None
-    """The arguments that the call ran with, if an approver changed them."""
 
     @property
     def in_doubt(self) -> bool:
-        """Whether doing the work again could repeat an effect that nobody can see."""
+        """Whether it is unknown if the call had its effect, and it is not safe to repeat."""
         return self.status == "unknown" and not self.idempotent
 
 
 def had_effect(call: CallRecord) -> bool:
-    """Whether another agent that starts the task afresh could repeat what this call did."""
+    """Return whether starting the task again could repeat an effect of this call.
+
+    Args:
+        call: One of a result's `calls`.
+
+    Returns:
+        True if the call began and its tool is not idempotent, even if the call failed.
+    """
     return call.status != "denied" and not call.idempotent
 
 
 @dataclass(slots=True, kw_only=True)
 class Result(Generic[T]):
-    """The outcome of a run or a delegation. Its totals include all that it delegated."""
+    """The outcome of a run or a delegation. Its totals include the work that it delegated.
+
+    Attributes:
+        status: Whether the run completed, failed, or paused to wait for an answer.
+        output: The agent's answer. After a failure, it is what the agent had so far, or None.
+        agent: The name of the agent that did the work. For an orchestrator or a coordinator, this
+            is the agent that it chose.
+        run_id: The id with which to inspect, resume or cancel the run.
+        session_id: The session that the run belongs to, if it has one.
+        error: Why the run failed, or None.
+        usage: The tokens and money that were spent.
+        steps: The number of model calls.
+        calls: The tool calls that were made.
+        duration: The seconds that the work took.
+        trust: The lowest trust of anything that the run has read.
+        pending: The items that a paused run waits for.
+        trace_id: The id of the run's OpenTelemetry trace, if it was traced.
+    """
 
     status: Literal["completed", "failed", "paused"]
     output: T
-    """On a failure, whatever the agent had so far, or else None."""
     agent: str
-    """Who did the work: for an orchestrator or a coordinator, the agent that it chose."""
     run_id: str
     session_id: str | None = None
     error: Exception | None = None
     usage: Usage = field(default_factory=Usage)
     steps: int = 0
-    """The number of model calls."""
     calls: Sequence[CallRecord] = ()
     duration: float = 0.0
     trust: Trust = "trusted"
@@ -68,6 +97,7 @@ class Result(Generic[T]):
 
     @property
     def ok(self) -> bool:
+        """Whether the run completed."""
         return self.status == "completed"
 
     @property
@@ -76,7 +106,12 @@ class Result(Generic[T]):
         return list(dict.fromkeys(call.tool for call in self.calls if call.status != "denied"))
 
     def unwrap(self) -> T:
-        """The output of a completed run. Otherwise it raises the error, or `RunPaused`."""
+        """Return the output of a completed run.
+
+        Raises:
+            RunPaused: The run is paused.
+            Exception: The run failed with this error.
+        """
         if self.error is not None:
             raise self.error
         if self.status == "paused":
@@ -85,11 +120,11 @@ class Result(Generic[T]):
         return self.output
 
     def to_data(self) -> dict[str, Any]:
-        """The result as JSON data."""
+        """Return the result as JSON data."""
         return {
-            **{name: getattr(self, name) for name in _PLAIN},
+            **{name: getattr(self, name) for name in _JSON_FIELDS},
             "output": to_data(self.output),
-            "error": self.error and dump_error(self.error),
+            "error": None if self.error is None else dump_error(self.error),
             "usage": to_data(self.usage),
             "calls": [to_data(call) for call in self.calls],
             "pending": to_data(self.pending),
@@ -97,8 +132,9 @@ class Result(Generic[T]):
 
     @staticmethod
     def from_data(data: dict[str, Any]) -> "Result[Any]":
+        """Rebuild a result from what `to_data` returned."""
         return Result(
-            **{name: data[name] for name in _PLAIN},
+            **{name: data[name] for name in _JSON_FIELDS},
             output=data["output"],
             error=data["error"] and load_error(data["error"]),
             usage=load_dataclass(Usage, data["usage"]),

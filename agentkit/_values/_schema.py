@@ -1,4 +1,4 @@
-"""JSON Schema: the one checker, and the tidying that providers need."""
+"""Validation against JSON Schemas, and simplification of schemas for model providers."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -10,9 +10,11 @@ from agentkit._values._json import from_json, to_json
 
 MAX_SCHEMA_BYTES = 1024 * 1024
 MAX_SCHEMA_DEPTH = 64
-_MAX_INLINED = 2000
-_NAMED = frozenset({"properties", "patternProperties", "$defs", "definitions"})
-_DATA = frozenset({"default", "const", "enum", "examples"})
+_MAX_INLINED_REFS = 2000
+# The values of these keywords map the user's own names to schemas.
+_NAME_MAP_KEYWORDS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
+# The values of these keywords are data, and not schemas.
+_DATA_KEYWORDS = frozenset({"default", "const", "enum", "examples"})
 
 
 def check_schema(schema: Mapping[str, Any]) -> None:
@@ -21,7 +23,18 @@ def check_schema(schema: Mapping[str, Any]) -> None:
 
 
 def schema_errors(schema: Mapping[str, Any], data: object) -> list[str]:
-    """How JSON `data` fails `schema`: at most ten lines. A remote `$ref` is never fetched."""
+    """Check JSON data against a JSON Schema. A remote `$ref` is never fetched.
+
+    Args:
+        schema: The JSON Schema.
+        data: The JSON data to check.
+
+    Returns:
+        Up to ten messages, each with the path of a mismatch. The list is empty if the data fits.
+
+    Raises:
+        UsageError: The schema is not valid, or refers to something outside itself.
+    """
     from referencing.exceptions import Unresolvable
 
     try:
@@ -32,7 +45,7 @@ def schema_errors(schema: Mapping[str, Any], data: object) -> list[str]:
     except Unresolvable as error:
         raise UsageError(f"The schema's $ref {error.ref!r} is not inside the schema.") from None
     except RecursionError:
-        return ["$: nested too deeply to check"]
+        return ["$: The data is nested too deeply to check."]
 
 
 @lru_cache(maxsize=512)
@@ -49,7 +62,9 @@ def _validator(text: bytes) -> Any:
     try:
         kind.check_schema(schema)
     except jsonschema.SchemaError as error:
-        raise UsageError(f"Not a valid JSON Schema at {error.json_path}: {error.message}") from None
+        raise UsageError(
+            f"This is not a valid JSON Schema at {error.json_path}: {error.message}"
+        ) from None
     return kind(schema, registry=Registry())
 
 
@@ -60,36 +75,36 @@ def _depth(node: object) -> int:
 
 
 def tidy_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """Pydantic's schema without titles, and with every `$ref` inlined that is not recursive."""
+    """Remove the titles from a pydantic schema, and inline each `$ref` that is not recursive."""
     definitions = schema.get("$defs", {})
-    kept: dict[str, Any] = {}
+    kept_definitions: dict[str, Any] = {}
     inlined = 0
 
-    def walk(node: Any, inside: tuple[str, ...]) -> Any:
+    def walk(node: Any, enclosing: tuple[str, ...]) -> Any:
         nonlocal inlined
         if isinstance(node, list):
-            return [walk(item, inside) for item in node]
+            return [walk(item, enclosing) for item in node]
         if not isinstance(node, dict):
             return node
         out: dict[str, Any] = {}
         for key, value in node.items():
             if key in ("title", "$defs") or (key == "mapping" and "propertyName" in node):
                 continue
-            if key in _NAMED:
-                out[key] = {name: walk(child, inside) for name, child in value.items()}
+            if key in _NAME_MAP_KEYWORDS:
+                out[key] = {name: walk(child, enclosing) for name, child in value.items()}
             else:
-                out[key] = value if key in _DATA else walk(value, inside)
+                out[key] = value if key in _DATA_KEYWORDS else walk(value, enclosing)
         name = out.get("$ref", "").removeprefix("#/$defs/")
         if name not in definitions:
             return out
         inlined += 1
-        if name not in inside and inlined < _MAX_INLINED:
+        if name not in enclosing and inlined < _MAX_INLINED_REFS:
             del out["$ref"]
-            return walk(definitions[name], (*inside, name)) | out
-        if name not in kept:
-            kept[name] = {}
-            kept[name] = walk(definitions[name], (name,))
+            return walk(definitions[name], (*enclosing, name)) | out
+        if name not in kept_definitions:
+            kept_definitions[name] = {}  # This placeholder ends the recursion.
+            kept_definitions[name] = walk(definitions[name], (name,))
         return out
 
     tidy: dict[str, Any] = walk(schema, ())
-    return tidy | {"$defs": kept} if kept else tidy
+    return tidy | {"$defs": kept_definitions} if kept_definitions else tidy

@@ -1,6 +1,6 @@
-"""What an agent is asked to do, and what agents say they can do."""
+"""Tasks, which ask an agent to do something, and capabilities, which say what it can do."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic
 
@@ -16,7 +16,7 @@ T = TypeVar("T", default=Any)
 
 
 def string_tuple(value: Iterable[str], option: str) -> tuple[str, ...]:
-    """A collection of strings. A bare string would silently be read as its letters."""
+    """Convert an option to a tuple. A bare string is refused, since it would become letters."""
     if isinstance(value, str):
         raise UsageError(f"{option} takes a collection of strings. Write [{value!r}].")
     return tuple(sorted(value) if isinstance(value, set | frozenset) else value)
@@ -24,7 +24,22 @@ def string_tuple(value: Iterable[str], option: str) -> tuple[str, ...]:
 
 @dataclass(slots=True)
 class Task(Generic[T]):
-    """A request to an agent. `data` is copied, as JSON data, when the task is made."""
+    """A request to an agent. Wherever a task is expected, a string can stand for its prompt.
+
+    Args:
+        prompt: What to do, in words. It may be empty if there is data, a capability or an image.
+        data: Structured input. It is copied as JSON data when the task is created.
+        tags: Labels that routers and auctions match against those of capabilities.
+        capability: The name of the capability that an agent must have to get the task.
+        images: Images for a model to look at.
+        output_schema: A JSON Schema that the output must fit.
+        output_type: A type that the output is converted to. Anything that pydantic can validate
+            will do.
+
+    Raises:
+        UsageError: The task is empty, or an argument is not valid.
+        DataError: The prompt or the data cannot be written as JSON, or is too large.
+    """
 
     prompt: str
     _: KW_ONLY
@@ -37,18 +52,24 @@ class Task(Generic[T]):
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str):
-            raise UsageError(f"A task's prompt is a string, not a {type(self.prompt).__name__}.")
+            raise UsageError(
+                f"A task's prompt must be a string, but got a {type(self.prompt).__name__}."
+            )
         if not (self.prompt.strip() or self.data or self.capability or self.images):
             raise UsageError("The task is empty. Give it a prompt, data or a capability.")
-        to_data(self.prompt)
+        to_data(self.prompt)  # This raises if the prompt could not be stored.
         self.data = stable_data(self.data, sort_numbers=False) if self.data else {}
         if type(self.data) is not dict:
-            raise UsageError(f"A task's data is a mapping, not a {type(self.data).__name__}.")
+            raise UsageError(
+                f"A task's data must be a mapping, but got a {type(self.data).__name__}."
+            )
         self.tags = string_tuple(self.tags, "tags") if self.tags else ()
+        if self.images:
+            _check_images(self.images)
         if self.output_schema is not None:
             check_schema(self.output_schema)
         if self.output_type is not None:
-            codec_for(self.output_type)
+            codec_for(self.output_type)  # This raises if pydantic cannot validate the type.
 
     @property
     def schema(self) -> Mapping[str, Any] | None:
@@ -58,16 +79,26 @@ class Task(Generic[T]):
         return self.output_schema
 
     def parse(self, output: object) -> T:
-        """`output` as the type that was asked for. It raises `InvalidOutput` if it does not fit."""
-        shape = None if self.output_type is None else codec_for(self.output_type)
-        data = to_data(output) if shape is None else shape.dump(output)
+        """Check an agent's output against this task, and convert it to the requested type.
+
+        Args:
+            output: The output, as JSON data or as a value of `output_type`.
+
+        Returns:
+            An instance of `output_type`, or JSON data if the task has no `output_type`.
+
+        Raises:
+            InvalidOutput: The output does not fit `output_schema` or `output_type`.
+        """
+        codec = None if self.output_type is None else codec_for(self.output_type)
+        data = to_data(output) if codec is None else codec.dump(output)
         if self.output_schema is not None and (found := schema_errors(self.output_schema, data)):
             raise InvalidOutput(f"The output does not fit its schema: {'; '.join(found)}")
-        parsed: T = data if shape is None else shape.load(data)
+        parsed: T = data if codec is None else codec.load(data)
         return parsed
 
     def to_data(self) -> dict[str, Any]:
-        """The task as JSON data. A type cannot travel, so `output_type` becomes its schema."""
+        """Return the task as JSON data, in which `output_type` is replaced by its schema."""
         data: dict[str, Any] = {"prompt": self.prompt}
         if self.data:
             data["data"] = to_data(self.data)
@@ -83,6 +114,7 @@ class Task(Generic[T]):
 
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> "Task[Any]":
+        """Rebuild a task from what `to_data` returned."""
         return Task(
             data["prompt"],
             data=data.get("data", {}),
@@ -93,13 +125,38 @@ class Task(Generic[T]):
         )
 
 
+def _check_images(images: object) -> None:
+    wrong: list[object] = [images]
+    if isinstance(images, Collection) and not isinstance(images, str | bytes):
+        wrong = [item for item in images if not isinstance(item, Image)]
+    if wrong:
+        raise UsageError(
+            "images must be a list of Image objects, but got a value of type "
+            f"{type(wrong[0]).__name__}. Write images=[Image.from_bytes(data, 'image/png')] "
+            "or images=[Image(url)]."
+        )
+
+
 def as_task(task: "str | Task[Any]") -> Task[Any]:
+    """Return the task itself, or a task that has the string as its prompt."""
     return task if isinstance(task, Task) else Task(task)
 
 
 @dataclass(frozen=True, slots=True)
 class Capability:
-    """Something that an agent can do, in the words that routers and auctions match."""
+    """Something that an agent can do. Routers and auctions match tasks against it.
+
+    Args:
+        name: The name by which a task can ask for it, with `Task(capability=...)`.
+        description: What the agent does, in words that are compared with a task's prompt.
+        examples: Prompts that are typical of this capability.
+        tags: Labels that are compared with a task's tags.
+        cost: The relative cost of using it. Of two agents that fit, the cheaper is preferred.
+        required_tools: The names of the tools that the agent needs for it.
+
+    Raises:
+        UsageError: A single string was given where a collection of strings is expected.
+    """
 
     name: str
     _: KW_ONLY

@@ -1,4 +1,4 @@
-"""What model calls use, and what that costs."""
+"""The tokens that model calls use, and their price."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -6,7 +6,17 @@ from typing import Any
 
 @dataclass(slots=True)
 class Usage:
-    """Tokens and money. Input includes cached tokens, and output includes reasoning."""
+    """The tokens and money that model calls have used. Two of these can be added with `+`.
+
+    Args:
+        input_tokens: The tokens that were sent, including those read from or written to a cache.
+        output_tokens: The tokens that were generated, including reasoning tokens.
+        cache_read_tokens: The input tokens that were read from the provider's cache.
+        cache_write_tokens: The input tokens that were written to the provider's cache.
+        reasoning_tokens: The output tokens that were spent on reasoning.
+        usd: The cost in US dollars.
+        estimated: Whether some of these figures are estimates, and not a provider's report.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -16,10 +26,10 @@ class Usage:
     reasoning_tokens: int = 0
     usd: float = 0.0
     estimated: bool = False
-    """Some of this was not reported by a provider."""
 
     @property
     def total_tokens(self) -> int:
+        """The sum of the input and output tokens."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -35,6 +45,7 @@ class Usage:
 
 
 def dump_usage(usage: Usage) -> list[Any]:
+    """Convert usage to the compact list in which journals store it."""
     return [
         usage.input_tokens,
         usage.output_tokens,
@@ -47,15 +58,28 @@ def dump_usage(usage: Usage) -> list[Any]:
 
 
 def load_usage(data: list[Any]) -> Usage:
-    usage = Usage(data[0], data[1])
-    usage.cache_read_tokens, usage.cache_write_tokens = data[2], data[3]
-    usage.reasoning_tokens, usage.usd, usage.estimated = data[4], data[5], data[6] > 0
-    return usage
+    """Rebuild usage from what `dump_usage` returned, or from a sum of such lists."""
+    return Usage(
+        data[0],
+        data[1],
+        cache_read_tokens=data[2],
+        cache_write_tokens=data[3],
+        reasoning_tokens=data[4],
+        usd=data[5],
+        estimated=data[6] > 0,
+    )
 
 
 @dataclass(frozen=True, slots=True)
 class Price:
-    """US dollars per million tokens. Cached tokens cost as input unless priced apart."""
+    """A model's prices, in US dollars per million tokens.
+
+    Args:
+        input: The price of input tokens.
+        output: The price of output tokens.
+        cache_read: The price of input tokens that are read from a cache. The default is `input`.
+        cache_write: The price of input tokens that are written to a cache. The default is `input`.
+    """
 
     input: float
     output: float
@@ -64,7 +88,7 @@ class Price:
     cache_write: float | None = None
 
     def cost(self, usage: Usage) -> float:
-        """The cost of `usage` in US dollars."""
+        """Return the cost of `usage` in US dollars."""
         total = usage.input_tokens * self.input + usage.output_tokens * self.output
         if self.cache_read is not None:
             total += usage.cache_read_tokens * (self.cache_read - self.input)

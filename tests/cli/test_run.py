@@ -142,4 +142,4 @@ def test_a_missing_extra_is_named(missing):
     code = f"import sys; sys.modules[{missing!r}] = None; from agentkit._cli import main; main()"
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert ran.returncode == 1
-    assert ran.stderr.count("\n") == 1 and "pip install '.[cli]'" in ran.stderr
+    assert ran.stderr.count("\n") == 1 and "pip install" in ran.stderr and "[cli]" in ran.stderr

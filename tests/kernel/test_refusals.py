@@ -289,8 +289,8 @@ async def test_a_delegate_that_is_streamed_inside_a_run_is_under_its_policy():
     [
         (lambda: BaseAgent(" "), "1 to 200 characters"),
         (lambda: BaseAgent("worker", tools=["pay"]), "a function or a Tool"),
-        (lambda: Policy(min_trust="high"), "min_trust is one of"),
-        (lambda: Task("go", data=[1]), "data is a mapping"),
+        (lambda: Policy(min_trust="high"), "min_trust must be one of"),
+        (lambda: Task("go", data=[1]), "data must be a mapping"),
         (lambda: Runtime(store="sqlite:///a.db?synchronous=off"), "'full' or 'normal'"),
         (lambda: Runtime().start_soon(anyio.sleep_forever), "needs an open runtime"),
     ],
