@@ -3,9 +3,9 @@
 import logging
 
 from agentkit._agents._base import AgentOptions, BaseAgent
+from agentkit._agents._context import Context
 from agentkit._agents._facts import AgentConfig, AgentInfo, AgentStats
 from agentkit._agents._function import FunctionAgent
-from agentkit._agents._launch import RunHandle
 from agentkit._agents._runtime import Runtime
 from agentkit._backends._memory_bus import MemoryBus
 from agentkit._backends._memory_store import MemoryStore
@@ -13,12 +13,12 @@ from agentkit._backends._sqlite import SQLiteStore
 from agentkit._calls._middleware import Call, Middleware, Proceed
 from agentkit._guards._budget import Budget
 from agentkit._guards._policy import Policy
-from agentkit._journal._headers import RunInfo
 from agentkit._ports._bus import Bus, Inbox
 from agentkit._ports._model import Embedder, Model, ModelChoice, StreamingModel, Tier
 from agentkit._ports._store import Append, Check, Delete, Entry, Put, Store, Write
-from agentkit._runs._context import Context
+from agentkit._runs._handle import RunHandle
 from agentkit._runs._options import RunOptions
+from agentkit._storage._headers import RunInfo
 from agentkit._tools._registry import ToolRegistry
 from agentkit._tools._tool import Tool, tool
 from agentkit._tracing._configure import configure_tracing

@@ -1,11 +1,11 @@
 """What the author of a plugin needs, beyond what `agentkit` offers every user."""
 
+from agentkit._agents._context import current_context
 from agentkit._agents._hosting import safe_message
 from agentkit._agents._plugins import Hooks, hookimpl
 from agentkit._ports._store import key_parts, store_key
 from agentkit._recall._compaction import compaction_point, summarise
 from agentkit._recall._search import Hit, SearchIndex
-from agentkit._runs._context import current_context
 from agentkit._tools._registry import ToolLike
 from agentkit._tools._tool import ToolOptions
 from agentkit._tracing._tree import printable

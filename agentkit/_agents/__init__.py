@@ -1,1 +1,1 @@
-"""Agents and the runtime that hosts them."""
+"""The public face of the kernel: agents, their context, and the runtime that hosts them."""

@@ -1,26 +1,31 @@
-"""The agent."""
+"""The base class of every agent."""
 
 import copy
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypedDict, Unpack, overload
 
 from anyio.abc import TaskGroup
+from anyio.lowlevel import checkpoint
 from typing_extensions import TypeVar
 
+from agentkit._agents._blocking import run_blocking
+from agentkit._agents._context import Context, current_context, scope_of
 from agentkit._agents._facts import AgentConfig, AgentInfo, AgentStats, fingerprint, isolated
-from agentkit._agents._launch import launch, run_blocking, streamed
-from agentkit._agents._life import Life
-from agentkit._calls._terms import Terms
+from agentkit._calls._delegation import delegate_with_listener
 from agentkit._guards._budget import Budget
 from agentkit._guards._policy import Policy
-from agentkit._runs._context import Context
-from agentkit._runs._options import RunOptions, check_timeout, narrow
+from agentkit._runs._agent import AgentState
+from agentkit._runs._config import RunConfig
+from agentkit._runs._manager import RunManager
+from agentkit._runs._options import RunOptions, apply_options, timeout_seconds
+from agentkit._runs._streaming import EventStream
 from agentkit._tools._registry import ToolLike, ToolRegistry
 from agentkit._tools._tool import Tool, ToolOptions, tool
-from agentkit._values._errors import UsageError
-from agentkit._values._events import Event
+from agentkit._values._errors import RunCancelled, UsageError
+from agentkit._values._events import Event, Observer
 from agentkit._values._message import Message
 from agentkit._values._pending import Approver
 from agentkit._values._result import Result
@@ -31,69 +36,102 @@ if TYPE_CHECKING:
 
 OutputT = TypeVar("OutputT", default=Any)
 T = TypeVar("T")
+_MAX_NAME_LENGTH = 200
+_DEFAULT_TIMEOUT = 60.0
 
 
 class AgentOptions(TypedDict, total=False):
-    """What every agent takes."""
+    """The keyword options that every agent takes."""
 
     version: str
+    """Is put on the agent's spans."""
     description: str
+    """What the agent does. Routers, auctions and models choose by it."""
     tools: Iterable[ToolLike]
+    """Functions or `Tool`s, or a `ToolRegistry` to share."""
     capabilities: Iterable[Capability]
-    timeout: float | None
+    timeout: float | timedelta | None
+    """Seconds after which a task is cancelled. It is 60 by default."""
     budget: Budget | Sequence[Budget] | None
-    """Caps each run on its own, or all of them together if it has a key."""
+    """Limits each run separately, or all of them together if it has a key."""
     policy: Policy | Sequence[Policy] | None
     approver: Approver | None
+    """Answers approvals in runs that were given no approver."""
     debug: bool
-    """Log each event of a run, arguments included, on the `agentkit` logger at DEBUG."""
+    """Log each event of a run, including arguments, on the `agentkit` logger at DEBUG level."""
     snapshot_id: str | None
+    """Names this configuration of the agent, instead of a hash of it."""
 
 
 class _ConfigChanges(TypedDict, total=False):
-    timeout: float | None
+    timeout: float | timedelta | None
     debug: bool
 
 
 class BaseAgent(Generic[OutputT]):
-    """Subclass it and write `handle`. One instance serves concurrent runs."""
+    """An agent. Subclass it and write `handle`. One instance serves any number of runs at once.
+
+    Args:
+        name: Identifies the agent in stored runs, on the bus and in traces.
+        **options: See `AgentOptions`. A subclass may give their defaults as class attributes.
+
+    Raises:
+        UsageError: The name is empty or too long, or an option is unknown or has a bad value.
+    """
 
     exclusive: ClassVar[bool] = False
-    """It keeps state, so it leases its name when started, and other instances stand by."""
+    """The agent keeps state, so only one started instance runs, and the others stand by."""
     spawns: ClassVar[bool] = False
-    """It starts background work, which `run` waits for if no runtime is open."""
+    """The agent starts background work, which `run` waits for if no runtime is open."""
     workflow: ClassVar[bool] = False
-    """It directs other agents: its spans are `invoke_workflow`, and it has no default timeout."""
+    """The agent directs others. Its spans are `invoke_workflow`, and it has no default timeout."""
     output_type: Any = None
-    """The type of its outputs, if the return annotation of `handle` does not say."""
+    """The type of the agent's outputs, if the return annotation of `handle` does not give it."""
 
     def __init__(self, name: str, **options: Unpack[AgentOptions]) -> None:
-        if not isinstance(name, str) or not name.strip() or len(name) > 200:
+        if not isinstance(name, str) or not name.strip() or len(name) > _MAX_NAME_LENGTH:
             raise UsageError(
-                f"An agent's name is a string of 1 to 200 characters, not {name!r:.60}."
+                f"An agent's name must be a string of 1 to {_MAX_NAME_LENGTH} characters, "
+                f"but got {name!r:.60}."
             )
         if unknown := options.keys() - AgentOptions.__optional_keys__:
             raise UsageError(f"{type(self).__name__} has no option {min(unknown)!r}.")
+
+        def option(key: str, default: Any) -> Any:
+            return options.get(key, getattr(self, key, default))
+
         self.name = name
-        self.version = options.get("version", "0.1.0")
-        self.description: str = options.get("description", getattr(self, "description", ""))
-        self.tools = _registry(options.get("tools", ()))
-        self.timeout = options.get("timeout", None if self.workflow else 60.0)
-        self.debug = options.get("debug", False)
-        self.budget = options.get("budget")
-        self.policy = options.get("policy")
-        self.approver = options.get("approver")
+        self.version: str = option("version", "0.1.0")
+        self.description: str = option("description", "")
+        self.tools = _as_registry(option("tools", ()))
+        self.timeout = timeout_seconds(
+            option("timeout", None if self.workflow else _DEFAULT_TIMEOUT)
+        )
+        self.debug: bool = option("debug", False)
+        self.budget: Budget | Sequence[Budget] | None = option("budget", None)
+        self.policy: Policy | Sequence[Policy] | None = option("policy", None)
+        self.approver: Approver | None = option("approver", None)
         self.topics: set[str] = set()
-        """What it subscribes to whenever it is started. See also `subscribe`."""
-        narrow(Terms(), {"timeout": self.timeout, "budget": self.budget, "policy": self.policy})
-        self._agentkit = Life(
+        """The topics that the agent subscribes to whenever it is started."""
+        apply_options(RunConfig(), {"budget": self.budget, "policy": self.policy})  # to check them
+        self._agentkit = AgentState(
             tuple(options.get("capabilities", ())),
             options.get("snapshot_id"),
-            cleans_up=type(self).cleanup is not BaseAgent.cleanup,
+            has_cleanup=type(self).cleanup is not BaseAgent.cleanup,
         )
 
+    # For subclasses to override
+
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> OutputT | Result[Any]:
-        """Do the task. Returning a delegate's `Result` passes on its outcome and its name."""
+        """Do a task. When a run is resumed, this runs again from the top.
+
+        Args:
+            task: What to do.
+            ctx: The way to call tools, models and other agents.
+
+        Returns:
+            The output. Returning a delegate's `Result` passes on its outcome and its agent's name.
+        """
         raise UsageError(
             f"Agent {self.name!r} takes no tasks: {type(self).__name__} has no handle()."
         )
@@ -105,7 +143,7 @@ class BaseAgent(Generic[OutputT]):
         """Called when the agent stops, or when a runtime that delegated to it closes."""
 
     async def on_start(self, tasks: TaskGroup) -> None:
-        """Called once the mailbox is open. What is started in `tasks` is cancelled at the stop."""
+        """Called once the mailbox is open. Whatever is started in `tasks` ends with the agent."""
 
     async def on_stop(self) -> None:
         """Called after the agent's runs and tasks have ended."""
@@ -114,30 +152,68 @@ class BaseAgent(Generic[OutputT]):
         """Called when a run that paused here is cancelled, and so will never be resumed."""
 
     async def on_message(self, message: Message) -> None:
-        """Called with each message that is not a task, in order. An error becomes a `failure`."""
+        """Called with each message that is not a task, in order.
+
+        If this raises and the sender expects a reply, the sender gets a `failure`.
+        """
         raise UsageError(f"Agent {self.name!r} takes tasks, and no {message.performative} message.")
+
+    def settings(self) -> Mapping[str, Any]:
+        """Return, as JSON data, whatever else shapes a subclass's behaviour.
+
+        It becomes part of `snapshot_id`. A setting that is None counts as absent.
+        """
+        return {}
+
+    # Running
 
     @overload
     async def run(self, task: str, **options: Unpack[RunOptions]) -> Result[OutputT]: ...
     @overload
     async def run(self, task: Task[T], **options: Unpack[RunOptions]) -> Result[T]: ...
     async def run(self, task: str | Task[Any], **options: Unpack[RunOptions]) -> Result[Any]:
-        """Run a task. A failure is a `Result`, and misuse raises. Inside a run, it delegates."""
-        return await launch(self, as_task(task), options)
+        """Run a task. Inside another run, this is the same as `ctx.delegate`.
+
+        Args:
+            task: A prompt or a `Task`.
+            **options: See `RunOptions`.
+
+        Returns:
+            The result. A failure or a pause is a `Result` too, and not an exception.
+
+        Raises:
+            UsageError: An option is wrong, or `run_id` belongs to a different task.
+        """
+        return await _run(self, as_task(task), options)
 
     @overload
     def run_sync(self, task: str, **options: Unpack[RunOptions]) -> Result[OutputT]: ...
     @overload
     def run_sync(self, task: Task[T], **options: Unpack[RunOptions]) -> Result[T]: ...
     def run_sync(self, task: str | Task[Any], **options: Unpack[RunOptions]) -> Result[Any]:
-        """`run`, from any thread that has no event loop."""
-        return run_blocking(self, partial(launch, self, as_task(task), options))
+        """Do what `run` does, from a thread that has no event loop.
+
+        Raises:
+            UsageError: This thread has an event loop, or an option is wrong.
+        """
+        return run_blocking(
+            partial(_run, self, as_task(task), options),
+            inside_run=current_context() is not None,
+            loop=manager_of(self.runtime).services.tasks.event_loop,
+        )
 
     def stream(
         self, task: str | Task[Any], **options: Unpack[RunOptions]
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
-        """`async with agent.stream(task) as events`. Leaving the block early cancels the run."""
-        return streamed(partial(launch, self, as_task(task), options))
+        """Run a task and read its events: `async with agent.stream(task) as events`.
+
+        The last event is a `ResultEvent`. Leaving the block before that cancels the run.
+
+        Args:
+            task: A prompt or a `Task`.
+            **options: See `RunOptions`.
+        """
+        return EventStream(partial(_run, self, as_task(task), options))
 
     def as_tool(
         self,
@@ -146,7 +222,13 @@ class BaseAgent(Generic[OutputT]):
         description: str | None = None,
         **options: Unpack[ToolOptions],
     ) -> Tool:
-        """A tool that delegates to this agent."""
+        """Return a tool that delegates to this agent.
+
+        Args:
+            name: The tool's name. By default it is made from the agent's.
+            description: What a model is told about it. By default it is the agent's description.
+            **options: The options of any tool.
+        """
 
         async def delegate(
             ctx: Context[Any], prompt: str, data: dict[str, Any] | None = None
@@ -156,98 +238,107 @@ class BaseAgent(Generic[OutputT]):
         safe = "".join(c if c.isascii() and (c.isalnum() or c == "-") else "_" for c in self.name)
         # Calling it again is safe, because the delegate's own calls are in the journal.
         options.setdefault("idempotent", True)
-        about = description or self.description or f"Ask the agent {self.name}."
-        return tool(delegate, name=name or safe[:64], description=about, **options)
+        description = description or self.description or f"Ask the agent {self.name}."
+        return tool(delegate, name=name or safe[:64], description=description, **options)
 
     def clone(self, *, tools: Iterable[ToolLike] | None = None) -> Self:
-        """An unstarted copy with its own stats, and its own lists, dicts and sets.
+        """Return an unstarted copy that has its own stats, lists, dicts and sets.
 
-        Other objects, such as models and clients, are shared.
+        Other objects, such as models and clients, are shared with the original.
+
+        Args:
+            tools: The copy's tools, if they are to be different.
         """
         other = copy.copy(self)
-        vars(other).update(isolated(vars(self), {}))
-        other.tools = ToolRegistry(self.tools) if tools is None else _registry(tools)
-        other._agentkit = self._agentkit.anew()
+        vars(other).update(isolated(vars(self), {}), _agentkit=self._agentkit.for_clone())
+        other.tools = ToolRegistry(self.tools) if tools is None else _as_registry(tools)
         return other
+
+    # Being started
 
     @property
     def runtime(self) -> "Runtime":
-        """The runtime that it was started on, or else a private one in memory."""
-        life = self._agentkit
-        if life.host is not None:
-            return life.host.runtime
-        if life.runtime is None:
+        """The runtime that the agent is started on, or else a private one in memory."""
+        state = self._agentkit
+        if state.host is None and state.runtime is None:
             from agentkit._agents._runtime import Runtime
 
-            life.runtime = Runtime()
-        return life.runtime
+            state.runtime = Runtime()
+        runtime: Runtime = state.runtime if state.host is None else state.host.runtime
+        return runtime
 
     @property
     def state(self) -> Literal["stopped", "standby", "running", "draining"]:
+        """Whether the agent is started. It is "standby" while another instance has its name."""
         return "stopped" if (host := self._agentkit.host) is None else host.state
 
     async def subscribe(self, topic: str) -> None:
-        """Get a topic's messages in `on_message`, now if started, and after every start."""
+        """Get a topic's messages in `on_message`, from now on and after every start."""
         self.topics.add(topic)
         if (host := self._agentkit.host) is not None:
-            await host.listen(topic)
+            await host.subscribe(topic)
 
     def unsubscribe(self, topic: str) -> None:
+        """Stop getting a topic's messages."""
         self.topics.discard(topic)
         if (host := self._agentkit.host) is not None:
-            host.deafen(topic)
+            host.unsubscribe(topic)
+
+    # Describing the agent
 
     @property
     def capabilities(self) -> list[Capability]:
-        """A copy of what the agent declares that it can do."""
+        """A copy of the list of what the agent says that it can do."""
         return list(self._agentkit.capabilities)
 
     def has_capability(self, capability: Capability | str) -> bool:
-        """Whether it has all the tools that a capability needs. A name must also be declared."""
-        named = [c for c in self.capabilities if c.name == capability]
-        wanted = named if isinstance(capability, str) else [capability]
-        return any(all(name in self.tools for name in c.required_tools) for c in wanted)
+        """Return whether the agent has all of the tools that a capability needs.
+
+        Args:
+            capability: A capability, or the name of one that the agent declares.
+        """
+        declared = [each for each in self.capabilities if each.name == capability]
+        candidates = declared if isinstance(capability, str) else [capability]
+        return any(all(name in self.tools for name in each.required_tools) for each in candidates)
 
     @property
     def config(self) -> AgentConfig:
+        """The settings that `configure` can change."""
         return AgentConfig(timeout=self.timeout, debug=self.debug)
 
     def configure(self, **changes: Unpack[_ConfigChanges]) -> None:
-        """Change `timeout` or `debug` for the runs that begin from now on."""
-        config = AgentConfig(**{"timeout": self.timeout, "debug": self.debug, **changes})  # type: ignore[arg-type]
-        check_timeout(config.timeout)
-        self.timeout, self.debug = config.timeout, config.debug
+        """Change `timeout` or `debug` for the runs that begin from now on.
 
-    def settings(self) -> Mapping[str, Any]:
-        """What else shapes a subclass's behaviour, as JSON data, for `snapshot_id`.
-
-        A setting that is None counts as absent.
+        Raises:
+            UsageError: The timeout is not a positive duration or None.
         """
-        return {}
+        config = AgentConfig(**{"timeout": self.timeout, "debug": self.debug, **changes})  # type: ignore[arg-type]
+        self.timeout, self.debug = timeout_seconds(config.timeout), config.debug
 
     @property
     def snapshot_id(self) -> str:
-        """Names this configuration in traces: the id that was given, or else a hash."""
+        """Names this configuration in traces. It is the id that was given, or else a hash."""
         return self._agentkit.snapshot_id or fingerprint(self)
 
     @property
     def stats(self) -> AgentStats:
-        life = self._agentkit
-        runs = life.successes + life.failures
+        """Counts of the runs and delegations that have ended in this process."""
+        state = self._agentkit
+        runs = state.successes + state.failures
         return AgentStats(
             runs=runs,
-            successes=life.successes,
-            failures=life.failures,
-            success_rate=life.successes / runs if runs else 0.0,
-            average_duration=life.seconds / runs if runs else 0.0,
+            successes=state.successes,
+            failures=state.failures,
+            success_rate=state.successes / runs if runs else 0.0,
+            average_duration=state.total_duration / runs if runs else 0.0,
         )
 
     def reset_stats(self) -> None:
-        life = self._agentkit
-        life.successes = life.failures = 0
-        life.seconds = 0.0
+        """Set `stats` back to zero."""
+        self._agentkit.reset_stats()
 
     def info(self) -> AgentInfo:
+        """Return a description of the agent, with its settings and stats."""
         return AgentInfo(
             name=self.name,
             version=self.version,
@@ -263,5 +354,28 @@ class BaseAgent(Generic[OutputT]):
         return f"{type(self).__name__}({self.name!r})"
 
 
-def _registry(tools: Iterable[ToolLike]) -> ToolRegistry:
+def manager_of(runtime: "Runtime") -> RunManager:
+    """Return the manager of a runtime's runs, which is not part of the public API."""
+    return runtime._manager  # noqa: SLF001
+
+
+async def _run(
+    agent: BaseAgent[Any], task: Task[Any], options: RunOptions, listener: Observer | None = None
+) -> Result[Any]:
+    """Begin a run, or delegate if the caller is already inside one."""
+    if (ctx := current_context()) is None:
+        manager = manager_of(agent.runtime)
+        request = manager.new_request(agent, task, options, RunConfig(), listener)
+        if manager.services.tasks.should_yield():
+            await checkpoint()
+        return await manager.execute(manager.new_run(request))
+    if listener is None:
+        return await ctx.delegate(agent, task, **options)
+    # A stream has a task of its own, which must stop when the run does.
+    with scope_of(ctx).run.linked_cancel_scope():
+        return await delegate_with_listener(scope_of(ctx), agent, task, options, listener)
+    raise RunCancelled("The run that this stream is part of has stopped.")
+
+
+def _as_registry(tools: Iterable[ToolLike]) -> ToolRegistry:
     return tools if isinstance(tools, ToolRegistry) else ToolRegistry(tools)

@@ -8,6 +8,7 @@ from hashlib import blake2b
 from typing import Any
 
 from agentkit._guards._policy import Policy
+from agentkit._runs._agent import agent_state
 from agentkit._tools._snapshot import hashed_form
 from agentkit._tools._tool import Tool
 from agentkit._values._task import Capability
@@ -76,7 +77,7 @@ def fingerprint(agent: Any) -> str:
     Stored procedures are keyed by this hash. So the text that is hashed must stay the same for
     the same agent in every release, including the order of its parts.
     """
-    state = agent._agentkit  # noqa: SLF001 - The kernel keeps its state for an agent here.
+    state = agent_state(agent)
     configuration = [
         (type(agent).__qualname__, agent.name, agent.version, agent.description, agent.timeout),
         [_tool_configuration(tool) for tool in agent.tools],
@@ -89,7 +90,7 @@ def fingerprint(agent: Any) -> str:
     if configuration != state.fingerprint[0]:
         text = repr(_without_defaults(configuration)).encode(errors="replace")
         state.fingerprint = isolated(configuration, {}), blake2b(text, digest_size=8).hexdigest()
-    return str(state.fingerprint[1])
+    return state.fingerprint[1]
 
 
 def _tool_configuration(tool: Tool) -> tuple[Any, ...]:

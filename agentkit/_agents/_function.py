@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Unpack
 
 from agentkit._agents._base import AgentOptions, BaseAgent
-from agentkit._runs._context import Context
+from agentkit._agents._context import Context
 from agentkit._tools._signature import annotated, read_docstring, signature_of
 from agentkit._tools._threads import run_in_thread
 from agentkit._values._codec import return_codec, type_hints
@@ -15,10 +15,19 @@ from agentkit._values._task import Task
 
 
 class FunctionAgent(BaseAgent[Any]):
-    """`FunctionAgent(function)`, sync or async. Its name and docstring describe the agent.
+    """An agent that calls a function, sync or async, for each task.
 
-    A parameter that is named `task` or annotated `Task` gets the task, one that is named `ctx`
-    or annotated `Context` gets the context, and the first other one gets the prompt.
+    A parameter that is named `task` or annotated `Task` gets the task. One that is named `ctx` or
+    annotated `Context` gets the context. The first other parameter gets the prompt.
+
+    Args:
+        function: The function. Its docstring describes the agent, and its return annotation is
+            the type of the output. A sync function runs in a thread.
+        name: The agent's name. By default it is the function's.
+        **options: The options of any agent.
+
+    Raises:
+        UsageError: The function has a required parameter that none of the above would fill.
     """
 
     def __init__(
@@ -38,14 +47,14 @@ class FunctionAgent(BaseAgent[Any]):
             hints = {}
         if return_codec(annotated(function)) is not None:
             self.output_type = hints["return"]
-        self._wants: list[tuple[inspect.Parameter, str]] = []
+        self._parameters: list[tuple[inspect.Parameter, str]] = []
         for parameter in signature_of(function).parameters.values():
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 continue
             hint = hints.get(parameter.name)
             role = _role(parameter.name, getattr(hint, "__origin__", hint))
-            if all(role != taken for _, taken in self._wants):
-                self._wants.append((parameter, role))
+            if all(role != taken for _, taken in self._parameters):
+                self._parameters.append((parameter, role))
             elif parameter.default is parameter.empty:
                 raise UsageError(
                     f"Agent {self.name!r} has nothing to pass as {parameter.name!r}. "
@@ -56,8 +65,12 @@ class FunctionAgent(BaseAgent[Any]):
         given = {"task": task, "ctx": ctx, "prompt": task.prompt}
         call = partial(
             self._function,
-            *(given[role] for p, role in self._wants if p.kind is p.POSITIONAL_ONLY),
-            **{p.name: given[role] for p, role in self._wants if p.kind is not p.POSITIONAL_ONLY},
+            *(given[role] for p, role in self._parameters if p.kind is p.POSITIONAL_ONLY),
+            **{
+                p.name: given[role]
+                for p, role in self._parameters
+                if p.kind is not p.POSITIONAL_ONLY
+            },
         )
         return await (call() if self._is_async else run_in_thread(f"agent {self.name!r}", call))
 

@@ -1,19 +1,23 @@
-"""A started agent: its name's lease, its mailbox, its topics and its own tasks."""
+"""Hosts a started agent: its mailbox, its topics, its own tasks, and the lease on its name."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 from opentelemetry import context
 
-from agentkit._agents._replies import RETRY, TASK, tell
-from agentkit._agents._serving import accept
-from agentkit._calls._state import CURRENT
-from agentkit._journal._lease import Lease
+from agentkit._calls._messaging import bus_span
+from agentkit._ports._bus import Bus
 from agentkit._ports._store import store_key
-from agentkit._runs._messaging import bus_span
+from agentkit._remote._replies import RECONNECT_DELAY, TASK_PROTOCOL, send_reply
+from agentkit._remote._serving import TaskServer
+from agentkit._runs._agent import Agent, agent_state
+from agentkit._runs._background import CURRENT_CONTEXT
+from agentkit._runs._manager import RunManager
+from agentkit._storage._leases import Lease
 from agentkit._values._errors import (
     AgentkitError,
     AgentStopped,
@@ -25,201 +29,234 @@ from agentkit._values._errors import (
 from agentkit._values._message import Message
 from agentkit._values._signal import Signal
 
-if TYPE_CHECKING:
-    from agentkit._agents._base import BaseAgent
-    from agentkit._agents._runtime import Runtime
-
 log = logging.getLogger("agentkit")
-_ASKING = ("request", "achieve", "query")
-_POLL = 0.01
+HostState = Literal["stopped", "standby", "running", "draining"]
+_EXPECTS_A_REPLY = ("request", "achieve", "query")
+_DRAIN_POLL = 0.01
 
 
-class Host:
-    __slots__ = (
-        "_changed",
-        "_reading",
-        "_scope",
-        "_started",
-        "_tasks",
-        "_topics",
-        "agent",
-        "runtime",
-        "state",
-    )
+class HostedAgent(Agent, Protocol):
+    """The members of `BaseAgent` that a host uses. They are documented there."""
 
-    def __init__(self, runtime: "Runtime", agent: "BaseAgent[Any]") -> None:
-        self.runtime = runtime
-        self.agent = agent
-        self.state: Literal["stopped", "standby", "running", "draining"] = "standby"
-        self._scope = anyio.CancelScope()
+    topics: set[str]
+
+    @property
+    def exclusive(self) -> bool: ...
+    async def on_start(self, tasks: TaskGroup) -> None: ...
+    async def on_stop(self) -> None: ...
+    async def on_message(self, message: Message) -> None: ...
+
+
+class AgentHost:
+    """Keeps one started agent reachable until it is stopped.
+
+    Args:
+        agent: The agent.
+        manager: The manager of the runtime's runs.
+        bus: The runtime's bus.
+        server: Runs the tasks that arrive.
+        on_running: Called whenever the agent begins to run, for example after standing by.
+        on_stopped: Called once it has stopped for good.
+    """
+
+    def __init__(
+        self,
+        agent: HostedAgent,
+        manager: RunManager,
+        bus: Bus,
+        server: TaskServer,
+        *,
+        on_running: Callable[[], None],
+        on_stopped: Callable[[], None],
+    ) -> None:
+        self.state: HostState = "standby"
+        self._agent = agent
+        self._manager = manager
+        self._services = manager.services
+        self._bus = bus
+        self._server = server
+        self._on_running = on_running
+        self._on_stopped = on_stopped
+        self._cancel_scope = anyio.CancelScope()
         self._reading: anyio.CancelScope | None = None
         self._tasks: TaskGroup | None = None
-        self._topics: dict[str, anyio.CancelScope] = {}
-        self._started: TaskStatus[None] | None = None
-        self._changed = Signal()
+        self._subscriptions: dict[str, anyio.CancelScope] = {}
+        self._starter: TaskStatus[None] | None = None  # until `start` has returned
+        self._stopped = Signal()
+
+    @property
+    def runtime(self) -> Any:
+        return self._services.runtime
 
     async def serve(self, task_status: TaskStatus[None]) -> None:
-        """Until stopped. An error before the agent is reachable goes to whoever started it."""
-        CURRENT.set(None)
-        context.attach(context.Context())
-        agent, self._started = self.agent, task_status
-        life, core = agent._agentkit, self.runtime._core
+        """Serve until stopped. An error before the agent is reachable goes to its starter."""
+        CURRENT_CONTEXT.set(None)
+        context.attach(context.Context())  # so that it is not part of its starter's trace
+        agent, state, self._starter = self._agent, agent_state(self._agent), task_status
         try:
-            with self._scope:
-                if life.cleanup_due and not life.delegations:
-                    await life.clean_up(agent)
-                await life.initialize(agent, core)
-                while True:
-                    try:
-                        await (self._serve_as_owner() if agent.exclusive else self._serve())
-                    except* BusError as outage:
-                        if self._started is not None:
-                            raise
-                        log.error(
-                            "Agent %r lost its bus, and will retry: %s",
-                            agent.name,
-                            first_error(outage),
-                        )
-                        self.state = "standby"
-                        await anyio.sleep(RETRY)
+            with self._cancel_scope:
+                if state.is_cleanup_due and not state.delegations:
+                    await state.clean_up(agent)
+                await state.initialize(agent, self._services.agents_to_clean_up)
+                await self._serve_and_reconnect()
         except Exception as error:
-            if self._started is not None:
+            if self._starter is not None:
                 raise first_error(error) from None
             log.exception("Agent %r has stopped on an error", agent.name)
         finally:
-            if life.cleans_up and life.delegations:  # only their callers can cancel them
-                life.cleanup_due = True
-                core.initialized.append(agent)
+            if state.has_cleanup and state.delegations:
+                # Stopping an agent does not cancel work that others delegated to it.
+                state.is_cleanup_due = True
+                self._services.agents_to_clean_up.append(agent)
             else:
                 with anyio.CancelScope(shield=True):
-                    await life.clean_up(agent)
-            self.state, life.host = "stopped", None
-            self.runtime._forget(agent)
-            self._changed.notify()
-        self._ready()
+                    await state.clean_up(agent)
+            self.state, state.host = "stopped", None
+            self._on_stopped()
+            self._stopped.notify()
+        self._report_started()
 
     def stop_reading(self) -> None:
+        """Take no more messages from the mailbox."""
         if self._reading is not None:
             self.state = "draining"
             self._reading.cancel()
 
-    async def stop(self, drain: bool | float, *, resumable: bool) -> None:
-        core, agent = self.runtime._core, self.agent
+    async def drain(self, timeout: float | None) -> None:
+        """Stop reading, and wait until the agent's runs and its current delegations have ended."""
         self.stop_reading()
-        if drain:
-            with anyio.move_on_after(None if drain is True else drain):
-                delegated = agent._agentkit.delegations.copy()
-                while delegated & agent._agentkit.delegations:
-                    await anyio.sleep(_POLL)  # their callers may be on other event loops
-                await self._runs_ended()
-        if not resumable:
-            stopped = AgentStopped(f"Agent {agent.name!r} was stopped.")
-            for run in [run for run in core.live.values() if run.agent is agent]:
-                run.stop(stopped, resumable=False)
-            await self._runs_ended()
-        self._scope.cancel()
-        while self.state != "stopped":
-            await self._changed.wait()
+        with anyio.move_on_after(timeout):
+            delegations = agent_state(self._agent).delegations
+            in_progress = delegations.copy()
+            while in_progress & delegations:
+                await anyio.sleep(_DRAIN_POLL)  # their callers may be on other event loops
+            await self._wait_for_runs()
 
-    async def listen(self, topic: str) -> None:
-        if self._tasks is not None and topic not in self._topics:
-            scope = self._topics[topic] = anyio.CancelScope()
+    async def cancel_runs(self) -> None:
+        """Stop reading, and cancel the agent's runs for good."""
+        self.stop_reading()
+        error = AgentStopped(f"Agent {self._agent.name!r} was stopped.")
+        for run in self._manager.live_runs_of(self._agent):
+            run.stop(error, resumable=False)
+        await self._wait_for_runs()
+
+    async def stop(self) -> None:
+        self.stop_reading()
+        self._cancel_scope.cancel()
+        while self.state != "stopped":
+            await self._stopped.wait()
+
+    async def subscribe(self, topic: str) -> None:
+        if self._tasks is not None and topic not in self._subscriptions:
+            scope = self._subscriptions[topic] = anyio.CancelScope()
             await self._tasks.start(self._read_topic, topic, scope)
 
-    def deafen(self, topic: str) -> None:
-        if (scope := self._topics.pop(topic, None)) is not None:
+    def unsubscribe(self, topic: str) -> None:
+        if (scope := self._subscriptions.pop(topic, None)) is not None:
             scope.cancel()
 
-    async def _runs_ended(self) -> None:
-        core = self.runtime._core
-        while any(run.agent is self.agent for run in core.live.values()):
-            await core.changed.wait()
+    async def _wait_for_runs(self) -> None:
+        await self._services.tasks.wait_until(lambda: not self._manager.live_runs_of(self._agent))
 
-    def _ready(self) -> None:
-        if self._started is not None:
-            self._started.started()
-            self._started = None
+    def _report_started(self) -> None:
+        if self._starter is not None:
+            self._starter.started()
+            self._starter = None
 
-    async def _serve_as_owner(self) -> None:
-        leases, name = self.runtime._core.leases, store_key("name", self.agent.name)
+    async def _serve_and_reconnect(self) -> None:
+        while True:
+            try:
+                await (self._serve_as_leader() if self._agent.exclusive else self._serve())
+            except* (BusError, StoreError) as outage:
+                if self._starter is not None:
+                    raise
+                name, error = self._agent.name, first_error(outage)
+                log.error("Agent %r lost its bus or its store, and will retry: %s", name, error)
+                self.state = "standby"
+                await anyio.sleep(RECONNECT_DELAY)
+
+    async def _serve_as_leader(self) -> None:
+        """Stand by until this instance has the lease on the agent's name, and then serve."""
+        leases, name = self._services.leases, store_key("name", self._agent.name)
         lease: Lease | None = None
-        if self._started is not None:
-            lease = await leases.acquire(name, wait=False)
+        if self._starter is not None:
+            lease = await leases.acquire_unless_alive(name)
         while lease is None:
             self.state = "standby"
-            self._ready()
+            self._report_started()
             with suppress(StoreError):
                 lease = await leases.acquire(name)
-                break
-            await anyio.sleep(leases.ttl / 3)
-        if lease is not None:
-            try:
-                with anyio.CancelScope() as owning:
-                    lease.on_lost = owning.cancel
-                    await self._serve()
-            finally:
-                await leases.release(lease)
+            if lease is None:
+                await anyio.sleep(leases.ttl / 3)
+        try:
+            with anyio.CancelScope() as leading:
+                lease.on_lost = leading.cancel
+                await self._serve()
+        finally:
+            await leases.release(lease)
 
     async def _serve(self) -> None:
-        agent, began = self.agent, False
+        agent, has_started = self._agent, False
         try:
             async with anyio.create_task_group() as self._tasks:
                 with anyio.CancelScope() as self._reading:
-                    async with self.runtime.bus.mailbox(agent.name) as inbox:
+                    async with self._bus.mailbox(agent.name) as inbox:
                         for topic in sorted(agent.topics):
-                            await self.listen(topic)
+                            await self.subscribe(topic)
                         self.state = "running"
                         await agent.on_start(self._tasks)
-                        began = True
-                        self._ready()
+                        has_started = True
+                        self._on_running()
+                        self._report_started()
                         while True:
                             await self._deliver(await inbox.receive())
-                await anyio.sleep_forever()
+                await anyio.sleep_forever()  # while it drains
         finally:
             self._tasks = self._reading = None
-            self._topics.clear()
-            if began:
+            self._subscriptions.clear()
+            if has_started:
                 with anyio.CancelScope(shield=True):
                     await agent.on_stop()
 
     async def _read_topic(
         self, topic: str, scope: anyio.CancelScope, task_status: TaskStatus[None]
     ) -> None:
-        CURRENT.set(None)
+        CURRENT_CONTEXT.set(None)
         with scope:
-            async with self.runtime.bus.subscribe(topic) as inbox:
+            async with self._bus.subscribe(topic) as inbox:
                 task_status.started()
                 while True:
                     await self._deliver(await inbox.receive())
 
     async def _deliver(self, message: Message) -> None:
-        runtime, agent = self.runtime, self.agent
-        core = runtime._core
-        core.busy += 1
+        agent, tasks = self._agent, self._services.tasks
+        tasks.begin_work()
         try:
-            if message.protocol == TASK:
-                await runtime._replies.open()
-                await accept(runtime, agent, message)
+            if message.protocol == TASK_PROTOCOL:
+                await self._server.accept(agent, message)
             elif message.traceparent is None:
                 await agent.on_message(message)
             else:
-                source = message.topic or agent.name
-                with bus_span(core.telemetry.current(), "process", source, message):
+                telemetry, source = self._services.telemetry.current(), message.topic or agent.name
+                with bus_span(telemetry, "process", source, message):
                     await agent.on_message(message)
         except Exception as error:
-            known = isinstance(error, AgentkitError)
-            log.warning("Agent %r refused a message: %s", agent.name, error, exc_info=not known)
-            if message.performative != "failure" and (
-                message.reply_to or message.performative in _ASKING
-            ):
-                text = str(error) if isinstance(error, UsageError) else safe_message(error)
-                await tell(
-                    runtime.bus, message.reply("failure", {"error": text}, sender=agent.name)
-                )
+            await self._refuse(message, error)
         finally:
-            core.leave()
+            tasks.end_work()
+
+    async def _refuse(self, message: Message, error: Exception) -> None:
+        name, is_ours = self._agent.name, isinstance(error, AgentkitError)
+        log.warning("Agent %r refused a message: %s", name, error, exc_info=not is_ours)
+        expects_reply = message.reply_to or message.performative in _EXPECTS_A_REPLY
+        if expects_reply and message.performative != "failure":
+            text = str(error) if isinstance(error, UsageError) else safe_message(error)
+            await send_reply(self._bus, message.reply("failure", {"error": text}, sender=name))
 
 
 def safe_message(error: BaseException) -> str:
-    """What a model or an outside caller may be told of any error, since messages leak secrets."""
+    """Return what a model or an outside caller may be told about an error.
+
+    The text of an arbitrary exception may hold secrets, so for those it is only the class name.
+    """
     return error.safe_message if isinstance(error, AgentkitError) else type(error).__name__

@@ -1,46 +1,74 @@
-"""The runtime: a store, a bus, plugins, and the agents started on them."""
+"""The runtime: a store, a bus, plugins, and the agents that are started on them."""
 
-from collections.abc import Awaitable, Callable, Iterable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 from types import TracebackType
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 import anyio
-from anyio.lowlevel import EventLoopToken, checkpoint, current_token
 from opentelemetry import metrics, trace
 
 from agentkit._agents._base import AgentOptions, BaseAgent
-from agentkit._agents._hosting import Host
-from agentkit._agents._launch import RunHandle, prepare, submit
+from agentkit._agents._context import Context, scope_of
+from agentkit._agents._hosting import AgentHost
 from agentkit._agents._plugins import Plugins
 from agentkit._agents._remote import RemoteAgent
-from agentkit._agents._replies import Replies
-from agentkit._agents._runbook import Runbook
 from agentkit._agents._urls import open_bus, open_store
 from agentkit._backends._memory_bus import MemoryBus
 from agentkit._backends._memory_store import MemoryStore
 from agentkit._calls._middleware import Middleware
-from agentkit._calls._terms import Terms
 from agentkit._ports._bus import Bus
 from agentkit._ports._model import Embedder, Model
 from agentkit._ports._store import Store
-from agentkit._runs._context import Context
-from agentkit._runs._core import Core
-from agentkit._runs._messaging import caused_by, effect_terms
-from agentkit._runs._options import RunOptions, check_timeout
+from agentkit._remote._replies import ReplyMailbox
+from agentkit._remote._serving import TaskServer
+from agentkit._runs._agent import agent_state
+from agentkit._runs._auto_resume import AutoResumer
+from agentkit._runs._config import RunConfig, inherited_part
+from agentkit._runs._handle import RunHandle
+from agentkit._runs._manager import RunManager
+from agentkit._runs._options import ResumeOptions, RunOptions, timeout_seconds
+from agentkit._runs._recovery import Recovery
+from agentkit._runs._services import Services
+from agentkit._runs._streaming import EventStream
+from agentkit._storage._headers import RunInfo, RunStatus, run_info
+from agentkit._storage._leases import Leases
+from agentkit._storage._records import questions_in
+from agentkit._storage._repository import RunRepository
+from agentkit._storage._shared_budgets import BudgetAccounts
 from agentkit._tools._registry import ToolRegistry
 from agentkit._tracing._telemetry import TelemetrySource
-from agentkit._values._errors import AgentStopped, UsageError
+from agentkit._values._errors import UsageError
+from agentkit._values._events import Event
+from agentkit._values._json import to_data
 from agentkit._values._message import Message, traceparent
+from agentkit._values._pending import Decision, Pending
+from agentkit._values._result import Result
 from agentkit._values._task import Task, as_task
 
-_SETTLE_TURNS = 20
 
+class Runtime:
+    """Gives agents a shared store and bus: `async with Runtime() as runtime`.
 
-class Runtime(Runbook):
-    """`async with Runtime() as runtime`. It closes what it opened from a URL.
+    When the block ends, runs in progress are interrupted and stay open, and whatever the runtime
+    opened from a URL is closed.
 
-    `lease` is how long a silent process keeps its runs. `keep_runs` is how many finished runs
-    `memory://` holds on to. `plugins` are modules, objects or names of installed ones.
+    Args:
+        store: Where runs are kept: a URL such as `sqlite:///agents.db`, or a `Store`.
+        bus: How messages travel: a URL such as `redis://localhost`, or a `Bus`.
+        deps: Your own objects, which are `ctx.deps` in runs that are given none.
+        middleware: Wraps every tool call and model call.
+        plugins: The plugins whose tools, middleware and observers apply. Each is a module,
+            an object, or the name of an installed plugin.
+        tracer_provider: Where spans go. By default it is the global provider.
+        meter_provider: Where metrics go. By default it is the global provider.
+        lease: How many seconds this process may be silent before others can take its runs.
+        keep_runs: How many finished runs `memory://` keeps.
+
+    Raises:
+        UsageError: A URL is malformed, or the store cannot commit atomically.
     """
 
     def __init__(
@@ -56,127 +84,194 @@ class Runtime(Runbook):
         lease: float = 6.0,
         keep_runs: int = 1000,
     ) -> None:
-        check_timeout(lease)
         self._plugins = Plugins(plugins)
-        self._opened: list[Store | Bus] = []
-        self._named: dict[tuple[str, str], Any] = {}
+        self._to_close: list[Store | Bus] = []
+        self._made_by_name: dict[tuple[str, str], Any] = {}
         self.store = self.open_store(store)
-        self.bus = open_bus(bus, self._plugins) if isinstance(bus, str) else bus
+        self.bus = open_bus(bus, self._plugins.find) if isinstance(bus, str) else bus
         if isinstance(bus, str):
-            self._opened.append(self.bus)
+            self._to_close.append(self.bus)
         if not getattr(self.store, "atomic", True):
             raise UsageError(
                 f"A {type(self.store).__name__} cannot commit atomically, so it cannot hold "
                 "journals. Use it for an agent's sessions= or memory=."
             )
         private = isinstance(store, str) and isinstance(self.store, MemoryStore)
-        telemetry = TelemetrySource(tracer_provider, meter_provider)
-        core = Core(self, self.store, telemetry, private=private, lease=lease, keep_runs=keep_runs)
-        tools, more, observers = self._plugins.active()
-        core.deps, core.tools = deps, ToolRegistry(tools)
-        core.middleware, core.observers = (*middleware, *more), tuple(observers)
-        self._core = core
-        self._replies = Replies(core, self.bus)
-        self._agents: dict[str, list[BaseAgent[Any]]] = {}
-        self._token: EventLoopToken | None = None
+        leases = Leases(self.store, ttl=timeout_seconds(lease) or lease, private=private)
+        plugin_tools, plugin_middleware, observers = self._plugins.active()
+        self._repository = RunRepository(self.store, leases, private=private, keep_runs=keep_runs)
+        self._services = Services(
+            store=self.store,
+            durable=not private,
+            leases=leases,
+            repository=self._repository,
+            accounts=BudgetAccounts(self.store, leases),
+            telemetry=TelemetrySource(tracer_provider, meter_provider),
+            deps=deps,
+            tools=ToolRegistry(plugin_tools),
+            middleware=(*middleware, *plugin_middleware),
+            observers=tuple(observers),
+            find_model=self.model,
+            new_context=Context,
+            runtime=self,
+        )
+        self._manager = RunManager(self._services, self.remote)
+        self._auto_resumer = AutoResumer(self._manager)
+        self._mailbox = ReplyMailbox(self._manager, self.bus)
+        self._server = TaskServer(self._manager, self._mailbox)
+
+    # Opening and closing
 
     async def __aenter__(self) -> Self:
-        core = self._core
-        if core.tasks is not None:
+        tasks = self._services.tasks
+        if tasks.group is not None:
             raise UsageError("This runtime is already open.")
-        if not core.private:
+        if self.durable:
             await self.store.get("open")  # a store that cannot work says so now
-        self._tasks = anyio.create_task_group()
-        core.tasks = await self._tasks.__aenter__()
-        self._token = current_token()
-        core.tasks.start_soon(self._watch_answers)
-        if not core.private:
-            core.tasks.start_soon(core.leases.keep_alive)
+        self._task_group = await anyio.create_task_group().__aenter__()
+        tasks.open(self._task_group)
+        self._manager.open()
+        self._task_group.start_soon(self._manager.close_when_cancelled)
+        self._task_group.start_soon(self._auto_resumer.watch_for_answers)
+        if self.durable:
+            self._task_group.start_soon(self._services.leases.keep_alive)
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        """Runs in flight are interrupted and left open, for `recover` or another process."""
-        core = self._core
         try:
             with anyio.CancelScope(shield=True):
                 await self._shut_down()
         finally:
-            core.tasks = self._token = None
-            self._tasks.cancel_scope.cancel()
+            self._services.tasks.close()
+            self._task_group.cancel_scope.cancel()
             try:
-                await self._tasks.__aexit__(None, None, None)
+                await self._task_group.__aexit__(None, None, None)
             finally:
-                core.closing = None
+                self._manager.finish_closing()
                 with anyio.CancelScope(shield=True):
-                    for opened in self._opened:
-                        await opened.aclose()
+                    for resource in self._to_close:
+                        await resource.aclose()
 
     async def _shut_down(self) -> None:
-        core = self._core
-        core.closing = AgentStopped("The runtime closed. The run can be resumed.")
-        for run in list(core.live.values()):
-            run.stop(core.closing, resumable=True)
-        for agent in self.agents:
-            if (host := agent._agentkit.host) is not None:
-                host.stop_reading()
-        while core.live:
-            await core.changed.wait()
-        for agent in reversed(self.agents):
-            if (host := agent._agentkit.host) is not None:
-                await host.stop(False, resumable=True)
-        self._replies.fail_requests(None)
-        while core.initialized:
-            life = (agent := core.initialized.pop())._agentkit
-            if life.host is None:
-                await life.clean_up(agent)
+        self._manager.begin_closing()
+        hosts = [host for agent in self.agents if (host := self._host_of(agent)) is not None]
+        for host in hosts:
+            host.stop_reading()
+        await self._manager.wait_for_attempts()
+        for host in reversed(hosts):
+            await host.stop()
+        self._mailbox.fail_requests(None)
+        while self._services.agents_to_clean_up:
+            agent = self._services.agents_to_clean_up.pop()
+            if agent_state(agent).host is None:
+                await agent_state(agent).clean_up(agent)
 
     @property
     def durable(self) -> bool:
-        """Whether the store can outlive this runtime: all but `memory://` can."""
-        return not self._core.private
+        """Whether the store can outlive this runtime, as every store but `memory://` can."""
+        return self._services.durable
+
+    async def idle(self) -> None:
+        """Wait until no run, message handler or background work is in progress here."""
+        await self._services.tasks.wait_until_idle()
+
+    def start_soon(self, work: Callable[[], Awaitable[object]]) -> None:
+        """Run an async function in the background, outside any run. `idle` waits for it.
+
+        Raises:
+            UsageError: The runtime is not open.
+        """
+        self._services.tasks.start_soon(work)
+
+    # Agents
 
     @property
     def agents(self) -> list[BaseAgent[Any]]:
         """The started agents."""
-        return [agent for named in self._agents.values() for agent in named]
+        return cast("list[BaseAgent[Any]]", self._manager.agents)
 
     async def start(self, *agents: BaseAgent[Any]) -> None:
-        """Start agents, in order. It returns once each is reachable or standing by."""
-        if (tasks := self._core.tasks) is None:
+        """Start agents, in order, and return once each is reachable or is standing by.
+
+        Raises:
+            UsageError: The runtime is not open, or an agent is started on another runtime.
+        """
+        if (group := self._services.tasks.group) is None:
             raise UsageError("Open the runtime first: `async with Runtime() as runtime`.")
         for agent in agents:
-            if not isinstance(agent, BaseAgent) or agent._agentkit.remote:
+            if not isinstance(agent, BaseAgent) or agent_state(agent).is_remote:
                 raise UsageError(f"{agent!r} is not an agent that can be started.")
-            if (host := agent._agentkit.host) is not None:
-                if host.runtime is self:
-                    continue
+            if self._host_of(agent) is not None:
+                continue
+            if agent_state(agent).host is not None:
                 raise UsageError(
                     f"Agent {agent.name!r} is started on another runtime. Stop it there."
                 )
-            host = agent._agentkit.host = Host(self, agent)
-            self._agents.setdefault(agent.name, []).append(agent)
-            await tasks.start(host.serve)
-        if any(agent.spawns for agent in agents) and not self._core.private:
-            await self._adopt_paused()
+            host = agent_state(agent).host = AgentHost(
+                agent,
+                self._manager,
+                self.bus,
+                self._server,
+                on_running=self._auto_resumer.search_store,
+                on_stopped=partial(self._forget, agent),
+            )
+            self._manager.add_agent(agent)
+            await group.start(host.serve)
+        if self.durable:
+            await self._auto_resumer.resume_answered()
 
     async def stop(self, agent: BaseAgent[Any], *, drain: bool | float = False) -> None:
-        """Stop an agent and cancel its runs. `drain` lets them finish first, or is a time limit."""
-        if (host := agent._agentkit.host) is not None and host.runtime is self:
-            await host.stop(drain, resumable=False)
+        """Stop an agent, and cancel its runs.
 
-    async def idle(self) -> None:
-        """Wait until no run, message handler or background work is in progress here."""
-        core = self._core
-        while True:
-            while core.busy:
-                await core.changed.wait()
-            seen = core.activity
-            for _ in range(_SETTLE_TURNS):
-                await checkpoint()
-            if not core.busy and core.activity == seen:
-                return
+        Args:
+            agent: The agent. If it is not started here, nothing happens.
+            drain: True lets its runs finish first. A number lets them for that many seconds.
+        """
+        if (host := self._host_of(agent)) is not None:
+            if drain:
+                await host.drain(None if drain is True else drain)
+            await host.cancel_runs()
+            await host.stop()
+
+    def _host_of(self, agent: BaseAgent[Any]) -> AgentHost | None:
+        host: AgentHost | None = agent_state(agent).host
+        return host if host is not None and host.runtime is self else None
+
+    def _forget(self, agent: BaseAgent[Any]) -> None:
+        self._manager.remove_agent(agent)
+        # On any other bus, an instance in another process may still answer.
+        if isinstance(self.bus, MemoryBus) and not self._manager.agents_named(agent.name):
+            self._mailbox.fail_requests(agent.name)
+
+    def remote(
+        self, name: str, *, lease: float = 30.0, **options: Unpack[AgentOptions]
+    ) -> BaseAgent[Any]:
+        """Return an agent that stands in for one that is started in any process on this bus.
+
+        Args:
+            name: The other agent's name.
+            lease: How many seconds it may be silent. If no other instance goes on with its run
+                by then, the task fails with `AgentLost`, or pauses in doubt if it had effects.
+            **options: The options of any agent. There is no timeout by default.
+        """
+        agent = RemoteAgent(name, timeout_seconds(lease) or lease, self._mailbox, **options)
+        agent_state(agent).runtime = self
+        return agent
+
+    async def request(
+        self, receiver: str, message: Message, *, timeout: float | None = None
+    ) -> Message:
+        """Send a message and return its reply, which is a `failure` if the receiver stops.
+
+        Raises:
+            BusError: The message could not be delivered.
+            RunTimeout: No reply came in `timeout` seconds.
+        """
+        return await self._mailbox.request(receiver, message, timeout)
+
+    # Runs
 
     def submit(
         self,
@@ -188,75 +283,236 @@ class Runtime(Runbook):
         stream: bool = True,
         **options: Unpack[RunOptions],
     ) -> RunHandle[Any]:
-        """Begin a root run that the runtime owns, so that it outlives whoever listens to it.
+        """Begin a run in the background, which goes on whatever becomes of its caller.
 
-        It keeps the user, policy, budget and trust of its `cause`, and is linked to it in the
-        trace. With `auto_resume`, a started agent goes on with it once its pause is answered.
-        Without `stream`, the handle keeps no events.
+        Args:
+            agent: The agent.
+            task: A prompt or a `Task`.
+            cause: The context or the message that led to this run. The run takes its user,
+                policy, budget and trust, and is linked to it in the trace.
+            auto_resume: Once the run has paused and been answered, any runtime on which its
+                agent is started resumes it, also after a restart.
+            stream: Whether the handle keeps the run's events.
+            **options: The options of any run.
+
+        Returns:
+            A handle. Await it to wait until the run is stored.
+
+        Raises:
+            UsageError: The runtime is not open, or an option is wrong.
         """
-        terms = caused_by(cause._terms) if isinstance(cause, Context) else Terms()
-        if isinstance(cause, Message):
-            terms.restore(effect_terms(cause.terms or {}))
-        run = prepare(self._core, agent, as_task(task), options, terms)
-        run.auto_resume = auto_resume
+        config = RunConfig()
+        if isinstance(cause, Context):
+            config = scope_of(cause).config.for_submitted_run()
+        elif cause is not None:
+            config.restore(inherited_part(cause.terms or {}))
+        request = self._manager.new_request(agent, as_task(task), options, config)
+        request.auto_resume = auto_resume
         if cause is not None:
-            run.trust = cause.trust
-            run.cause_id = cause.run_id if isinstance(cause, Context) else None
+            request.trust = cause.trust
+            request.cause_id = cause.run_id if isinstance(cause, Context) else None
             sent = cause.traceparent if isinstance(cause, Message) else None
-            run.link = sent or traceparent(trace.get_current_span().get_span_context())
-        return submit(run, stream=stream)
+            request.trace_link = sent or traceparent(trace.get_current_span().get_span_context())
+        return RunHandle(self._manager, request, keep_events=stream)
 
-    def start_soon(self, work: Callable[[], Awaitable[object]]) -> None:
-        """Run a function in the background, outside any run. `idle` waits for it."""
-        self._core.start_soon(work)
+    async def resume(self, run_id: str, **options: Unpack[ResumeOptions]) -> Result[Any]:
+        """Go on with a paused or interrupted run, or return the result of a finished one.
 
-    def remote(
-        self, name: str, *, lease: float = 30.0, **options: Unpack[AgentOptions]
-    ) -> BaseAgent[Any]:
-        """An agent that stands for the one started as `name`, in any process on this bus.
+        Args:
+            run_id: The run. For a child run, its root is resumed.
+            **options: `deps`, `approver` and `model`, which cannot be stored with a run.
 
-        If that one is silent for `lease` seconds and no other instance goes on with its run,
-        the task fails with `AgentLost`, or pauses in doubt if it had begun to have effects.
+        Raises:
+            NotFound: There is no such run, or its agent is not started here.
         """
-        check_timeout(lease)
-        return RemoteAgent(self, name, lease, **options)
+        return await self._manager.resume(run_id, options)
 
-    async def request(
-        self, receiver: str, message: Message, *, timeout: float | None = None
-    ) -> Message:
-        """Send a message and wait for its reply, which is a `failure` if the receiver stops."""
-        return await self._replies.request(receiver, message, timeout)
+    def stream(
+        self, run_id: str, **options: Unpack[ResumeOptions]
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
+        """Resume a run and read its events: `async with runtime.stream(run_id) as events`.
+
+        Calls that are replayed make no events. Leaving the block early cancels the run.
+        """
+        return EventStream(partial(self._manager.resume, run_id, options))
+
+    async def recover(self) -> list[Result[Any]]:
+        """Resume the started agents' runs that have lost their process or have been answered.
+
+        It waits until a silent owner's lease has run out, and leaves a live owner's runs alone.
+        Up to 100 runs go on at once, and an error in one does not affect the others.
+
+        Returns:
+            A result for each run that it tried to resume.
+        """
+        return await Recovery(self._manager).run()
+
+    async def cancel(self, run_id: str) -> bool:
+        """End a run and its child runs for good, in whichever process they are.
+
+        Returns:
+            False if the run had already ended.
+
+        Raises:
+            NotFound: There is no such run.
+        """
+        return await self._manager.cancel(run_id)
+
+    async def runs(
+        self, *, status: RunStatus | None = None, agent: str | None = None, limit: int | None = 100
+    ) -> list[RunInfo]:
+        """List stored runs, newest first. A damaged one is skipped with a warning.
+
+        Args:
+            status: List only runs with this status.
+            agent: List only runs of the agent with this name.
+            limit: The most to list, or None for all.
+        """
+        found = await self._repository.newest(status=status, agent=agent, limit=limit)
+        return [run_info(run_id, header) for run_id, header in found]
+
+    async def inspect(self, run_id: str) -> RunInfo:
+        """Return a run with its result, or its totals so far, and every question that it asked.
+
+        Raises:
+            NotFound: There is no such run.
+        """
+        if (live := self._manager.live_run(run_id)) is not None:
+            await live.show_progress()
+        stored = await self._repository.load(run_id, await self._repository.get_header(run_id))
+        info, items = run_info(run_id, stored.header), self._repository.pending_items
+        info.questions = [
+            item if item.decision is not None else await items.find(item.id) or item
+            for item in questions_in(stored.records.values())
+        ]
+        info.result = stored.result()
+        if not stored.is_finished:
+            info.result.pending = [item for item in info.questions if item.decision is None]
+        return info
+
+    async def prune(self, *, older_than: float) -> int:
+        """Delete finished runs, whose ids can then be used again. Sessions and memory stay.
+
+        Args:
+            older_than: Delete only runs that ended more than this many seconds ago.
+
+        Returns:
+            How many runs were deleted.
+        """
+        return await self._repository.prune(time.time() - older_than)
+
+    # Pending items
+
+    async def pending(self, *, run_id: str | None = None) -> list[Pending]:
+        """List the items that wait for a person, oldest first, of one run or of all runs."""
+        items = await self._repository.pending_items.unanswered()
+        return [item for item in items if run_id in (None, item.run_id)]
+
+    async def approve(
+        self, id: str, *, by: str | None = None, arguments: Mapping[str, Any] | None = None
+    ) -> Pending:
+        """Let a call go ahead, or run again if it is in doubt. This does not resume the run.
+
+        Args:
+            id: The pending item.
+            by: Who decided.
+            arguments: All of the arguments to use instead of those that were asked for.
+
+        Returns:
+            The item, with its decision.
+
+        Raises:
+            NotFound: There is no such item.
+            UsageError: It has been answered already, or `arguments` do not fit the tool. In the
+                second case the item stays open.
+        """
+        decision = Decision(action="approve", at=time.time(), by=by, arguments=to_data(arguments))
+        return await self._answer(id, decision)
+
+    async def reject(self, id: str, *, by: str | None = None, reason: str | None = None) -> Pending:
+        """Refuse a call. Its caller gets `Rejected`, or `OutcomeUnknown` if it was in doubt.
+
+        Args:
+            id: The pending item.
+            by: Who decided.
+            reason: Why. The caller is told.
+
+        Returns:
+            The item, with its decision.
+
+        Raises:
+            NotFound: There is no such item.
+            UsageError: It has been answered already.
+        """
+        decision = Decision(action="reject", at=time.time(), by=by, reason=reason)
+        return await self._answer(id, decision)
+
+    async def resolve(self, id: str, output: object, *, by: str | None = None) -> Pending:
+        """Say that a call which is in doubt did happen.
+
+        Args:
+            id: The pending item.
+            output: What the call returned, as JSON data.
+            by: Who decided.
+
+        Returns:
+            The item, with its decision.
+
+        Raises:
+            NotFound: There is no such item.
+            UsageError: It has been answered already, or it is not in doubt.
+        """
+        decision = Decision(action="resolve", at=time.time(), by=by, output=to_data(output))
+        return await self._answer(id, decision)
+
+    async def _answer(self, item_id: str, decision: Decision) -> Pending:
+        item = await self._repository.pending_items.answer(item_id, decision)
+        await self._auto_resumer.resume_if_automatic(item.run_id)
+        return item
+
+    # What plugins register
 
     def create(self, kind: str, /, *args: Any, **options: Any) -> BaseAgent[Any]:
-        """Make an agent of a type that a plugin registers: `runtime.create("bdi", "ops")`."""
-        agent: BaseAgent[Any] = self._plugins.find("register_agent_types", kind, "agent type")(
-            *args, **options
-        )
+        """Make an agent of a type that a plugin registers, as in `runtime.create("bdi", "ops")`.
+
+        Raises:
+            NotFound: No plugin registers that type.
+        """
+        factory = self._plugins.find("register_agent_types", kind, "agent type")
+        agent: BaseAgent[Any] = factory(*args, **options)
         return agent
 
     def model(self, model: Model | str) -> Model:
-        """The model that a string such as `"ollama:qwen3"` names. It is made once."""
+        """Return the model that a string such as `"ollama:qwen3"` names. It is made only once.
+
+        Raises:
+            NotFound: No plugin registers the part before the colon.
+        """
         if isinstance(model, str):
-            return self._by_prefix("register_models", model, "model")  # type: ignore[no-any-return]
+            return cast(Model, self._make_by_prefix("register_models", model, "model"))
         return model
 
     def embedder(self, embedder: Embedder | str) -> Embedder:
-        """The embedder that a string such as `"local"` names. It is made once."""
+        """Return the embedder that a string such as `"local"` names. It is made only once.
+
+        Raises:
+            NotFound: No plugin registers the part before the colon.
+        """
         if isinstance(embedder, str):
-            return self._by_prefix("register_embedders", embedder, "embedder")  # type: ignore[no-any-return]
+            return cast(Embedder, self._make_by_prefix("register_embedders", embedder, "embedder"))
         return embedder
 
     def open_store(self, store: Store | str) -> Store:
-        """The store at a URL. It is made once, and closed with the runtime."""
+        """Return the store at a URL. It is made only once, and is closed with the runtime."""
         if not isinstance(store, str):
             return store
-        if ("store", store) not in self._named:
-            self._opened.append(made := open_store(store, self._plugins))
-            self._named["store", store] = made
-        return self._named["store", store]  # type: ignore[no-any-return]
+        if ("store", store) not in self._made_by_name:
+            self._to_close.append(opened := open_store(store, self._plugins.find))
+            self._made_by_name["store", store] = opened
+        return cast(Store, self._made_by_name["store", store])
 
     def plugins(self) -> dict[str, object]:
-        """Every plugin by name, installed or given. A broken one has its error's text."""
+        """Return every plugin by name. For one that failed to load, the value is the error text."""
         return {**dict(self._plugins.manager.list_name_plugin()), **self._plugins.broken}
 
     async def serve(
@@ -266,20 +522,23 @@ class Runtime(Runbook):
         address: str | None = None,
         agents: Iterable[BaseAgent[Any]] | None = None,
     ) -> None:
-        """Offer agents, by default all started ones, over a plugin's protocol until cancelled."""
+        """Offer agents over a protocol that a plugin registers, until cancelled.
+
+        Args:
+            protocol: For example "mcp".
+            address: "host:port", or None for standard input and output.
+            agents: The agents to offer. By default, all of the started ones.
+
+        Raises:
+            NotFound: No plugin registers the protocol.
+        """
         server = self._plugins.find("register_servers", protocol, "protocol")
         await server(self.agents if agents is None else list(agents), address)
 
-    def _by_prefix(self, hook: str, text: str, what: str) -> Any:
-        if (hook, text) not in self._named:
+    def _make_by_prefix(self, hook: str, text: str, what: str) -> Any:
+        if (hook, text) not in self._made_by_name:
             prefix, _, rest = text.partition(":")
-            self._named[hook, text] = self._plugins.find(hook, prefix, f"{what} prefix")(rest)
-        return self._named[hook, text]
-
-    def _forget(self, agent: BaseAgent[Any]) -> None:
-        named = self._agents[agent.name]
-        named.remove(agent)
-        if not named:
-            del self._agents[agent.name]
-            if self._replies.exchanges and isinstance(self.bus, MemoryBus):
-                self._replies.fail_requests(agent.name)
+            self._made_by_name[hook, text] = self._plugins.find(hook, prefix, f"{what} prefix")(
+                rest
+            )
+        return self._made_by_name[hook, text]

@@ -1,21 +1,22 @@
-"""Stores and buses by URL."""
+"""Makes stores and buses from their URLs."""
 
 import re
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from agentkit._agents._plugins import Plugins
 from agentkit._backends._memory_bus import MemoryBus
 from agentkit._backends._memory_store import MemoryStore
 from agentkit._ports._bus import Bus
 from agentkit._ports._store import Store
 from agentkit._values._errors import UsageError
 
+FindFactory = Callable[[str, str, str], Any]
+"""`Plugins.find`, which returns what a hook registers under a name."""
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://")
 
 
-def open_store(url: str, plugins: Plugins) -> Store:
+def open_store(url: str, find_factory: FindFactory) -> Store:
     scheme = _scheme(url, "sqlite:///agents.db")
     if scheme == "memory":
         return MemoryStore()
@@ -28,15 +29,15 @@ def open_store(url: str, plugins: Plugins) -> Store:
                 "Write sqlite:///relative.db or sqlite:////absolute.db, or use memory://."
             )
         return SQLiteStore(path[1:], **_options(url, synchronous=str, timeout=float))
-    store: Store = plugins.find("register_stores", scheme, "store scheme")(url)
+    store: Store = find_factory("register_stores", scheme, "store scheme")(url)
     return store
 
 
-def open_bus(url: str, plugins: Plugins) -> Bus:
+def open_bus(url: str, find_factory: FindFactory) -> Bus:
     scheme = _scheme(url, "memory://")
     if scheme == "memory":
         return MemoryBus(**_options(url, capacity=int, patience=float))
-    bus: Bus = plugins.find("register_buses", scheme, "bus scheme")(url)
+    bus: Bus = find_factory("register_buses", scheme, "bus scheme")(url)
     return bus
 
 

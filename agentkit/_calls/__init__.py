@@ -1,1 +1,1 @@
-"""Tools, and the chain that every tool call and model call passes."""
+"""The operations that an agent performs through its context, each of which is recorded."""

@@ -1,13 +1,15 @@
-"""The links that decide whether a tool may run: validation, policy, approval and budget."""
+"""The guards that decide whether a tool may run: validation, policy, budget and approval."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from agentkit._calls._asking import ask
-from agentkit._calls._state import Frame
+from agentkit._calls._questions import ask
+from agentkit._guards._budget import remaining_in
 from agentkit._guards._policy import matches
-from agentkit._guards._reservation import room_in
+from agentkit._runs._failures import as_failure
+from agentkit._runs._scope import Scope
 from agentkit._tools._tool import Tool, function_of
 from agentkit._values._errors import (
     AgentkitError,
@@ -15,21 +17,23 @@ from agentkit._values._errors import (
     InvalidArguments,
     PolicyDenied,
     Rejected,
-    StoreError,
 )
-from agentkit._values._json import digest
+from agentkit._values._json import digest, same_data
 
 
 @dataclass(slots=True)
-class Cleared:
-    """A call that may run: its arguments as JSON data, and as the values that the tool takes."""
+class ValidatedCall:
+    """A tool call that has passed validation, policy and budget."""
 
     tool: Tool
     arguments: dict[str, Any]
+    """The arguments as JSON data."""
     values: dict[str, Any]
+    """The arguments as the objects that the tool's function takes."""
 
 
-def check(frame: Frame, tool: Tool, arguments: dict[str, Any]) -> Cleared:
+def validate_call(scope: Scope, tool: Tool, arguments: dict[str, Any]) -> ValidatedCall:
+    """Check a call against the tool's parameters, and the scope's policies and budgets."""
     try:
         values = function_of(tool).parameters.validate(arguments)
     except AgentkitError:
@@ -37,63 +41,78 @@ def check(frame: Frame, tool: Tool, arguments: dict[str, Any]) -> Cleared:
     except Exception as error:
         why = f"a validator raised {type(error).__name__}"
         raise InvalidArguments(f"Invalid arguments for tool {tool.name!r}: {why}") from error
-    for policy in frame._terms.policies:
-        policy.check_call(tool.name, arguments, trust=frame._work.trust)
+    for policy in scope.config.policies:
+        policy.check_call(tool.name, arguments, trust=scope.state.trust)
+        # Validation also decodes JSON that was sent as a string, which could hide a URL.
         if (repaired := function_of(tool).parameters.repair(arguments)) != arguments:
-            policy.check_call(tool.name, repaired, trust=frame._work.trust)
-    if frame._terms.budgets:
-        room = room_in(frame._terms.budgets)
-        if room.tokens < 0 or room.usd < 0:
+            policy.check_call(tool.name, repaired, trust=scope.state.trust)
+    if scope.config.budgets:
+        remaining = remaining_in(scope.config.budgets)
+        if remaining.tokens < 0 or remaining.usd < 0:
             raise BudgetExceeded(f"The budget is spent, so tool {tool.name!r} was not run.")
-    return Cleared(tool, arguments, values)
+    return ValidatedCall(tool, arguments, values)
 
 
-def may_need_approval(frame: Frame, tool: Tool) -> bool:
-    return bool(
-        tool.approval or tool.sensitive or frame._terms.policies or frame._run.journal.earlier
-    )
+async def get_approval(scope: Scope, call: ValidatedCall, *, has_begun: bool) -> ValidatedCall:
+    """Get approval if the call needs it, and return it, or a new call if it was edited.
 
+    Args:
+        scope: The call's own scope.
+        call: The call.
+        has_begun: An earlier attempt began the call, so it is too late to void the approval.
 
-async def approve(frame: Frame, call: Cleared, *, began: bool) -> Cleared:
-    """Get approval if the call needs it. `frame` is the call's own scope."""
-    name = call.tool.name
-    key = f"{frame._path}/ask:{digest([name, call.arguments])}"
-    # A question once asked must be answered, even if the reason for it has gone.
-    reason = "asked before" if key in frame._run.journal.earlier else await _reason(frame, call)
+    Raises:
+        Rejected: The answer was no.
+    """
+    tool, journal = call.tool, scope.run.journal
+    if not (tool.approval or tool.sensitive or scope.config.policies or journal.has_unreplayed):
+        return call
+    key = f"{scope.path}/ask:{digest([tool.name, call.arguments])}"
+    # A question that was asked must be answered, even if the reason for it has gone since.
+    was_asked = journal.peek(key) is not None
+    reason = "It was asked before." if was_asked else await _why_approval_is_needed(scope, call)
     if reason is None:
         return call
-    decision = await ask(frame, key, "approval", reason, tool=name, arguments=call.arguments)
+    decision = await ask(
+        scope,
+        key,
+        "approval",
+        reason,
+        tool=tool.name,
+        arguments=call.arguments,
+        schema=tool.parameters,
+    )
     if decision.action != "approve":
         why = f": {decision.reason}" if decision.reason else "."
-        raise Rejected(f"The call to {name!r} was rejected{why}")
-    if decision.arguments is not None:
-        call = check(frame, call.tool, decision.arguments)
-    try:
-        for recheck in () if began else frame._rechecks:
-            await _guard("A check before the approved call", recheck)
-    except StoreError as error:  # that is no verdict, so the approval stands
-        await frame._run.abort(error, resumable=True)
+        raise Rejected(f"The call to {tool.name!r} was rejected{why}")
+    if decision.arguments is not None and not same_data(decision.arguments, call.arguments):
+        call = validate_call(scope, tool, decision.arguments)
+    for recheck in () if has_begun else scope.config.rechecks:
+        # If the store fails, that is no verdict, so the approval stands.
+        await scope.run.suspend_on_outage(_run_guard("A check before the approved call", recheck))
     return call
 
 
-async def _reason(frame: Frame, call: Cleared) -> str | None:
+async def _why_approval_is_needed(scope: Scope, call: ValidatedCall) -> str | None:
     tool = call.tool
-    if tool.sensitive and frame._work.trust == "untrusted":
+    if tool.sensitive and scope.state.trust == "untrusted":
         return f"Tool {tool.name!r} is sensitive, and the run has read untrusted content."
-    if any(matches(tool.name, policy.approval_tools) for policy in frame._terms.policies):
-        return f"Policy asks for approval of tool {tool.name!r}."
-    needed = tool.approval
-    if callable(needed):
-        needed = await _guard(f"The approval rule of {tool.name!r}", needed, call.values, frame)
-    return f"Tool {tool.name!r} needs approval." if needed else None
+    for policy in scope.config.policies:
+        if matches(tool.name, policy.approval_tools):
+            return f"Policy asks for approval of tool {tool.name!r}."
+    is_needed = tool.approval
+    if callable(is_needed):
+        label = f"The approval rule of {tool.name!r}"
+        is_needed = await _run_guard(label, is_needed, call.values, scope.new_context())
+    return f"Tool {tool.name!r} needs approval." if is_needed else None
 
 
-async def _guard(label: str, function: Any, *args: object) -> Any:
-    """A guard that raises denies."""
+async def _run_guard(label: str, guard: Callable[..., Any], *arguments: object) -> Any:
+    """Call a guard of the user's, sync or async. If it raises, the call is denied."""
     try:
-        verdict = function(*args)
+        verdict = guard(*arguments)
         return await verdict if inspect.isawaitable(verdict) else verdict
-    except AgentkitError:
-        raise
-    except Exception as error:
-        raise PolicyDenied(f"{label} raised {type(error).__name__}.") from error
+    except BaseException as raised:
+        if isinstance(raised, AgentkitError) or as_failure(raised) is None:
+            raise
+        raise PolicyDenied(f"{label} raised {type(raised).__name__}.") from raised

@@ -1,22 +1,26 @@
-"""Users' own links in the chain."""
+"""Middleware: the user's own code around every tool call and model call."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from agentkit._ports._model import Model, ModelChoice
+from agentkit._ports._model import Model
+from agentkit._runs._failures import as_failure
 from agentkit._tools._tool import Tool
 from agentkit._values._chat import ModelRequest
+from agentkit._values._errors import AgentkitError, PolicyDenied
 
 if TYPE_CHECKING:
-    from agentkit._runs._context import Context
+    from agentkit._agents._context import Context
 
 
 @dataclass(slots=True, kw_only=True)
 class Call:
-    """A call that the guards have allowed. If middleware changes it, they check it again."""
+    """A call that the guards have allowed. If middleware changes it, they check it again.
+
+    A tool call has `tool` and `arguments`, and a model call has `model` and `request`.
+    """
 
     kind: Literal["tool", "model"]
     name: str
@@ -29,27 +33,26 @@ class Call:
 
 Proceed = Callable[[Call], Awaitable[Any]]
 Middleware = Callable[[Call, Proceed], Awaitable[Any]]
-"""`async def middleware(call, proceed)` returns `await proceed(call)`, or something else."""
-
-AMBIENT: list[tuple[Middleware, ModelChoice | None]] = []
+"""`async def middleware(call, proceed)` returns `await proceed(call)`, or an answer of its own."""
 
 
-@contextmanager
-def intercept(middleware: Middleware, *, model: ModelChoice | None = None) -> Iterator[None]:
-    """Give every run that this process begins meanwhile this middleware, and this `model=`."""
-    entry = middleware, model
-    AMBIENT.append(entry)
+async def run_middleware(stack: Sequence[Middleware], call: Call, innermost: Proceed) -> Any:
+    """Pass a call through the middleware, outermost first, and then to `innermost`.
+
+    Raises:
+        PolicyDenied: The middleware raised an error that is not one of agentkit's.
+    """
+    proceed = innermost
+    for middleware in reversed(stack):
+        proceed = partial(_call_middleware, middleware, proceed)
+    target = repr(call.name) if call.kind == "tool" else "a model call"
     try:
-        yield
-    finally:
-        AMBIENT.remove(entry)
+        return await proceed(call)
+    except BaseException as raised:
+        if isinstance(raised, AgentkitError) or as_failure(raised) is None:
+            raise
+        raise PolicyDenied(f"Middleware raised {type(raised).__name__} on {target}.") from raised
 
 
-def through(middleware: Sequence[Middleware], last: Proceed) -> Proceed:
-    for link in reversed(middleware):
-        last = partial(_step, link, last)
-    return last
-
-
-def _step(link: Middleware, proceed: Proceed, call: Call) -> Awaitable[Any]:
-    return link(call, proceed)
+def _call_middleware(middleware: Middleware, proceed: Proceed, call: Call) -> Awaitable[Any]:
+    return middleware(call, proceed)

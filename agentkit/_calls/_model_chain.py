@@ -1,260 +1,286 @@
-"""The path of a model call: replay, then for each candidate trace, budget and middleware."""
+"""A model call. After replay, each candidate model passes tracing, budget and middleware."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 from opentelemetry.trace import SpanKind
 
-from agentkit._calls._middleware import Call, through
-from agentkit._calls._responses import dump_response, load_response, tidied
-from agentkit._calls._state import Frame
-from agentkit._calls._terms import picks_model
-from agentkit._guards._reservation import DEFAULT_MAX_TOKENS, Reservation, Room, output_allowance
-from agentkit._journal._journal import Record
+from agentkit._calls._middleware import Call, run_middleware
+from agentkit._calls._output_limit import OutputLimit, is_limit_above_maximum
+from agentkit._calls._responses import dump_response, load_response, normalize_response
+from agentkit._guards._budget import Amount
+from agentkit._guards._reservation import Reservation
 from agentkit._ports._model import Model, ModelChoice, model_name
+from agentkit._runs._config import is_model_picker
+from agentkit._runs._failures import as_failure
+from agentkit._runs._scope import Operation, Scope
+from agentkit._storage._records import Record
 from agentkit._tracing._attributes import client_attributes, content_attributes, response_attributes
 from agentkit._tracing._telemetry import OperationSpan, Telemetry
 from agentkit._values._chat import ModelRequest, ModelResponse
-from agentkit._values._error_codec import dump_error, load_error
+from agentkit._values._error_codec import dump_error
 from agentkit._values._errors import (
     AgentkitError,
     BudgetExceeded,
     ModelError,
-    PolicyDenied,
+    StoreError,
     UsageError,
-    first_error,
 )
 from agentkit._values._events import TextEvent
 from agentkit._values._json import digest
 from agentkit._values._usage import Price, Usage, dump_usage
 
+_INTERRUPTED = "interrupted-model"
+
 
 class _Unpriced(BudgetExceeded):
-    """Refuses one model, where another in the chain may do."""
+    """A model has no price, so the next one in the list is tried.
 
-
-async def call_model(
-    frame: Frame, /, model: ModelChoice, request: ModelRequest, *, quiet: bool = False
-) -> ModelResponse:
-    """Call a model under the budget. Of several, the next is tried when one fails.
-
-    The text of a `quiet` call, such as a summary, is not sent to listeners.
+    Errors are stored with the name of their class and module, so neither may be renamed.
     """
-    run = frame._run
-    if run.journal.earlier and (record := _recorded(frame, request)) is not None:
-        frame._recount([record])
-        if "error" in record:
-            raise load_error(record["error"])
-        return load_response(record)
-    call = _ModelCall(frame, quiet)
-    if siblings := frame._models:
-        siblings[0].overlapped = call.overlapped = True
-        siblings.append(call)
-    else:
-        siblings = frame._models = [call]
-    run.active += 1
-    try:
-        await run.admit(frame._path, "call a model")
-        if run.scope.cancel_called:
-            await checkpoint_if_cancelled()
-        try:
-            if (override := frame._terms.model) is not None:
-                model = _overridden(model, override)
-            if isinstance(model, (list, tuple)):
-                response = await call.first_answer(model, request)
-            else:
-                response = await call.ask(model, request)  # type: ignore[arg-type]
-        except UsageError:
-            raise
-        except AgentkitError as error:
-            await call.record(request, {"error": dump_error(error), "steps": 0})
-            raise
-        await call.record(request, dump_response(response))
-        response.usage = call.usage
-        return response
-    finally:
-        siblings.remove(call)
-        run.leave()
-        if call.reservation is not None:
-            await call.reservation.settle(call.usage)
 
 
-def _recorded(frame: Frame, request: ModelRequest) -> Record | None:
-    """Calls match by position. Those that overlapped have none, so they match by request."""
-    for name in (_fingerprint(request), "model"):
-        if f"{frame._path}/{name}#{frame._counts.get(name, 0)}" in frame._run.journal.earlier:
-            return frame._run.journal.earlier.pop(frame._key(name))
-    return None
+class ModelInvocation(Operation[ModelResponse]):
+    """One call of a model, or of a list of models in turn: `Context.call_model`.
 
+    Model calls match their records by position, so that a changed prompt does not stop a run from
+    being resumed. Calls that overlap in one scope have no fixed order, and match by their request.
+    A call gets its key only when it ends, since only then is it known whether it overlapped.
+    """
 
-def _fingerprint(request: ModelRequest) -> str:
-    return "model:" + digest([request.system, [message.text for message in request.messages[-2:]]])
+    action = "call a model"
 
-
-def _overridden(choice: ModelChoice, override: Any) -> ModelChoice:
-    return override(choice) if picks_model(override) else override  # type: ignore[no-any-return]
-
-
-class _ModelCall:
-    __slots__ = ("delivered", "frame", "overlapped", "quiet", "reservation", "usage")
-
-    def __init__(self, frame: Frame, quiet: bool) -> None:
-        self.frame = frame
-        self.quiet = quiet
+    def __init__(
+        self,
+        scope: Scope,
+        model: ModelChoice,
+        request: ModelRequest,
+        quiet: bool,
+        on_text: Callable[[str], object] | None,
+    ) -> None:
+        super().__init__(scope, "")
         self.overlapped = False
-        self.delivered = False
-        self.reservation: Reservation | None = None
-        self.usage: Usage | None = None
+        self._model = model
+        self._request = request
+        self._quiet = quiet
+        self._on_text = on_text
+        self._has_emitted_text = False
+        self._reservation: Reservation | None = None
+        self._usage: Usage | None = None  # of every model that was asked
+        self._response: ModelResponse | None = None
 
-    async def first_answer(
-        self, models: Sequence[Model | str], request: ModelRequest
-    ) -> ModelResponse:
-        if not models:
-            raise UsageError("The list of models is empty.")
-        for model in models[:-1]:
+    # The record
+
+    def take_record(self) -> Record | None:
+        scope, journal = self.scope, self.scope.run.journal
+        while (interrupted := journal.take(scope.peek_key(_INTERRUPTED))) is not None:
+            scope.next_key(_INTERRUPTED)
+            scope.restore([interrupted])
+        for name in (self._name_by_request(), "model"):
+            if (record := journal.take(scope.peek_key(name))) is not None:
+                self.key = scope.next_key(name)
+                return record
+        return None
+
+    def _name_by_request(self) -> str:
+        latest = [message.text for message in self._request.messages[-2:]]
+        return "model:" + digest([self._request.system, latest])
+
+    def save(self, fields: Record) -> None:
+        scope = self.scope
+        if not self.key:
+            self.key = scope.next_key(self._name_by_request() if self.overlapped else "model")
+        if self._usage is not None:
+            fields["usage"] = dump_usage(self._usage)
+            if scope.config.budgets:
+                scope.run.charge(scope.config.budgets, Amount.of(self._usage), self.key)
+        super().save(fields)
+
+    def failure(self, error: Exception) -> Record:
+        return {"error": dump_error(error), "steps": 0}
+
+    def value(self) -> ModelResponse:
+        return self._response or load_response(self.record)
+
+    def on_begin(self) -> None:
+        calls = self.scope.model_calls
+        if calls:
+            calls[0].overlapped = self.overlapped = True
+        calls.append(self)
+
+    async def on_end(self, error: BaseException | None) -> None:
+        scope, run = self.scope, self.scope.run
+        scope.model_calls.remove(self)
+        if self._usage is not None and not self.record and run.status is None:
+            # The call was cut off after it had cost something. A replay makes it again.
+            self.key, self.is_optional = scope.next_key(_INTERRUPTED), True
+            self.save({"steps": 0})
+            scope.state.add(self.record)
+        if self._reservation is not None:
             try:
-                return await self.ask(model, request)
+                if run.journal.has_unwritten_charges and run.status is None:
+                    with anyio.CancelScope(shield=True), suppress(StoreError):
+                        await run.journal.commit()  # if this fails, closing the run tries again
+            finally:
+                await self._reservation.release()
+
+    # Making the call
+
+    async def execute(self) -> Record:
+        if self.scope.run.cancel_scope.cancel_called:
+            await checkpoint_if_cancelled()
+        choice: Any = self._model
+        if (override := self.scope.config.model) is not None:
+            choice = override(choice) if is_model_picker(override) else override  # type: ignore[operator]
+        candidates = choice if isinstance(choice, (list, tuple)) else [choice]
+        if not candidates:
+            raise UsageError("The list of models is empty.")
+        for position, candidate in enumerate(candidates, 1):
+            try:
+                response = await self._ask(candidate)
+                break
             except (ModelError, _Unpriced):
-                if self.delivered:  # a listener would get two answers run together
+                # After streamed text, another model's answer would run on from the first.
+                if position == len(candidates) or self._has_emitted_text:
                     raise
-        return await self.ask(models[-1], request)
+        response.usage, self._response = self._usage, response
+        return dump_response(response)
 
-    async def record(self, request: ModelRequest, record: Record) -> None:
-        frame = self.frame
-        run = frame._run
-        if self.usage is not None:
-            spent = record["usage"] = dump_usage(self.usage)
-            frame._work.add_usage(spent, record.get("steps", 1))
-        run.journal.add(frame._key(_fingerprint(request) if self.overlapped else "model"), record)
-        reservation, self.reservation = self.reservation, None
-        if reservation is not None:
-            await reservation.settle(self.usage, run.commit)
-        if run.journal.durable:
-            await run.commit()
+    async def _ask(self, candidate: Model | str) -> ModelResponse:
+        run = self.scope.run
+        model = run.services.find_model(candidate) if isinstance(candidate, str) else candidate
+        if run.telemetry is None:
+            return await self._ask_with_guards(model)
+        return await self._ask_in_span(run.telemetry, model)
 
-    def ask(self, named: Model | str, request: ModelRequest) -> Awaitable[ModelResponse]:
-        """The chain from its first link that has anything to do."""
-        run, terms = self.frame._run, self.frame._terms
-        model = run.core.runtime.model(named) if isinstance(named, str) else named
-        if run.telemetry is not None:
-            return self._traced(run.telemetry, model, request)
-        return (self._guarded if terms.budgets or terms.middleware else self._complete)(
-            model, request
-        )
-
-    async def _traced(
-        self, telemetry: Telemetry, model: Model, request: ModelRequest
-    ) -> ModelResponse:
+    async def _ask_in_span(self, telemetry: Telemetry, model: Model) -> ModelResponse:
+        config, request = self.scope.config, self._request
         attributes = client_attributes("chat", model)
-        attributes["gen_ai.conversation.id"] = self.frame._terms.session_id
+        attributes["gen_ai.conversation.id"] = config.session_id
         if request.max_tokens is not None:
             attributes["gen_ai.request.max_tokens"] = request.max_tokens
         if request.temperature is not None:
             attributes["gen_ai.request.temperature"] = request.temperature
-        if self.frame._terms.streaming:
+        if config.streaming:
             attributes["gen_ai.request.stream"] = True
         name = f"chat {attributes['gen_ai.request.model']}"
         operation = OperationSpan(telemetry, name, attributes, SpanKind.CLIENT)
         with operation as span:
-            response = await self._guarded(model, request)
-            usage = self.usage or Usage()
+            response = await self._ask_with_guards(model)
+            usage = self._usage or Usage()
             span.set_attributes(response_attributes(response, usage))
             if telemetry.capture:
                 span.set_attributes(content_attributes(request, response))
             operation.measure(usage)
             return response
 
-    async def _guarded(self, model: Model, request: ModelRequest) -> ModelResponse:
-        frame = self.frame
-        if frame._terms.budgets:
+    async def _ask_with_guards(self, model: Model) -> ModelResponse:
+        config, request = self.scope.config, self._request
+        if config.budgets:
             request = await self._reserve(model, request)
-        if not frame._terms.middleware:
+        try:
+            if config.middleware:
+                return await self._ask_with_middleware(model, request)
             return await self._complete(model, request)
-        allowed = replace(request, messages=list(request.messages))
+        except ModelError as error:
+            if not is_limit_above_maximum(error, self._request, request):
+                raise
+        if config.middleware:
+            return await self._ask_with_middleware(model, self._request)
+        return await self._complete(model, self._request)
 
-        async def last(call: Call) -> ModelResponse:
+    async def _ask_with_middleware(self, model: Model, request: ModelRequest) -> ModelResponse:
+        config, was_answered = self.scope.config, False
+
+        async def proceed(call: Call) -> ModelResponse:
+            nonlocal was_answered
             if call.model is None or call.request is None:
                 raise UsageError("Middleware removed the call's model or request.")
-            changed = call.model is not model or call.request != allowed or self.usage is not None
-            asked = call.request
-            if changed and frame._terms.budgets:
-                asked = await self._reserve(call.model, asked)
-            return await self._complete(call.model, asked)
+            final = call.request
+            is_as_reserved = call.model is model and final == request and self._usage is None
+            if config.budgets and not is_as_reserved:
+                final = await self._reserve(call.model, final)
+            response = await self._complete(call.model, final)
+            was_answered = True
+            return response
 
-        ctx: Any = frame
-        offered = replace(request, messages=list(request.messages))
-        call = Call(kind="model", name=model_name(model), ctx=ctx, model=model, request=offered)
-        try:
-            response = tidied(await through(frame._terms.middleware, last)(call))
-        except AgentkitError:
-            raise
-        except Exception as error:
-            raise PolicyDenied(
-                f"Middleware raised {type(error).__name__} on a model call."
-            ) from error
-        self.usage = self.usage or Usage()
+        call = Call(
+            kind="model",
+            name=model_name(model),
+            ctx=self.scope.new_context(),
+            model=model,
+            request=replace(request, messages=list(request.messages)),
+        )
+        response = normalize_response(await run_middleware(config.middleware, call, proceed))
+        if not (was_answered or self._has_emitted_text):  # the middleware answered by itself
+            self._emit_text(response.text)
+        self._usage = self._usage or Usage()
         return response
 
     async def _reserve(self, model: Model, request: ModelRequest) -> ModelRequest:
-        """Hold room for the call, and clamp its output to that room."""
-        run, budgets = self.frame._run, self.frame._terms.budgets
+        """Reserve room in the budgets, and return the request with a limit that fits them."""
+        run, budgets = self.scope.run, self.scope.config.budgets
         price: Price | None = getattr(model, "price", None)
         if price is None and any(budget.usd is not None for budget in budgets):
             raise _Unpriced(
-                f"Model {model_name(model)!r} has no price, so a cap in usd cannot hold. "
+                f"Model {model_name(model)!r} has no price, so a limit in usd cannot be enforced. "
                 "Give it price=Price(input, output)."
             )
-        size, spent = request.estimate_tokens(), self.usage or Usage()
-        wanted = request.max_tokens or DEFAULT_MAX_TOKENS
-        for cap in (budget.step_tokens for budget in budgets if budget.step_tokens is not None):
-            if cap <= size:
-                raise BudgetExceeded(f"A step may take {cap:,} tokens; this takes about {size:,}.")
-            wanted = min(wanted, cap - size)
-        allowed = wanted
-
-        def claim(room: Room) -> tuple[float, float]:
-            nonlocal allowed
-            room = Room(room.tokens - spent.total_tokens, room.usd - spent.usd)
-            allowed = output_allowance(room, wanted, size, price)
-            cost = price.cost(Usage(size, allowed)) if price else 0.0
-            return spent.total_tokens + size + allowed, spent.usd + cost
-
-        if self.reservation is not None:
-            await self.reservation.settle(None)
-        run.budgets |= set(budgets)
-        self.reservation = Reservation(budgets, run.core.store, run.run_id, run.core.leases.holder)
-        await self.reservation.hold(claim)
-        return replace(request, max_tokens=allowed)
+        limit = OutputLimit(request, price, budgets)
+        # What earlier tries of this call cost is not charged until the call ends.
+        uncharged = Amount.of(self._usage or Usage())
+        if self._reservation is not None:
+            await self._reservation.release()
+        accounts = [(budget, run.services.accounts.account_of(budget)) for budget in budgets]
+        reservation = self._reservation = Reservation(accounts)
+        await run.suspend_on_outage(
+            reservation.acquire(lambda left: uncharged + limit.amount_to_reserve(left - uncharged))
+        )
+        return limit.limited_request(reservation.amount + reservation.unreserved() - uncharged)
 
     async def _complete(self, model: Model, request: ModelRequest) -> ModelResponse:
-        terms = self.frame._terms
+        """Call the model itself, and count its usage."""
+        stream = getattr(model, "stream", None) if self.scope.config.streaming else None
+        pieces: list[str] = []
         try:
-            if terms.streaming and (stream := getattr(model, "stream", None)) is not None:
-                response = tidied(await stream(request, self._deliver))
+            if stream is None:
+                response = normalize_response(await model.complete(request))
+                self._emit_text(response.text)
             else:
-                response = tidied(await model.complete(request))
-                if terms.observers:
-                    self._deliver(response.text)
-        except AgentkitError:
-            raise
-        except Exception as error:
-            cause = first_error(error)
-            raise ModelError(f"Model {model_name(model)!r} raised {cause!r}") from cause
+                response = normalize_response(
+                    await stream(request, lambda text: self._receive_text(text, pieces))
+                )
+        except BaseException as raised:
+            if pieces:  # the provider bills for an answer that was cut off
+                self._count_usage(model, request, ModelResponse("".join(pieces)))
+            if isinstance(raised, AgentkitError) or (error := as_failure(raised)) is None:
+                raise
+            raise ModelError(f"Model {model_name(model)!r} raised {error!r}") from error
+        self._count_usage(model, request, response)
+        return response
+
+    def _count_usage(self, model: Model, request: ModelRequest, response: ModelResponse) -> None:
         usage = response.usage
         if usage is None or not (usage.input_tokens or usage.output_tokens):
             answer = ModelRequest(messages=(response.to_message(),))
             usage = Usage(request.estimate_tokens(), answer.estimate_tokens(), estimated=True)
         if not usage.usd and (price := getattr(model, "price", None)) is not None:
             usage = usage + Usage(usd=price.cost(usage))
-        self.usage = usage if self.usage is None else self.usage + usage
-        return response
+        self._usage = usage if self._usage is None else self._usage + usage
 
-    def _deliver(self, text: str) -> None:
-        if text and not self.quiet:
-            frame = self.frame
-            self.delivered = frame._terms.streaming
-            frame._emit(
-                TextEvent(agent=frame._work.agent.name, run_id=frame._run.root_id, text=text)
-            )
+    def _receive_text(self, text: str, pieces: list[str]) -> None:
+        if text:
+            pieces.append(text)
+            if self._on_text is not None:
+                self._on_text(text)
+            self._emit_text(text)
+
+    def _emit_text(self, text: str) -> None:
+        scope = self.scope
+        if text and scope.config.observers and not self._quiet:
+            self._has_emitted_text = scope.config.streaming
+            scope.emit(TextEvent(agent=scope.state.agent.name, run_id=scope.run.root_id, text=text))

@@ -1,31 +1,38 @@
-"""A model's answer: made fit to store, and as the journal holds it."""
+"""A model's response, in the form in which it is used and in the form in which it is recorded."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from agentkit._journal._journal import Record
+from agentkit._storage._records import Record
 from agentkit._values._chat import ModelResponse, ToolCall
 from agentkit._values._errors import ModelError
 from agentkit._values._json import new_id, to_data, to_json
 from agentkit._values._usage import load_usage
 
 
-def tidied(response: ModelResponse) -> ModelResponse:
-    """A copy in which text is a string, and each call has an id of its own and JSON text."""
+def normalize_response(response: object) -> ModelResponse:
+    """Return a copy that can be stored, in which each tool call has its own id and JSON text."""
     if not isinstance(response, ModelResponse):
         raise ModelError(f"A model must return a ModelResponse, not a {type(response).__name__}.")
-    calls: list[ToolCall] = []
-    seen = set()
-    for call in response.tool_calls or ():
-        call_id = call.id if call.id and call.id not in seen else f"call_{new_id()}"
-        seen.add(call_id)
+    return ModelResponse(
+        to_data(response.text or ""),
+        tool_calls=_normalize_calls(response.tool_calls) if response.tool_calls else (),
+        usage=response.usage,
+        finish_reason=response.finish_reason,
+        provider_data=response.provider_data and to_data(response.provider_data),
+        id=response.id,
+        model=response.model,
+    )
+
+
+def _normalize_calls(calls: Sequence[ToolCall]) -> list[ToolCall]:
+    by_id: dict[str, ToolCall] = {}
+    for call in calls:
+        call_id = call.id if call.id and call.id not in by_id else f"call_{new_id()}"
         arguments: Any = call.arguments or "{}"
         text = to_data(arguments) if isinstance(arguments, str) else to_json(arguments).decode()
-        calls.append(ToolCall(call_id, call.name, text))
-    copy = ModelResponse(to_data(response.text or ""))
-    copy.tool_calls, copy.usage = calls or (), response.usage
-    copy.finish_reason, copy.id, copy.model = response.finish_reason, response.id, response.model
-    copy.provider_data = response.provider_data and to_data(response.provider_data)
-    return copy
+        by_id[call_id] = ToolCall(call_id, call.name, text)
+    return [*by_id.values()]
 
 
 def dump_response(response: ModelResponse) -> Record:

@@ -1,16 +1,25 @@
-"""The path of a tool call, from the caller's request to its recorded outcome."""
+"""A tool call, from the caller's request to its recorded outcome.
 
+A call passes these in order: replay, tracing, validation, policy, budget, approval, middleware,
+the record that it has begun, its timeout, and the record of its outcome.
+"""
+
+import logging
 from collections.abc import Mapping
 from typing import Any
 
-from agentkit._calls._asking import ask
-from agentkit._calls._clearance import Cleared, approve, check, may_need_approval
-from agentkit._calls._execution import execute, live_form, stored_form
-from agentkit._calls._middleware import Call, through
-from agentkit._calls._state import Frame
-from agentkit._journal._journal import Record
-from agentkit._journal._tally import call_record
+import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from agentkit._calls._clearance import ValidatedCall, get_approval, validate_call
+from agentkit._calls._middleware import Call, run_middleware
+from agentkit._calls._questions import ask
+from agentkit._runs._background import CURRENT_CONTEXT
+from agentkit._runs._failures import as_failure
+from agentkit._runs._scope import Operation, Scope
+from agentkit._storage._records import Record
 from agentkit._tools._data import check_no_secret
+from agentkit._tools._threads import ThreadSlot
 from agentkit._tools._tool import Tool, function_of
 from agentkit._tracing._attributes import as_text
 from agentkit._tracing._telemetry import OperationSpan
@@ -20,259 +29,335 @@ from agentkit._values._errors import (
     DataError,
     InvalidArguments,
     OutcomeUnknown,
-    PolicyDenied,
+    ToolCrashed,
+    ToolError,
     UnknownTool,
     UsageError,
     suggest,
 )
 from agentkit._values._events import ToolCallEvent, ToolResultEvent
-from agentkit._values._json import digest, from_json, to_data
+from agentkit._values._json import digest, from_json, same_data, stable_data, to_data
 
+log = logging.getLogger("agentkit")
 Arguments = Mapping[str, Any] | str | None
 
 
-async def call_tool(
-    frame: Frame, /, tool: str | Tool, arguments: Arguments = None, *, call_id: str | None = None
-) -> Any:
-    """Run a tool under the guards. `arguments` is a mapping, or a model's JSON text.
+class ToolInvocation(Operation[Any]):
+    """One call of a tool: `Context.call_tool`.
 
-    It raises an `AgentkitError`, whose `safe_message` is what a model may be told.
+    The record has the fields `tool`, `args` and `agent`. Each time the tool is started, `began`
+    goes up by one. Under middleware, `raw` holds the tool's own outcome. At the end the record
+    gets `status`, and `out` or `error`.
     """
-    run, work = frame._run, frame._work
-    refusal: Exception | None = None
-    if isinstance(tool, str):
-        name, found = tool, work.agent.tools.get(tool) or run.core.tools.get(tool)
-    else:
-        name, found = tool.name, tool
-    parsed: dict[str, Any] = {}
-    try:
-        parsed = _parse(arguments)
-        if not isinstance(arguments, str):
-            check_no_secret(arguments)
-    except DataError as error:
-        refusal = InvalidArguments(f"Invalid arguments for tool {name!r}. {error}")
-    if found is None:
-        hint = suggest(name, [*work.agent.tools.names(), *run.core.tools.names()])
-        refusal = UnknownTool(
-            f"Tool {name!r} is not registered on agent {work.agent.name!r}. {hint}"
-        )
-    else:
-        parsed = function_of(found).parameters.decode_strings(parsed)
 
-    key = frame._key(f"{name[:64]}:{digest(parsed)}")
-    record = run.journal.earlier.pop(key, None)
-    if record is None:
-        record = {"tool": name, "args": parsed, "agent": work.agent.name}
-    elif "status" in record:
-        frame._recount([*run.journal.take_under(key), record])
-        work.lower_trust(record.get("trust", "trusted"))
-        if "error" in record:
-            raise load_error(record["error"])
-        return live_form(found, record["out"])
-
-    scope = type(frame)(run, frame._terms, work, key, (*frame._enclosing, key), frame._rechecks)
-    call = _ToolCall(scope, frame._path, found, record, refusal)
-    if run.telemetry is None and not frame._terms.observers:
-        return live_form(found, await call.settle())
-    return live_form(found, await _watched(call, call_id or digest([run.run_id, key])))
-
-
-def _parse(given: Arguments) -> dict[str, Any]:
-    if isinstance(given, str):
-        arguments = from_json(given) if given.strip() else None
-    else:
-        arguments = to_data(given)
-    if arguments is None:
-        return {}
-    if type(arguments) is not dict:
-        raise DataError(f"They must be a JSON object, not a {type(arguments).__name__}.")
-    return arguments
-
-
-async def _watched(call: "_ToolCall", call_id: str) -> Any:
-    """The trace link, and the events that listeners get."""
-    frame, name, arguments = call.frame, call.record["tool"], call.record["args"]
-    telemetry, listening = frame._run.telemetry, frame._terms.observers
-    about: dict[str, Any] = {
-        "agent": frame._work.agent.name,
-        "run_id": frame._run.root_id,
-        "call_id": call_id,
-        "tool": name,
-    }
-    if listening:
-        frame._emit(ToolCallEvent(**about, arguments=to_data(arguments)))
-    try:
-        if telemetry is None:
-            output = await call.settle()
-        else:
-            attributes = {
-                "gen_ai.operation.name": "execute_tool",
-                "gen_ai.tool.name": name,
-                "gen_ai.tool.type": "function",
-                "gen_ai.tool.call.id": call_id,
-            }
-            if call.tool is not None:
-                attributes["gen_ai.tool.description"] = call.tool.description
-            if telemetry.capture:
-                attributes["gen_ai.tool.call.arguments"] = as_text(arguments)
-            with OperationSpan(telemetry, f"execute_tool {name}", attributes) as span:
-                output = await call.settle()
-                if telemetry.capture:
-                    span.set_attribute("gen_ai.tool.call.result", as_text(output))
-    except AgentkitError as error:
-        frame._emit(ToolResultEvent(**about, error=error.safe_message))
-        raise
-    if listening:
-        frame._emit(ToolResultEvent(**about, output=to_data(output)))
-    return output
-
-
-class _ToolCall:
-    """A call with no recorded outcome. `frame` is its own scope, and `caller` its caller's path."""
-
-    __slots__ = ("caller", "frame", "record", "refusal", "tool")
+    acts_at_once = False
+    has_inner_records = True
 
     def __init__(
-        self,
-        frame: Frame,
-        caller: str,
-        tool: Tool | None,
-        record: Record,
-        refusal: Exception | None,
+        self, caller: Scope, tool: str | Tool, arguments: Arguments, call_id: str | None
     ) -> None:
-        self.frame = frame
-        self.caller = caller
-        self.tool = tool
-        self.record = record
-        self.refusal = refusal
-
-    async def settle(self) -> Any:
-        """Pass the chain, and record the outcome before anyone sees it."""
-        frame, record = self.frame, self.record
-        run, key = frame._run, frame._path
-        journal = run.journal
-        if journal.earlier:
-            journal.open_scopes[key] = None
-        outcome: Record = {}
-        run.active += 1
+        self._caller = caller
+        self._call_id = call_id
+        self._name = tool if isinstance(tool, str) else tool.name
+        self._tool = self._find_tool(tool) if isinstance(tool, str) else tool
+        self._refusal: Exception | None = None  # why the call cannot be made at all
+        self._edited_arguments: dict[str, Any] | None = None  # by an approver
+        self._span: OperationSpan | None = None
+        self._arguments: dict[str, Any] = {}
         try:
-            try:
-                output = await self._pass()
-            except AgentkitError as error:
-                if run.ended:
-                    raise
-                unknown = isinstance(error, OutcomeUnknown) or self._unaccounted(error)
-                status = "unknown" if unknown else "failed" if "began" in record else "denied"
-                outcome = {"status": status, "error": dump_error(error)}
-                await self._record(outcome)
-                raise
-            outcome = {"status": "completed", "out": output}
-            await self._record(outcome)
-            return output
-        finally:
-            if outcome or "began" in record:
-                frame._work.add_call(call_record(record))
-            journal.open_scopes.pop(key, None)
-            run.leave()
+            self._arguments = self._read_arguments(arguments)
+            if not isinstance(arguments, str):
+                check_no_secret(arguments)
+        except DataError as error:
+            self._refusal = InvalidArguments(f"Invalid arguments for tool {self._name!r}. {error}")
+        if self._tool is None:
+            self._refusal = self._unknown_tool()
+        key = caller.next_key(self._record_name(self._arguments))
+        enclosing_calls = (*caller.enclosing_calls, key)
+        super().__init__(Scope(caller.run, key, caller.config, caller.state, enclosing_calls), key)
 
-    def _unaccounted(self, error: Exception) -> bool:
-        return error is self.refusal and "began" in self.record and not self.record.get("raw")
+    # Identifying the call
 
-    async def _record(self, outcome: Record) -> None:
-        frame = self.frame
-        run = frame._run
-        if run.journal.earlier:  # what an interrupted try did inside the call still counts
-            frame._recount(run.journal.take_under(frame._path))
-        if frame._work.trust != "trusted":
-            outcome["trust"] = frame._work.trust
-        self.record.update(outcome)
-        run.journal.add(frame._path, outcome if "began" in self.record else self.record)
-        if run.journal.durable:
-            await run.commit()
+    def _find_tool(self, name: str) -> Tool | None:
+        return self._caller.state.agent.tools.get(name) or self._caller.run.services.tools.get(name)
 
-    async def _pass(self) -> Any:
-        frame, record, tool = self.frame, self.record, self.tool
-        if tool is None or self.refusal is not None:
-            raise self.refusal or UnknownTool(record["tool"])
-        began = "began" in record
-        if began and not record.get("raw") and not tool.idempotent:
-            await self._settle_doubt(tool)
-        if record.get("raw"):
-            call = Cleared(tool, call_record(record).arguments, {})
+    def _unknown_tool(self) -> UnknownTool:
+        agent, plugin_tools = self._caller.state.agent, self._caller.run.services.tools
+        hint = suggest(self._name, [*agent.tools.names(), *plugin_tools.names()])
+        return UnknownTool(f"Tool {self._name!r} is not registered on agent {agent.name!r}. {hint}")
+
+    def _read_arguments(self, given: Arguments) -> dict[str, Any]:
+        """Return the arguments as JSON data, with every set in the same order in all processes."""
+        if isinstance(given, str):
+            return self._as_object(from_json(given) if given.strip() else None)
+        journal = self._caller.run.journal
+        if journal.has_unreplayed:
+            # Release 0.1 did not sort sets, and the order is part of the keys that it recorded.
+            unsorted = self._as_object(to_data(given))
+            if journal.has_records_for(self._caller.peek_key(self._record_name(unsorted))):
+                return unsorted
+        return self._as_object(stable_data(given, sort_numbers=True))
+
+    def _as_object(self, data: Any) -> dict[str, Any]:
+        if data is None:
+            return {}
+        if type(data) is not dict:
+            raise DataError(f"They must be a JSON object, not a {type(data).__name__}.")
+        if self._tool is None:
+            return data
+        return function_of(self._tool).parameters.decode_strings(data)
+
+    def _record_name(self, arguments: dict[str, Any]) -> str:
+        return f"{self._name[:64]}:{digest(arguments)}"
+
+    # The record
+
+    def has_outcome(self) -> bool:
+        return "status" in self.record
+
+    def save(self, fields: Record) -> None:
+        if not self.record:
+            agent = self.scope.state.agent.name
+            fields = {"tool": self._name, "args": self._arguments, "agent": agent, **fields}
+        super().save(fields)
+
+    def failure(self, error: Exception) -> Record:
+        # If an interrupted call can no longer be made, nobody can be asked what became of it.
+        is_unaccounted = error is self._refusal and self._has_begun and not self.record.get("raw")
+        if isinstance(error, OutcomeUnknown) or is_unaccounted:
+            status = "unknown"
         else:
-            call = check(frame, tool, record["args"])
-            if may_need_approval(frame, tool):
-                call = await approve(frame, call, began=began)
-        if frame._terms.middleware or record.get("raw"):
-            return await self._through_middleware(call)
-        return await execute(frame, self.caller, call, record)
+            status = "failed" if self._has_begun else "denied"
+        return {"status": status, "error": dump_error(error)}
 
-    async def _settle_doubt(self, tool: Tool) -> None:
-        frame, record = self.frame, self.record
-        for earlier_try in range(1, record["began"]):
-            frame._run.journal.earlier.pop(f"{frame._path}/doubt#{earlier_try}", None)
-        # The question comes before whatever the interrupted try recorded inside the call.
-        asker = type(frame)(
-            frame._run, frame._terms, frame._work, self.caller, frame._enclosing, frame._rechecks
-        )
+    def value(self) -> Any:
+        data = self.record["out"]
+        return to_data(data) if self._tool is None else function_of(self._tool).load_output(data)
+
+    @property
+    def _has_begun(self) -> bool:
+        return bool(self.record.get("began"))
+
+    # Making the call
+
+    async def execute(self) -> Record:
+        run = self.scope.run
+        try:
+            output = await self._check_and_run()
+        except Exception:
+            if run.journal.has_unreplayed and not run.suspending:
+                await run.suspend_on_outage(self.scope.settle_unreplayed())
+            raise
+        if run.journal.has_unreplayed:  # what an interrupted try did inside the call still counts
+            await run.suspend_on_outage(self.scope.settle_unreplayed())
+        return {"status": "completed", "out": output}
+
+    async def _check_and_run(self) -> Any:
+        tool = self._tool
+        if tool is None or self._refusal is not None:
+            raise self._refusal or UnknownTool(self._name)
+        known_outcome: Record | None = self.record.get("raw")
+        if self._has_begun and known_outcome is None and not tool.idempotent:
+            known_outcome = await self._ask_what_happened(tool)
+        if known_outcome is not None:
+            call = ValidatedCall(tool, self.record.get("used", self._arguments), {})
+        else:
+            call = validate_call(self.scope, tool, self._arguments)
+            call = await self._get_approval(call)
+        if known_outcome is not None or self.scope.config.middleware:
+            return await self._run_with_middleware(call, known_outcome)
+        return await self._run(call)
+
+    async def _get_approval(self, call: ValidatedCall) -> ValidatedCall:
+        approved = await get_approval(self.scope, call, has_begun=self._has_begun)
+        if approved is not call:
+            self._edited_arguments = approved.arguments
+        return approved
+
+    async def _ask_what_happened(self, tool: Tool) -> Record | None:
+        """Ask a person about a call that began and left no outcome.
+
+        Returns:
+            The outcome that the person gave, or None if the tool is to run again.
+        """
+        tries = self.record["began"]
+        for earlier_try in range(1, tries):
+            self.scope.run.journal.take(f"{self.key}/doubt#{earlier_try}")
+        # It is asked in the caller's scope, because the interrupted try may have left records.
         decision = await ask(
-            asker,
-            f"{frame._path}/doubt#{record['began']}",
+            self._caller,
+            f"{self.key}/doubt#{tries}",
             "in_doubt",
             f"Tool {tool.name!r} began and left no outcome. It may or may not have had its effect.",
             tool=tool.name,
-            arguments=record.get("used", record["args"]),
+            arguments=self.record.get("used", self._arguments),
+            enclosing_calls=self.scope.enclosing_calls,
         )
-        if decision.action == "resolve":
-            record["raw"] = {"out": decision.output}
-        elif decision.action == "reject":
+        if decision.action == "reject":
             raise OutcomeUnknown(f"Tool {tool.name!r} was interrupted, and its outcome is unknown.")
+        return {"out": decision.output} if decision.action == "resolve" else None
 
-    async def _through_middleware(self, cleared: Cleared) -> Any:
-        """The tool's own outcome is recorded as `raw`, so a crash in middleware cannot lose it."""
-        frame, record = self.frame, self.record
-        run, known = frame._run, record.get("raw")
+    async def _run_with_middleware(self, call: ValidatedCall, known_outcome: Record | None) -> Any:
+        """Run the middleware around the tool, or around its outcome if that is already known."""
 
-        async def last(call: Call) -> Any:
-            if known is not None:
-                if cleared.tool.untrusted:
-                    frame._work.lower_trust("untrusted")
-                if "error" in known:
-                    raise load_error(known["error"])
-                return live_form(cleared.tool, known["out"])
-            if call.tool is None:
-                raise UsageError("Middleware removed the call's tool.")
-            final = cleared
-            if call.tool is not cleared.tool or call.arguments != cleared.arguments:
-                final = check(frame, call.tool, to_data(call.arguments))
-                if (call.tool.name, final.arguments) != (cleared.tool.name, cleared.arguments):
-                    final = await approve(frame, final, began="began" in record)
-            if "raw" in record:  # middleware is trying again
-                record["raw"] = None
-            try:
-                raw = {"out": await execute(frame, self.caller, final, record)}
-            except AgentkitError as error:
-                await keep({"error": dump_error(error)})
-                raise
-            await keep(raw)
-            return live_form(final.tool, raw["out"])
+        async def proceed(final: Call) -> Any:
+            if known_outcome is None:
+                return await self._run_and_record_raw(await self._check_changes(call, final))
+            if call.tool.untrusted:
+                self.scope.state.lower_trust("untrusted")
+            if "error" in known_outcome:
+                raise load_error(known_outcome["error"])
+            return function_of(call.tool).load_output(known_outcome["out"])
 
-        async def keep(raw: Record) -> None:
-            record["raw"] = raw
-            run.journal.add(frame._path, {"raw": raw})
-            if run.journal.durable:
-                await run.commit()
-
-        tool = cleared.tool
-        ctx: Any = frame
-        call = Call(
-            kind="tool", name=tool.name, ctx=ctx, tool=tool, arguments=to_data(cleared.arguments)
+        offered = Call(
+            kind="tool",
+            name=call.tool.name,
+            ctx=self.scope.new_context(),
+            tool=call.tool,
+            arguments=to_data(call.arguments),
         )
+        output = await run_middleware(self.scope.config.middleware, offered, proceed)
+        return _output_as_data(call.tool, output)
+
+    async def _check_changes(self, allowed: ValidatedCall, final: Call) -> ValidatedCall:
+        """Pass a call through the guards again if middleware has changed it."""
+        if final.tool is None:
+            raise UsageError("Middleware removed the call's tool.")
+        has_same_arguments = same_data(final.arguments, allowed.arguments)
+        if final.tool is allowed.tool and has_same_arguments:
+            return allowed
+        arguments = stable_data(final.arguments, sort_numbers=False)
+        call = validate_call(self.scope, final.tool, arguments)
+        if final.tool.name == allowed.tool.name and same_data(arguments, allowed.arguments):
+            return call
+        return await self._get_approval(call)
+
+    async def _run_and_record_raw(self, call: ValidatedCall) -> Any:
+        """Record the tool's own outcome at once, so that a crash in middleware cannot lose it."""
+        run = self.scope.run
         try:
-            return stored_form(tool, await through(frame._terms.middleware, last)(call))
+            output = await self._run(call)
+        except AgentkitError as error:
+            if self._has_begun and not run.suspending:
+                self.save({"raw": {"error": dump_error(error)}})
+                await run.flush()
+            raise
+        self.save({"raw": {"out": output}})
+        await run.flush()
+        return function_of(call.tool).load_output(output)
+
+    async def _run(self, call: ValidatedCall) -> Any:
+        """Run the tool's function, and return its output as JSON data."""
+        await self.scope.run.admit(self._caller.path, f"call {call.tool.name}")
+        if function_of(call.tool).is_async:
+            return await self._record_and_run(call, None)
+        # The call has not begun, and its timeout does not run, until a thread is free.
+        async with ThreadSlot(f"tool {call.tool.name!r}") as thread:
+            return await self._record_and_run(call, thread)
+
+    async def _record_and_run(self, call: ValidatedCall, thread: ThreadSlot | None) -> Any:
+        """Store that the call has begun, and then make it."""
+        tool, tries, raw = call.tool, self.record.get("began", 0), self.record.get("raw")
+        intent: Record = {"began": tries + 1}
+        if tool.idempotent:
+            intent["idempotent"] = True
+        if call.arguments is not self._arguments:
+            intent["used"] = call.arguments
+        if self._edited_arguments is not None:
+            intent["edited"] = self._edited_arguments
+        if raw is not None:  # middleware is trying again
+            intent["raw"] = None
+        self.save(intent)
+        was_called = False
+        try:
+            await self.scope.run.flush()
+            await checkpoint_if_cancelled()
+            was_called = True
+            if tool.timeout is None:
+                return await self._call_function(call, thread)
+            with anyio.move_on_after(tool.timeout):
+                return await self._call_function(call, thread)
+            too_slow = f"Tool {tool.name!r} did not finish in {tool.timeout:g} s"
+            if tool.idempotent or (thread is not None and not thread.started):
+                raise ToolError(f"{too_slow}.")
+            raise OutcomeUnknown(f"{too_slow}, so its outcome is unknown.")
+        finally:
+            if not (was_called if thread is None else thread.started):
+                self.save({"began": tries, "raw": raw})  # a call that never ran is not in doubt
+
+    async def _call_function(self, call: ValidatedCall, thread: ThreadSlot | None) -> Any:
+        tool, ctx = call.tool, self.scope.new_context()
+        token = CURRENT_CONTEXT.set(ctx)
+        try:
+            function = function_of(tool).bind(call.values, ctx)
+            return _output_as_data(tool, await (thread.run(function) if thread else function()))
         except AgentkitError:
             raise
-        except Exception as error:
-            raise PolicyDenied(
-                f"Middleware raised {type(error).__name__} on {tool.name!r}."
-            ) from error
+        except BaseException as raised:
+            if (error := as_failure(raised)) is None:
+                raise
+            if isinstance(error, AgentkitError):  # it was inside an exception group
+                raise error from None
+            log.error("Tool %r raised", tool.name, exc_info=raised)
+            cause = error if isinstance(raised, Exception) else raised
+            raise ToolCrashed(tool.name, cause) from cause
+        finally:
+            CURRENT_CONTEXT.reset(token)
+            if tool.untrusted:
+                self.scope.state.lower_trust("untrusted")
+
+    # Events and tracing
+
+    def on_begin(self) -> None:
+        telemetry = self.scope.run.telemetry
+        if self.scope.config.observers:
+            self.scope.emit(
+                ToolCallEvent(**self._event_fields(), arguments=to_data(self._arguments))
+            )
+        if telemetry is None:
+            return
+        attributes = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": self._name,
+            "gen_ai.tool.type": "function",
+            "gen_ai.tool.call.id": self._event_fields()["call_id"],
+        }
+        if self._tool is not None:
+            attributes["gen_ai.tool.description"] = self._tool.description
+        if telemetry.capture:
+            attributes["gen_ai.tool.call.arguments"] = as_text(self._arguments)
+        self._span = OperationSpan(telemetry, f"execute_tool {self._name}", attributes)
+        self._span.__enter__()
+
+    async def on_end(self, error: BaseException | None) -> None:
+        telemetry = self.scope.run.telemetry
+        if self._span is not None and telemetry is not None:
+            if error is None and telemetry.capture:
+                result = as_text(self.record["out"])
+                self._span.span.set_attribute("gen_ai.tool.call.result", result)
+            self._span.__exit__(None if error is None else type(error), error, None)
+        if not self.scope.config.observers or not isinstance(error, AgentkitError | None):
+            return
+        event = ToolResultEvent(
+            **self._event_fields(),
+            output=to_data(self.record.get("out")),
+            error=None if error is None else error.safe_message,
+            edited_arguments=to_data(self.record.get("edited")),
+        )
+        self.scope.emit(event)
+
+    def _event_fields(self) -> dict[str, Any]:
+        run = self.scope.run
+        return {
+            "agent": self.scope.state.agent.name,
+            "run_id": run.root_id,
+            "call_id": self._call_id or digest([run.id, self.key]),
+            "tool": self._name,
+        }
+
+
+def _output_as_data(tool: Tool, output: object) -> Any:
+    try:
+        return function_of(tool).dump_output(output)
+    except DataError as error:
+        raise ToolError(f"Tool {tool.name!r} ran, but its output is lost. {error}") from None

@@ -1,1 +1,1 @@
-"""Contexts, scopes, delegation and the life of a run."""
+"""The life of a run: its state, its scopes, the agents that work in it, and its manager."""

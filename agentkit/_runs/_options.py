@@ -1,78 +1,99 @@
-"""The options of a run, and how they become its terms."""
+"""The keyword options of a run, and how they are applied to its configuration."""
 
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any, TypedDict
 
-from agentkit._calls._terms import ModelOverride, Terms, picks_model
 from agentkit._guards._budget import Budget
 from agentkit._guards._policy import Policy
-from agentkit._values._errors import UsageError
+from agentkit._runs._config import ModelOverride, RunConfig, is_model_picker
+from agentkit._values._errors import UsageError, suggest
 from agentkit._values._json import to_data
 from agentkit._values._pending import Approver
 
-_MAX_ID = 512
+_MAX_ID_LENGTH = 512
 
 
 class ResumeOptions(TypedDict, total=False):
-    """The options that a store cannot hold, so that a resume takes them again."""
+    """The options that cannot be stored, and which a resume therefore takes again."""
 
     deps: Any
+    """Your own objects, which agents and tools get as `ctx.deps`."""
     approver: Approver | None
+    """A function that answers approvals at once, so that the run does not pause."""
     model: ModelOverride | None
     """The model that every agent below uses instead of its own, or a function that picks it."""
 
 
 class RunOptions(ResumeOptions, total=False):
-    """What `run`, `stream`, `submit` and `delegate` take."""
+    """The keyword options of `run`, `stream`, `submit` and `delegate`."""
 
     run_id: str | None
+    """Names the run. Running the same id again resumes that run, or returns its result."""
     user_id: str | None
     tenant_id: str | None
     session_id: str | None
     audit_id: str | None
     metadata: Mapping[str, Any] | None
-    timeout: float | None
-    """Replaces the agent's own. A delegate never outlasts its caller."""
+    timeout: float | timedelta | None
+    """Replaces the agent's own timeout. A delegate never outlasts its caller."""
     budget: Budget | Sequence[Budget] | None
     policy: Policy | Sequence[Policy] | None
 
 
-def narrow(terms: Terms, options: RunOptions) -> None:
+def apply_options(config: RunConfig, options: RunOptions) -> None:
+    """Check the options, and narrow `config` by them.
+
+    Raises:
+        UsageError: An option is unknown or has a bad value.
+    """
+    value: Any
     for name, value in options.items():
         if name not in RunOptions.__optional_keys__:
-            raise UsageError(f"A run has no option {name!r}.")
+            hint = suggest(name, RunOptions.__optional_keys__)
+            raise UsageError(f"A run has no option {name!r}. {hint}")
         if value is None:
             continue
         if name.endswith("_id"):
-            _set_id(terms, name, value)
+            _set_id(config, name, value)
         elif name == "timeout":
-            check_timeout(value)
+            timeout_seconds(value)
         elif name == "budget":
-            terms.add_budgets(value)  # type: ignore[arg-type]
+            config.add_budgets(value)
         elif name == "policy":
-            terms.add_policies(value)  # type: ignore[arg-type]
+            config.add_policies(value)
         elif name == "metadata":
-            terms.metadata = {**(terms.metadata or {}), **to_data(value)}
+            config.metadata = {**(config.metadata or {}), **to_data(value)}
         elif name == "approver":
-            terms.approver = terms.approver or options["approver"]
-        elif not (
-            name == "model" and terms.model and picks_model(value) and not picks_model(terms.model)
-        ):
-            setattr(terms, name, value)  # a model that the caller fixed outranks a picker below
+            config.approver = config.approver or value
+        elif name == "deps":
+            config.deps = value
+        elif not (config.model and is_model_picker(value) and not is_model_picker(config.model)):
+            config.model = value  # a model that a caller fixed is not replaced by a picker below
 
 
-def _set_id(terms: Terms, name: str, value: object) -> None:
-    if not isinstance(value, str) or not 0 < len(value) <= _MAX_ID:
-        raise UsageError(f"{name} is a string of 1 to {_MAX_ID} characters, not {value!r:.60}.")
-    to_data(value)
+def _set_id(config: RunConfig, name: str, value: object) -> None:
+    if not isinstance(value, str) or not 0 < len(value) <= _MAX_ID_LENGTH:
+        raise UsageError(
+            f"{name} must be a string of 1 to {_MAX_ID_LENGTH} characters, but got {value!r:.60}."
+        )
+    to_data(value)  # refuses text that cannot be stored
     if name == "run_id":
         return
-    if name in ("user_id", "tenant_id") and getattr(terms, name) not in (None, value):
+    if name in ("user_id", "tenant_id") and getattr(config, name) not in (None, value):
         raise UsageError(f"Work inside a run keeps that run's {name}, and cannot take another.")
-    setattr(terms, name, value)
-    terms.session_named |= name == "session_id"
+    setattr(config, name, value)
+    config.session_named |= name == "session_id"
 
 
-def check_timeout(timeout: object) -> None:
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-        raise UsageError(f"A timeout is a number of seconds above 0, or None, not {timeout!r}.")
+def timeout_seconds(timeout: float | timedelta | None) -> float | None:
+    """Return a timeout in seconds, or raise `UsageError` if it is not a positive duration."""
+    if timeout is None:
+        return None
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not (isinstance(seconds, int | float) and seconds > 0):
+        raise UsageError(
+            "A timeout must be a number of seconds above 0, a timedelta or None, "
+            f"but got {timeout!r}."
+        )
+    return seconds

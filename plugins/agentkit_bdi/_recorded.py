@@ -62,9 +62,7 @@ class RecordedBeliefs(BeliefBase):
             condition.before_write()
         try:
             if agent._in_memory and live and not ctx.runtime.durable:
-                base: Any = self._base
-                change = base._revise_now(key, decide)
-                ctx.record("believe", partial(_dump, change), copy=False)
+                change = self._revise_in_memory(key, decide)
                 if agent._turn_is_due():
                     await checkpoint()
             else:
@@ -73,6 +71,18 @@ class RecordedBeliefs(BeliefBase):
             if condition is not None:
                 condition.after_write(change)
         return change
+
+    def _revise_in_memory(self, key: str, decide: Decide) -> BeliefChange:
+        """Revise inside the record, so that an error from `decide` is recorded too."""
+        base: Any = self._base
+        changes: list[BeliefChange] = []
+
+        def revise() -> list[Any]:
+            changes.append(base._revise_now(key, decide))
+            return _dump(changes[0])
+
+        self._ctx.record("believe", revise, copy=False)
+        return changes[0]
 
     async def _once(self, key: str, decide: Decide) -> BeliefChange:
         ctx, base, rules = self._ctx, self._base, self._it.agent._rules

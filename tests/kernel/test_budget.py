@@ -37,16 +37,43 @@ async def test_a_budget_clamps_each_call_and_then_refuses():
     assert (type(result.error), result.usage.total_tokens, result.steps) == (BudgetExceeded, 300, 3)
 
 
-async def test_without_max_tokens_a_call_reserves_the_default():
+@pytest.mark.parametrize(
+    ("budget", "limits", "sent"),
+    [
+        (Budget(), {}, None),
+        (Budget(tokens=10**6), {}, None),
+        (Budget(tokens=10**6), {"max_tokens": 20_000}, 20_000),
+        (Budget(tokens=10**6), {"settings": {"max_completion_tokens": 20_000}}, None),
+        (Budget(tokens=50_000), {}, 50_000 - ASK.estimate_tokens()),
+        (Budget(step_tokens=50), {}, 50 - ASK.estimate_tokens()),
+    ],
+)
+async def test_an_answer_is_limited_only_when_the_budget_lacks_room(budget, limits, sent):
+    model, request = metered(), ModelRequest(messages=ASK.messages, **limits)
+    fresh = Budget(tokens=budget.tokens, step_tokens=budget.step_tokens)
+    await asker(model, request=request).run("go", budget=fresh)
+    assert (model.requests[0].max_tokens, model.requests[0].settings) == (sent, request.settings)
+
+
+async def test_a_limit_in_the_settings_is_lowered_too():
     model = metered()
-    await asker(model).run("go", budget=Budget(tokens=10**6))
-    await asker(model).run("go")
-    await asker(model).run("go", budget=Budget(step_tokens=50))
-    assert [request.max_tokens for request in model.requests] == [
-        4096,
-        None,
-        50 - ASK.estimate_tokens(),
-    ]
+    request = ModelRequest(messages=ASK.messages, settings={"max_output_tokens": 9000, "seed": 1})
+    await asker(model, request=request).run("go", budget=Budget(tokens=500))
+    room = 500 - ASK.estimate_tokens()
+    assert model.requests[0].settings == {"max_output_tokens": room, "seed": 1}
+
+
+async def test_a_limit_that_is_more_than_the_model_can_write_is_dropped():
+    limits = []
+
+    def reply(request):
+        limits.append(request.max_tokens)
+        if (request.max_tokens or 0) > 16_384:
+            raise ModelError("max_tokens is too large. The most is 16384.", status=400)
+        return "ok"
+
+    result = await asker(FunctionModel(reply)).run("go", budget=Budget(tokens=100_000))
+    assert (result.output, limits) == (["ok"], [100_000 - ASK.estimate_tokens(), None])
 
 
 async def test_money_is_priced_and_capped():

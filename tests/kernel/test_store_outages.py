@@ -236,18 +236,37 @@ async def test_a_runtime_closes_in_an_outage_and_another_recovers_its_run():
 
 
 @jumping_clock
-async def test_a_child_that_cannot_be_fenced_off_is_charged_its_whole_grant():
+async def test_a_run_stays_open_until_it_has_cancelled_its_child_and_counted_its_spend():
     store, bus, budget = Unsteady(MemoryStore()), MemoryBus(), Budget(tokens=500)
 
     @agent("far")
     async def far(ctx):
+        await ctx.charge(tokens=20)
         store.fail("get", "run/child")
         await anyio.sleep(50)
 
     async with Runtime(store=store, bus=bus) as here, Runtime(store=store.store, bus=bus) as there:
         await there.start(far)
+        first = await here.remote("far").run("go", run_id="r", budget=budget, timeout=1)
+        assert (type(first.error), (await here.inspect("r")).status) == (StoreError, "running")
+        result = await here.resume("r")
+        assert (type(result.error), await store.list("open/")) == (RunTimeout, [])
+    assert (result.usage.total_tokens, budget.spent_tokens) == (20, 20)
+
+
+@jumping_clock
+async def test_a_child_on_another_store_that_never_reports_is_charged_its_whole_share():
+    bus, budget = MemoryBus(), Budget(tokens=400)
+
+    @agent("far")
+    async def far():
+        await anyio.sleep(50)
+
+    async with Runtime(bus=bus) as here, Runtime(bus=bus) as there:
+        await there.start(far)
         result = await here.remote("far").run("go", budget=budget, timeout=1)
-    assert (type(result.error), budget.spent_tokens) == (RunTimeout, 500)
+    assert (type(result.error), result.calls[0].in_doubt) == (RunTimeout, True)
+    assert budget.spent_tokens == 100
 
 
 @jumping_clock

@@ -1,0 +1,109 @@
+"""Values and spend that an agent records, so that a replay sees the same ones."""
+
+import inspect
+import math
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any
+
+from agentkit._guards._budget import Amount, set_spent, spent_of
+from agentkit._runs._run import Run
+from agentkit._runs._scope import Operation, Scope
+from agentkit._storage._records import Record
+from agentkit._values._codec import return_codec
+from agentkit._values._errors import UsageError
+from agentkit._values._json import to_data
+from agentkit._values._usage import Usage, dump_usage
+
+
+class Step(Operation[Any]):
+    """The result of a function, which may be async: `Context.step`."""
+
+    def __init__(self, scope: Scope, name: str, function: Callable[[], Any]) -> None:
+        super().__init__(scope, scope.next_key(name))
+        self.action = f"the step {name!r}"
+        self._function = function
+        is_annotated = "return" in getattr(function, "__annotations__", ())
+        self._codec = return_codec(function) if is_annotated else None
+
+    async def execute(self) -> Record:
+        value = self._function()
+        if inspect.isawaitable(value):
+            value = await value
+        return {"value": to_data(value) if self._codec is None else self._codec.dump(value)}
+
+    def value(self) -> Any:
+        data = self.record["value"]
+        return to_data(data) if self._codec is None else self._codec.load_or_keep(data)
+
+
+class RecordedValue(Operation[Any]):
+    """The result of a sync function: `Context.record`."""
+
+    def __init__(
+        self, scope: Scope, name: str, function: Callable[[], Any], *, copy: bool, optional: bool
+    ) -> None:
+        super().__init__(scope, scope.next_key(name))
+        self.is_optional = optional
+        self._function = function
+        self._copy = copy
+
+    def execute_now(self) -> Record:
+        return {"value": to_data(self._function()) if self._copy else self._function()}
+
+    def value(self) -> Any:
+        return to_data(self.record["value"]) if self._copy else self.record["value"]
+
+
+class RecordedWait(Operation[Any]):
+    """The result of a wait, during which the run may pause: `Context.record_wait`.
+
+    It is stored like the note of an abandoned scope, which is how plugins recorded their waits
+    in release 0.1. A plugin can therefore switch to this and still resume its old runs.
+    """
+
+    blocks_pause = acts_at_once = stored_at_once = False
+
+    def __init__(self, scope: Scope, name: str, wait: Callable[[], Awaitable[Any]]) -> None:
+        super().__init__(scope, scope.next_key(name))
+        self._wait = wait
+
+    async def execute(self) -> Record:
+        with self.scope.run.allow_pause(self.scope.enclosing_calls):
+            return {"abandoned": to_data(await self._wait())}
+
+    def value(self) -> Any:
+        return to_data(self.record["abandoned"])
+
+
+class Spend(Operation[None]):
+    """Tokens or money that were spent outside the kernel's model calls: `Context.charge`."""
+
+    def __init__(self, scope: Scope, tokens: int, usd: float) -> None:
+        if not (0 <= tokens < math.inf and 0 <= usd < math.inf):
+            raise UsageError(f"A charge must be a number from 0 up, but got {tokens=}, {usd=}.")
+        super().__init__(scope, scope.next_key("charge"))
+        self._usage = Usage(tokens, usd=usd)
+
+    def execute_now(self) -> Record:
+        run, budgets, amount = self.scope.run, self.scope.config.budgets, Amount.of(self._usage)
+        run.charge(budgets, amount, self.key)
+        keyed = [budget for budget in budgets if budget.key is not None]
+        for budget in keyed:  # the next call must see this, even before it is stored
+            set_spent(budget, spent_of(budget) + amount)
+        run.update_budgets_later(keyed)
+        return {"usage": dump_usage(self._usage), "steps": 0}
+
+    def value(self) -> None:
+        return None
+
+
+class Charge:
+    """Await this to store a charge now. Otherwise it is stored before the run's next call."""
+
+    __slots__ = ("_run",)
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def __await__(self) -> Generator[Any, None, object]:
+        return self._run.write_charges().__await__()

@@ -1,0 +1,383 @@
+"""The caller's side of a child run."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import anyio
+
+from agentkit._calls._messaging import bus_span
+from agentkit._calls._questions import Question, ask
+from agentkit._guards._budget import Amount
+from agentkit._remote._child_budget import ChildBudget
+from agentkit._remote._replies import (
+    CANCEL_PROTOCOL,
+    TASK_PROTOCOL,
+    Conversation,
+    ReplyMailbox,
+    send_reply,
+)
+from agentkit._runs._agent import Agent
+from agentkit._runs._manager import RunManager
+from agentkit._runs._run import RunRequest
+from agentkit._runs._scope import Operation, Scope
+from agentkit._storage._headers import FINAL_STATUSES
+from agentkit._storage._records import Record, UsageTotals, child_totals, is_unfinished_child
+from agentkit._values._error_codec import dump_error, load_error
+from agentkit._values._errors import (
+    AgentLost,
+    AgentStopped,
+    BusError,
+    MailboxFull,
+    OutcomeUnknown,
+    RunCancelled,
+    StoreError,
+    UnknownReceiver,
+)
+from agentkit._values._events import load_event
+from agentkit._values._json import digest, to_data
+from agentkit._values._message import Message
+from agentkit._values._pending import Pending, load_pending
+from agentkit._values._result import Result, had_effect
+from agentkit._values._task import Task
+
+
+class _NoResult(Exception):
+    """The child did not report a result, so the store must be asked what it did."""
+
+    def __init__(self, reason: Exception) -> None:
+        self.reason = reason
+
+
+class RemoteCall(Operation[Record]):
+    """A task that is sent over the bus. Its value is the record's `end`.
+
+    The child's id comes from the caller's path, so sending the task again joins the same run.
+    The record holds that id, then the child's totals as last known, and finally how it ended.
+
+    Args:
+        scope: The scope of the agent that stands in for the remote one.
+        task: What to send.
+        name: The remote agent's name.
+        lease: How many seconds the remote agent may be silent.
+        mailbox: Where replies arrive.
+        manager: The manager of the caller's runtime.
+    """
+
+    blocks_pause = acts_at_once = stored_at_once = False
+    has_inner_records = True
+
+    def __init__(
+        self,
+        scope: Scope,
+        task: Task[Any],
+        *,
+        name: str,
+        lease: float,
+        mailbox: ReplyMailbox,
+        manager: RunManager,
+    ) -> None:
+        super().__init__(scope, scope.path + "/child")
+        self._run = run = scope.run
+        self._task = task
+        self._name = name
+        self._lease = lease
+        self._mailbox = mailbox
+        self._manager = manager
+        self._id = "child-" + digest([run.id, run.started_at, scope.path])
+        self._beat = min(lease, run.services.leases.ttl) / 4
+        self._budget = ChildBudget(scope, self._id)
+        self._decisions: dict[str, Any] = {}  # the answers to the child's questions
+        self._child_address: str | None = None  # of the runtime that took the task
+
+    async def result(self) -> Any:
+        """Return the child's `Result`, or the output that a person gave for a lost child."""
+        end = await self.scope.perform(self)
+        self.scope.state.lower_trust(end.get("trust", "trusted"))
+        error = load_error(end["error"]) if end.get("error") else None
+        if error is not None and "doubt" in end:
+            return await self._ask_what_happened(end["doubt"], error)
+        return Result(
+            status="failed" if error else "completed",
+            output=end.get("out"),
+            error=error,
+            agent=end.get("by", self._name),
+            run_id=self._id,
+        )
+
+    def has_outcome(self) -> bool:
+        return "end" in self.record or "error" in self.record
+
+    def value(self) -> Record:
+        end: Record = self.record["end"]
+        return end
+
+    async def execute(self) -> None:
+        try:
+            if self.record:
+                await self._continue_earlier_attempt()
+            while "end" not in self.record:
+                if paused_on := await self._attempt():
+                    await self._wait_for_answers(paused_on)
+        except BaseException:
+            if is_unfinished_child(self.record) and not self._run.suspending:
+                await self._withdraw()
+            raise
+        finally:
+            await self._budget.release()
+
+    async def _continue_earlier_attempt(self) -> None:
+        run = self._run
+        self._budget.count(Amount.of(UsageTotals.of([self.record]).usage))
+        relayed = [r for r in run.journal.take_under(self.key).values() if "item" in r]
+        self._decisions = {r["item"]["id"]: r["decision"] for r in relayed if "decision" in r}
+        run.begin_call()
+        try:
+            header = await run.suspend_on_outage(run.services.repository.find_header(self._id))
+            if header is not None and header["status"] in FINAL_STATUSES:
+                ended = RunCancelled("The task was cancelled.")
+                await run.suspend_on_outage(self._end_from_store(ended))
+                return
+        finally:
+            run.end_call()
+        await self._relay([load_pending(r["item"]) for r in relayed if "decision" not in r])
+
+    # Questions
+
+    async def _wait_for_answers(self, items: list[Pending]) -> None:
+        """Return if the child has a new answer to go on with, and otherwise pause the run."""
+        new_items = [item for item in items if item.id not in self._decisions]
+        unanswered = await self._relay(new_items)
+        if len(unanswered) == len(new_items):
+            await self._run.wait(unanswered or items, self.scope.enclosing_calls)
+
+    async def _relay(self, items: list[Pending]) -> list[Pending]:
+        """Make the child's questions the caller's too, and return those that have no answer."""
+        unanswered = []
+        for item in items:
+            question = Question(self.scope, f"{self.key}/{item.id}", item, is_relayed=True)
+            if (decision := await self.scope.perform(question)) is None:
+                unanswered.append(item)
+            else:
+                self._decisions[item.id] = to_data(decision)
+        return unanswered
+
+    async def _ask_what_happened(self, tools: list[str], error: Exception) -> Any:
+        decision = await ask(
+            self.scope,
+            self.scope.next_key("ask:in_doubt"),
+            "in_doubt",
+            f"Agent {self._name!r} was lost after it began {', '.join(dict.fromkeys(tools))}. "
+            "Doing its task again could repeat that.",
+            arguments={"agent": self._name, "task": self._task.to_data(), "tools": tools},
+        )
+        if decision.action == "resolve":
+            return decision.output
+        if decision.action == "approve":
+            raise error
+        raise OutcomeUnknown(f"Agent {self._name!r} was lost, and its task's outcome is unknown.")
+
+    # Sending the task
+
+    async def _attempt(self) -> list[Pending]:
+        """Have the child run until it ends or pauses, and return the items that it paused on."""
+        run = self._run
+        run.begin_call()
+        try:
+            await run.admit(self.scope.path, f"call the remote agent {self._name!r}")
+            await self._mailbox.open()
+            if is_first := not self.record:
+                self.save({"child": self._id, "to": self._name})
+            await run.flush()
+            try:
+                with self._mailbox.expect_replies(self._id, self._name, is_task=True) as replies:
+                    answer = await self._send_until_answered(replies, is_first)
+            except _NoResult as no_result:
+                await run.suspend_on_outage(self._end_from_store(no_result.reason))
+                return []
+            result = answer if isinstance(answer, Result) else await self._run_here(answer)
+            self._record_result(result)
+            await self._budget.release()
+            return list(result.pending)
+        finally:
+            run.end_call()
+
+    def _task_message(self) -> Message:
+        run, config = self._run, self.scope.config
+        budgets, share = self._budget.grant()
+        time_left = anyio.current_effective_deadline() - anyio.current_time()
+        content = {
+            "task": self._task.to_data(),
+            "run_id": self._id,
+            "parent": run.id,
+            "root": run.root_id,
+            "timeout": None if math.isinf(time_left) else max(time_left, 0.001),
+            "beat": self._beat,
+            "shared_beat": True,
+            "stream": config.streaming,
+            "decisions": self._decisions,
+            "share": share,
+        }
+        return Message(
+            "request",
+            protocol=TASK_PROTOCOL,
+            content=content,
+            conversation_id=self._id,
+            reply_to=self._mailbox.address,
+            trust=self.scope.state.trust,
+            terms=config.dump() | {"budgets": budgets},
+        )
+
+    async def _send_until_answered(
+        self, conversation: Conversation, is_first: bool
+    ) -> Result[Any] | Agent:
+        """Send the task, and send it again whenever its agent falls silent.
+
+        Returns:
+            The child's result, or the agent itself if it is in this runtime.
+
+        Raises:
+            _NoResult: The agent was lost, or it replied with something other than a result.
+        """
+        window, heard_at = self._mailbox.window_for(self._name), anyio.current_time()
+        await window.slots.acquire()
+        holds_slot, has_stopped = True, False
+        try:
+            message = self._task_message()
+            while True:
+                if holds_slot:
+                    heard_at = max(heard_at, window.last_confirmed_at)
+                if (time_left := heard_at + self._lease - anyio.current_time()) <= 0:
+                    break
+                error = await self._send(message)
+                if isinstance(error, UnknownReceiver) and has_stopped:
+                    break
+                # After any other error, and after any earlier send, it may have got through.
+                if is_first and isinstance(error, UnknownReceiver | MailboxFull):
+                    return self._failed(error)
+                is_first, has_stopped, patience = False, False, min(self._beat * 3, time_left)
+                while not has_stopped:
+                    if (reply := await _next_reply(conversation, patience)) is None:
+                        break
+                    heard_at, patience = anyio.current_time(), self._beat * 3
+                    if holds_slot:
+                        holds_slot, window.last_confirmed_at = False, heard_at
+                        window.slots.release()
+                    if not isinstance(reply, Message):
+                        return reply
+                    if (result := await self._handle_reply(reply)) is not None:
+                        return result
+                    if has_stopped := reply.performative == "failure":
+                        await anyio.sleep(0.01)  # another instance may take the task
+            raise _NoResult(AgentLost(f"Agent {self._name!r} stopped answering."))
+        finally:
+            if holds_slot:
+                window.slots.release()
+
+    async def _send(self, message: Message) -> BusError | None:
+        try:
+            with bus_span(self._run.telemetry, "send", self._name, message):
+                await self._mailbox.bus.send(self._name, message)
+        except BusError as error:
+            return error
+        return None
+
+    async def _handle_reply(self, reply: Message) -> Result[Any] | None:
+        """Return the result if the reply has one, or None if the caller should go on waiting."""
+        content = reply.content if isinstance(reply.content, dict) else {}
+        if "result" in content:
+            return Result.from_data(content["result"])
+        for event in content.get("events", ()):
+            self.scope.emit(load_event(event))
+        if (request := content.get("budget")) is not None:
+            answer = await self._budget.extend(request, patience=self._beat)
+            reply = replace(reply, conversation_id=request["conversation"])
+            await send_reply(self._mailbox.bus, reply.reply("inform", answer))
+        if "address" in content:
+            self._child_address = content["address"]
+            if not self.record.get("taken"):
+                self.save({"taken": True})
+        if reply.performative != "failure" or content.get("stopped"):
+            return None
+        if "raised" in content:
+            raise _NoResult(load_error(content["raised"]))
+        if self.record.get("taken"):  # its mailbox closed, but another instance may go on with it
+            return None
+        raise _NoResult(AgentStopped(str(content.get("error", reply.content))))
+
+    async def _run_here(self, agent: Agent) -> Result[Any]:
+        """Run a child whose agent is in this runtime, with the caller's live configuration."""
+        run, config = self._run, self.scope.config.copy()
+        await self._budget.release()
+        self._budget.meter.restart()
+        request = RunRequest(agent, self._task, config, self._id, agent.timeout)
+        request.trust, request.meter = self.scope.state.trust, self._budget.meter
+        request.parent, request.parent_id, request.root_id = run, run.id, run.root_id
+        child = self._manager.new_run(request)
+        result = await self._manager.execute(child)
+        if result.error is not None and child.was_interrupted_by(result.error):
+            await run.abort(result.error, resumable=True)
+        return result
+
+    def _failed(self, error: Exception) -> Result[Any]:
+        return Result(status="failed", output=None, error=error, agent=self._name, run_id=self._id)
+
+    # Recording the end
+
+    def _record_result(self, result: Result[Any], doubt: list[str] | None = None) -> None:
+        """Record the child's totals, and how it ended unless it has only paused."""
+        fields = child_totals(result.usage, result.steps, result.calls)
+        if result.status != "paused":
+            fields["end"] = {
+                "out": to_data(result.output),
+                "error": result.error and dump_error(result.error),
+                "trust": result.trust,
+                "by": result.agent,
+            }
+            if doubt:
+                fields["end"]["doubt"] = doubt
+        self.save(fields)
+        self._budget.count(Amount.of(result.usage))
+
+    async def _withdraw(self) -> None:
+        """Stop the child, or keep it from starting, because the caller no longer wants it."""
+        with anyio.CancelScope(shield=True):
+            try:
+                await self._end_from_store(RunCancelled("The caller cancelled the task."))
+            except StoreError as error:
+                # The caller cannot go on without knowing what the child did.
+                self._run.stop(error, resumable=True)
+
+    async def _end_from_store(self, error: Exception) -> None:
+        """Cancel the child unless it has ended, and record what it and its descendants did."""
+        repository = self._run.services.repository
+        await self._run.cancel_child(self.record, error)
+        if self._child_address is not None:
+            await self._send_cancellation(self._child_address)
+        header = await repository.get_header(self._id)
+        result = (await repository.load(self._id, header)).result()
+        is_unknown = header.get("placeholder") and self.record.get("taken")  # on another store
+        if header.get("placeholder"):
+            totals = UsageTotals.of([await repository.read_child_totals(self.record)])
+            result.usage, result.steps, result.calls = totals.usage, totals.steps, totals.calls
+            result.agent = self._name
+        was_given_up = not isinstance(result.error, RunCancelled) or is_unknown
+        is_in_doubt = header["status"] == "cancelled" and was_given_up
+        effects = [call.tool for call in result.calls if had_effect(call)]
+        self._record_result(result, doubt=effects if is_in_doubt else None)
+        if is_unknown:
+            self._budget.charge_whole_share()
+
+    async def _send_cancellation(self, address: str) -> None:
+        """Tell the child's process at once. Otherwise it finds out at its next heartbeat."""
+        notice = Message(
+            "request", protocol=CANCEL_PROTOCOL, conversation_id=self._id, receiver=address
+        )
+        with anyio.move_on_after(self._beat):
+            await send_reply(self._mailbox.bus, notice)
+
+
+async def _next_reply(conversation: Conversation, timeout: float) -> Message | Agent | None:
+    with anyio.move_on_after(timeout):
+        return await conversation.replies.get()
+    return None

@@ -1,0 +1,37 @@
+"""Telling a failure of the user's code from a cancellation."""
+
+import asyncio
+import math
+
+import anyio
+
+from agentkit._values._errors import first_error
+
+
+def as_failure(raised: BaseException) -> Exception | None:
+    """Return the error to report for what the user's code raised.
+
+    `SystemExit`, which argparse raises, and a `CancelledError` that leaks out of some other task
+    are failures of that code. They must not end the process or cancel its caller.
+
+    Returns:
+        None for a real cancellation or a `KeyboardInterrupt`, which must be allowed to pass.
+    """
+    if isinstance(raised, Exception):
+        inner = first_error(raised)
+        return inner if isinstance(inner, Exception) else raised
+    if isinstance(raised, SystemExit):
+        error = RuntimeError(f"The code called sys.exit({raised.code!r}).")
+    elif isinstance(raised, asyncio.CancelledError) and not _is_being_cancelled():
+        error = RuntimeError("The code raised CancelledError, although it was not cancelled.")
+    else:
+        return None
+    error.__cause__ = raised
+    return error
+
+
+def _is_being_cancelled() -> bool:
+    if anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
+        return False
+    task = asyncio.current_task()
+    return task is None or task.cancelling() > 0 or anyio.current_effective_deadline() == -math.inf

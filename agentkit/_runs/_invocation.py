@@ -1,0 +1,287 @@
+"""One agent working on one task, either as the root of a run or as a delegate."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
+from typing import Any
+
+import anyio
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+from opentelemetry.trace import SpanKind
+
+from agentkit._runs._agent import Agent, agent_state
+from agentkit._runs._background import CURRENT_CONTEXT
+from agentkit._runs._config import RunConfig
+from agentkit._runs._failures import as_failure
+from agentkit._runs._scope import Scope
+from agentkit._storage._headers import TRACE_RECORD, RunStatus
+from agentkit._storage._records import Record
+from agentkit._tracing._attributes import as_text, message_attribute, total_attributes
+from agentkit._tracing._telemetry import OperationSpan, Telemetry
+from agentkit._values._codec import TypeCodec, codec_for, return_codec
+from agentkit._values._error_codec import dump_error, load_error
+from agentkit._values._errors import (
+    AgentkitError,
+    DataError,
+    InvalidOutput,
+    ReplayDiverged,
+    RunTimeout,
+)
+from agentkit._values._events import Event
+from agentkit._values._json import to_data
+from agentkit._values._message import traceparent
+from agentkit._values._result import Result
+from agentkit._values._task import Task
+
+log = logging.getLogger("agentkit")
+_cached_return_codec: Callable[[Any], TypeCodec | None] = lru_cache(maxsize=1024)(return_codec)
+
+
+def with_agent_defaults(config: RunConfig, agent: Agent) -> RunConfig:
+    """Return `config` narrowed by the agent's own policy, budget, approver and debug setting."""
+    if not (agent.policy or agent.budget or agent.approver is not None or agent.debug):
+        return config
+    config = config.copy()
+    if agent.policy is not None:
+        config.add_policies(agent.policy)
+    if agent.budget is not None:
+        config.add_default_budgets(agent.budget)
+    if config.approver is None:
+        config.approver = agent.approver
+    if agent.debug and _log_event not in config.observers:
+        config.observers += (_log_event,)
+    return config
+
+
+class AgentInvocation:
+    """Runs one agent on one task, and owns the outcome.
+
+    Args:
+        scope: The agent's own scope, whose configuration includes the agent's defaults.
+        task: What the agent is asked to do.
+    """
+
+    def __init__(self, scope: Scope, task: Task[Any]) -> None:
+        self.scope = scope
+        self.output: Any = None
+        """What `handle` returned."""
+        self.output_data: Any = None
+        """The output as JSON data. After a failure, it is the partial output, if there is one."""
+        self.error: Exception | None = None
+        self.duration = 0.0
+        self._task = task
+        self._agent = scope.state.agent
+        self._done_by = self._agent.name
+        self._timed_out = False
+        self._trace_id: str | None = None
+
+    async def run_as_root(self) -> RunStatus:
+        """Run the agent inside the run's cancel scope, and return how the attempt stands."""
+        run = self.scope.run
+        if run.telemetry is None:
+            return await self._run_as_root()
+        request = run.request
+        # A resumed run continues the trace of its first attempt. A child continues its caller's.
+        parent = (run.first_span if request.parent_id is None else None) or request.trace_parent
+        operation = self._start_span(run.telemetry, parent=parent, link=request.trace_link)
+        with operation as span:
+            if run.first_span is None and (own := traceparent(span.get_span_context())):
+                run.journal.add(TRACE_RECORD, {"parent": own})
+            status = await self._run_as_root()
+            self._describe_outcome(operation, status)
+        return status
+
+    async def _run_as_root(self) -> RunStatus:
+        run, now = self.scope.run, anyio.current_time()
+        if run.timeout is not None:
+            run.cancel_scope.deadline = now + run.timeout - run.elapsed_before
+        await self._call_agent(run.cancel_scope, run.timeout, now)
+        had_failed = self.error is not None
+        status, self.error = run.decide_status(self.error)
+        if not had_failed and isinstance(self.error, ReplayDiverged):
+            self.output_data = None
+        return status
+
+    async def run_as_delegate(self, timeout: float | None) -> None:
+        """Run the agent inside its caller's task."""
+        if (telemetry := self.scope.run.telemetry) is None:
+            await self._run_as_delegate(timeout)
+            return
+        operation = self._start_span(telemetry)
+        with operation:
+            await self._run_as_delegate(timeout)
+            self._describe_outcome(operation, "completed" if self.error is None else "failed")
+
+    async def _run_as_delegate(self, timeout: float | None) -> None:
+        run, now = self.scope.run, anyio.current_time()
+        deadline = math.inf if timeout is None else now + timeout
+        is_tighter = deadline < anyio.current_effective_deadline()
+        time_limit = anyio.CancelScope(deadline=deadline) if is_tighter else None
+        await self._call_agent(time_limit, timeout, now)
+        if run.cancel_scope.cancel_called or run.suspending:
+            # What the agent returned or raised while the run was unwinding is not its result.
+            await checkpoint_if_cancelled()
+        if self._timed_out and run.journal.has_unreplayed:
+            await run.suspend_on_outage(self.scope.settle_unreplayed())
+
+    async def _call_agent(
+        self, cancel_scope: anyio.CancelScope | None, timeout: float | None, began: float
+    ) -> None:
+        """Call `handle`. A failure is kept in `error`, and only a cancellation is raised."""
+        run, agent, state = self.scope.run, self._agent, agent_state(self._agent)
+        time_limit: AbstractContextManager[object] = cancel_scope or nullcontext()
+        ctx = self.scope.new_context()
+        token = CURRENT_CONTEXT.set(ctx)
+        try:
+            with time_limit:
+                if run.cancel_scope.cancel_called:
+                    await checkpoint()
+                if not state.is_initialized:
+                    await state.initialize(agent, run.services.agents_to_clean_up)
+                self._accept_output(await agent.handle(self._task, ctx))
+            if cancel_scope is not None and cancel_scope.cancelled_caught:
+                self._timed_out = True
+                raise RunTimeout(f"Agent {agent.name!r} did not finish in {timeout or 0:g} s.")
+        except BaseException as raised:
+            if (error := as_failure(raised)) is None:
+                raise
+            self.error = error
+            if isinstance(error, AgentkitError):
+                self._accept_partial_output(error)
+            elif not run.cancel_scope.cancel_called:
+                log.error("Agent %r raised", agent.name, exc_info=raised)
+        finally:
+            CURRENT_CONTEXT.reset(token)
+            self.duration = anyio.current_time() - began
+
+    def _accept_output(self, output: Any) -> None:
+        agent, task = self._agent, self._task
+        if isinstance(output, Result):  # the agent passes on the work of another agent
+            self._done_by = output.agent
+            if output.error is not None:
+                self.output_data = to_data(output.output)
+            output = output.unwrap()
+        if task.output_type is not None or task.output_schema is not None:
+            output = task.parse(output)
+        codec = _output_codec(agent, task)
+        try:
+            self.output_data = to_data(output) if codec is None else codec.dump(output)
+        except DataError as error:
+            raise InvalidOutput(f"The output of agent {agent.name!r} is lost. {error}") from None
+        self.output = output
+
+    def _accept_partial_output(self, error: AgentkitError) -> None:
+        if error.partial_output is not None:
+            try:
+                self.output_data = to_data(error.partial_output)
+            except DataError:
+                log.warning("The partial output of %r cannot be stored", self._done_by)
+
+    def fail(self, error: Exception | None) -> None:
+        """Replace the outcome with an error that arose outside the agent's code."""
+        self.error = error
+
+    def outcome(self) -> Record:
+        """Return the outcome in the form in which it is stored."""
+        record: Record = {"out": self.output_data}
+        if self.error is not None:
+            record["error"] = dump_error(self.error)
+        if self._done_by != self._agent.name:
+            record["by"] = self._done_by
+        if self.scope.state.trust != "trusted":
+            record["trust"] = self.scope.state.trust
+        return record
+
+    def restore_outcome(self, record: Record) -> None:
+        """Take the outcome from what `outcome` returned in an earlier attempt."""
+        self.output_data, self._done_by = record.get("out"), record.get("by", self._agent.name)
+        self.error = load_error(record["error"]) if "error" in record else None
+
+    def result(self) -> Result[Any]:
+        scope, state = self.scope, self.scope.state
+        if self.error is None:
+            output = typed_output(self._agent, self._task, self.output_data)
+        else:
+            output = to_data(self.output_data)
+        return Result(
+            status="completed" if self.error is None else "failed",
+            output=output,
+            agent=self._done_by,
+            run_id=scope.run.id,
+            session_id=scope.config.session_id,
+            error=self.error,
+            usage=state.usage,
+            steps=state.steps,
+            calls=state.calls,
+            duration=self.duration,
+            trust=state.trust,
+            trace_id=self._trace_id,
+        )
+
+    def _start_span(
+        self, telemetry: Telemetry, *, parent: str | None = None, link: str | None = None
+    ) -> OperationSpan:
+        agent, config, run = self._agent, self.scope.config, self.scope.run
+        is_remote = agent_state(agent).is_remote
+        name = "invoke_workflow" if agent.workflow else "invoke_agent"
+        attributes = {
+            "gen_ai.operation.name": name,
+            "gen_ai.agent.name": agent.name,
+            "gen_ai.agent.version": agent.version,
+            "gen_ai.conversation.id": config.session_id,
+            "agentkit.agent.snapshot_id": agent.snapshot_id,
+            "agentkit.run.id": run.id,
+        }
+        if not self.scope.path:
+            attributes["agentkit.run.root"] = run.root_id
+        if agent.workflow:
+            attributes["gen_ai.workflow.name"] = agent.name
+        if is_remote:
+            attributes["gen_ai.provider.name"] = "agentkit"
+        if config.user_id is not None:
+            attributes["user.id"] = config.user_id
+        if config.tenant_id is not None:
+            attributes["agentkit.tenant.id"] = config.tenant_id
+        if config.audit_id is not None:
+            attributes["agentkit.audit.id"] = config.audit_id
+        if telemetry.capture:
+            attributes["gen_ai.input.messages"] = message_attribute("user", self._task.prompt)
+        kind = SpanKind.CLIENT if is_remote else SpanKind.INTERNAL
+        title = f"{name} {agent.name}"
+        operation = OperationSpan(telemetry, title, attributes, kind, parent=parent, link=link)
+        if (span := operation.span.get_span_context()).is_valid:
+            self._trace_id = f"{span.trace_id:032x}"
+        return operation
+
+    def _describe_outcome(self, operation: OperationSpan, status: str) -> None:
+        span, state, telemetry = operation.span, self.scope.state, self.scope.run.telemetry
+        attributes = {"agentkit.status": status, "agentkit.trust": state.trust}
+        span.set_attributes(attributes | total_attributes(state.usage))
+        if self.error is not None:
+            operation.fail(self.error)
+        elif status == "completed" and telemetry is not None and telemetry.capture:
+            answer = message_attribute("assistant", as_text(self.output_data))
+            span.set_attribute("gen_ai.output.messages", answer)
+
+
+def typed_output(agent: Agent, task: Task[Any], data: object) -> Any:
+    """Return a stored output as its declared type, or as a copy if it has none."""
+    codec = _output_codec(agent, task)
+    return to_data(data) if codec is None else codec.load_or_keep(data)
+
+
+def _output_codec(agent: Agent, task: Task[Any]) -> TypeCodec | None:
+    """The declared type is the task's, or else the agent's, or else that of `handle`."""
+    if task.output_type is not None:
+        return codec_for(task.output_type)
+    if task.output_schema is not None:
+        return None
+    if agent.output_type is not None:
+        return codec_for(agent.output_type)
+    return _cached_return_codec(type(agent).handle)
+
+
+def _log_event(event: Event) -> None:
+    log.debug("%s", event.to_json())

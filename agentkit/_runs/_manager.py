@@ -1,0 +1,367 @@
+"""Starts, resumes and cancels the runs of one runtime."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, is_dataclass
+from functools import partial
+from typing import Any
+
+import anyio
+
+from agentkit._ports._model import ModelChoice
+from agentkit._runs._agent import Agent, agent_state
+from agentkit._runs._config import AnyMiddleware, RunConfig
+from agentkit._runs._invocation import AgentInvocation, typed_output, with_agent_defaults
+from agentkit._runs._options import ResumeOptions, RunOptions, apply_options, timeout_seconds
+from agentkit._runs._run import Run, RunRequest, run_cancelled
+from agentkit._runs._scope import InvocationState, Scope, notify_observers
+from agentkit._runs._services import Services
+from agentkit._storage._headers import FINAL_STATUSES, RunHeader, RunStatus, StoredRun
+from agentkit._values._errors import AgentStopped, LeaseLost, NotFound, StoreError, UsageError
+from agentkit._values._events import Observer, PausedEvent, ResultEvent
+from agentkit._values._result import Result
+from agentkit._values._task import Task
+
+_MAX_REMEMBERED = 10_000
+_interceptors: list[tuple[AnyMiddleware, ModelChoice | None]] = []
+
+
+@contextmanager
+def intercept(middleware: AnyMiddleware, *, model: ModelChoice | None = None) -> Iterator[None]:
+    """Give this middleware and this model to every run that the process begins in the block."""
+    entry = middleware, model
+    _interceptors.append(entry)
+    try:
+        yield
+    finally:
+        _interceptors.remove(entry)
+
+
+@dataclass(frozen=True, slots=True)
+class _OpenRun:
+    """What a resume in this process can use, and the store cannot hold."""
+
+    agent: Agent
+    task: Task[Any] | None
+    config: RunConfig
+    auto_resume: bool
+
+
+class RunManager:
+    """Starts, resumes and cancels runs, and knows which of them are live in this process.
+
+    Args:
+        services: What the runs share.
+        remote_agent: Makes the stand-in for the agent of a name on the bus.
+    """
+
+    def __init__(self, services: Services, remote_agent: Callable[[str], Agent]) -> None:
+        self.services = services
+        self._remote_agent = remote_agent
+        self._agents: dict[str, list[Agent]] = {}
+        self._attempts: dict[Run, None] = {}  # including those that have no lease yet
+        self._live: dict[str, Run] = {}
+        self._open_runs: dict[str, _OpenRun] = {}
+        self._attempt_listeners: list[Callable[[Run], None]] = []
+        self._shutdown_error: AgentStopped | None = None
+        self._is_closing = False
+        services.repository.add_cancel_listener(self.note_cancelled)
+
+    # The started agents
+
+    @property
+    def agents(self) -> list[Agent]:
+        return [agent for same_name in self._agents.values() for agent in same_name]
+
+    def agents_named(self, name: str) -> Sequence[Agent]:
+        return self._agents.get(name, ())
+
+    def add_agent(self, agent: Agent) -> None:
+        self._agents.setdefault(agent.name, []).append(agent)
+
+    def remove_agent(self, agent: Agent) -> None:
+        self._agents[agent.name].remove(agent)
+        if not self._agents[agent.name]:
+            del self._agents[agent.name]
+
+    # Starting a run
+
+    def new_request(
+        self,
+        agent: Agent,
+        task: Task[Any],
+        options: RunOptions,
+        config: RunConfig,
+        listener: Observer | None = None,
+    ) -> RunRequest:
+        """Apply a caller's options and the runtime's defaults to `config`.
+
+        `listener` gets the run's events, and makes its models stream.
+        """
+        apply_options(config, options)
+        config.middleware, config.observers = self.services.middleware, self.services.observers
+        for middleware, model in _interceptors:
+            config.middleware = (middleware, *config.middleware)
+            config.model = model or config.model
+        if listener is not None:
+            config.observers += (listener,)
+            config.streaming = True
+        timeout = timeout_seconds(options["timeout"]) if "timeout" in options else agent.timeout
+        return RunRequest(agent, task, config, options.get("run_id"), timeout)
+
+    def new_run(self, request: RunRequest) -> Run:
+        return Run(self.services, request)
+
+    async def execute(self, run: Run, *, wait: bool = True) -> Result[Any]:
+        """Make one attempt at a run: run it, or wait for whoever does, or read its result.
+
+        If the store fails or the runtime closes, the result has that error and the run stays open.
+
+        Args:
+            run: The attempt.
+            wait: Whether to wait if another process is running it. If not, the result's error
+                is `LeaseLost`.
+
+        Raises:
+            RunConflict: The id belongs to a run with another agent, task, user or tenant.
+        """
+        tasks, request = self.services.tasks, run.request
+        if request.agent.spawns and not tasks.can_start:
+            return await tasks.run_with_own_group(partial(self.execute, run, wait=wait))
+        # Once a runtime has closed, its agents are stopped, and could only fail a resumed run.
+        if self._shutdown_error and (
+            self._is_closing or (request.is_resume and self.services.durable)
+        ):
+            run.stop_for_shutdown(self._shutdown_error)
+        self._attempts[run] = None
+        tasks.begin_work()
+        try:
+            # A plain cancellation would make the agent clean up as if the run had ended for good.
+            with anyio.CancelScope(shield=True) if request.in_background else nullcontext():
+                result = await self._claim_and_invoke(run, wait)
+        finally:
+            del self._attempts[run]
+            for listener in self._attempt_listeners:
+                listener(run)
+            tasks.end_work()
+        if request.config.observers and request.parent_id is None:
+            _announce(run, result)
+        return result
+
+    def add_attempt_listener(self, listener: Callable[[Run], None]) -> None:
+        """Have `listener` called whenever an attempt is over, however it went."""
+        self._attempt_listeners.append(listener)
+
+    async def _claim_and_invoke(self, run: Run, wait: bool) -> Result[Any]:
+        request = run.request
+        try:
+            finished = await run.claim(wait=wait)
+        except (StoreError, AgentStopped) as error:
+            run.note_interruption(error)
+            return failed_result(request.agent.name, run.id, error)
+        self._open_runs.pop(run.id, None)
+        if finished is not None:
+            return _typed_result(finished, request)
+        config = with_agent_defaults(request.config, request.agent)
+        scope = Scope(run, "", config, InvocationState(request.agent, run.trust, None))
+        invocation = AgentInvocation(scope, request.task)
+        self._live[run.id] = run
+        try:
+            if request.on_stored is not None:
+                request.on_stored()
+            status = await invocation.run_as_root()
+        except BaseException:
+            status, error_or_none = run.decide_status_when_cancelled()
+            invocation.fail(error_or_none)
+            with anyio.CancelScope(shield=True):
+                await self._close(run, invocation, status)
+            raise
+        await self._close(run, invocation, status)
+        if isinstance(invocation.error, LeaseLost):  # it may have been cancelled from elsewhere
+            with suppress(StoreError):
+                header = await self.services.repository.find_header(run.id)
+                if header is not None and header["status"] in FINAL_STATUSES:
+                    self._open_runs.pop(run.id, None)
+                    stored = await self.services.repository.load(run.id, header)
+                    return _typed_result(stored, request)
+        return _live_result(run, invocation, status)
+
+    async def _close(self, run: Run, invocation: AgentInvocation, status: RunStatus) -> None:
+        """Store how the attempt ended. If the store fails, that becomes the attempt's error."""
+        request = run.request
+        try:
+            if status in FINAL_STATUSES and run.journal.has_unreplayed:
+                try:
+                    await invocation.scope.settle_unreplayed()
+                except StoreError as error:
+                    run.note_interruption(error)
+                    status = "running"
+            await run.close(status, invocation.outcome(), invocation.duration)
+        except StoreError as error:
+            run.note_interruption(error)
+        finally:
+            if self._live.get(run.id) is run:
+                del self._live[run.id]
+        if run.interruption is not None:
+            invocation.fail(run.interruption)
+        if status in FINAL_STATUSES and run.interruption is None:
+            succeeded = status == "completed"
+            agent_state(request.agent).count_run(succeeded=succeeded, duration=invocation.duration)
+        elif request.parent_id is None:
+            config = request.config
+            kept = RunConfig(deps=config.deps, budgets=config.budgets, model=config.model)
+            self._remember(run.id, _OpenRun(request.agent, request.task, kept, run.auto_resume))
+
+    # Resuming
+
+    async def resume(
+        self, run_id: str, options: ResumeOptions, listener: Observer | None = None
+    ) -> Result[Any]:
+        """Go on with an open run, or return the result of a finished one."""
+        if unknown := options.keys() - ResumeOptions.__optional_keys__:
+            raise UsageError(
+                f"A resume has no option {min(unknown)!r}, because a run keeps the options that "
+                "it began with. It takes deps, approver and model."
+            )
+        if isinstance(model := options.get("model"), str):
+            self.services.find_model(model)  # a misspelling must not fail the run
+        repository = self.services.repository
+        header = await repository.get_header(run_id)
+        # A child run can only be resumed by its caller.
+        while "parent" in header and header["status"] not in FINAL_STATUSES:
+            header = await repository.get_header(run_id := header["parent"])
+        if header["status"] not in FINAL_STATUSES or self.agent_for(run_id, header) is not None:
+            request = self.resume_request(run_id, header, options, listener)
+            return await self.execute(self.new_run(request))
+        result = (await repository.load(run_id, header)).result()
+        if listener is not None:
+            listener(ResultEvent(agent=header["agent"], run_id=run_id, result=result))
+        return result
+
+    def resume_request(
+        self,
+        run_id: str,
+        header: RunHeader,
+        options: ResumeOptions | None = None,
+        listener: Observer | None = None,
+    ) -> RunRequest:
+        """Return the request that resumes a stored run, or raise `NotFound` if it has no agent."""
+        if (agent := self.agent_for(run_id, header)) is None:
+            raise NotFound(
+                f"Run {run_id!r} needs the agent {header['agent']!r}. Start it on this runtime."
+            )
+        known = self._open_runs.get(run_id)
+        task = (known and known.task) or Task.from_data(header["task"])
+        config = known.config.copy() if known else RunConfig()
+        config.user_id = header["terms"].get("user_id")
+        config.tenant_id = header["terms"].get("tenant_id")
+        if options and options.get("model"):
+            config.model = None  # otherwise the old model would outrank a function that picks one
+        given: Any = {**(options or {}), "run_id": run_id}
+        request = self.new_request(agent, task, given, config, listener)
+        request.is_resume = True
+        return request
+
+    def agent_for(self, run_id: str, header: RunHeader) -> Agent | None:
+        """Return the agent of this runtime that can go on with a stored run, if there is one."""
+        known = self._open_runs.get(run_id)
+        if header.get("remote"):
+            return known.agent if known else self._remote_agent(header["agent"])
+        started = self.agents_named(header["agent"])
+        if known is not None and (known.agent in started or not started):
+            return known.agent
+        return next((agent for agent in started if agent.state != "standby"), None)
+
+    def adopt(self, run_id: str, agent: Agent) -> None:
+        """Make `agent` responsible for a run that paused in another process."""
+        if run_id not in self._open_runs:
+            self._remember(run_id, _OpenRun(agent, None, RunConfig(), auto_resume=True))
+
+    def _remember(self, run_id: str, run: _OpenRun) -> None:
+        self._open_runs[run_id] = run
+        # Other processes may finish the runs that paused here, and we would never hear of it.
+        if self.services.durable and len(self._open_runs) > _MAX_REMEMBERED:
+            ids = (each_id for each_id, each in self._open_runs.items() if not each.auto_resume)
+            self._open_runs.pop(next(ids, ""), None)
+
+    # Stopping
+
+    def live_run(self, run_id: str) -> Run | None:
+        """Return the attempt that is running here under this id, if there is one."""
+        return self._live.get(run_id)
+
+    def live_runs_of(self, agent: Agent) -> list[Run]:
+        return [run for run in self._live.values() if run.request.agent is agent]
+
+    async def cancel(self, run_id: str) -> bool:
+        """End a run for good, wherever it is. Return False if it had already ended."""
+        repository, error = self.services.repository, run_cancelled(run_id)
+        if (live := self._live.get(run_id)) is not None:
+            live.stop(error, resumable=False)
+            await self.services.tasks.wait_until(lambda: self._live.get(run_id) is not live)
+        if await repository.cancel(run_id, error) or live is not None:
+            return True
+        await repository.get_header(run_id)  # raises if there is no such run
+        return False
+
+    async def note_cancelled(self, run_id: str, error: Exception) -> None:
+        """Act on the news that a run has been cancelled in the store."""
+        if (live := self._live.get(run_id)) is not None:
+            live.stop(error, resumable=False)
+        if (known := self._open_runs.pop(run_id, None)) is not None:
+            await known.agent.on_cancelled(run_id)
+
+    def open(self) -> None:
+        self._shutdown_error = None
+
+    def begin_closing(self) -> None:
+        """Interrupt every run, and any that begins from now on. They all stay open."""
+        self._shutdown_error = AgentStopped("The runtime closed. The run can be resumed.")
+        self._is_closing = True
+        for run in [*self._attempts]:
+            run.stop_for_shutdown(self._shutdown_error)
+
+    async def close_when_cancelled(self) -> None:
+        """Pass on a cancellation of the whole runtime to the runs that are shielded from it."""
+        try:
+            await anyio.sleep_forever()
+        finally:
+            self.begin_closing()
+
+    async def wait_for_attempts(self) -> None:
+        await self.services.tasks.wait_until(lambda: not self._attempts)
+
+    def finish_closing(self) -> None:
+        self._is_closing = False
+
+
+def failed_result(agent: str, run_id: str, error: Exception) -> Result[Any]:
+    return Result(status="failed", output=None, error=error, agent=agent, run_id=run_id)
+
+
+def _typed_result(stored: StoredRun, request: RunRequest) -> Result[Any]:
+    result = stored.result()
+    if result.ok and request.parent_id is None:
+        result.output = typed_output(request.agent, request.task, result.output)
+    return result
+
+
+def _live_result(run: Run, invocation: AgentInvocation, status: RunStatus) -> Result[Any]:
+    result, output = invocation.result(), invocation.output
+    result.duration += run.elapsed_before
+    if invocation.error is not None:
+        return result
+    if status == "paused":
+        result.status, result.output, result.pending = "paused", None, run.pending
+    elif run.request.parent_id is not None:
+        result.output = invocation.output_data  # the caller of a child run gets JSON data
+    elif is_dataclass(output) or hasattr(output, "__pydantic_serializer__"):
+        result.output = output
+    return result
+
+
+def _announce(run: Run, result: Result[Any]) -> None:
+    agent, observers = run.request.agent.name, run.request.config.observers
+    if result.status == "paused":
+        notify_observers(observers, PausedEvent(agent=agent, run_id=run.id, pending=result.pending))
+    notify_observers(observers, ResultEvent(agent=agent, run_id=run.id, result=result))

@@ -1,0 +1,120 @@
+"""Resuming the open runs that have lost their process or have been answered."""
+
+import logging
+from typing import Any
+
+import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from agentkit._runs._manager import RunManager, failed_result
+from agentkit._runs._run import Run, RunRequest, run_cancelled
+from agentkit._storage._headers import FINAL_STATUSES, RunHeader
+from agentkit._storage._leases import StoredLease
+from agentkit._storage._repository import run_key
+from agentkit._values._errors import AgentStopped, LeaseLost, StoreError
+from agentkit._values._result import Result
+
+log = logging.getLogger("agentkit")
+MAX_CONCURRENT_RECOVERIES = 100
+
+
+class Recovery:
+    """One call of `Runtime.recover`. Each run is recovered independently of the others."""
+
+    def __init__(self, manager: RunManager) -> None:
+        self._manager = manager
+        self._repository = manager.services.repository
+        self._leases = manager.services.leases
+        self._limiter = anyio.CapacityLimiter(MAX_CONCURRENT_RECOVERIES)
+        self._in_progress: dict[Run, None] = {}
+        self._results: list[Result[Any]] = []
+
+    async def run(self) -> list[Result[Any]]:
+        """Resume every run that is ready, and return their results."""
+        ready = await self._find_ready_runs()
+        held_by_others = await self._leases.held_by_others()
+        async with anyio.create_task_group() as guard:
+            guard.start_soon(self._interrupt_runs_when_cancelled)
+            async with anyio.create_task_group() as tasks:
+                for leases in held_by_others.values():
+                    held = {lease: ready.pop(lease.name) for lease in leases if lease.name in ready}
+                    if held:
+                        tasks.start_soon(self._take_over, held)
+                for run_id, header in ready.values():
+                    tasks.start_soon(self._resume, run_id, header)
+            guard.cancel_scope.cancel()
+        if held_by_others:
+            await self._delete_abandoned_leases()
+        return self._results
+
+    async def _interrupt_runs_when_cancelled(self) -> None:
+        try:
+            await anyio.sleep_forever()
+        finally:
+            for run in self._in_progress:
+                run.stop_for_shutdown(AgentStopped("recover() was cancelled. The run stays open."))
+
+    async def _find_ready_runs(self) -> dict[str, tuple[str, RunHeader]]:
+        """Return the open root runs that an agent here can go on with, by their leases' names."""
+        unanswered = {item.id for item in await self._repository.pending_items.unanswered()}
+        ready = {}
+        for run_id, header in await self._repository.open_runs():
+            if header["status"] in FINAL_STATUSES:
+                await self._finish_cancelling(run_id)
+            elif header["status"] == "paused" and unanswered.issuperset(header["pending"]):
+                continue
+            elif "parent" not in header and self._manager.agent_for(run_id, header) is not None:
+                ready[run_key(run_id)] = run_id, header
+        return ready
+
+    async def _finish_cancelling(self, run_id: str) -> None:
+        try:
+            await self._repository.cancel(run_id, run_cancelled(run_id))
+        except StoreError as error:
+            log.warning("The cancellation of run %r is still unfinished: %s", run_id, error)
+
+    async def _take_over(self, runs: dict[StoredLease, tuple[str, RunHeader]]) -> None:
+        """Resume the runs that one other process holds, if that process turns out to be dead."""
+        try:
+            await self._leases.delete_if_dead([*runs], wait=True)
+            held_by_others = await self._leases.held_by_others()
+        except StoreError as error:
+            self._results += [failed_result(h["agent"], id_, error) for id_, h in runs.values()]
+            return
+        still_held = {lease.name for leases in held_by_others.values() for lease in leases}
+        async with anyio.create_task_group() as tasks:
+            for lease, (run_id, header) in runs.items():
+                if lease.name not in still_held:
+                    tasks.start_soon(self._resume, run_id, header)
+
+    async def _resume(self, run_id: str, header: RunHeader) -> None:
+        async with self._limiter:
+            await checkpoint_if_cancelled()
+            try:
+                await self._execute(self._manager.resume_request(run_id, header))
+            except Exception as error:
+                log.warning("Run %r could not be recovered: %s", run_id, error)
+                self._results.append(failed_result(header["agent"], run_id, error))
+
+    async def _execute(self, request: RunRequest) -> None:
+        request.in_background = True
+        run = self._manager.new_run(request)
+        self._in_progress[run] = None
+        try:
+            result = await self._manager.execute(run, wait=False)
+        finally:
+            del self._in_progress[run]
+        if run.status is None and isinstance(result.error, LeaseLost):
+            log.debug("Run %r has a live owner", run.id)
+        else:
+            self._results.append(result)
+
+    async def _delete_abandoned_leases(self) -> None:
+        """Delete the leases, such as those of sessions, of dead processes that have no run left."""
+        try:
+            for leases in (await self._leases.held_by_others()).values():
+                abandoned = [lease for lease in leases if not lease.name.startswith("name/")]
+                if abandoned and not any(lease.name.startswith("run/") for lease in leases):
+                    await self._leases.delete_if_dead(abandoned, wait=False)
+        except StoreError as error:
+            log.warning("Abandoned leases could not be deleted: %s", error)

@@ -1,0 +1,306 @@
+"""Scopes, and the one way in which anything is recorded and replayed."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from agentkit._guards._budget import Amount
+from agentkit._ports._store import Write
+from agentkit._runs._agent import Agent
+from agentkit._runs._config import RunConfig
+from agentkit._runs._failures import as_failure
+from agentkit._runs._run import Run
+from agentkit._storage._journal import journal_too_large
+from agentkit._storage._records import Record, UsageTotals, is_unfinished_child
+from agentkit._values._error_codec import dump_error, load_error
+from agentkit._values._errors import Conflict, RunCancelled
+from agentkit._values._events import Event, Observer
+from agentkit._values._trust import Trust, lowest_trust
+from agentkit._values._usage import load_usage
+
+T = TypeVar("T")
+log = logging.getLogger("agentkit")
+
+
+class InvocationState(UsageTotals):
+    """The totals and the trust of one agent on one task, which all of its scopes share."""
+
+    __slots__ = ("agent", "trust")
+
+    def __init__(self, agent: Agent, trust: Trust, parent: "InvocationState | None") -> None:
+        super().__init__(parent)
+        self.agent = agent
+        self.trust = trust
+
+    def lower_trust(self, trust: Trust) -> None:
+        self.trust = lowest_trust(self.trust, trust)
+
+
+class Operation(Generic[T]):
+    """Something that a run does once and records, such as a tool call or a step.
+
+    A subclass says how to do the work and how to read the result from the record.
+    `Scope.perform` decides whether the work is needed.
+
+    Args:
+        scope: The scope in which the work is done.
+        key: The key of the record.
+    """
+
+    action = "do something new"
+    """What the operation does, for the message of `ReplayDiverged`."""
+    is_optional = False
+    """A replay does not diverge if it never reaches the record."""
+    blocks_pause: ClassVar[bool] = True
+    """The run cannot pause while the work is in progress."""
+    acts_at_once: ClassVar[bool] = True
+    """If False, the work may begin by replaying, and calls `Run.admit` itself before it acts."""
+    stored_at_once: ClassVar[bool] = True
+    """If False, the outcome is stored with the run's next commit."""
+    has_inner_records: ClassVar[bool] = False
+    """The work may record other operations, under its own key."""
+
+    def __init__(self, scope: "Scope", key: str) -> None:
+        self.scope = scope
+        self.key = key
+        self.record: Record = {}
+        """All that has been recorded, by this attempt or an earlier one."""
+
+    def take_record(self) -> Record | None:
+        """Take the operation's record from the journal, if an earlier attempt left one."""
+        return self.scope.run.journal.take(self.key)
+
+    def has_outcome(self) -> bool:
+        """Return whether an earlier attempt's record is complete, and not just progress."""
+        return True
+
+    async def execute(self) -> Record | None:
+        """Do the work, and return the fields to record, or None if it has recorded them itself."""
+        raise NotImplementedError
+
+    def execute_now(self) -> Record:
+        """`execute`, for an operation that synchronous code performs."""
+        raise NotImplementedError
+
+    def failure(self, error: Exception) -> Record:
+        """Return the fields to record when the work has raised."""
+        return {"error": dump_error(error)}
+
+    def value(self) -> T:
+        """Return what the caller gets, from the record. A replay therefore gives the same type."""
+        raise NotImplementedError
+
+    def recorded_error(self) -> Exception | None:
+        if "conflict" in self.record:  # how release 0.1 recorded a failed write
+            return Conflict(self.record["conflict"])
+        return load_error(self.record["error"]) if "error" in self.record else None
+
+    def on_begin(self) -> None:
+        """Called before the work begins. It is not called for a replay."""
+
+    async def on_end(self, error: BaseException | None) -> None:
+        """Called after the outcome has been recorded, or the work has been cancelled."""
+
+    def save(self, fields: Record) -> None:
+        """Add fields to the record. They are stored with the run's next commit."""
+        self.record.update(self._add_common_fields(fields))
+        self.scope.run.journal.add(self.key, fields)
+
+    async def commit(self, fields: Record, writes: Sequence[Write]) -> int:
+        """Add fields to the record, in one commit with `writes`. On `Conflict` neither is made."""
+        revision = await self.scope.run.commit(writes, (self.key, self._add_common_fields(fields)))
+        self.record.update(fields)
+        return revision
+
+    def _add_common_fields(self, fields: Record) -> Record:
+        if self.is_optional:
+            fields["optional"] = True
+        if (trust := self.scope.state.trust) != "trusted":
+            fields["trust"] = trust
+        return fields
+
+
+class Scope:
+    """A part of a run with its own records: an agent's task, a tool call, or a branch.
+
+    Args:
+        run: The attempt that the scope belongs to.
+        path: The prefix of its records' keys. It is empty for the root scope.
+        config: The configuration that holds inside it.
+        state: The totals and trust of the agent that it belongs to.
+        enclosing_calls: The keys of the tool calls that it is inside.
+    """
+
+    __slots__ = ("_counts", "config", "enclosing_calls", "model_calls", "path", "run", "state")
+
+    def __init__(
+        self,
+        run: Run,
+        path: str,
+        config: RunConfig,
+        state: InvocationState,
+        enclosing_calls: tuple[str, ...] = (),
+    ) -> None:
+        self.run = run
+        self.path = path
+        self.config = config
+        self.state = state
+        self.enclosing_calls = enclosing_calls
+        self.model_calls: list[Any] = []
+        """The model calls that are in progress in this scope."""
+        self._counts: dict[str, int] = {}
+
+    def peek_key(self, name: str) -> str:
+        """Return the key that the next operation called `name` would get."""
+        name = name.replace("/", "%2F")
+        return f"{self.path}/{name}#{self._counts.get(name, 0)}"
+
+    def next_key(self, name: str) -> str:
+        """Allocate the key of the next operation called `name`."""
+        name = name.replace("/", "%2F")
+        occurrence = self._counts.get(name, 0)
+        self._counts[name] = occurrence + 1
+        return f"{self.path}/{name}#{occurrence}"
+
+    def branch(self, name: str, config: RunConfig | None = None) -> "Scope":
+        """Open a scope inside this one. The caller must call its `leave` when it is done."""
+        path = self.next_key(name)
+        self.run.journal.enter_scope(path)
+        return Scope(self.run, path, config or self.config, self.state, self.enclosing_calls)
+
+    def leave(self) -> None:
+        self.run.leave_scope(self.path)
+
+    def new_context(self) -> Any:
+        """Return a public `Context` for this scope."""
+        return self.run.services.new_context(self)
+
+    def emit(self, event: Event) -> None:
+        notify_observers(self.config.observers, event)
+
+    # Recording and replaying
+
+    async def perform(self, operation: Operation[T]) -> T:
+        """Return the operation's recorded outcome, or else do the work and record its outcome.
+
+        An error is an outcome too, and a replay raises it again. A pause, a cancellation and a
+        failure of the runtime's store are not outcomes, and are never recorded.
+        """
+        if self.replay(operation):
+            return operation.value()
+        run = self.run
+        if operation.has_inner_records:
+            run.journal.enter_scope(operation.key)
+        if operation.blocks_pause:
+            run.begin_call()
+        ended_with: BaseException | None = None
+        try:
+            operation.on_begin()
+            if operation.acts_at_once:
+                await run.admit(self.path, operation.action)
+            try:
+                outcome, error = await operation.execute(), None
+            except BaseException as raised:
+                if (error := self._recordable_error(raised)) is None:
+                    if isinstance(raised, Exception):  # no agent may act on an unrecorded error
+                        await checkpoint_if_cancelled()
+                    raise
+                outcome = operation.failure(error)
+            if outcome is not None:
+                operation.save(outcome)
+                if operation.stored_at_once:
+                    await run.flush()
+            if error is not None:
+                raise error
+        except BaseException as raised:
+            ended_with = raised
+            raise
+        finally:
+            operation.scope.state.add(operation.record)
+            if operation.has_inner_records:
+                run.journal.leave_scope(operation.key)
+            if operation.blocks_pause:
+                run.end_call()
+            await operation.on_end(ended_with)
+        return operation.value()
+
+    def perform_now(self, operation: Operation[T]) -> T:
+        """`perform`, for synchronous code. The outcome is stored before the run's next effect."""
+        if self.replay(operation):
+            return operation.value()
+        try:
+            operation.save(operation.execute_now())
+        except Exception as raised:
+            if self._recordable_error(raised) is not None:
+                operation.save(operation.failure(raised))
+            raise
+        operation.scope.state.add(operation.record)
+        if self.run.journal.is_full:
+            self.run.stop(journal_too_large(), resumable=False)
+        return operation.value()
+
+    def replay(self, operation: Operation[Any]) -> bool:
+        """Load the operation's record, and return whether it holds an outcome.
+
+        If it does, this restores the usage and trust of the work, and raises its recorded error.
+        """
+        journal = self.run.journal
+        if not journal.has_unreplayed or (record := operation.take_record()) is None:
+            return False
+        operation.record = record
+        if not operation.has_outcome():
+            return False
+        if operation.has_inner_records:
+            operation.scope.restore(journal.take_under(operation.key).values())
+        operation.scope.restore([record])
+        operation.scope.state.lower_trust(record.get("trust", "trusted"))
+        if (error := operation.recorded_error()) is not None:
+            raise error
+        return True
+
+    def _recordable_error(self, raised: BaseException) -> Exception | None:
+        """Return the error to record, or None if the work was interrupted and did not fail."""
+        if self.run.suspending or self.run.status is not None:
+            return None
+        return raised if isinstance(raised, Exception) else as_failure(raised)
+
+    def restore(self, records: Iterable[Record]) -> None:
+        """Count recorded work in the totals, and in the budgets that have not counted it yet."""
+        for record in records:
+            self.state.add(record)
+            if "usage" in record and self.config.budgets:
+                amount = Amount.of(load_usage(record["usage"]))
+                self.run.meter.charge(self.config.budgets, amount, replayed=True)
+
+    def skip_unreplayed(self) -> None:
+        """Count the records in this scope that its code will not reach, since it was cut short."""
+        self.restore(self.run.journal.take_under(self.path).values())
+
+    async def settle_unreplayed(self) -> None:
+        """`skip_unreplayed`, but first cancel the child runs among them and read what they did.
+
+        Raises:
+            StoreError: The store failed.
+        """
+        run, records = self.run, self.run.journal.take_under(self.path)
+        for key, record in records.items():
+            if is_unfinished_child(record):
+                error = RunCancelled("The caller cancelled the task.")
+                with anyio.CancelScope(shield=True):
+                    await run.cancel_child(record, error)
+                    fields = await run.services.repository.read_child_totals(record)
+                fields["end"] = {"error": dump_error(error), "by": record.get("to", "")}
+                run.journal.add(key, fields)
+                records[key] = record | fields
+        self.restore(records.values())
+
+
+def notify_observers(observers: Sequence[Observer], event: Event) -> None:
+    for observer in observers:
+        try:
+            observer(event)
+        except Exception:
+            log.exception("An observer failed on a %s event", event.type)

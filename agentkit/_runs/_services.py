@@ -1,0 +1,42 @@
+"""What all runs of one runtime share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentkit._ports._model import Model
+from agentkit._ports._store import Store
+from agentkit._runs._agent import Agent
+from agentkit._runs._background import BackgroundTasks
+from agentkit._runs._config import AnyMiddleware
+from agentkit._storage._leases import Leases
+from agentkit._storage._repository import RunRepository
+from agentkit._storage._shared_budgets import BudgetAccounts
+from agentkit._tools._registry import ToolRegistry
+from agentkit._tracing._telemetry import TelemetrySource
+from agentkit._values._events import Observer
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Services:
+    """The parts of a runtime that a run uses. `Runtime` puts them together."""
+
+    store: Store
+    durable: bool
+    """False if the store is in memory and no other runtime can reach it."""
+    leases: Leases
+    repository: RunRepository
+    accounts: BudgetAccounts
+    telemetry: TelemetrySource
+    deps: Any
+    tools: ToolRegistry
+    """The tools that plugins give to every agent."""
+    middleware: tuple[AnyMiddleware, ...]
+    observers: tuple[Observer, ...]
+    find_model: Callable[[str], Model]
+    new_context: Callable[[Any], Any]
+    """Makes the public `Context` for a `Scope`."""
+    runtime: Any
+    """The public `Runtime`, which the kernel only hands on to users."""
+    tasks: BackgroundTasks = field(default_factory=BackgroundTasks)
+    agents_to_clean_up: list[Agent] = field(default_factory=list)

@@ -1,0 +1,247 @@
+"""A run's journal records what the run did, so that a replay need not do it again.
+
+A record's key is the path of a scope, followed by a name and the number of earlier uses of that
+name in the scope, as in `/helper:1f..#0/pay:9c..#0`.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+import anyio
+
+from agentkit._ports._store import Append, Check, Store, Write
+from agentkit._storage._leases import Lease, Leases, lease_lost
+from agentkit._storage._records import Record, is_unfinished_child, read_records
+from agentkit._values._errors import Conflict, DataError
+
+MAX_RECORDS = 250_000
+MAX_BYTES = 256 * 1024 * 1024
+
+
+def journal_too_large() -> DataError:
+    return DataError(
+        f"The run's journal is past its limit of {MAX_RECORDS:,} records or 256 MiB. "
+        "Split the work into several runs."
+    )
+
+
+class Journal:
+    """The records that one attempt at a run writes, and those that it has yet to replay.
+
+    Args:
+        store: Where the journal is kept.
+        key: The key of its log.
+        durable: False on a private store. No crash can leave that store behind, so `flush` does
+            nothing there, and records are written with the run's next write or at its end.
+    """
+
+    def __init__(self, store: Store, key: str, *, durable: bool) -> None:
+        self._store = store
+        self._key = key
+        self._durable = durable
+        self._leases: list[Lease] = []  # the run's own comes first
+        self._commit_lock: anyio.Lock | None = None
+        self._size_in_records = self._size_in_bytes = 0
+        # Writing
+        self._queued: list[tuple[str, Record]] = []
+        self._queued_charges: dict[str, Sequence[Write]] = {}  # by the key of their record
+        self._unconfirmed_charges: dict[str, Sequence[Write]] = {}
+        self._unfinished_children: dict[str, Record] = {}
+        # Replaying
+        self._required: dict[str, Record] = {}
+        self._optional: dict[str, Record] = {}
+        self._positions: dict[str, int] = {}
+        self._sorted_keys: list[str] = []
+        self._active_scopes: set[str] = set()
+
+    def begin(self, lease: Lease, records: dict[str, Record]) -> None:
+        """Start the attempt, under the run's lease, with the records of earlier attempts."""
+        self._leases.append(lease)
+        if not records:
+            return
+        self._size_in_records = len(records)
+        self._sorted_keys = sorted(records)
+        for position, (key, record) in enumerate(records.items()):
+            self._positions[key] = position
+            (self._optional if record.get("optional") else self._required)[key] = record
+            if is_unfinished_child(record):
+                self._unfinished_children[key] = record
+
+    # Replaying
+
+    @property
+    def unreplayed_count(self) -> int:
+        """How many records the replay must still reach. Optional records do not count."""
+        return len(self._required)
+
+    @property
+    def has_unreplayed(self) -> bool:
+        """Whether any record, optional or not, has yet to be replayed."""
+        return bool(self._required or self._optional)
+
+    def peek(self, key: str) -> Record | None:
+        """Return the unreplayed record with this key, if there is one."""
+        return self._required.get(key, self._optional.get(key))
+
+    def take(self, key: str) -> Record | None:
+        """Return the unreplayed record with this key, if there is one, and mark it as replayed."""
+        record = self._required.pop(key, None)
+        return self._optional.pop(key, None) if record is None else record
+
+    def take_under(self, path: str) -> dict[str, Record]:
+        """Take all unreplayed records inside a scope, in the order in which they were written."""
+        keys = sorted(self._keys_under(path), key=self._positions.__getitem__)
+        return {key: record for key in keys if (record := self.take(key)) is not None}
+
+    def has_records_for(self, key: str) -> bool:
+        """Return whether an earlier attempt recorded anything at this key or under it."""
+        return key in self._positions or bool(self._keys_under(key))
+
+    def _keys_under(self, path: str) -> list[str]:
+        keys = self._sorted_keys  # "0" is the character after "/"
+        return keys[bisect_left(keys, path + "/") : bisect_left(keys, path + "0")]
+
+    def enter_scope(self, path: str) -> None:
+        """Note that code is running in a scope, and will replay that scope's records itself."""
+        if self._required:
+            self._active_scopes.add(path)
+
+    def leave_scope(self, path: str) -> None:
+        self._active_scopes.discard(path)
+
+    def first_skipped(self, path: str) -> str | None:
+        """Return the key of a record that code in the scope `path` should have reached by now.
+
+        Records in another active scope belong to a concurrent branch, so they do not count.
+        """
+        for key in self._required:
+            owner = key.rpartition("/")[0]
+            while owner and owner not in self._active_scopes:
+                owner = owner.rpartition("/")[0]
+            if path == owner or path.startswith(owner + "/"):
+                return key
+        return None
+
+    def first_unreplayed(self) -> str | None:
+        return next(iter(self._required), None)
+
+    # Writing
+
+    @property
+    def is_full(self) -> bool:
+        records = self._size_in_records + len(self._queued)
+        return records > MAX_RECORDS or self._size_in_bytes > MAX_BYTES
+
+    @property
+    def has_unwritten_charges(self) -> bool:
+        return bool(self._queued_charges or self._unconfirmed_charges)
+
+    @property
+    def unfinished_children(self) -> list[Record]:
+        """The records of the child runs that were started and whose end has not been recorded."""
+        return [*self._unfinished_children.values()]
+
+    def add(self, key: str, fields: Record) -> None:
+        """Queue fields for a record. They must be JSON data that nobody changes afterwards."""
+        self._queued.append((key, fields))
+        if "end" in fields:
+            self._unfinished_children.pop(key, None)
+        elif "child" in fields:
+            self._unfinished_children[key] = fields
+
+    def add_charges(self, key: str, charges: Sequence[Write]) -> None:
+        """Queue charges to keyed budgets, to be written exactly once, with the record `key`."""
+        self._queued_charges[key] = charges
+
+    def require_lease(self, lease: Lease) -> None:
+        """Make every commit from now on fail if `lease` has been lost."""
+        self._leases.append(lease)
+
+    def stop_requiring_lease(self, lease: Lease) -> None:
+        self._leases.remove(lease)
+
+    def ownership(self) -> list[Check]:
+        """Return conditions that fail a commit if another process has taken over the run."""
+        return [self._leases[0].still_held()] if self._durable else []
+
+    @property
+    def needs_flush(self) -> bool:
+        """Whether there are queued records that must be stored before the run goes on."""
+        return bool(self._queued) if self._durable else bool(self._queued_charges)
+
+    async def commit(
+        self, writes: Sequence[Write] = (), record: tuple[str, Record] | None = None
+    ) -> int:
+        """Store the queued records, `record` and `writes` together, and return the revision.
+
+        If it fails, the queued records are still queued, and `record` is dropped.
+
+        Raises:
+            Conflict: An expectation of `writes` failed.
+            LeaseLost: The run no longer holds one of its leases.
+            StoreError: The store failed, and the commit may or may not have been made.
+        """
+        if not self._durable:
+            return await self._commit(writes, record)
+        # A record must not reach the store before an earlier one that it depends on.
+        if self._commit_lock is None:
+            self._commit_lock = anyio.Lock(fast_acquire=True)
+        with anyio.CancelScope(shield=True):
+            async with self._commit_lock:
+                revision = await self._commit(writes, record)
+        return revision
+
+    async def close(self, leases: Leases, writes: Sequence[Write]) -> None:
+        """Store the queued records and `writes`, and release the run's lease, in one commit."""
+        if self._unconfirmed_charges:
+            # The store is failing, so a record and its charge can only be dropped together.
+            self._queued = [
+                each for each in self._queued if each[0] not in self._unconfirmed_charges
+            ]
+        batch, self._queued = self._queued, []
+        if batch:
+            charges = [write for each in self._queued_charges.values() for write in each]
+            writes = [Append(self._key, [batch]), *charges, *writes]
+        await leases.release(self._leases[0], writes)
+
+    async def _commit(self, writes: Sequence[Write], record: tuple[str, Record] | None) -> int:
+        if not (self._queued or record or writes):
+            return 0
+        if self._unconfirmed_charges:
+            await self._confirm_charges()
+        queued, self._queued = self._queued, []
+        charges, self._queued_charges = self._queued_charges, {}
+        batch = queued if record is None else [*queued, record]
+        append = Append(self._key, [batch])
+        try:
+            charge_writes = [write for each in charges.values() for write in each]
+            revision = await self._commit_if_owner([append, *charge_writes, *writes])
+        except BaseException as error:
+            # Writing a record twice is harmless, but writing a charge twice is not.
+            self._queued[:0] = queued
+            is_refused = isinstance(error, Conflict)
+            (self._queued_charges if is_refused else self._unconfirmed_charges).update(charges)
+            raise
+        self._size_in_records += len(batch)
+        self._size_in_bytes += len(append.data[0])
+        return revision
+
+    async def _confirm_charges(self) -> None:
+        """Find out whether a failed commit was made, and queue its charges again if it was not."""
+        await self._commit_if_owner([])  # wait for that commit, in case it is still under way
+        stored = await read_records(self._store, self._key)
+        for key, charges in self._unconfirmed_charges.items():
+            if key not in stored:
+                self._queued_charges[key] = charges
+        self._unconfirmed_charges.clear()
+
+    async def _commit_if_owner(self, writes: Sequence[Write]) -> int:
+        if not self._durable:
+            return await self._store.commit(writes)
+        conditions = [lease.still_held() for lease in self._leases]
+        try:
+            return await self._store.commit([*conditions, *writes])
+        except Conflict as conflict:
+            if any(conflict.key == condition.key for condition in conditions):
+                raise lease_lost(conflict.key) from None
+            raise

@@ -1,0 +1,118 @@
+"""Journal records, and the totals that are computed from them.
+
+A record is a JSON object. Readers recognise it by these fields, which are part of the stored
+format, so a new kind of record must not use them for anything else:
+
+- `usage` and `steps`: what a model call, a charge or a child run spent.
+- `tool`: a tool call.
+- `calls`: the tool calls of a child run.
+- `item`: a question to a person.
+- `child`: the id of a child run. Once the child has ended, the record also has `end`.
+- `optional`: a replay may skip the record.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from agentkit._ports._store import Store
+from agentkit._values._json import load_dataclass, to_data
+from agentkit._values._pending import Pending, load_pending
+from agentkit._values._result import CallRecord
+from agentkit._values._usage import Usage, dump_usage, load_usage
+
+Record = dict[str, Any]
+
+
+async def read_records(store: Store, key: str) -> dict[str, Record]:
+    """Read a journal, and return its records by key in the order in which they were begun.
+
+    The stored log is a list of batches of `[key, fields]`. A later batch adds fields to a record.
+    """
+    records: dict[str, Record] = {}
+    for batch in await store.read(key):
+        for record_key, fields in batch:
+            records.setdefault(record_key, {}).update(fields)
+    return records
+
+
+class UsageTotals:
+    """The usage, model calls and tool calls of an agent, including those of its delegates.
+
+    Args:
+        parent: The totals of the agent that delegated to this one, which also get every addition.
+    """
+
+    __slots__ = ("calls", "parent", "steps", "usage")
+
+    def __init__(self, parent: "UsageTotals | None" = None) -> None:
+        self.parent = parent
+        self.usage = Usage()
+        self.steps = 0
+        self.calls: list[CallRecord] = []
+
+    @classmethod
+    def of(cls, records: Iterable[Record]) -> "UsageTotals":
+        totals = cls()
+        for record in records:
+            totals.add(record)
+        return totals
+
+    def add(self, record: Record) -> None:
+        """Count a record of any kind."""
+        if "usage" in record:
+            self._add_usage(load_usage(record["usage"]), record.get("steps", 1))
+        if "tool" in record and ("status" in record or record.get("began")):
+            self._add_call(call_record(record))
+        for call in record.get("calls", ()):
+            self._add_call(load_dataclass(CallRecord, call))
+
+    def _add_usage(self, usage: Usage, steps: int) -> None:
+        totals: UsageTotals | None = self
+        while totals is not None:
+            totals.usage += usage
+            totals.steps += steps
+            totals = totals.parent
+
+    def _add_call(self, call: CallRecord) -> None:
+        totals: UsageTotals | None = self
+        while totals is not None:
+            totals.calls.append(call)
+            totals = totals.parent
+
+
+def call_record(record: Record) -> CallRecord:
+    """Describe a tool call from its record. One that began and has no outcome is `unknown`."""
+    return CallRecord(
+        tool=record["tool"],
+        arguments=record["used" if "used" in record else "args"],
+        status=record.get("status", "unknown"),
+        agent=record["agent"],
+        idempotent=record.get("idempotent", False),
+        output=record.get("out"),
+        error=record["error"]["text"] if record.get("error") else None,
+        edited_arguments=record.get("edited"),
+    )
+
+
+def child_totals(usage: Usage, steps: int, calls: Iterable[CallRecord]) -> Record:
+    """Return the fields in which a caller records the totals of a child run."""
+    # The calls are converted one by one, since together they may be past the limit for a value.
+    return {"usage": dump_usage(usage), "steps": steps, "calls": [*map(_dump_call, calls)]}
+
+
+def _dump_call(call: CallRecord) -> Record:
+    return {name: to_data(getattr(call, name)) for name in CallRecord.__dataclass_fields__}
+
+
+def is_unfinished_child(record: Record) -> bool:
+    """Return whether the record is of a child run whose end the caller has not seen."""
+    return "child" in record and "end" not in record
+
+
+def questions_in(records: Iterable[Record]) -> list[Pending]:
+    """Return the questions among the records, each with its decision if that is recorded."""
+    return [
+        load_pending(record["item"] | {"decision": record.get("decision")})
+        for record in records
+        if "item" in record
+    ]

@@ -1,0 +1,178 @@
+"""Budgets with a key, which all processes share through the store."""
+
+import math
+import time
+from typing import Any
+
+import anyio
+
+from agentkit._guards._budget import (
+    ZERO,
+    Account,
+    Amount,
+    Budget,
+    budget_key,
+    budget_state,
+    charge_prefix,
+    read_stored_spend,
+    remaining_in,
+    set_spent,
+)
+from agentkit._ports._store import Delete, Put, Store
+from agentkit._storage._leases import Leases
+from agentkit._storage._liveness import HolderWatch
+from agentkit._values._errors import Conflict, StoreError
+from agentkit._values._json import new_id
+from agentkit._values._signal import Signal
+
+_POLL = 0.05
+_MAX_AGE = 1.0  # how old our view of a budget may be when a call is sized by it
+_MAX_RESERVATION_TIME = 600.0  # in case a live process fails to store that it has released one
+_MAX_IDLE_ACCOUNTS = 1000
+
+
+def charge_write(key: str, amount: Amount) -> Put:
+    """Return the write that charges `amount` to the budget with this key."""
+    return Put(charge_prefix(key) + new_id(), amount.to_data())
+
+
+class SharedAccount(Account):
+    """This runtime's view of one keyed budget.
+
+    The store holds one reservation for each runtime, which is the sum of its calls' reservations.
+    Calls that need an update at the same time share one, so the cost of a call does not grow
+    with the number of concurrent runs.
+    """
+
+    def __init__(self, store: Store, leases: Leases, key: str) -> None:
+        super().__init__()
+        self._store = store
+        self._leases = leases
+        self._key = key
+        self._spent = ZERO
+        self._others: dict[str, list[Any]] = {}  # [tokens, usd, expiry, unused, holder]
+        self._watches: dict[str, HolderWatch] = {}
+        self._dead: list[list[Any]] = []
+        self._has_unpublished_change = False
+        self._updated_at = -math.inf
+        self._updates_begun = self._updates_ended = 0
+        self._update_error: StoreError | None = None
+        self._update_ended = Signal()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._reservations and self._updates_begun == self._updates_ended
+
+    def unreserved(self, budget: Budget) -> Amount:
+        elsewhere = sum((Amount(*each[:2]) for each in self._others.values()), ZERO)
+        return remaining_in([budget]) - self.reserved - elsewhere
+
+    def has_room(self, budget: Budget, amount: Amount) -> bool:
+        return not (self._reservations or self._others) or amount.fits_in(self.unreserved(budget))
+
+    def reserve(self, amount: Amount) -> None:
+        super().reserve(amount)
+        self._has_unpublished_change = True
+
+    def release(self, amount: Amount) -> None:
+        super().release(amount)
+        self._has_unpublished_change = True
+
+    async def wait_for_room(self, budget: Budget, amount: Amount) -> None:
+        with anyio.move_on_after(_POLL) as polling:
+            await self._released.wait()
+        if polling.cancelled_caught:
+            await self._find_dead_holders()
+        await self.publish(budget)
+
+    async def load(self, budget: Budget) -> None:
+        if abs(time.time() - self._updated_at) > _MAX_AGE:
+            await self._join_update()
+        set_spent(budget, self._spent)
+
+    async def publish(self, budget: Budget) -> bool:
+        await self._join_update()
+        set_spent(budget, self._spent)
+        return ZERO.fits_in(self.unreserved(budget))
+
+    async def _join_update(self) -> None:
+        """Wait for an update that begins after this call, and run it if no other task does."""
+        wanted = self._updates_begun + 1
+        while self._updates_ended < wanted:
+            if self._updates_begun > self._updates_ended:
+                await self._update_ended.wait()
+                continue
+            self._updates_begun += 1
+            error: StoreError | None = StoreError("An update of a budget was interrupted.")
+            try:
+                with anyio.CancelScope(shield=True):  # other tasks depend on it
+                    await self._update()
+                error = None
+            except StoreError as failure:
+                error = failure
+            finally:
+                self._updates_ended, self._update_error = self._updates_begun, error
+                self._update_ended.notify()
+        if self._update_error is not None:
+            raise self._update_error
+
+    async def _update(self) -> None:
+        """Add the stored charges to the total, and store this runtime's reservation."""
+        # A call stores its charge before it releases its reservation. Taking the reservations
+        # first means that each call is counted in at least one of the two.
+        reserved, holder = self.reserved, self._leases.holder
+        changed, self._has_unpublished_change = self._has_unpublished_change, False
+        try:
+            while True:
+                stored, now = await read_stored_spend(self._store, self._key), time.time()
+                others = {
+                    name: each
+                    for name, each in stored.reservations.items()
+                    if name != holder and each[2] > now and each not in self._dead
+                }
+                mine = [*reserved.to_data(), now + _MAX_RESERVATION_TIME, "", holder]
+                held = others if reserved == ZERO else others | {holder: mine}
+                if changed or stored.charges or held.keys() != stored.reservations.keys():
+                    value = {"tokens": stored.spent.tokens, "usd": stored.spent.usd, "held": held}
+                    total = Put(budget_key(self._key), value, expect=stored.version)
+                    try:
+                        await self._store.commit([total, *(Delete(c.key) for c in stored.charges)])
+                    except Conflict:
+                        continue
+                self._spent, self._others, self._updated_at = stored.spent, others, now
+                self._dead.clear()
+                return
+        except BaseException:
+            self._has_unpublished_change |= changed
+            raise
+
+    async def _find_dead_holders(self) -> None:
+        """Note the reservations of dead processes, which the next update drops."""
+        self._watches = {
+            name: self._watches.get(name) or self._leases.watch(each[4])
+            for name, each in self._others.items()
+        }
+        for each, watch in [*zip(self._others.values(), self._watches.values(), strict=True)]:
+            if await watch.check(each[2], expires_at=math.inf, ttl=self._leases.ttl) == "dead":
+                self._dead.append(each)
+
+
+class BudgetAccounts:
+    """Finds the account of any budget, for one runtime."""
+
+    def __init__(self, store: Store, leases: Leases) -> None:
+        self._store = store
+        self._leases = leases
+        self._shared: dict[str, SharedAccount] = {}
+
+    def account_of(self, budget: Budget) -> Account:
+        if (key := budget.key) is None:
+            return budget_state(budget).account
+        # The dictionary is kept in order of last use.
+        account = self._shared.pop(key, None) or SharedAccount(self._store, self._leases, key)
+        self._shared[key] = account
+        if len(self._shared) > _MAX_IDLE_ACCOUNTS:
+            oldest = next(iter(self._shared))
+            if not (evicted := self._shared.pop(oldest)).is_idle:
+                self._shared[oldest] = evicted
+        return account
