@@ -18,7 +18,7 @@ _OVERFLOW = re.compile(
             r"(prompt|input|conversation|messages?|context)( is| are| was)? too (long|large)",
             r"max(imum)?( allowed)? (context|prompt|input|model|sequence) (length|size|tokens)",
             r"(exceed|(longer|greater|larger|more) than|too (long|large) for|not fit|beyond)"
-            r".{0,60}(context.(window|length|size|limit)|max_model_len|max_seq_len|n_ctx)",
+            r".{0,60}(context.(window|length|size|limit)|maximum context|max_(model|seq)_len)",
             r"(input|prompt) (tokens?|length).{0,40} (exceed|too long)",
             r"(input|prompt) exceeds.{0,30} (length|tokens|limit)",
             r"exceed.{0,20} model.{0,10} (token limit|max)",

@@ -31,12 +31,43 @@ class Due:
         (Order | None, "null", None),
         (bool, "false", False),
         (str, '{"a": 1}', '{"a": 1}'),
+        (Order, '<think>\nEasy.\n</think>\n\n{"cents": 5}', Order(cents=5)),
+        (Order, 'Easy.</think>{"cents": 5}', Order(cents=5)),
+        (Order, '<think>```json\n{"cents": 1}\n```</think>{"cents": 5}', Order(cents=5)),
+        (Order, '{"cents": 1}? No.\n</think>\n```json\n{"cents": 5}\n```', Order(cents=5)),
+        (Order, '[THINK]{"cents": 1}[/THINK]{"cents": 5}', Order(cents=5)),
+        (Order, '```json\n{"cents": 5}', Order(cents=5)),
+        (Order, 'Run\n```sh\nls\n```\nto get\n```\n{"cents": 5}\n```\nBye.', Order(cents=5)),
+        (list[str], '```json\n["run ```ls``` first"]\n```', ["run ```ls``` first"]),
+        (list[str], '["<think>", "</think>"]', ["<think>", "</think>"]),
+        (list[str], 'Here:\n```json\n["end with </think>"]\n```', ["end with </think>"]),
+        (int, "```\n5\n```", 5),
+        (Literal["yes", "no"], "<think>no</think>yes", "yes"),
+        (str, "<think>Hm.</think>\nHello.", "Hello."),
+        (str, "Hm.\n</think>\nHello.", "Hello."),
+        (str, "It ends with </think>", "It ends with </think>"),
+        (str, "Like so:\n<think>\nHm.\n</think>", "Like so:\n<think>\nHm.\n</think>"),
     ],
 )
 async def test_the_answer_has_the_type_of_the_agent_or_the_task(kind, text, value):
     assert (await looping(text, output_type=kind).run("go")).unwrap() == value
     task = Task("go", output_type=kind)
     assert (await looping(text, output_type=float).run(task)).unwrap() == value
+
+
+@pytest.mark.parametrize(
+    "draft",
+    [
+        '<think>```json\n{"cents": 1}\n```',
+        '<think>```json\n{"cents": 1}\n```</think>',
+        '<think>```json\n{"cents": 1}\n```</think>I cannot say.',
+        '```json\n{"cents": 1}\n```\nOr rather:\n```json\n{"cents": 2}\n```',
+        '```json\n{"cents": 1}\n```\nOr rather:\n```json\n{"cents": ',
+    ],
+)
+async def test_a_draft_is_never_the_answer(draft):
+    result = await looping(draft, '{"cents": 5}', output_type=Order).run("go")
+    assert result.unwrap() == Order(cents=5)
 
 
 async def test_a_model_is_shown_its_error_and_can_use_tools_first():

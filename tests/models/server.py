@@ -53,6 +53,7 @@ class Provider(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script = deque()
         self.default = lambda request: Reply({"error": "The script is over."}, 400)
+        self.pages = {}  # For each path that can be read, a function that gives the reply.
         self.requests = []
         self.open = set()
         self.changed = threading.Condition()
@@ -94,6 +95,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+    def do_GET(self):
+        self._whole(self.server.pages.get(self.path, lambda: Reply(b"Not found", 404))())
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))

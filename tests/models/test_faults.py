@@ -4,33 +4,9 @@ import json
 
 import pytest
 
-from agentkit import ModelError, Runtime, tool
-from agentkit_loop import LoopAgent
+from agentkit import ModelError, Runtime
 from tests.models.server import HANG_UP, Provider, Reply, Stream
-from tests.models.wires import CHAT, DONE, MESSAGES, THOUGHT, WIRES, ask
-
-
-@pytest.fixture
-def ran():
-    return []
-
-
-@pytest.fixture
-def loop(ran):
-    @tool
-    async def count(bins: list[int] | None = None, note: str = "") -> str:
-        """Count stock."""
-        ran.append((bins, note))
-        return f"counted {note}"
-
-    return lambda model: LoopAgent("clerk", model=model, tools=[count], builtins=False)
-
-
-async def run(agent, streamed, **options):
-    if not streamed:
-        return await agent.run("go", **options)
-    async with agent.stream("go", **options) as events:
-        return [event async for event in events][-1].result
+from tests.models.wires import CHAT, DONE, MESSAGES, THOUGHT, WIRES, ask, run
 
 
 async def test_empty_missing_and_repeated_ids_are_made_unique_once(

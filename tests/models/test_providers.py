@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 import traceback
+from dataclasses import replace
 
 import genai_prices
 import httpx
@@ -12,7 +13,7 @@ import pytest
 from agentkit import ModelError, Price, Runtime, UsageError
 from agentkit_models import AnthropicMessages, OpenAICompatible, OpenAIResponses
 from tests.models.server import Provider, Reply
-from tests.models.wires import ASK, CHAT, MESSAGES, RESPONSES, ask
+from tests.models.wires import ASK, CHAT, MESSAGES, RESPONSES, ask, run
 from tests.support import agent
 
 KEY = "sk-not-a-real-key"
@@ -42,6 +43,8 @@ def mock(monkeypatch):
         ("openai-chat:m", "OPENAI", CHAT, "https://api.openai.com/v1/chat/completions"),
         ("anthropic:m", "ANTHROPIC", MESSAGES, "https://api.anthropic.com/v1/messages"),
         ("deepseek:m", "DEEPSEEK", CHAT, "https://api.deepseek.com/chat/completions"),
+        ("groq:m", "GROQ", CHAT, "https://api.groq.com/openai/v1/chat/completions"),
+        ("mistral:m", "MISTRAL", CHAT, "https://api.mistral.ai/v1/chat/completions"),
         ("ollama:qwen3:8b", "OLLAMA", CHAT, "http://localhost:11434/v1/chat/completions"),
         (
             "openrouter:a/b@preset/c",
@@ -68,6 +71,61 @@ async def test_each_prefix_has_its_address_format_and_key(
     assert (str(request.url), model.provider) == (url, variable.lower())
     assert json.loads(request.content)["model"] == text.partition(":")[2]
     assert (request.headers.get("x-api-key") or request.headers["authorization"][7:]) == KEY
+
+
+@pytest.mark.parametrize(
+    ("text", "wire", "path", "limit"),
+    [
+        ("azure:m", RESPONSES, "/openai/v1/responses", "max_output_tokens"),
+        ("azure-chat:m", CHAT, "/openai/v1/chat/completions", "max_completion_tokens"),
+        (
+            "azure:m@{root}/openai/deployments/m?api-version=1",
+            CHAT,
+            "/openai/deployments/m/chat/completions?api-version=1",
+            "max_completion_tokens",
+        ),
+    ],
+)
+async def test_azure_gets_its_path_key_header_and_token_limit(
+    server, monkeypatch, text, wire, path, limit
+):
+    root = server.url.removesuffix("/v1")
+    monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", f"{root}/")
+    monkeypatch.setenv("AZURE_OPENAI_API_KEY", KEY)
+    server.will(wire.answer("hi"))
+    await ask(Runtime().model(text.format(root=root)), replace(ASK, settings={"max_tokens": 9}))
+    [request] = server.requests
+    assert (request.path, request.headers["api-key"]) == (path, KEY)
+    assert request.body[limit] == 9 and "max_tokens" not in request.body
+
+
+async def test_azure_needs_an_address_and_takes_an_entra_token_as_a_bearer(server):
+    with pytest.raises(UsageError, match="Set AZURE_OPENAI_ENDPOINT"):
+        Runtime().model("azure:m")
+    server.will(CHAT.answer("hi"))
+    await ask(OpenAICompatible("m", provider="azure", base_url=server.url, api_key="eyJ.a.b"))
+    assert server.requests[0].headers["authorization"] == "Bearer eyJ.a.b"
+
+
+@pytest.mark.parametrize(
+    ("url", "provider"),
+    [
+        ("https://eu.api.openai.com/v1", "openai"),
+        ("https://acme.openai.azure.com/openai/v1", "azure"),
+        ("https://acme.cognitiveservices.azure.com", "azure"),
+        ("https://eu.api.openai.com.example.com/v1", "custom"),
+        ("http://eu.api.openai.com/v1", "custom"),
+    ],
+)
+def test_regional_and_azure_hosts_are_known_by_their_address(url, provider):
+    assert Runtime().model(f"openai-chat:m@{url}").provider == provider
+
+
+async def test_a_known_host_in_openais_variable_still_gets_openais_key(mock, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://api.groq.com/openai/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    await ask(Runtime().model("openai:m"))
+    assert mock[0].headers["authorization"] == f"Bearer {KEY}"
 
 
 async def test_a_missing_key_names_its_variable_and_nothing_is_sent(mock):
@@ -192,6 +250,20 @@ async def test_a_given_price_wins_and_counts_cached_tokens_apart(mock):
     model = OpenAICompatible("gpt-5", api_key=KEY, price=price, context_window=9, tier="premium")
     assert await spend(model) == pytest.approx((30 * 10 + 60 * 1 + 10 * 20 + 20 * 100) / 1e6)
     assert (model.context_window, model.tier) == (9, "premium")
+
+
+@pytest.mark.parametrize(
+    ("byok", "price", "usd"),
+    [(True, None, 21), (False, None, 1), (True, Price(2e4, 0), 2), (True, Price(0, 0), 0)],
+)
+async def test_openrouters_cost_includes_the_upstream_bill_unless_a_price_is_given(
+    wire, server, streamed, loop, byok, price, usd
+):
+    whole = wire.whole("hi")
+    whole["usage"] |= {"cost": 1, "is_byok": byok, "cost_details": {"upstream_inference_cost": 20}}
+    server.will(wire.send(whole))
+    model = wire.model("m", provider="openrouter", base_url=server.url, price=price)
+    assert (await run(loop(model), streamed)).usage.usd == pytest.approx(usd)
 
 
 async def test_genai_prices_gives_the_price_the_window_and_the_rate_for_long_prompts(mock):

@@ -67,6 +67,35 @@ async def test_retry_after_is_honoured(server, chat, waits, headers, least, most
     assert len(waits) == 1 and least <= waits[0] <= most
 
 
+GEMINI_DETAILS = [
+    {"@type": "type.googleapis.com/google.rpc.QuotaFailure", "violations": []},
+    {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "12.5s"},
+]
+
+
+@pytest.mark.parametrize(
+    ("body", "seconds"),
+    [
+        ([{"error": {"code": 429, "message": "Quota.", "details": GEMINI_DETAILS}}], 12.5),
+        ({"error": {"code": 429, "message": "Quota.", "details": GEMINI_DETAILS}}, 12.5),
+        ({"error": {"message": "Rate limit reached. Please try again in 9500ms."}}, 9.5),
+        ({"error": {"message": "Too many requests. Please retry after 20 seconds."}}, 20),
+    ],
+)
+async def test_a_wait_in_the_body_is_honoured(wire, server, model, waits, streamed, body, seconds):
+    server.will(Reply(body, 429), wire.answer("fine"))
+    await ask(model, streamed=streamed)
+    assert waits == [seconds]
+
+
+@pytest.mark.parametrize(("status", "hint", "requests"), [(500, "false", 1), (400, "true", 3)])
+async def test_a_servers_own_advice_on_retrying_wins(server, chat, waits, status, hint, requests):
+    server.default = Reply({"error": "No."}, status, {"x-should-retry": hint})
+    with pytest.raises(ModelError):
+        await ask(chat)
+    assert len(server.requests) == requests
+
+
 async def test_the_wait_really_happens(server, chat):
     server.will(Reply({}, 429, {"retry-after-ms": "100"}), CHAT.answer("fine"))
     began = time.monotonic()
@@ -113,6 +142,31 @@ async def test_an_overflow_has_its_own_type(server, chat, body):
     server.will(Reply(body, 400))
     with pytest.raises(ContextOverflow):
         await ask(chat, streamed=True)
+
+
+@pytest.mark.parametrize(
+    ("message", "is_overflow"),
+    [
+        ("You passed 950 input tokens, but the context length is only 900 tokens.", True),
+        ("Prompt contains 40000 tokens, too large for model with 32768 maximum context", True),
+        ("Please reduce the length of the messages or completion.", True),
+        ("The decoder prompt (length 5951) is longer than the maximum model length of 4096", True),
+        ("Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096", True),
+        ("Input tokens exceed the configured limit of 272000 tokens.", True),
+        ("Your request exceeded model token limit: 8192", True),
+        ("Range of input length should be [1, 30720]", True),
+        ("Input is too long for requested model.", True),
+        ("the request exceeds the available context size, try increasing it", True),
+        ("max_tokens is too large: 90000. This model supports at most 16384.", False),
+        ("max_tokens: 90000 > 64000, which is the maximum allowed number of output tokens", False),
+        ("Invalid 'tools[0].name': string too long.", False),
+    ],
+)
+async def test_overflows_are_told_from_other_refusals(server, chat, message, is_overflow):
+    server.will(Reply({"error": {"message": message}}, 400))
+    with pytest.raises(ModelError) as caught:
+        await ask(chat)
+    assert isinstance(caught.value, ContextOverflow) == is_overflow
 
 
 async def test_a_silent_server_times_out(server):

@@ -3,10 +3,11 @@ import json
 from typing import Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
 from agentkit import ToolSpec
 from agentkit_loop import LoopAgent
+from tests.models.server import Reply
 from tests.models.wires import ASK, CHAT, MESSAGES, RESPONSES, ask
 
 PLAIN = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
@@ -103,6 +104,67 @@ async def test_other_chat_servers_get_the_schema_in_a_form_that_they_take(
     assert body.get("response_format", {}).get("type") == kind
     lines = body["messages"][0]["content"].splitlines()
     assert (lines[0], json.loads(lines[-1])) == ("Be brief.", PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("kind", "default", "count", "is_enforced"),
+    [
+        (str | None, None, 16, True),
+        (str | None, None, 17, False),
+        (str, "", 24, True),
+        (str, "", 25, False),
+    ],
+)
+async def test_a_schema_past_anthropics_limits_goes_in_the_prompt(
+    server, kind, default, count, is_enforced
+):
+    server.will(MESSAGES.answer('{"rows": [{"f0": "a"}]}'))
+    row = create_model("Row", **{f"f{n}": (kind, default) for n in range(count)})
+    table = create_model("Table", rows=(list[row], ...))
+    result = await LoopAgent("clerk", model=official(MESSAGES, server), output_type=table).run("go")
+    [body] = server.bodies
+    assert result.output.rows[0].f0 == "a"
+    assert ("output_config" in body, "system" not in body) == (is_enforced, is_enforced)
+
+
+@pytest.mark.parametrize("wire", [CHAT, RESPONSES], ids=["chat", "responses"])
+async def test_a_schema_past_openais_limits_is_not_strict(wire, server):
+    server.will(wire.answer("{}"))
+    schema = {**PLAIN, "properties": {"a": {"enum": list(range(1001))}}}
+    await ask(official(wire, server), dataclasses.replace(ASK, output_schema=schema))
+    assert enforced(wire, server.bodies[0])["strict"] is False
+
+
+async def test_a_refused_schema_moves_to_the_prompt_for_that_request_only(wire, server, streamed):
+    refusal = wire.error("invalid_request_error", "Schema is too complex for compilation.")
+    server.will(Reply(refusal, 400), wire.answer("{}"), wire.answer("{}"))
+    model, request = official(wire, server), dataclasses.replace(ASK, output_schema=PLAIN)
+    for _ in range(2):
+        await ask(model, request, streamed=streamed)
+    assert [enforced(wire, body) is None for body in server.bodies] == [False, True, False]
+    assert "JSON Schema" in json.dumps(server.bodies[1])
+
+
+@pytest.mark.parametrize(
+    ("combinator", "required"),
+    [("oneOf", ["by"]), ("anyOf", ["by"]), ("allOf", ["by", "id", "email"])],
+)
+async def test_a_tool_with_alternatives_at_its_root_is_sent_as_one_object(
+    wire, server, model, combinator, required
+):
+    def branch(name):
+        properties = {"by": {"const": name}, name: {"type": "string"}}
+        return {"type": "object", "properties": properties, "required": ["by", name]}
+
+    schema = {combinator: [branch("id"), {"$ref": "#/$defs/E"}], "$defs": {"E": branch("email")}}
+    server.will(wire.answer("ok"))
+    await ask(model, dataclasses.replace(ASK, tools=[ToolSpec("find", "Find.", schema)]))
+    [tool] = server.bodies[0]["tools"]
+    sent = tool.get("input_schema") or tool.get("function", tool)["parameters"]
+    assert (sent["type"], sent["required"], combinator in sent) == ("object", required, False)
+    assert list(sent["properties"]) == ["by", "id", "email"]
+    assert sent["properties"]["by"] == {"anyOf": [{"const": "id"}, {"const": "email"}]}
+    assert combinator in sent["description"]
 
 
 async def test_an_effort_setting_and_a_schema_share_their_field(server):

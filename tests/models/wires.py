@@ -28,13 +28,23 @@ async def ask(model, request=ASK, *, streamed=False):
     return response
 
 
-class Wire:
-    def answer(self, text="", calls=(), **options):
-        def reply(request):
-            whole = self.whole(text, calls, **options)
-            return Stream(self.events(whole)) if request.body.get("stream") else whole
+async def run(agent, streamed, **options):
+    if not streamed:
+        return await agent.run("go", **options)
+    async with agent.stream("go", **options) as events:
+        return [event async for event in events][-1].result
 
-        return reply
+
+class Wire:
+    def send(self, whole):
+        return lambda request: Stream(self.events(whole)) if request.body.get("stream") else whole
+
+    def answer(self, text="", calls=(), **options):
+        return self.send(self.whole(text, calls, **options))
+
+    def ending(self, reason, text="", calls=()):
+        """A reply that the provider ends early, with its own word for why."""
+        return self.send(self.whole(text, calls) | self.ended(reason, text, calls))
 
 
 class Chat(Wire):
@@ -68,6 +78,9 @@ class Chat(Wire):
             "choices": [{"index": 0, "message": message, "finish_reason": finish}],
             "usage": counts if usage else None,
         }
+
+    def ended(self, reason, text, calls):
+        return {"choices": [self.whole(text, calls)["choices"][0] | {"finish_reason": reason}]}
 
     def chunk(self, delta=None, finish=None):
         choice = {"index": 0, "delta": delta or {}, "finish_reason": finish}
@@ -138,6 +151,9 @@ class Responses(Wire):
             "tools": [],
         }
 
+    def ended(self, reason, text, calls):
+        return {"status": "incomplete", "incomplete_details": {"reason": reason}}
+
     def events(self, whole):
         begun = {**whole, "status": "in_progress", "output": [], "usage": None}
         events = [{"type": "response.created", "response": begun}]
@@ -196,10 +212,13 @@ class Messages(Wire):
             "usage": counts if usage else None,
         }
 
+    def ended(self, reason, text, calls):
+        return {"stop_reason": reason}
+
     def events(self, whole):
         usage = whole["usage"]
         early = usage and {**usage, "output_tokens": 1}
-        begun = {**whole, "content": [], "stop_reason": None, "usage": early}
+        begun = {**whole, "content": [], "stop_reason": None, "stop_details": None, "usage": early}
         events = [{"type": "message_start", "message": begun}]
         for index, block in enumerate(whole["content"] or ()):
             empty, deltas = dict(block), []
@@ -215,7 +234,7 @@ class Messages(Wire):
             events += [{"type": "content_block_delta", "index": index, "delta": d} for d in deltas]
             events.append({"type": "content_block_stop", "index": index})
         late = usage and {"input_tokens": None, "output_tokens": 20}
-        end = {"type": "message_delta", "delta": {"stop_reason": whole["stop_reason"]}}
+        end = {"type": "message_delta", "delta": {k: v for k, v in whole.items() if "stop_" in k}}
         return [*events, {**end, "usage": late}, {"type": "message_stop"}]
 
     def error(self, kind, words):
