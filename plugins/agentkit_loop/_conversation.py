@@ -205,7 +205,8 @@ class Conversation:
         turn, paused = self._turn, self._paused
         self._earlier_text = "".join([part.text for part in paused]) if paused else ""
         text = self._earlier_text + reply.text
-        self.last_text = without_thinking(text) or self.last_text
+        if text:
+            self.last_text = without_thinking(text) or self.last_text
         whole = dataclasses.replace(reply, text=text) if paused else reply
         problem = find_problem(whole, self._toolbox.tools, self._schema is not None)
         self._problem = problem if problem and self._rules.are_current() else None
@@ -223,8 +224,9 @@ class Conversation:
             self.calls = [*map(sendable, asked, repeat(turn.window.call_ids))]
         if asked or reply.text.strip():  # Providers refuse an empty message.
             message = ChatMessage("assistant", reply.text)
-            message.tool_calls = self.calls
-            message.provider_data = turn.window.with_scale(reply.provider_data)
+            message.tool_calls, message.provider_data = self.calls, reply.provider_data
+            if self._context_window is not None:
+                message.provider_data = turn.window.with_scale(reply.provider_data)
             turn.add(message)
 
     def _parse(self, text: str, wanted: Task[Any] | None) -> Any:

@@ -8,7 +8,7 @@ from typing import Literal
 from agentkit import DataError, ModelError, ModelResponse
 from agentkit.plugin import from_json
 from agentkit_loop._errors import AnswerCutOff
-from agentkit_loop._output import without_thinking
+from agentkit_loop._output import json_text, without_thinking
 
 # A model of the user's own may pass on its provider's word, so the common ones are known here.
 _FINISHED = frozenset(
@@ -45,7 +45,7 @@ class Problem:
 
 def find_problem(reply: ModelResponse, tools: Container[str], typed: bool) -> Problem | None:
     """Return what is wrong with `reply`, if anything. `tools` are the names that were offered."""
-    finish = (reply.finish_reason or "").lower()
+    finish = reply.finish_reason.lower() if reply.finish_reason else ""
     if finish in _FINISHED:
         return None if reply.tool_calls else _problem_in_text(reply.text, tools, typed)
     if reply.finish_reason == "length":
@@ -89,9 +89,9 @@ def _problem_in_text(text: str, tools: Container[str], typed: bool) -> Problem |
 
 
 def _is_tool_call(text: str, tools: Container[str], typed: bool) -> bool:
-    if text.startswith(("{", "[", '"')):
+    if text.startswith(("{", "[", '"', "```")):
         try:
-            value = from_json(text)
+            value = from_json(json_text(text))
         except DataError:
             pass
         else:

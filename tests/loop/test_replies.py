@@ -28,6 +28,7 @@ async def test_a_providers_usual_word_for_success_is_understood(reason):
         '[TOOL_CALLS][{"name": "add", "arguments": {}}]',
         '<|python_tag|>{"name": "add"}',
         '{"name": "add", "parameters": {"a": 1, "b": 2}}',
+        '```json\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n```',
     ],
 )
 async def test_a_call_that_is_written_as_text_is_neither_run_nor_the_answer(text):
