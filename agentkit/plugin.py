@@ -1,4 +1,4 @@
-"""What the author of a plugin needs, beyond what `agentkit` offers every user."""
+"""This module has the names that plugins need in addition to those in `agentkit`."""
 
 from agentkit._agents._context import current_context
 from agentkit._agents._hosting import safe_message

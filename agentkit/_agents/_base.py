@@ -1,7 +1,7 @@
 """The base class of every agent."""
 
 import copy
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from functools import partial
@@ -11,7 +11,13 @@ from anyio.abc import TaskGroup
 from anyio.lowlevel import checkpoint
 from typing_extensions import TypeVar
 
-from agentkit._agents._blocking import run_blocking
+from agentkit._agents._blocking import (
+    current_run,
+    iterate_blocking,
+    refuse_in_event_loop,
+    run_blocking,
+    run_blocking_in,
+)
 from agentkit._agents._context import Context, current_context, scope_of
 from agentkit._agents._facts import AgentConfig, AgentInfo, AgentStats, fingerprint, isolated
 from agentkit._calls._delegation import delegate_with_listener
@@ -22,11 +28,14 @@ from agentkit._runs._config import RunConfig
 from agentkit._runs._manager import RunManager
 from agentkit._runs._options import RunOptions, apply_options, timeout_seconds
 from agentkit._runs._streaming import EventStream
+from agentkit._tools._rebinding import rebound, rebound_tool
 from agentkit._tools._registry import ToolLike, ToolRegistry
 from agentkit._tools._tool import Tool, ToolOptions, tool
 from agentkit._values._errors import RunCancelled, UsageError
 from agentkit._values._events import Event, Observer
+from agentkit._values._json import digest
 from agentkit._values._message import Message
+from agentkit._values._names import with_former_name
 from agentkit._values._pending import Approver
 from agentkit._values._result import Result
 from agentkit._values._task import Capability, Task, as_task
@@ -196,11 +205,11 @@ class BaseAgent(Generic[OutputT]):
         Raises:
             UsageError: This thread has an event loop, or an option is wrong.
         """
-        return run_blocking(
-            partial(_run, self, as_task(task), options),
-            inside_run=current_context() is not None,
-            loop=manager_of(self.runtime).services.tasks.event_loop,
-        )
+        refuse_in_event_loop("run_sync()", "await agent.run(...)")
+        work = partial(_run, self, as_task(task), options)
+        if (run := current_run()) is not None:
+            return run_blocking_in(run, work)
+        return run_blocking(work, manager_of(self.runtime).services.find_event_loop())
 
     def stream(
         self, task: str | Task[Any], **options: Unpack[RunOptions]
@@ -215,6 +224,27 @@ class BaseAgent(Generic[OutputT]):
         """
         return EventStream(partial(_run, self, as_task(task), options))
 
+    def stream_sync(
+        self, task: str | Task[Any], **options: Unpack[RunOptions]
+    ) -> Generator[Event, None, None]:
+        """Run a task and iterate over its events, from a thread that has no event loop.
+
+        The run begins when the first event is asked for, and the last event is a `ResultEvent`.
+        Closing or dropping the iterator before that cancels the run.
+
+        Args:
+            task: A prompt or a `Task`.
+            **options: See `RunOptions`.
+
+        Raises:
+            UsageError: This thread has an event loop. A wrong option is raised by the iterator.
+        """
+        refuse_in_event_loop("stream_sync()", "async with agent.stream(...) as events")
+        return iterate_blocking(
+            partial(_run, self, as_task(task), options),
+            lambda: manager_of(self.runtime).services.find_event_loop(),
+        )
+
     def as_tool(
         self,
         *,
@@ -225,7 +255,8 @@ class BaseAgent(Generic[OutputT]):
         """Return a tool that delegates to this agent.
 
         Args:
-            name: The tool's name. By default it is made from the agent's.
+            name: The tool's name. By default it is made from the agent's, and ends in a hash
+                if that has characters outside ASCII.
             description: What a model is told about it. By default it is the agent's description.
             **options: The options of any tool.
         """
@@ -235,35 +266,41 @@ class BaseAgent(Generic[OutputT]):
         ) -> Any:
             return (await ctx.delegate(self, Task(prompt, data=data or {}))).unwrap()
 
-        safe = "".join(c if c.isascii() and (c.isalnum() or c == "-") else "_" for c in self.name)
         # Calling it again is safe, because the delegate's own calls are in the journal.
         options.setdefault("idempotent", True)
         description = description or self.description or f"Ask the agent {self.name}."
-        return tool(delegate, name=name or safe[:64], description=description, **options)
+        return tool(
+            delegate, name=name or _tool_name(self.name), description=description, **options
+        )
 
     def clone(self, *, tools: Iterable[ToolLike] | None = None) -> Self:
         """Return an unstarted copy that has its own stats, lists, dicts and sets.
 
-        Other objects, such as models and clients, are shared with the original.
+        Other objects, such as models and clients, are shared with the original. Tools and
+        attributes that are methods of the original become methods of the copy.
 
         Args:
             tools: The copy's tools, if they are to be different.
         """
         other = copy.copy(self)
         vars(other).update(isolated(vars(self), {}), _agentkit=self._agentkit.for_clone())
-        other.tools = ToolRegistry(self.tools) if tools is None else _as_registry(tools)
+        vars(other).update({key: rebound(value, self, other) for key, value in vars(other).items()})
+        if tools is None:
+            tools = [rebound_tool(each, self, other) for each in self.tools]
+        other.tools = _as_registry(tools)
         return other
 
     # Being started
 
     @property
     def runtime(self) -> "Runtime":
-        """The runtime that the agent is started on, or else a private one in memory."""
+        """The runtime that the agent is started on or was created by, or else a private one."""
         state = self._agentkit
         if state.host is None and state.runtime is None:
             from agentkit._agents._runtime import Runtime
 
-            state.runtime = Runtime()
+            private = Runtime()
+            state.runtime = state.runtime or private  # another thread may have been quicker
         runtime: Runtime = state.runtime if state.host is None else state.host.runtime
         return runtime
 
@@ -375,6 +412,14 @@ async def _run(
     with scope_of(ctx).run.linked_cancel_scope():
         return await delegate_with_listener(scope_of(ctx), agent, task, options, listener)
     raise RunCancelled("The run that this stream is part of has stopped.")
+
+
+def _tool_name(agent_name: str) -> str:
+    """Make a name that providers accept. A hash stands for what ASCII cannot spell."""
+    safe = "".join(c if c.isascii() and (c.isalnum() or c == "-") else "_" for c in agent_name)
+    if agent_name.isascii():
+        return safe[:64]
+    return with_former_name(f"{safe[:55]}_{digest(agent_name)[:8]}", safe[:64])
 
 
 def _as_registry(tools: Iterable[ToolLike]) -> ToolRegistry:

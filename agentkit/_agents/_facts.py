@@ -11,6 +11,7 @@ from agentkit._guards._policy import Policy
 from agentkit._runs._agent import agent_state
 from agentkit._tools._snapshot import hashed_form
 from agentkit._tools._tool import Tool
+from agentkit._values._names import former_name
 from agentkit._values._task import Capability
 
 
@@ -95,7 +96,7 @@ def fingerprint(agent: Any) -> str:
 
 def _tool_configuration(tool: Tool) -> tuple[Any, ...]:
     return (
-        tool.name,
+        former_name(tool.name),
         hashed_form(tool.description),
         hashed_form(tool.parameters),
         bool(tool.approval),

@@ -37,7 +37,8 @@ class FunctionAgent(BaseAgent[Any]):
         name: str | None = None,
         **options: Unpack[AgentOptions],
     ) -> None:
-        options.setdefault("description", read_docstring(function)[0])
+        if not hasattr(self, "description"):  # a subclass may give it as a class attribute
+            options.setdefault("description", read_docstring(function)[0])
         super().__init__(name or str(getattr(function, "__name__", "function")), **options)
         self._function = function
         self._is_async = inspect.iscoroutinefunction(annotated(function))

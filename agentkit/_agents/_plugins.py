@@ -1,8 +1,8 @@
-"""Plugins: synchronous pluggy hooks that register things."""
+"""Defines the hooks through which plugins register things, and loads the plugins."""
 
 import inspect
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -26,32 +26,43 @@ _hookspec = pluggy.HookspecMarker(GROUP)
 
 
 class Hooks:
-    """What a plugin may implement. The last three act only in a runtime that names the plugin."""
+    """The hooks that a plugin may implement. All of them are synchronous.
+
+    `register_tools`, `register_middleware` and `register_observers` are called only by a runtime
+    that lists the plugin in `plugins=`. The others are called for every installed plugin.
+    """
 
     @_hookspec
     def register_agent_types(self) -> "Mapping[str, Callable[..., BaseAgent[Any]]] | None":
-        """Factories for `runtime.create(kind, ...)`."""
+        """Return agent factories by kind. `runtime.create(kind, ...)` calls them."""
 
     @_hookspec
     def register_models(self) -> Mapping[str, Callable[[str], Model]] | None:
-        """By prefix: `"ollama:qwen3"` calls the factory of `"ollama"` with `"qwen3"`."""
+        """Return model factories by prefix.
+
+        For the model `"ollama:qwen3"`, the factory of `"ollama"` is called with `"qwen3"`.
+        """
 
     @_hookspec
     def register_embedders(self) -> Mapping[str, Callable[[str], Embedder]] | None:
-        """By prefix, as for models. A bare prefix calls its factory with `""`."""
+        """Return embedder factories by prefix, which are called as those of models are.
+
+        If a name is only a prefix, such as `"local"`, its factory is called with an empty string.
+        """
 
     @_hookspec
     def register_stores(self) -> Mapping[str, Callable[[str], Store]] | None:
-        """By URL scheme. The factory gets the whole URL."""
+        """Return store factories by URL scheme. A factory is called with the whole URL."""
 
     @_hookspec
     def register_buses(self) -> Mapping[str, Callable[[str], Bus]] | None:
-        """By URL scheme. The factory gets the whole URL."""
+        """Return bus factories by URL scheme. A factory is called with the whole URL."""
 
     @_hookspec
     def register_servers(self) -> Mapping[str, Callable[..., Awaitable[None]]] | None:
-        """By protocol: `await server(agents, address)` serves started agents until cancelled.
+        """Return servers by the name of their protocol.
 
+        `await server(agents, address)` must serve the started agents until it is cancelled.
         `address` is `"host:port"`, or None for standard input and output.
         """
 
@@ -61,27 +72,35 @@ class Hooks:
 
     @_hookspec
     def register_tools(self) -> Iterable[ToolLike] | None:
-        """Tools for every agent of the runtime."""
+        """Return tools that every agent of the runtime can call."""
 
     @_hookspec
     def register_middleware(self) -> Iterable[Middleware] | None:
-        """Middleware for every run of the runtime."""
+        """Return middleware that wraps the calls of every run of the runtime."""
 
     @_hookspec
     def register_observers(self) -> Iterable[Observer] | None:
-        """Sync functions that get every event of every run of the runtime."""
+        """Return sync functions that are called with every event of every run of the runtime."""
 
 
 class Plugins:
-    """The plugins of one runtime. Installed ones are imported only when a name is looked up."""
+    """Holds the plugins of one runtime.
+
+    Installed plugins are imported only when a name is first looked up.
+
+    Args:
+        chosen: The plugins that the runtime lists in `plugins=`.
+    """
 
     def __init__(self, chosen: Iterable[object]) -> None:
         self._chosen = [self._installed(item) if isinstance(item, str) else item for item in chosen]
         self._registries: dict[str, dict[str, Any]] = {}
         self.broken: dict[str, str] = {}
+        """Maps the name of each plugin that failed to load to the text of its error."""
 
     @cached_property
     def manager(self) -> pluggy.PluginManager:
+        """Load the installed and the chosen plugins. One that fails to load is logged."""
         from importlib.metadata import entry_points
 
         manager = _new_manager()
@@ -96,7 +115,7 @@ class Plugins:
         return manager
 
     def active(self) -> tuple[list[ToolLike], list[Middleware], list[Observer]]:
-        """What the plugins that were asked for add to every run."""
+        """Return the tools, middleware and observers that the chosen plugins add to every run."""
         if not self._chosen:
             return [], [], []
         manager = _new_manager()
@@ -115,16 +134,28 @@ class Plugins:
         return tools, middleware, observers
 
     def registry(self, hook: str) -> dict[str, Any]:
-        """Where two plugins register one name, the one that was asked for wins."""
+        """Return what a hook registers, by name. A chosen plugin overrides an installed one."""
         if hook not in self._registries:
             answers = getattr(self.manager.hook, hook)()[::-1]
             self._registries[hook] = {k: v for answer in answers for k, v in answer.items()}
         return self._registries[hook]
 
-    def find(self, hook: str, name: str, what: str) -> Any:
+    def find(self, hook: str, name: str, what: str, built_in: Sequence[str] = ()) -> Any:
+        """Return what a hook registers under a name.
+
+        Args:
+            hook: The hook's name.
+            name: The name to look up.
+            what: Describes the name in the error, such as "store scheme".
+            built_in: Names that work without a plugin, which the error lists too.
+
+        Raises:
+            NotFound: No plugin registers the name.
+        """
         known = self.registry(hook)
         if name not in known:
-            raise NotFound(f"No plugin registers the {what} {name!r}. {suggest(name, known)}")
+            hint = suggest(name, {*known, *built_in})
+            raise NotFound(f"No plugin registers the {what} {name!r}. {hint}")
         return known[name]
 
     @staticmethod
@@ -144,6 +175,7 @@ def _new_manager() -> pluggy.PluginManager:
 
 
 def _register(manager: pluggy.PluginManager, plugin: object, name: str | None) -> None:
+    """Register a plugin, or raise `UsageError` if one of its hooks is async or unknown."""
     if manager.is_registered(plugin):
         return
     for attribute in dir(plugin):
@@ -152,7 +184,7 @@ def _register(manager: pluggy.PluginManager, plugin: object, name: str | None) -
         function, hook = getattr(plugin, attribute), options.get("specname") or attribute
         if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
             raise UsageError(
-                f"The hook {attribute} is async. Hooks only register things, so are sync."
+                f"The hook {attribute} is async, but hooks must be sync. Remove its `async`."
             )
         if not hasattr(Hooks, hook) and not options.get("optionalhook"):
             known = [known for known in vars(Hooks) if known.startswith("register_")]

@@ -1,5 +1,6 @@
 """The agent that `Runtime.remote` returns."""
 
+from collections.abc import Callable
 from typing import Any, Unpack
 
 from agentkit._agents._base import AgentOptions, BaseAgent, manager_of
@@ -14,13 +15,17 @@ class RemoteAgent(BaseAgent[Any]):
     """Stands in for an agent on the bus. Each of its tasks becomes a child run of the caller."""
 
     def __init__(
-        self, name: str, lease: float, mailbox: ReplyMailbox, **options: Unpack[AgentOptions]
+        self,
+        name: str,
+        lease: float,
+        find_mailbox: Callable[[], ReplyMailbox],
+        **options: Unpack[AgentOptions],
     ) -> None:
         options.setdefault("timeout", None)
         super().__init__(name, **options)
         agent_state(self).is_remote = True
         self._lease = lease
-        self._mailbox = mailbox
+        self._find_mailbox = find_mailbox  # a runtime has a new mailbox after a fork
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
         call = RemoteCall(
@@ -28,7 +33,7 @@ class RemoteAgent(BaseAgent[Any]):
             task,
             name=self.name,
             lease=self._lease,
-            mailbox=self._mailbox,
+            mailbox=self._find_mailbox(),
             manager=manager_of(ctx.runtime),
         )
         return await call.result()

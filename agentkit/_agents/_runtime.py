@@ -1,16 +1,26 @@
 """The runtime: a store, a bus, plugins, and the agents that are started on them."""
 
+import inspect
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
+from datetime import timedelta
 from functools import partial
 from types import TracebackType
-from typing import Any, Self, Unpack, cast
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
 import anyio
+from anyio.lowlevel import EventLoopToken
 from opentelemetry import metrics, trace
 
 from agentkit._agents._base import AgentOptions, BaseAgent
+from agentkit._agents._blocking import (
+    BlockingEntry,
+    current_run,
+    refuse_in_event_loop,
+    run_blocking,
+    run_blocking_in,
+)
 from agentkit._agents._context import Context, scope_of
 from agentkit._agents._hosting import AgentHost
 from agentkit._agents._plugins import Plugins
@@ -26,7 +36,8 @@ from agentkit._remote._replies import ReplyMailbox
 from agentkit._remote._serving import TaskServer
 from agentkit._runs._agent import agent_state
 from agentkit._runs._auto_resume import AutoResumer
-from agentkit._runs._config import RunConfig, inherited_part
+from agentkit._runs._background import CURRENT_CONTEXT
+from agentkit._runs._config import AnyMiddleware, RunConfig, inherited_part
 from agentkit._runs._handle import RunHandle
 from agentkit._runs._manager import RunManager
 from agentkit._runs._options import ResumeOptions, RunOptions, timeout_seconds
@@ -40,20 +51,40 @@ from agentkit._storage._repository import RunRepository
 from agentkit._storage._shared_budgets import BudgetAccounts
 from agentkit._tools._registry import ToolRegistry
 from agentkit._tracing._telemetry import TelemetrySource
+from agentkit._values._durations import in_seconds
 from agentkit._values._errors import UsageError
-from agentkit._values._events import Event
+from agentkit._values._events import Event, Observer
+from agentkit._values._forking import reset_in_child
 from agentkit._values._json import to_data
 from agentkit._values._message import Message, traceparent
 from agentkit._values._pending import Decision, Pending
 from agentkit._values._result import Result
 from agentkit._values._task import Task, as_task
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Settings(NamedTuple):
+    """What a runtime was made with. A forked child makes the runtime's parts again from it."""
+
+    private: bool
+    bus_url: str | None
+    lease: float
+    keep_runs: int
+    telemetry: TelemetrySource
+    deps: Any
+    tools: ToolRegistry
+    middleware: tuple[AnyMiddleware, ...]
+    observers: tuple[Observer, ...]
+
 
 class Runtime:
     """Gives agents a shared store and bus: `async with Runtime() as runtime`.
 
     When the block ends, runs in progress are interrupted and stay open, and whatever the runtime
-    opened from a URL is closed.
+    opened from a URL is closed. A program with no event loop writes `with Runtime() as runtime`,
+    and calls the methods through `call_sync`.
 
     Args:
         store: Where runs are kept: a URL such as `sqlite:///agents.db`, or a `Store`.
@@ -81,7 +112,7 @@ class Runtime:
         plugins: Iterable[object] = (),
         tracer_provider: trace.TracerProvider | None = None,
         meter_provider: metrics.MeterProvider | None = None,
-        lease: float = 6.0,
+        lease: float | timedelta = 6.0,
         keep_runs: int = 1000,
     ) -> None:
         self._plugins = Plugins(plugins)
@@ -96,22 +127,42 @@ class Runtime:
                 f"A {type(self.store).__name__} cannot commit atomically, so it cannot hold "
                 "journals. Use it for an agent's sessions= or memory=."
             )
-        private = isinstance(store, str) and isinstance(self.store, MemoryStore)
-        leases = Leases(self.store, ttl=timeout_seconds(lease) or lease, private=private)
         plugin_tools, plugin_middleware, observers = self._plugins.active()
-        self._repository = RunRepository(self.store, leases, private=private, keep_runs=keep_runs)
+        self._settings = _Settings(
+            private=isinstance(store, str) and isinstance(self.store, MemoryStore),
+            bus_url=bus if isinstance(bus, str) else None,
+            lease=timeout_seconds(lease) or in_seconds(lease),
+            keep_runs=keep_runs,
+            telemetry=TelemetrySource(tracer_provider, meter_provider),
+            deps=deps,
+            tools=ToolRegistry(plugin_tools),
+            middleware=(*middleware, *plugin_middleware),
+            observers=tuple(observers),
+        )
+        self._blocking_entry = BlockingEntry(self)
+        self._assemble()
+        reset_in_child(self, Runtime._reset_in_child)
+
+    def _assemble(self) -> None:
+        """Make the parts that belong to one process."""
+        settings, private = self._settings, self._settings.private
+        leases = Leases(self.store, ttl=settings.lease, private=private)
+        self._repository = RunRepository(
+            self.store, leases, private=private, keep_runs=settings.keep_runs
+        )
         self._services = Services(
             store=self.store,
             durable=not private,
             leases=leases,
             repository=self._repository,
             accounts=BudgetAccounts(self.store, leases),
-            telemetry=TelemetrySource(tracer_provider, meter_provider),
-            deps=deps,
-            tools=ToolRegistry(plugin_tools),
-            middleware=(*middleware, *plugin_middleware),
-            observers=tuple(observers),
+            telemetry=settings.telemetry,
+            deps=settings.deps,
+            tools=settings.tools,
+            middleware=settings.middleware,
+            observers=settings.observers,
             find_model=self.model,
+            find_event_loop=self._find_event_loop,
             new_context=Context,
             runtime=self,
         )
@@ -119,6 +170,24 @@ class Runtime:
         self._auto_resumer = AutoResumer(self._manager)
         self._mailbox = ReplyMailbox(self._manager, self.bus)
         self._server = TaskServer(self._manager, self._mailbox)
+
+    def _reset_in_child(self) -> None:
+        """Begin again after a fork, with an identity of this process's own.
+
+        The parent's leases, runs and started agents stay the parent's, and are not touched.
+        """
+        CURRENT_CONTEXT.set(None)  # if a tool has forked, its child is not part of the run
+        agents, parents_manager = self.agents, self._manager
+        for agent in agents:
+            agent_state(agent).stop_in_child(self)
+        if isinstance(self.bus, MemoryBus) and self._settings.bus_url is not None:
+            self.bus = open_bus(self._settings.bus_url, self._plugins.find)
+            self._to_close = [
+                self.bus if isinstance(each, MemoryBus) else each for each in self._to_close
+            ]
+        self._assemble()
+        self._manager.inherit_open_runs(parents_manager)
+        self._blocking_entry.reset_in_child(partial(self.start, *agents))
 
     # Opening and closing
 
@@ -167,6 +236,61 @@ class Runtime:
             agent = self._services.agents_to_clean_up.pop()
             if agent_state(agent).host is None:
                 await agent_state(agent).clean_up(agent)
+
+    # For programs that have no event loop
+
+    def __enter__(self) -> Self:
+        """Open the runtime on an event loop in a background thread.
+
+        Raises:
+            UsageError: This thread has an event loop, or the runtime is already open.
+        """
+        refuse_in_event_loop("`with Runtime()`", "async with Runtime()")
+        self._blocking_entry.open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._blocking_entry.close()
+
+    @overload
+    def call_sync(
+        self, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    @overload
+    def call_sync(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    def call_sync(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function on the runtime's event loop, from a thread that has no loop of its own.
+
+        For example, `runtime.call_sync(runtime.approve, item.id, by="sam")`. Any number of threads
+        may call this at once. If the runtime is not open, a loop runs for the length of the call.
+
+        Args:
+            function: Any function, such as a method of the runtime, of a handle or of an agent.
+                If it returns an awaitable, that is awaited.
+            *args: The function's arguments.
+            **kwargs: The function's keyword arguments.
+
+        Returns:
+            The function's result. If the function raises an error, this raises it too.
+
+        Raises:
+            UsageError: This thread has an event loop.
+        """
+        refuse_in_event_loop("call_sync()", "await")
+
+        async def work() -> Any:
+            result = function(*args, **kwargs)
+            return await result if inspect.isawaitable(result) else result
+
+        if (run := current_run()) is not None and run.services is self._services:
+            return run_blocking_in(run, work)
+        return run_blocking(work, self._find_event_loop())
+
+    def _find_event_loop(self) -> EventLoopToken | None:
+        self._blocking_entry.reopen()
+        return self._services.tasks.event_loop
+
+    # State and background work
 
     @property
     def durable(self) -> bool:
@@ -222,7 +346,7 @@ class Runtime:
         if self.durable:
             await self._auto_resumer.resume_answered()
 
-    async def stop(self, agent: BaseAgent[Any], *, drain: bool | float = False) -> None:
+    async def stop(self, agent: BaseAgent[Any], *, drain: bool | float | timedelta = False) -> None:
         """Stop an agent, and cancel its runs.
 
         Args:
@@ -231,7 +355,7 @@ class Runtime:
         """
         if (host := self._host_of(agent)) is not None:
             if drain:
-                await host.drain(None if drain is True else drain)
+                await host.drain(None if drain is True else in_seconds(drain))
             await host.cancel_runs()
             await host.stop()
 
@@ -246,7 +370,7 @@ class Runtime:
             self._mailbox.fail_requests(agent.name)
 
     def remote(
-        self, name: str, *, lease: float = 30.0, **options: Unpack[AgentOptions]
+        self, name: str, *, lease: float | timedelta = 30.0, **options: Unpack[AgentOptions]
     ) -> BaseAgent[Any]:
         """Return an agent that stands in for one that is started in any process on this bus.
 
@@ -256,12 +380,13 @@ class Runtime:
                 by then, the task fails with `AgentLost`, or pauses in doubt if it had effects.
             **options: The options of any agent. There is no timeout by default.
         """
-        agent = RemoteAgent(name, timeout_seconds(lease) or lease, self._mailbox, **options)
-        agent_state(agent).runtime = self
+        seconds = timeout_seconds(lease) or in_seconds(lease)
+        agent = RemoteAgent(name, seconds, lambda: self._mailbox, **options)
+        agent_state(agent).runtime = agent_state(agent).creator = self
         return agent
 
     async def request(
-        self, receiver: str, message: Message, *, timeout: float | None = None
+        self, receiver: str, message: Message, *, timeout: float | timedelta | None = None
     ) -> Message:
         """Send a message and return its reply, which is a `failure` if the receiver stops.
 
@@ -269,7 +394,7 @@ class Runtime:
             BusError: The message could not be delivered.
             RunTimeout: No reply came in `timeout` seconds.
         """
-        return await self._mailbox.request(receiver, message, timeout)
+        return await self._mailbox.request(receiver, message, in_seconds(timeout))
 
     # Runs
 
@@ -390,7 +515,7 @@ class Runtime:
             info.result.pending = [item for item in info.questions if item.decision is None]
         return info
 
-    async def prune(self, *, older_than: float) -> int:
+    async def prune(self, *, older_than: float | timedelta) -> int:
         """Delete finished runs, whose ids can then be used again. Sessions and memory stay.
 
         Args:
@@ -399,7 +524,7 @@ class Runtime:
         Returns:
             How many runs were deleted.
         """
-        return await self._repository.prune(time.time() - older_than)
+        return await self._repository.prune(time.time() - in_seconds(older_than))
 
     # Pending items
 
@@ -475,11 +600,15 @@ class Runtime:
     def create(self, kind: str, /, *args: Any, **options: Any) -> BaseAgent[Any]:
         """Make an agent of a type that a plugin registers, as in `runtime.create("bdi", "ops")`.
 
+        Even before it is started, the agent runs on this runtime, with its store and its plugins.
+
         Raises:
             NotFound: No plugin registers that type.
         """
         factory = self._plugins.find("register_agent_types", kind, "agent type")
         agent: BaseAgent[Any] = factory(*args, **options)
+        if isinstance(agent, BaseAgent):
+            agent_state(agent).runtime = agent_state(agent).creator = self
         return agent
 
     def model(self, model: Model | str) -> Model:

@@ -3,11 +3,13 @@
 from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from datetime import timedelta
 from typing import Self
 
 import anyio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint, checkpoint_if_cancelled
 
+from agentkit._values._durations import in_seconds
 from agentkit._values._errors import MailboxFull, UnknownReceiver, UsageError, suggest
 from agentkit._values._message import Message
 
@@ -153,9 +155,9 @@ class MemoryBus:
             `MailboxFull`.
     """
 
-    def __init__(self, *, capacity: int = 1024, patience: float = 2.0) -> None:
+    def __init__(self, *, capacity: int = 1024, patience: float | timedelta = 2.0) -> None:
         self._capacity = capacity
-        self._patience = patience
+        self._patience = in_seconds(patience)
         self._mailboxes: dict[str, _Queue] = {}
         self._topics: dict[str, dict[_Queue, None]] = {}  # Each inner dict is an ordered set.
         self._messages_sent = 0

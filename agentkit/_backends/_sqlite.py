@@ -4,6 +4,7 @@ import math
 import os
 import sqlite3
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any, Literal
 
 import anyio
@@ -12,6 +13,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from agentkit._backends._sqlite_database import decompress, error_code
 from agentkit._backends._sqlite_thread import Commit, DatabaseThread, Query
 from agentkit._ports._store import Entry, Write, decode_record
+from agentkit._values._durations import in_seconds
 from agentkit._values._errors import StoreError, UsageError
 
 # Another program may have replaced the data with text or a number, hence the casts.
@@ -49,10 +51,11 @@ class SQLiteStore:
         path: str | os.PathLike[str],
         *,
         synchronous: Literal["full", "normal"] = "full",
-        timeout: float = 5.0,
+        timeout: float | timedelta = 5.0,
     ) -> None:
         if synchronous not in ("full", "normal"):
             raise UsageError(f"synchronous must be 'full' or 'normal', but got {synchronous!r}.")
+        timeout = in_seconds(timeout)
         if not 0 <= timeout < math.inf:
             raise UsageError(f"timeout must be zero or more seconds, but got {timeout!r}.")
         self.path = os.path.abspath(os.path.expanduser(path))

@@ -19,6 +19,7 @@ from agentkit._values._errors import (
     Rejected,
 )
 from agentkit._values._json import digest, same_data
+from agentkit._values._names import former_name
 
 
 @dataclass(slots=True)
@@ -67,7 +68,7 @@ async def get_approval(scope: Scope, call: ValidatedCall, *, has_begun: bool) ->
     tool, journal = call.tool, scope.run.journal
     if not (tool.approval or tool.sensitive or scope.config.policies or journal.has_unreplayed):
         return call
-    key = f"{scope.path}/ask:{digest([tool.name, call.arguments])}"
+    key = f"{scope.path}/ask:{digest([former_name(tool.name), call.arguments])}"
     # A question that was asked must be answered, even if the reason for it has gone since.
     was_asked = journal.peek(key) is not None
     reason = "It was asked before." if was_asked else await _why_approval_is_needed(scope, call)

@@ -37,6 +37,7 @@ from agentkit._values._errors import (
 )
 from agentkit._values._events import ToolCallEvent, ToolResultEvent
 from agentkit._values._json import digest, from_json, same_data, stable_data, to_data
+from agentkit._values._names import former_name
 
 log = logging.getLogger("agentkit")
 Arguments = Mapping[str, Any] | str | None
@@ -72,6 +73,8 @@ class ToolInvocation(Operation[Any]):
             self._refusal = InvalidArguments(f"Invalid arguments for tool {self._name!r}. {error}")
         if self._tool is None:
             self._refusal = self._unknown_tool()
+        if caller.run.journal.has_unreplayed:
+            self._use_recorded_name()
         key = caller.next_key(self._record_name(self._arguments))
         enclosing_calls = (*caller.enclosing_calls, key)
         super().__init__(Scope(caller.run, key, caller.config, caller.state, enclosing_calls), key)
@@ -106,6 +109,13 @@ class ToolInvocation(Operation[Any]):
         if self._tool is None:
             return data
         return function_of(self._tool).parameters.decode_strings(data)
+
+    def _use_recorded_name(self) -> None:
+        """Go by the tool's former name if release 0.1 recorded this call under it."""
+        if (former := former_name(self._name)) != self._name:
+            key = self._caller.peek_key(f"{former}:{digest(self._arguments)}")
+            if self._caller.run.journal.has_records_for(key):
+                self._name = former
 
     def _record_name(self, arguments: dict[str, Any]) -> str:
         return f"{self._name[:64]}:{digest(arguments)}"

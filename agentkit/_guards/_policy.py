@@ -6,7 +6,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from agentkit._guards._hosts import host_of, hosts_in, is_in_domains
+from agentkit._values._durations import in_seconds
 from agentkit._values._errors import PolicyDenied, UsageError
+from agentkit._values._names import former_name
 from agentkit._values._task import string_tuple
 from agentkit._values._trust import TRUST_RANK, Trust
 
@@ -46,6 +48,7 @@ class Policy:
             raise UsageError(
                 f"min_trust must be one of {', '.join(TRUST_RANK)}, but got {self.min_trust!r}."
             )
+        object.__setattr__(self, "approval_timeout", in_seconds(self.approval_timeout))
         for field in fields(self):
             value = getattr(self, field.name)
             if value is not None and field.name.endswith(("_tools", "_domains")):
@@ -103,4 +106,8 @@ class Policy:
 
 def matches(tool: str, patterns: Iterable[str]) -> bool:
     """Return whether a tool's name matches any of the shell-style patterns."""
-    return any(fnmatchcase(tool, pattern) for pattern in patterns)
+    former = former_name(tool)
+    return any(
+        fnmatchcase(tool, pattern) or (former is not tool and fnmatchcase(former, pattern))
+        for pattern in patterns
+    )

@@ -1,1 +1,1 @@
-"""Ranked search and compaction."""
+"""Searches remembered text, and shortens conversations that have grown too long."""

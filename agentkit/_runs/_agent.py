@@ -63,6 +63,8 @@ class AgentState:
     """The `AgentHost`, while the agent is started."""
     runtime: Any = None
     """The `Runtime` that the agent uses while it is not started."""
+    creator: Any = None
+    """The `Runtime` that made the agent, if one did. The agent's clones use it too."""
     is_initialized: bool = False
     is_cleanup_due: bool = False
     """The agent was stopped while it was working on a delegated task."""
@@ -76,7 +78,15 @@ class AgentState:
     _initializing: Signal | None = None
 
     def for_clone(self) -> "AgentState":
-        return AgentState(self.capabilities, self.snapshot_id, self.has_cleanup, self.is_remote)
+        state = AgentState(self.capabilities, self.snapshot_id, self.has_cleanup, self.is_remote)
+        state.runtime = state.creator = self.creator
+        return state
+
+    def stop_in_child(self, runtime: Any) -> None:
+        """Note that the agent was started before a fork, and so is not running in this process."""
+        self.host, self.runtime, self._initializing = None, runtime, None
+        self.is_initialized = self.is_cleanup_due = False
+        self.delegations = set()
 
     def count_run(self, *, succeeded: bool, duration: float) -> None:
         self.successes += succeeded

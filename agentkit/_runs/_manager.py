@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, is_dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import anyio
 
@@ -276,6 +276,10 @@ class RunManager:
         """Make `agent` responsible for a run that paused in another process."""
         if run_id not in self._open_runs:
             self._remember(run_id, _OpenRun(agent, None, RunConfig(), auto_resume=True))
+
+    def inherit_open_runs(self, parent: Self) -> None:
+        """After a fork, remember the paused runs that the parent process could resume."""
+        self._open_runs = parent._open_runs
 
     def _remember(self, run_id: str, run: _OpenRun) -> None:
         self._open_runs[run_id] = run

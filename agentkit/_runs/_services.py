@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from anyio.lowlevel import EventLoopToken
+
 from agentkit._ports._model import Model
 from agentkit._ports._store import Store
 from agentkit._runs._agent import Agent
@@ -34,6 +36,8 @@ class Services:
     middleware: tuple[AnyMiddleware, ...]
     observers: tuple[Observer, ...]
     find_model: Callable[[str], Model]
+    find_event_loop: Callable[[], EventLoopToken | None]
+    """Returns the loop of the open runtime, for a thread that has no loop of its own."""
     new_context: Callable[[Any], Any]
     """Makes the public `Context` for a `Scope`."""
     runtime: Any

@@ -1,14 +1,13 @@
 """The events of a run as an asynchronous iterator."""
 
-import asyncio
-import contextvars
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Self
+from collections.abc import Awaitable, Callable
+from typing import Self
 
 import anyio
-from anyio.lowlevel import checkpoint_if_cancelled, current_token
+from anyio.lowlevel import checkpoint_if_cancelled
 
-from agentkit._values._errors import RunCancelled
+from agentkit._runs._detached import start_detached
+from agentkit._values._errors import RunCancelled, UsageError
 from agentkit._values._events import Event, Observer, ResultEvent
 from agentkit._values._signal import UnboundedQueue
 
@@ -18,7 +17,8 @@ class EventStream:
 
     The run has a task of its own, and no task group or cancel scope stays open in the reader's
     task. If one did, a reader inside an async generator would cancel whoever iterates over that
-    generator. Leaving the block always waits for the task to end.
+    generator. So one task may open the stream, another read it, and a third close it. Leaving the
+    block always waits for the run's task to end.
 
     Args:
         produce: Runs the agent, and passes each event to the function that it is given.
@@ -26,13 +26,15 @@ class EventStream:
 
     def __init__(self, produce: Callable[[Observer], Awaitable[object]]) -> None:
         self._produce = produce
-        self._queue: UnboundedQueue[Event | BaseException] = UnboundedQueue()
+        self._queue: UnboundedQueue[Event | BaseException | None] = UnboundedQueue()
+        self._was_opened = False
         self._is_exhausted = False
 
     async def __aenter__(self) -> Self:
         self._cancel_scope = anyio.CancelScope()
         self._finished = anyio.Event()
-        self._task = _start_task(self._run)  # asyncio keeps only a weak reference to it
+        self._was_opened = True
+        start_detached(self._run)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -49,9 +51,14 @@ class EventStream:
 
     async def __anext__(self) -> Event:
         """Return the next event. If starting the run raised an error, it is raised here."""
-        if self._is_exhausted:
+        if not self._was_opened:
+            raise UsageError(
+                "A stream must be opened before it is read, so that leaving it can cancel the run. "
+                "Write `async with agent.stream(...) as events:` and then `async for` on `events`."
+            )
+        if self._is_exhausted or (event := await self._queue.get()) is None:
+            self._is_exhausted = True
             raise StopAsyncIteration
-        event = await self._queue.get()
         if isinstance(event, BaseException):  # it may be only that the reader's own run stopped
             await checkpoint_if_cancelled()
         self._is_exhausted = isinstance(event, ResultEvent | BaseException)
@@ -69,13 +76,5 @@ class EventStream:
         except BaseException as error:
             self._queue.put(error)
         finally:
+            self._queue.put(None)  # ends the reading if another task has closed the stream
             self._finished.set()
-
-
-def _start_task(function: Callable[[], Coroutine[Any, Any, None]]) -> object:
-    """Start a task that belongs to no task group, which anyio has no way to do."""
-    if isinstance(loop := current_token().native_token, asyncio.AbstractEventLoop):
-        return loop.create_task(function())
-    import trio
-
-    return trio.lowlevel.spawn_system_task(function, context=contextvars.copy_context())

@@ -73,6 +73,12 @@ class ToolFunction:
 
         return cls(handler, Parameters(name, schema), bind)
 
+    def with_handler(self, handler: Callable[..., Any]) -> Self:
+        """Wrap another function that is called in the same way."""
+        if isinstance(self.parameters, TypedParameters):
+            return self.from_signature(self.parameters.tool, handler)
+        return self.from_schema(self.parameters.tool, handler, self.parameters.schema)
+
     def dump_output(self, output: object) -> Any:
         """Convert what the function returned to JSON data, which is what a run stores.
 

@@ -5,6 +5,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from agentkit._tools._tool import Tool, tool
 from agentkit._values._errors import NotFound, UsageError, suggest
+from agentkit._values._names import former_name
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -21,10 +22,11 @@ class ToolRegistry:
         UsageError: Two tools have the same name, or a function cannot be a tool.
     """
 
-    __slots__ = ("_tools",)
+    __slots__ = ("_by_former_name", "_tools")
 
     def __init__(self, tools: Iterable[ToolLike] = ()) -> None:
         self._tools: dict[str, Tool] = {}
+        self._by_former_name: dict[str, set[str]] = {}
         for item in tools:
             self.add(item)
 
@@ -47,6 +49,8 @@ class ToolRegistry:
         added = item if isinstance(item, Tool) else tool(item)
         if self._tools.setdefault(added.name, added) is not added:
             raise UsageError(f"Two tools are named {added.name!r}. Rename one with name=.")
+        if (former := former_name(added.name)) != added.name:
+            self._by_former_name.setdefault(former, set()).add(added.name)
         return added
 
     def remove(self, name: str) -> None:
@@ -69,7 +73,12 @@ class ToolRegistry:
         Returns:
             The tool, or None if no tool has this name.
         """
-        return self._tools.get(name)
+        if (found := self._tools.get(name)) is not None:
+            return found
+        if name not in self._by_former_name:
+            return None
+        renamed = self._by_former_name[name] & self._tools.keys()
+        return self._tools[renamed.pop()] if len(renamed) == 1 else None
 
     def names(self) -> list[str]:
         """Return the names of the tools, in the order in which they were added."""
@@ -77,12 +86,12 @@ class ToolRegistry:
 
     def __getitem__(self, name: str) -> Tool:
         """Return the tool with this name, or raise `NotFound`."""
-        if name not in self._tools:
+        if (found := self.get(name)) is None:
             raise NotFound(f"Tool {name!r} is not registered. {suggest(name, self._tools)}")
-        return self._tools[name]
+        return found
 
     def __contains__(self, name: object) -> bool:
-        return name in self._tools
+        return isinstance(name, str) and self.get(name) is not None
 
     def __iter__(self) -> Iterator[Tool]:
         return iter(self._tools.values())

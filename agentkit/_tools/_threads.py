@@ -12,6 +12,7 @@ import anyio
 from anyio.lowlevel import RunVar
 
 from agentkit._values._errors import ToolError
+from agentkit._values._forking import reset_in_child
 
 MAX_ABANDONED_THREADS = 64
 """How many timed-out or cancelled calls of one function may still be running in threads."""
@@ -110,10 +111,18 @@ async def run_in_thread(name: str, function: Callable[[], Any]) -> Any:
         return await slot.run(function)
 
 
+def _forget_threads(_: object) -> None:
+    """A forked child has none of its parent's threads, although one of them may hold the lock."""
+    global _lock
+    _lock = threading.Lock()
+    _abandoned_threads.clear()
+
+
 def _limiter_for(level: int) -> anyio.CapacityLimiter:
     """Return the limiter of a nesting level, which is as large as anyio's default limiter."""
     if (limiters := _limiters.get(None)) is None:
         _limiters.set(limiters := {})
+        reset_in_child(ThreadSlot, _forget_threads)
     size = anyio.to_thread.current_default_thread_limiter().total_tokens
     if level not in limiters:
         limiters[level] = anyio.CapacityLimiter(size)

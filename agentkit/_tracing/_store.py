@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import fields
+from datetime import timedelta
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,9 @@ from agentkit._tracing._spans import (
     summarize_run,
     unseeded_id_generator,
 )
+from agentkit._values._durations import in_seconds
 from agentkit._values._errors import NotFound, StoreError, UsageError
+from agentkit._values._forking import hold_during_fork, reset_in_child
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
@@ -74,13 +77,11 @@ class TraceStore(SpanProcessor):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(os.path.expanduser(path))
-        self._waiting: dict[int, ReadableSpan] = {}
-        self._dropped = 0
-        self._writer: threading.Thread | None = None
-        # This lock protects the three attributes above. It is never held while the file is in use.
-        self._lock = threading.Lock()
-        # Batches are written one at a time, so that a span's start cannot overwrite its end.
-        self._write_lock = threading.Lock()
+        self._reset_queue()
+        reset_in_child(self, TraceStore._reset_queue)  # the parent writes what it has queued
+        # SQLite would believe that a child which inherits a connection holds its file locks.
+        self._connection_lock = threading.Lock()
+        hold_during_fork(self._connection_lock)
         with self._connection() as db:
             if self._format(db) < len(MIGRATIONS):
                 db.execute("BEGIN IMMEDIATE")
@@ -89,6 +90,15 @@ class TraceStore(SpanProcessor):
                         db.execute(statement)
                 db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
                 db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+    def _reset_queue(self) -> None:
+        self._waiting: dict[int, ReadableSpan] = {}
+        self._dropped = 0
+        self._writer: threading.Thread | None = None
+        # This lock protects the three attributes above. It is never held while the file is in use.
+        self._lock = threading.Lock()
+        # Batches are written one at a time, so that a span's start cannot overwrite its end.
+        self._write_lock = threading.Lock()
 
     def tracer_provider(self) -> "TracerProvider":
         """Return a new provider that writes to this store, for `Runtime(tracer_provider=...)`."""
@@ -152,7 +162,7 @@ class TraceStore(SpanProcessor):
             query = "SELECT data FROM spans WHERE trace_id = ? ORDER BY started"
             return [_load(data) for (data,) in db.execute(query, found[0])]
 
-    def prune(self, *, older_than: float) -> int:
+    def prune(self, *, older_than: float | timedelta) -> int:
         """Delete old traces.
 
         Args:
@@ -169,7 +179,7 @@ class TraceStore(SpanProcessor):
             db.execute("BEGIN IMMEDIATE")
             old = db.execute(
                 "SELECT trace_id FROM spans GROUP BY trace_id HAVING max(started) <= ?",
-                (time.time() - older_than,),
+                (time.time() - in_seconds(older_than),),
             ).fetchall()
             db.executemany("DELETE FROM spans WHERE trace_id = ?", old)
         return len(old)
@@ -248,7 +258,11 @@ class TraceStore(SpanProcessor):
     def _connection(self) -> Iterator[sqlite3.Connection]:
         """Open a connection for one transaction, so that threads never share one."""
         try:
-            with closing(sqlite3.connect(self.path, timeout=_LOCK_TIMEOUT_SECONDS)) as db, db:
+            with (
+                self._connection_lock,
+                closing(sqlite3.connect(self.path, timeout=_LOCK_TIMEOUT_SECONDS)) as db,
+                db,
+            ):
                 yield db
         except sqlite3.Error as error:
             raise StoreError(f"The trace store {self.path} cannot be used: {error}.") from error

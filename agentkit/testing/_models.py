@@ -4,8 +4,10 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable
+from datetime import timedelta
 
 from agentkit import ModelError, ModelRequest, ModelResponse, Price, Tier, ToolCall
+from agentkit._values._durations import in_seconds
 
 Reply = ModelResponse | ToolCall | str
 
@@ -32,14 +34,14 @@ class FunctionModel:
         name: str = "function",
         price: Price | None = None,
         tier: Tier | None = None,
-        latency: float | None = None,
+        latency: float | timedelta | None = None,
         context_window: int | None = None,
     ) -> None:
         self._function = function
         self.name = name
         self.price = price
         self.tier = tier
-        self.latency = latency
+        self.latency = in_seconds(latency)
         self.context_window = context_window
 
     async def complete(self, request: ModelRequest, /) -> ModelResponse:

@@ -24,7 +24,7 @@ from agentkit import (
 from agentkit.plugin import ToolLike
 from agentkit_bdi._beliefs import BeliefBase
 from agentkit_bdi._explain import goal_data, intention_data, story
-from agentkit_bdi._goal import Goal
+from agentkit_bdi._goal import Goal, seconds
 from agentkit_bdi._intention import Intention
 from agentkit_bdi._mail import Mail
 from agentkit_bdi._plans import Declarations, Plan, PlanLibrary
@@ -123,6 +123,8 @@ class BDIAgent(BaseAgent[Any], Declarations):
                 f"tick() needs a started agent that was made with manual=True, and {self.name!r} "
                 "is not one. Any other runs by itself."
             )
+        if timeout:
+            seconds(timeout, "A timeout")
         with anyio.move_on_after(timeout):
             await self._mail.settled()
         await self.beliefs.refresh()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
-from random import Random
+from random import SystemRandom
 from typing import Any, Final, Literal, Protocol
 
 from agentkit import DataError, Trust, UsageError
@@ -16,7 +16,7 @@ log = logging.getLogger("agentkit")
 MAX_KEY = 256
 MAX_VALUE_BYTES = 4 * 1024 * 1024
 _SCALARS = (bool, int, float)
-_new_stamp = partial(Random().getrandbits, 62)
+_new_stamp = partial(SystemRandom().getrandbits, 62)  # a seeded generator would repeat after a fork
 
 
 class _Absent(Enum):

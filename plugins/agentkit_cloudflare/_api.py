@@ -1,5 +1,6 @@
 """Call Cloudflare's REST API for one namespace. This is the only module that uses httpx."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -32,7 +33,8 @@ class Namespace:
         self._token = token
         self._timeout = timeout
         self._allowance = Allowance(max_calls)
-        self._client: httpx.Client | None = None
+        # By process id, because a forked child must not use or close its parent's connections.
+        self._clients: dict[int, httpx.Client] = {}
 
     async def names(self, prefix: str) -> list[str]:
         names: list[str] = []
@@ -60,8 +62,7 @@ class Namespace:
         await self._change("POST", "/bulk/delete", {name: to_json(name) for name in names})
 
     def close(self) -> None:
-        client, self._client = self._client, None
-        if client is not None:
+        if (client := self._clients.pop(os.getpid(), None)) is not None:
             client.close()
 
     async def _some_texts(self, names: Sequence[str]) -> dict[str, str]:
@@ -99,9 +100,10 @@ class Namespace:
     async def _call(self, method: str, path: str, **options: Any) -> "httpx.Response":
         """Make a call, with retries, and return the last reply. Every call is safe to repeat."""
         http = require("httpx", extra="cloudflare")
-        if (client := self._client) is None:
+        if (client := self._clients.get(os.getpid())) is None:
             headers = {"authorization": f"Bearer {self._token}", "content-type": "application/json"}
-            client = self._client = http.Client(headers=headers, timeout=self._timeout)
+            client = http.Client(headers=headers, timeout=self._timeout)
+            self._clients[os.getpid()] = client
         send: partial[httpx.Response] = partial(client.request, method, self._url + path, **options)
 
         async def attempt() -> "httpx.Response":

@@ -11,6 +11,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from typing import Any
 
 from agentkit import Append, DataError, Delete, Entry, Put, StoreError, UsageError, Write
@@ -61,7 +62,7 @@ class KVStore:
             raise UsageError("Give the ids of the account and of the namespace, not their names.")
         if not _HTTP.fullmatch(base_url):
             raise UsageError(f"base_url is not an HTTP address such as {_API}.")
-        if not 0 < timeout < math.inf or max_calls < 1:
+        if isinstance(timeout, timedelta) or not 0 < timeout < math.inf or max_calls < 1:
             raise UsageError("timeout is a positive number of seconds, and max_calls at least 1.")
         url = f"{base_url.rstrip('/')}/accounts/{account_id}/storage/kv/namespaces/{namespace_id}"
         self._api = Namespace(url, token, timeout=timeout, max_calls=max_calls)

@@ -72,7 +72,10 @@ class Coordinator(BaseAgent[Any]):
         if iscoroutinefunction(allocation) or not (callable(allocation) or allocation in [*ORDERS]):
             raise UsageError(f"allocation is a sync function or one of {', '.join(ORDERS)}.")
         if not all(isinstance(n, int | float) and n > 0 for n in (bid_window, lease, attempts)):
-            raise UsageError("bid_window, lease and attempts are each a number above 0.")
+            raise UsageError(
+                "bid_window, lease and attempts are each a number above 0. Give the first two in "
+                f"seconds. Got {bid_window!r}, {lease!r} and {attempts!r}."
+            )
         if not isinstance(tasks, Mapping | None):
             raise UsageError('tasks= takes payloads by id, such as {"1": "a parcel"}.')
         check_functions(on_task_assigned=on_task_assigned, on_all_complete=on_all_complete)

@@ -82,8 +82,9 @@ class Worker(BaseAgent[Any]):
         self.agent = agent
         self.id = name or agent.name
         """What the net calls it. Its own `name`, and so its mailbox, is `NET.ID`."""
-        options.setdefault("timeout", None)
-        options.setdefault("description", agent.description)
+        # A subclass may give these defaults as class attributes.
+        options.setdefault("timeout", getattr(self, "timeout", None))
+        options.setdefault("description", getattr(self, "description", agent.description))
         super().__init__(self._wire.address(self.id), **options)
         self.topics |= {self._wire.tasks, self._wire.grants}
         self._bid, self._can_claim, self._on_rejected = bid, can_claim, on_rejected

@@ -3,7 +3,15 @@
 import inspect
 import os
 import warnings
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Self, Unpack, overload
@@ -200,7 +208,7 @@ class LoopAgent(BaseAgent[OutputT]):
         history: History | None = None,
         **options: Unpack[RunOptions],
     ) -> Result[Any]:
-        """`run`, from any thread that has no event loop."""
+        """Do what `run` does, from a thread that has no event loop."""
         reject_misspelled("A run", options)
         return super().run_sync(with_history(task, history), **options)
 
@@ -211,9 +219,20 @@ class LoopAgent(BaseAgent[OutputT]):
         history: History | None = None,
         **options: Unpack[RunOptions],
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
-        """`run`, as events. Leaving the block early cancels the turn."""
+        """Take a turn as `run` does, and read its events. Leaving the block early cancels it."""
         reject_misspelled("A run", options)
         return super().stream(with_history(task, history), **options)
+
+    def stream_sync(
+        self,
+        task: str | Task[Any],
+        *,
+        history: History | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Generator[Event, None, None]:
+        """Do what `stream` does, as an ordinary iterator. Dropping it early cancels the turn."""
+        reject_misspelled("A run", options)
+        return super().stream_sync(with_history(task, history), **options)
 
     def clone(self, *, tools: Iterable[ToolLike] | None = None) -> Self:
         other = super().clone(tools=tools)

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict
+from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 from urllib.parse import parse_qsl
@@ -90,9 +91,11 @@ class Endpoint:
                 "retries must be at least 0 and max_connections at least 1, "
                 f"but got {self._retries} and {self._max_connections}."
             )
-        if self._timeout is not None and not 0 < self._timeout < math.inf:
+        if self._timeout is not None and (
+            isinstance(self._timeout, timedelta) or not 0 < self._timeout < math.inf
+        ):
             raise UsageError(
-                f"timeout must be a positive number of seconds or None, but got {self._timeout}."
+                f"timeout must be a positive number of seconds or None, but got {self._timeout!r}."
             )
         for header, value in self._extra.items():
             if not (_HEADER_NAME.fullmatch(header) and value.isascii() and value.isprintable()):

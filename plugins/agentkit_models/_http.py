@@ -1,5 +1,6 @@
 """HTTP: the only module that knows httpx."""
 
+import os
 import ssl
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
@@ -49,8 +50,9 @@ class Route:
         pools = _pools.get(None)
         if pools is None:
             pools = await _open_pools()
-        if (pool := pools.get(self._pool_key)) is None:
-            pool = pools[self._pool_key] = _Pool(self._url, self._pool_key[2])
+        key = os.getpid(), self._pool_key  # a forked child may go on with its parent's loop
+        if (pool := pools.get(key)) is None:
+            pool = pools[key] = _Pool(self._url, self._pool_key[2])
         async with pool.slots:
             transport = await pool.take()
             try:
@@ -110,8 +112,9 @@ async def _open_pools() -> dict[Any, _Pool]:
             # These hold the loop, and would keep it from being collected.
             _pools.set(None)
             _closer.set(None)
-            for pool in pools.values():
-                await pool.close_idle(before=float("inf"))
+            for (process, _), pool in pools.items():
+                if process == os.getpid():
+                    await pool.close_idle(before=float("inf"))
 
     closer = close_with_the_loop()
     _pools.set(pools)

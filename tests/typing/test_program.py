@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-PROGRAMS = [HERE / "program.py", HERE / "tool_calls.py"]
+PROGRAMS = [HERE / "program.py", HERE / "tool_calls.py", HERE / "blocking.py"]
 ROOT = HERE.parents[1]
 
 

@@ -72,7 +72,8 @@ class Metacognition:
         for field in fields(Metacognition):
             limit = getattr(self, field.name)
             if limit is not None and not (isinstance(limit, int | float) and 0 < limit < math.inf):
-                raise UsageError(f"{field.name} is a number above 0, or None, not {limit!r}.")
+                unit = " of seconds" if field.name in ("max_idle", "deadline") else ""
+                raise UsageError(f"{field.name} is a number{unit} above 0, or None, not {limit!r}.")
 
     def decide(self, metrics: Metrics) -> Verdict:
         """The gravest thing that the metrics call for."""
