@@ -7,6 +7,7 @@ from agentkit._ports._store import key_parts, store_key
 from agentkit._recall._compaction import compaction_point, summarise
 from agentkit._recall._search import Hit, SearchIndex
 from agentkit._tools._registry import ToolLike
+from agentkit._tools._source import ToolSource
 from agentkit._tools._tool import ToolOptions
 from agentkit._tracing._tree import printable
 from agentkit._values._error_codec import dump_error, load_error
@@ -25,6 +26,7 @@ __all__ = [
     "Signal",
     "ToolLike",
     "ToolOptions",
+    "ToolSource",
     "compaction_point",
     "current_context",
     "digest",

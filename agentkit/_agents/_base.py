@@ -23,13 +23,14 @@ from agentkit._agents._facts import AgentConfig, AgentInfo, AgentStats, fingerpr
 from agentkit._calls._delegation import delegate_with_listener
 from agentkit._guards._budget import Budget
 from agentkit._guards._policy import Policy
-from agentkit._runs._agent import AgentState
+from agentkit._runs._agent import AgentState, sources_of
 from agentkit._runs._config import RunConfig
 from agentkit._runs._manager import RunManager
 from agentkit._runs._options import RunOptions, apply_options, timeout_seconds
 from agentkit._runs._streaming import EventStream
 from agentkit._tools._rebinding import rebound, rebound_tool
 from agentkit._tools._registry import ToolLike, ToolRegistry
+from agentkit._tools._source import ToolSource
 from agentkit._tools._tool import Tool, ToolOptions, tool
 from agentkit._values._errors import RunCancelled, UsageError
 from agentkit._values._events import Event, Observer
@@ -56,8 +57,8 @@ class AgentOptions(TypedDict, total=False):
     """Is put on the agent's spans."""
     description: str
     """What the agent does. Routers, auctions and models choose by it."""
-    tools: Iterable[ToolLike]
-    """Functions or `Tool`s, or a `ToolRegistry` to share."""
+    tools: Iterable[ToolLike | ToolSource]
+    """Functions, `Tool`s and sources of tools such as MCP servers, or a `ToolRegistry` to share."""
     capabilities: Iterable[Capability]
     timeout: float | timedelta | None
     """Seconds after which a task is cancelled. It is 60 by default."""
@@ -286,7 +287,8 @@ class BaseAgent(Generic[OutputT]):
         vars(other).update(isolated(vars(self), {}), _agentkit=self._agentkit.for_clone())
         vars(other).update({key: rebound(value, self, other) for key, value in vars(other).items()})
         if tools is None:
-            tools = [rebound_tool(each, self, other) for each in self.tools]
+            own = ToolRegistry(self.tools)
+            tools = ToolRegistry([*(rebound_tool(each, self, other) for each in own), *own.sources])
         other.tools = _as_registry(tools)
         return other
 
@@ -331,11 +333,16 @@ class BaseAgent(Generic[OutputT]):
     def has_capability(self, capability: Capability | str) -> bool:
         """Return whether the agent has all of the tools that a capability needs.
 
+        The tools of a source, such as an MCP server, are not known before a run. So an agent that
+        has a source is taken to have every capability that it declares.
+
         Args:
             capability: A capability, or the name of one that the agent declares.
         """
         declared = [each for each in self.capabilities if each.name == capability]
         candidates = declared if isinstance(capability, str) else [capability]
+        if sources_of(self) and any(each in self.capabilities for each in candidates):
+            return True
         return any(all(name in self.tools for name in each.required_tools) for each in candidates)
 
     @property
@@ -422,5 +429,5 @@ def _tool_name(agent_name: str) -> str:
     return with_former_name(f"{safe[:55]}_{digest(agent_name)[:8]}", safe[:64])
 
 
-def _as_registry(tools: Iterable[ToolLike]) -> ToolRegistry:
+def _as_registry(tools: Iterable[ToolLike | ToolSource]) -> ToolRegistry:
     return tools if isinstance(tools, ToolRegistry) else ToolRegistry(tools)

@@ -132,8 +132,8 @@ class Context(InjectedContext, Generic[DepsT]):
 
     @property
     def tools(self) -> list[Tool]:
-        """The agent's tools, followed by those that the runtime's plugins add."""
-        own, added = self._scope.state.agent.tools, self._scope.run.services.tools
+        """The agent's tools, followed by those of its sources and of the runtime's plugins."""
+        own, added = self._scope.state.agent.tools, self._scope.added_tools
         return [*own, *(tool for tool in added if tool.name not in own)] if added else [*own]
 
     @property

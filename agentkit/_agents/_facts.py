@@ -8,7 +8,7 @@ from hashlib import blake2b
 from typing import Any
 
 from agentkit._guards._policy import Policy
-from agentkit._runs._agent import agent_state
+from agentkit._runs._agent import agent_state, sources_of
 from agentkit._tools._snapshot import hashed_form
 from agentkit._tools._tool import Tool
 from agentkit._values._names import former_name
@@ -81,7 +81,7 @@ def fingerprint(agent: Any) -> str:
     state = agent_state(agent)
     configuration = [
         (type(agent).__qualname__, agent.name, agent.version, agent.description, agent.timeout),
-        [_tool_configuration(tool) for tool in agent.tools],
+        [*map(_tool_configuration, agent.tools), *(type(s).__name__ for s in sources_of(agent))],
         state.capabilities,
         agent.policy,
         agent.budget,

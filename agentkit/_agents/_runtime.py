@@ -200,6 +200,7 @@ class Runtime:
         self._task_group = await anyio.create_task_group().__aenter__()
         tasks.open(self._task_group)
         self._manager.open()
+        self._services.connections.open()
         self._task_group.start_soon(self._manager.close_when_cancelled)
         self._task_group.start_soon(self._auto_resumer.watch_for_answers)
         if self.durable:
@@ -220,6 +221,7 @@ class Runtime:
             finally:
                 self._manager.finish_closing()
                 with anyio.CancelScope(shield=True):
+                    await self._services.connections.close()
                     for resource in self._to_close:
                         await resource.aclose()
 

@@ -82,11 +82,11 @@ class ToolInvocation(Operation[Any]):
     # Identifying the call
 
     def _find_tool(self, name: str) -> Tool | None:
-        return self._caller.state.agent.tools.get(name) or self._caller.run.services.tools.get(name)
+        return self._caller.state.agent.tools.get(name) or self._caller.added_tools.get(name)
 
     def _unknown_tool(self) -> UnknownTool:
-        agent, plugin_tools = self._caller.state.agent, self._caller.run.services.tools
-        hint = suggest(self._name, [*agent.tools.names(), *plugin_tools.names()])
+        agent, added = self._caller.state.agent, self._caller.added_tools
+        hint = suggest(self._name, [*agent.tools.names(), *added.names()])
         return UnknownTool(f"Tool {self._name!r} is not registered on agent {agent.name!r}. {hint}")
 
     def _read_arguments(self, given: Arguments) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from agentkit._guards._budget import Budget
 from agentkit._guards._policy import Policy
 from agentkit._tools._registry import ToolRegistry
+from agentkit._tools._source import ToolSource
 from agentkit._values._pending import Approver
 from agentkit._values._signal import Signal
 from agentkit._values._task import Capability, Task
@@ -46,6 +47,11 @@ class Agent(Protocol):
 def agent_state(agent: Agent) -> "AgentState":
     """Return the kernel's state of an agent, which is not part of the public API."""
     return agent._agentkit  # noqa: SLF001
+
+
+def sources_of(agent: Agent) -> Sequence[ToolSource]:
+    """Return an agent's sources of tools. Its `tools` may have been replaced with a list."""
+    return getattr(agent.tools, "sources", ())
 
 
 @dataclass(slots=True, eq=False)

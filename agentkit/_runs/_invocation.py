@@ -16,6 +16,7 @@ from agentkit._runs._background import CURRENT_CONTEXT
 from agentkit._runs._config import RunConfig
 from agentkit._runs._failures import as_failure
 from agentkit._runs._scope import Scope
+from agentkit._runs._source_tools import source_tools
 from agentkit._storage._headers import TRACE_RECORD, RunStatus
 from agentkit._storage._records import Record
 from agentkit._tracing._attributes import as_text, message_attribute, total_attributes
@@ -140,7 +141,11 @@ class AgentInvocation:
                     await checkpoint()
                 if not state.is_initialized:
                     await state.initialize(agent, run.services.agents_to_clean_up)
-                self._accept_output(await agent.handle(self._task, ctx))
+                if getattr(agent.tools, "sources", None) or run.services.tools.sources:
+                    async with source_tools(self.scope):
+                        self._accept_output(await agent.handle(self._task, ctx))
+                else:
+                    self._accept_output(await agent.handle(self._task, ctx))
             if cancel_scope is not None and cancel_scope.cancelled_caught:
                 self._timed_out = True
                 raise RunTimeout(f"Agent {agent.name!r} did not finish in {timeout or 0:g} s.")

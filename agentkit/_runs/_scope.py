@@ -15,6 +15,7 @@ from agentkit._runs._failures import as_failure
 from agentkit._runs._run import Run
 from agentkit._storage._journal import journal_too_large
 from agentkit._storage._records import Record, UsageTotals, is_unfinished_child
+from agentkit._tools._registry import ToolRegistry
 from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import Conflict, RunCancelled
 from agentkit._values._events import Event, Observer
@@ -28,12 +29,14 @@ log = logging.getLogger("agentkit")
 class InvocationState(UsageTotals):
     """The totals and the trust of one agent on one task, which all of its scopes share."""
 
-    __slots__ = ("agent", "trust")
+    __slots__ = ("added_tools", "agent", "trust")
 
     def __init__(self, agent: Agent, trust: Trust, parent: "InvocationState | None") -> None:
         super().__init__(parent)
         self.agent = agent
         self.trust = trust
+        self.added_tools: ToolRegistry | None = None
+        """If the agent has sources of tools, this has their tools and the runtime's."""
 
     def lower_trust(self, trust: Trust) -> None:
         self.trust = lowest_trust(self.trust, trust)
@@ -152,6 +155,11 @@ class Scope:
         self.model_calls: list[Any] = []
         """The model calls that are in progress in this scope."""
         self._counts: dict[str, int] = {}
+
+    @property
+    def added_tools(self) -> ToolRegistry:
+        """The tools that the agent has besides its own, from sources and from plugins."""
+        return self.state.added_tools or self.run.services.tools
 
     def peek_key(self, name: str) -> str:
         """Return the key that the next operation called `name` would get."""

@@ -11,6 +11,7 @@ from agentkit._ports._store import Store
 from agentkit._runs._agent import Agent
 from agentkit._runs._background import BackgroundTasks
 from agentkit._runs._config import AnyMiddleware
+from agentkit._runs._connections import SourceConnections
 from agentkit._storage._leases import Leases
 from agentkit._storage._repository import RunRepository
 from agentkit._storage._shared_budgets import BudgetAccounts
@@ -43,4 +44,5 @@ class Services:
     runtime: Any
     """The public `Runtime`, which the kernel only hands on to users."""
     tasks: BackgroundTasks = field(default_factory=BackgroundTasks)
+    connections: SourceConnections = field(default_factory=SourceConnections)
     agents_to_clean_up: list[Agent] = field(default_factory=list)

@@ -22,7 +22,7 @@ def rebound(value: Any, original: object, clone: object) -> Any:
         return value
     first_keyword = 1 + len(value.args)
     keywords = dict(zip(value.keywords, new[first_keyword:], strict=True))
-    other = partial(*new[:first_keyword], **keywords)
+    other = partial(new[0], *new[1:first_keyword], **keywords)
     vars(other).update(vars(value))
     return other
 

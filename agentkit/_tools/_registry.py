@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar, overload
 
+from agentkit._tools._source import ToolSource
 from agentkit._tools._tool import Tool, tool
 from agentkit._values._errors import NotFound, UsageError, suggest
 from agentkit._values._names import former_name
@@ -16,19 +17,29 @@ class ToolRegistry:
     """A collection of tools, looked up by name. Agents that get the same registry share it.
 
     Args:
-        tools: The tools or plain functions to begin with.
+        tools: The tools or plain functions to begin with. Sources of tools, such as MCP servers,
+            may be among them.
+
+    Attributes:
+        sources: The sources of tools. Their tools are not in the registry, but in `Context.tools`.
 
     Raises:
         UsageError: Two tools have the same name, or a function cannot be a tool.
     """
 
-    __slots__ = ("_by_former_name", "_tools")
+    __slots__ = ("_by_former_name", "_tools", "sources")
 
-    def __init__(self, tools: Iterable[ToolLike] = ()) -> None:
+    def __init__(self, tools: Iterable[ToolLike | ToolSource] = ()) -> None:
         self._tools: dict[str, Tool] = {}
         self._by_former_name: dict[str, set[str]] = {}
-        for item in tools:
-            self.add(item)
+        self.sources: tuple[ToolSource, ...] = (
+            tools.sources if isinstance(tools, ToolRegistry) else ()
+        )
+        for item in [tools] if isinstance(tools, ToolSource) else tools:
+            if isinstance(item, ToolSource):
+                self.sources += (item,)
+            else:
+                self.add(item)
 
     @overload
     def add(self, item: Tool[T]) -> Tool[T]: ...  # type: ignore[overload-overlap]

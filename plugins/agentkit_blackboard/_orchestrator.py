@@ -86,7 +86,7 @@ class Orchestrator(BaseAgent[Any]):
             raise UsageError("contracts is a Contract, or a mapping of agents' names to them.")
         if critic is not None:
             self._check_member(critic)
-            if len(critic.tools):
+            if len(critic.tools) or critic.tools.sources:
                 raise UsageError(f"A critic has no tools. Pass {critic.name}.clone(tools=[]).")
         for agent in agents:
             self.add(agent)

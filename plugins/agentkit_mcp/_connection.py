@@ -124,7 +124,10 @@ class Connection:
     async def client(self) -> Client:
         async with self._lock:
             if self._closed:
-                raise ToolError(f"{self.label} is closed: its `mcp_tools` block has ended.")
+                raise ToolError(
+                    f"{self.label} is closed: its `mcp_tools` block has ended,"
+                    f" or its runtime has closed."
+                )
             if self._client is None:
                 self._release = anyio.Event()
                 try:

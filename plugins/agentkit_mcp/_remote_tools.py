@@ -2,11 +2,13 @@
 
 import logging
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import anyio
 import httpx2
-from mcp import MCPError, types
+from mcp import Client, MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from agentkit import AgentkitError, NotFound, OutcomeUnknown, Tool, ToolError
@@ -21,49 +23,87 @@ _MAX_PAGES = 1000
 _NEVER_RAN = (types.INVALID_PARAMS, types.INVALID_REQUEST, types.METHOD_NOT_FOUND)
 
 
-async def read_tools(
-    connection: Connection,
-    include: Collection[str] | None,
-    prefix: str,
-    raw: bool,
-    options: ToolOptions,
-) -> list[Tool]:
-    listed = await _listing(connection)
-    for name in include or ():
-        if name not in listed:
-            raise NotFound(f"{connection.label} has no tool {name!r}. {suggest(name, listed)}")
-    tools = []
-    for name, local in tool_names(listed, prefix).items():
-        if include is None or name in include:
-            try:
-                tools.append(_tool(connection, listed[name], local, raw, options))
-            except AgentkitError as error:
-                if include is not None:
-                    raise
-                message = f"{connection.label} has a tool {name!r} that is left out: {error}"
-                # A script sees only the warning, and a service may keep only its log. The stack
-                # level is that of the caller's `async with mcp_tools(...)`.
-                warnings.warn(message, stacklevel=4)
-                log.warning("%s", message)
-    return tools
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    """Which of a server's tools to take, and how. `mcp_tools` describes the fields."""
+
+    include: Collection[str] | None
+    prefix: str
+    raw: bool
+    options: ToolOptions
 
 
-async def _listing(connection: Connection) -> dict[str, types.Tool]:
-    client, cursor = await connection.client(), None
+class ToolList:
+    """Reads a server's list of tools, and makes tools again only when that list has changed."""
+
+    def __init__(self, connection: Connection, choice: ToolChoice, timeout: float) -> None:
+        self._connection = connection
+        self._choice = choice
+        self._timeout = timeout
+        self._listed: dict[str, types.Tool] | None = None
+        self._tools: list[Tool] = []
+
+    async def read(self) -> Sequence[Tool]:
+        """Return the server's current tools, after connecting if there is no connection.
+
+        Raises:
+            ToolError: The server cannot be reached, or does not list its tools.
+            NotFound: It lacks a tool that `include` names.
+        """
+        listed = await self._ask_server()
+        if listed != self._listed:
+            self._tools, self._listed = self._make_tools(listed), listed
+        return self._tools
+
+    async def _ask_server(self, *, again: bool = True) -> dict[str, types.Tool]:
+        client, label = await self._connection.client(), self._connection.label
+        try:
+            with anyio.move_on_after(self._timeout):
+                return await _listing(client, label)
+        except ToolError:
+            raise
+        except Exception as error:
+            # Listing is safe to repeat. It finds a lost connection before a call is put in doubt.
+            if isinstance(error, SessionNotFoundError | ConnectionClosedError):
+                if not isinstance(error.__cause__, httpx2.RequestError):
+                    self._connection.drop(client)
+                if again:
+                    return await self._ask_server(again=False)
+            raise ToolError(f"{label} did not list its tools: {cause_of(error)}.") from error
+        raise ToolError(f"{label} did not list its tools in {self._timeout:g} s.")
+
+    def _make_tools(self, listed: dict[str, types.Tool]) -> list[Tool]:
+        connection, choice, include = self._connection, self._choice, self._choice.include
+        for name in include or ():
+            if name not in listed:
+                raise NotFound(f"{connection.label} has no tool {name!r}. {suggest(name, listed)}")
+        tools = []
+        for name, local in tool_names(listed, choice.prefix).items():
+            if include is None or name in include:
+                try:
+                    tools.append(_tool(connection, listed[name], local, choice.raw, choice.options))
+                except AgentkitError as error:
+                    if include is not None:
+                        raise
+                    message = f"{connection.label} has a tool {name!r} that is left out: {error}"
+                    # A script sees only the warning, and a service may keep only its log. The
+                    # stack level is that of the caller's `async with mcp_tools(...)`.
+                    warnings.warn(message, stacklevel=4)
+                    log.warning("%s", message)
+        return tools
+
+
+async def _listing(client: Client, label: str) -> dict[str, types.Tool]:
+    cursor = None
     listed: dict[str, types.Tool] = {}
     if client.server_capabilities.tools is None:
         return listed
     for _ in range(_MAX_PAGES):
-        try:
-            page = await client.list_tools(cursor=cursor)
-        except Exception as error:
-            raise ToolError(
-                f"{connection.label} did not list its tools: {cause_of(error)}."
-            ) from error
+        page = await client.list_tools(cursor=cursor)
         listed |= {tool.name: tool for tool in page.tools}
         if not (cursor := page.next_cursor):
             return listed
-    raise ToolError(f"{connection.label} lists its tools past the limit of {_MAX_PAGES:,} pages.")
+    raise ToolError(f"{label} lists its tools past the limit of {_MAX_PAGES:,} pages.")
 
 
 def _tool(

@@ -1,21 +1,24 @@
 """An MCP server's tools as ordinary tools."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import timedelta
 from typing import TYPE_CHECKING, Unpack
 
 import anyio
 
-from agentkit import Tool, ToolError, UsageError
-from agentkit.plugin import ToolOptions, require
+from agentkit import Tool, UsageError
+from agentkit.plugin import ToolOptions, ToolSource, require
 
 if TYPE_CHECKING:
     from mcp import Client
 
+    from agentkit_mcp._connection import Opener
+    from agentkit_mcp._remote_tools import ToolChoice
 
-@asynccontextmanager
-async def mcp_tools(
+
+def mcp_tools(
     server: "str | Sequence[str | os.PathLike[str]] | Callable[[], Client]",
     *,
     include: Collection[str] | None = None,
@@ -23,39 +26,96 @@ async def mcp_tools(
     env: Mapping[str, str] | None = None,
     cwd: str | os.PathLike[str] | None = None,
     headers: Mapping[str, str] | None = None,
-    connect_timeout: float = 30.0,
+    connect_timeout: float | timedelta = 30.0,
     raw: bool = False,
     **options: Unpack[ToolOptions],
-) -> AsyncIterator[list[Tool]]:
-    """`async with mcp_tools(server) as tools`. They work until the block ends.
+) -> "ServerTools":
+    """Describe an MCP server whose tools an agent may call. This does not connect to it yet.
 
-    `server` is a URL, a command as a list, or a function that makes an `mcp.Client`. `include`
-    takes the server's own names. With `raw`, an output is the whole result as JSON data. The
-    other options are those of any tool, but `untrusted` is true and `timeout` is 60 by default.
+    Write `tools=[mcp_tools(server)]`, and the runtime manages the connection. Or write
+    `async with mcp_tools(server) as tools`, for a list of tools that work until the block ends.
+
+    Args:
+        server: A streamable HTTP URL, a command as a list, or a function that makes an
+            `mcp.Client`.
+        include: The server's own names of the tools to take. By default all are taken.
+        prefix: Goes before each tool's name.
+        env: Environment variables for a command.
+        cwd: The working directory of a command.
+        headers: HTTP headers for a URL.
+        connect_timeout: How many seconds connecting may take. Listing the tools may take as many.
+        raw: Make each output the whole result, as JSON data.
+        **options: The options of any tool. `untrusted` is true and `timeout` is 60 by default.
+
+    Returns:
+        An object that can be listed in `tools=`, or entered with `async with`.
+
+    Raises:
+        UsageError: `server` or an option is not valid.
+        MissingExtra: The `mcp` extra is not installed.
     """
     require("mcp", extra="mcp")
-    from agentkit_mcp._connection import Connection, opener
-    from agentkit_mcp._remote_tools import read_tools
+    from agentkit_mcp._connection import opener
+    from agentkit_mcp._remote_tools import ToolChoice
 
     if unknown := options.keys() - ToolOptions.__optional_keys__:
         raise UsageError(f"mcp_tools has no option {min(unknown)!r}.")
     if isinstance(include, str):
         raise UsageError(f"include takes a collection of names. Write [{include!r}].")
+    if isinstance(connect_timeout, timedelta):
+        connect_timeout = connect_timeout.total_seconds()
     options = ToolOptions(untrusted=True, timeout=60.0) | options
-    connect, label = opener(server, env, cwd, headers)
-    failure: BaseException | None = None
-    async with anyio.create_task_group() as tasks:
-        connection = Connection(connect, label, tasks, connect_timeout)
+    open_client, label = opener(server, env, cwd, headers)
+    return ServerTools(
+        open_client, label, connect_timeout, ToolChoice(include, prefix, raw, options)
+    )
+
+
+class ServerTools(ToolSource):
+    """The tools of one MCP server. `mcp_tools` returns this."""
+
+    def __init__(
+        self, open_client: "Opener", label: str, connect_timeout: float, choice: "ToolChoice"
+    ) -> None:
+        self._open_client = open_client
+        self._label = label
+        self._connect_timeout = connect_timeout
+        self._choice = choice
+        self._block: AsyncExitStack | None = None
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[Callable[[], Awaitable[Sequence[Tool]]]]:
+        """Hold a connection, which is made when the tools are first listed."""
+        from agentkit_mcp._connection import Connection
+        from agentkit_mcp._remote_tools import ToolList
+
+        failure: BaseException | None = None
+        async with anyio.create_task_group() as tasks:
+            connection = Connection(self._open_client, self._label, tasks, self._connect_timeout)
+            try:
+                yield ToolList(connection, self._choice, self._connect_timeout).read
+            except (Exception, GeneratorExit) as error:  # raised below, so that no group wraps it
+                failure = error
+            finally:
+                connection.close()
+        if failure is not None:
+            raise failure
+
+    async def __aenter__(self) -> list[Tool]:
+        if self._block is not None:
+            raise UsageError("This `async with` block is already open. Call mcp_tools() again.")
+        self._block = block = AsyncExitStack()
         try:
-            await connection.client()
-            with anyio.move_on_after(connect_timeout) as wait:
-                tools = await read_tools(connection, include, prefix, raw, options)
-            if wait.cancelled_caught:
-                raise ToolError(f"{label} did not list its tools in {connect_timeout:g} s.")
-            yield tools
-        except (Exception, GeneratorExit) as error:  # raised below, so that no group wraps it
-            failure = error
-        finally:
-            connection.close()
-    if failure is not None:
-        raise failure
+            list_tools = await block.enter_async_context(self.connect())
+            return [*await list_tools()]
+        except BaseException:
+            await self.__aexit__()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        block, self._block = self._block, None
+        if block is not None:
+            await block.aclose()
+
+    def __repr__(self) -> str:
+        return f"<{self._label}>"
