@@ -22,7 +22,10 @@ class Step(Operation[Any]):
         super().__init__(scope, scope.next_key(name))
         self.action = f"the step {name!r}"
         self._function = function
-        is_annotated = "return" in getattr(function, "__annotations__", ())
+        try:
+            is_annotated = "return" in getattr(function, "__annotations__", ())
+        except NameError:  # Python 3.14 evaluates the annotations here, and a name may be missing.
+            is_annotated = True
         self._codec = return_codec(function) if is_annotated else None
 
     async def execute(self) -> Record:

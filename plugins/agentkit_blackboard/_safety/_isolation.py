@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -16,6 +16,14 @@ import anyio
 
 from agentkit import DataError, ToolError, UsageError, tool
 from agentkit.plugin import from_json, require
+
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    # By default, an annotation that is imported only under TYPE_CHECKING raises NameError.
+    _signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    _signature = inspect.signature
 
 _MAX_REPLY = 2 * 1024 * 1024
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
@@ -47,10 +55,7 @@ def isolated(
     """A function of the same signature, which runs this one in a process of its own."""
     if not isinstance(function, FunctionType):
         raise UsageError(f"Process isolation takes a plain function, not {function!r}.")
-    if (
-        inspect.signature(function).parameters.keys()
-        - tool(function).parameters["properties"].keys()
-    ):
+    if _signature(function).parameters.keys() - tool(function).parameters["properties"].keys():
         raise UsageError(f"{function.__name__} must take only JSON arguments, and no Context.")
     if (bwrap := shutil.which("bwrap")) is None:
         raise UsageError(
