@@ -7,9 +7,10 @@ import threading
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 from zlib import crc32
 
 import anyio
@@ -69,18 +70,14 @@ class _Encoder:
         # Threads that spin between calls would take the CPU from the event loop.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer)).compile()
+            self._tokenize = _load_tokenizer(tokenizers, tokenizer)
             self._session = onnx.InferenceSession(weights, options, ["CPUExecutionProvider"])
         except Exception as error:
             raise ModelError(f"The model in {tokenizer.parent} does not load: {error}") from error
-        self._shape = {
-            "padding": tokenizers.Padding(),
-            "truncation": tokenizers.Truncation(_MAX_TOKENS),
-        }
 
     def encode(self, texts: list[str]) -> list[list[float]]:
         np = self._np
-        encodings = self._tokenizer.encode_batch(texts, **self._shape)
+        encodings = self._tokenize(texts)
         ids = np.array([each.ids for each in encodings], "int64")
         mask = np.array([each.attention_mask for each in encodings], "int64")
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
@@ -88,6 +85,21 @@ class _Encoder:
         sums = (self._session.run(None, wanted)[0] * mask[:, :, None]).sum(axis=1)
         vectors: list[list[float]] = (sums / np.linalg.norm(sums, axis=1, keepdims=True)).tolist()
         return vectors
+
+
+def _load_tokenizer(tokenizers: Any, file: Path) -> Callable[[list[str]], Any]:
+    """Return a function that tokenizes texts, truncates them and pads them to the longest."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(file))
+    if hasattr(tokenizer, "compile"):
+        return partial(
+            tokenizer.compile().encode_batch,
+            padding=tokenizers.Padding(),
+            truncation=tokenizers.Truncation(_MAX_TOKENS),
+        )
+    # This is the API before tokenizers 1.0, which transformers and litellm still require.
+    tokenizer.enable_padding()
+    tokenizer.enable_truncation(_MAX_TOKENS)
+    return partial(tokenizer.encode_batch)
 
 
 @cache
