@@ -8,6 +8,7 @@ import nox
 
 ROOT = Path(__file__).parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+PYTHONS = nox.project.python_versions({"project": PROJECT})
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
 nox.options.sessions = ["tests", "ruff", "mypy", "imports", "packaging"]
@@ -26,10 +27,20 @@ def tests(session):
     session.run("pytest", *session.posargs)
 
 
-@nox.session(python=["3.11", "3.12", "3.13"])
+@nox.session(python=PYTHONS)
 def pythons(session):
     """The test suite on each supported Python."""
     tests(session)
+
+
+@nox.session(python=PYTHONS[0], reuse_venv=False)
+def lowest(session):
+    """The test suite with every runtime dependency at its lower bound."""
+    if session.venv_backend == "none":
+        session.error("This would downgrade your packages. Run it without --no-venv.")
+    session.install("packaging", "uv")
+    session.run("python", "tests/packaging/lowest.py")
+    session.run("pytest", *session.posargs)
 
 
 @nox.session
