@@ -38,7 +38,7 @@ from agentkit._runs._agent import agent_state
 from agentkit._runs._auto_resume import AutoResumer
 from agentkit._runs._background import CURRENT_CONTEXT
 from agentkit._runs._config import AnyMiddleware, RunConfig, inherited_part
-from agentkit._runs._handle import RunHandle
+from agentkit._runs._handle import RunHandle, start_in_background
 from agentkit._runs._manager import RunManager
 from agentkit._runs._options import ResumeOptions, RunOptions, timeout_seconds
 from agentkit._runs._recovery import Recovery
@@ -340,11 +340,12 @@ class Runtime:
                 self._manager,
                 self.bus,
                 self._server,
-                on_running=self._auto_resumer.search_store,
+                on_running=partial(self._auto_resumer.adopt_runs_of, agent),
                 on_stopped=partial(self._forget, agent),
             )
             self._manager.add_agent(agent)
-            await group.start(host.serve)
+            with self._auto_resumer.held_back():
+                await group.start(host.serve)
         if self.durable:
             await self._auto_resumer.resume_answered()
 
@@ -440,7 +441,7 @@ class Runtime:
             request.cause_id = cause.run_id if isinstance(cause, Context) else None
             sent = cause.traceparent if isinstance(cause, Message) else None
             request.trace_link = sent or traceparent(trace.get_current_span().get_span_context())
-        return RunHandle(self._manager, request, keep_events=stream)
+        return start_in_background(self._manager, request, keep_events=stream)
 
     async def resume(self, run_id: str, **options: Unpack[ResumeOptions]) -> Result[Any]:
         """Go on with a paused or interrupted run, or return the result of a finished one.

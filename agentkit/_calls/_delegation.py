@@ -20,7 +20,7 @@ MAX_DEPTH = 32
 class Delegation(Operation[Result[Any]]):
     """A task that is given to another agent: `Context.delegate`. A failure is a `Result`."""
 
-    blocks_pause = acts_at_once = stored_at_once = False
+    blocks_pause = checks_replay_first = stored_at_once = False
     has_inner_records = True
 
     def __init__(

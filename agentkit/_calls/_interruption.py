@@ -42,10 +42,12 @@ def abandonment_note(scope: Scope) -> Any:
 class InterruptibleWork(Operation[Any]):
     """Work that runs until a watcher says to stop it: `Context.interruptible`.
 
-    Only an interruption is recorded. Work that ends by itself is replayed from its own records.
+    The record says only whether the work was interrupted. If it was not, a replay runs the work
+    again from its own records, with no watcher.
     """
 
-    blocks_pause = acts_at_once = stored_at_once = False
+    blocks_pause = checks_replay_first = stored_at_once = False
+    has_inner_records = True
 
     def __init__(
         self,
@@ -56,39 +58,39 @@ class InterruptibleWork(Operation[Any]):
         super().__init__(scope, scope.path)
         self._work = work
         self._watcher = watcher
+        self._has_ended = False
         self._output: Any = None
-        self._error: Exception | None = None
-        self._interruption: Exception | None = None
+        self._work_error: Exception | None = None
+        self._watcher_error: Exception | None = None
 
-    def take_record(self) -> Record | None:
-        if (record := super().take_record()) is not None:
-            self.scope.skip_unreplayed()
-        return record
+    def has_outcome(self) -> bool:
+        return "interrupted" in self.record
 
     async def execute(self) -> Record | None:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._watch, tasks.cancel_scope)
+            if not self.record:
+                tasks.start_soon(self._watch, tasks.cancel_scope)
             try:
                 self._output = await self._work()
             except Exception as error:
-                self._error = error
-            self._interruption = None  # the work ended by itself after all
+                self._work_error = error
+            self._has_ended = True
             tasks.cancel_scope.cancel()
-        if self._interruption is None:
-            return None
+        if self._has_ended or self._watcher_error is None:
+            return None if self.record or self.scope.run.suspending else {"ended": True}
         await self.scope.run.suspend_on_outage(self.scope.settle_unreplayed())
-        return {"interrupted": dump_error(self._interruption)}
+        return {"interrupted": dump_error(self._watcher_error)}
 
     async def _watch(self, work: anyio.CancelScope) -> None:
         try:
-            self._interruption = await self._watcher()
+            self._watcher_error = await self._watcher()
         except Exception as error:
-            self._interruption = error
+            self._watcher_error = error
         work.cancel()
 
     def value(self) -> Any:
         if "interrupted" in self.record:
-            raise self._interruption or load_error(self.record["interrupted"])
-        if self._error is not None:
-            raise self._error
+            raise self._watcher_error or load_error(self.record["interrupted"])
+        if self._work_error is not None:
+            raise self._work_error
         return self._output

@@ -10,7 +10,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from opentelemetry.trace import SpanKind
 
 from agentkit._calls._middleware import Call, run_middleware
-from agentkit._calls._output_limit import OutputLimit, is_limit_above_maximum
+from agentkit._calls._output_limit import OutputLimit
 from agentkit._calls._responses import dump_response, load_response, normalize_response
 from agentkit._guards._budget import Amount
 from agentkit._guards._reservation import Reservation
@@ -154,7 +154,7 @@ class ModelInvocation(Operation[ModelResponse]):
         run = self.scope.run
         model = run.services.find_model(candidate) if isinstance(candidate, str) else candidate
         if run.telemetry is None:
-            return await self._ask_with_guards(model)
+            return await self._ask_within_budget(model)
         return await self._ask_in_span(run.telemetry, model)
 
     async def _ask_in_span(self, telemetry: Telemetry, model: Model) -> ModelResponse:
@@ -170,7 +170,7 @@ class ModelInvocation(Operation[ModelResponse]):
         name = f"chat {attributes['gen_ai.request.model']}"
         operation = OperationSpan(telemetry, name, attributes, SpanKind.CLIENT)
         with operation as span:
-            response = await self._ask_with_guards(model)
+            response = await self._ask_within_budget(model)
             usage = self._usage or Usage()
             span.set_attributes(response_attributes(response, usage))
             if telemetry.capture:
@@ -178,20 +178,22 @@ class ModelInvocation(Operation[ModelResponse]):
             operation.measure(usage)
             return response
 
-    async def _ask_with_guards(self, model: Model) -> ModelResponse:
-        config, request = self.scope.config, self._request
-        if config.budgets:
-            request = await self._reserve(model, request)
+    async def _ask_within_budget(self, model: Model) -> ModelResponse:
+        config = self.scope.config
+        send = self._ask_with_middleware if config.middleware else self._complete
+        if not config.budgets:
+            return await send(model, self._request)
+        limit = await self._reserve(model, self._request)
         try:
-            if config.middleware:
-                return await self._ask_with_middleware(model, request)
-            return await self._complete(model, request)
+            return await send(model, limit.limited_request())
         except ModelError as error:
-            if not is_limit_above_maximum(error, self._request, request):
+            if not limit.is_refused_as_too_high(error):
                 raise
-        if config.middleware:
-            return await self._ask_with_middleware(model, self._request)
-        return await self._complete(model, self._request)
+            maximum = limit.maximum_in(error)
+        response = await send(model, self._request)
+        if maximum is not None:
+            self.scope.run.services.model_maximums[model_name(model)] = maximum
+        return response
 
     async def _ask_with_middleware(self, model: Model, request: ModelRequest) -> ModelResponse:
         config, was_answered = self.scope.config, False
@@ -203,7 +205,7 @@ class ModelInvocation(Operation[ModelResponse]):
             final = call.request
             is_as_reserved = call.model is model and final == request and self._usage is None
             if config.budgets and not is_as_reserved:
-                final = await self._reserve(call.model, final)
+                final = (await self._reserve(call.model, final)).limited_request()
             response = await self._complete(call.model, final)
             was_answered = True
             return response
@@ -221,8 +223,8 @@ class ModelInvocation(Operation[ModelResponse]):
         self._usage = self._usage or Usage()
         return response
 
-    async def _reserve(self, model: Model, request: ModelRequest) -> ModelRequest:
-        """Reserve room in the budgets, and return the request with a limit that fits them."""
+    async def _reserve(self, model: Model, request: ModelRequest) -> OutputLimit:
+        """Reserve room in the budgets, and return the limit that keeps the answer within it."""
         run, budgets = self.scope.run, self.scope.config.budgets
         price: Price | None = getattr(model, "price", None)
         if price is None and any(budget.usd is not None for budget in budgets):
@@ -230,17 +232,22 @@ class ModelInvocation(Operation[ModelResponse]):
                 f"Model {model_name(model)!r} has no price, so a limit in usd cannot be enforced. "
                 "Give it price=Price(input, output)."
             )
-        limit = OutputLimit(request, price, budgets)
+        limit = OutputLimit(
+            request, price, budgets, run.services.model_maximums.get(model_name(model))
+        )
         # What earlier tries of this call cost is not charged until the call ends.
         uncharged = Amount.of(self._usage or Usage())
         if self._reservation is not None:
             await self._reservation.release()
         accounts = [(budget, run.services.accounts.account_of(budget)) for budget in budgets]
         reservation = self._reservation = Reservation(accounts)
-        await run.suspend_on_outage(
-            reservation.acquire(lambda left: uncharged + limit.amount_to_reserve(left - uncharged))
-        )
-        return limit.limited_request(reservation.amount + reservation.unreserved() - uncharged)
+
+        def choose(remaining: Amount) -> Amount:
+            unreserved = reservation.unreserved()
+            return uncharged + limit.choose(remaining - uncharged, unreserved - uncharged)
+
+        await run.suspend_on_outage(reservation.acquire(choose))
+        return limit
 
     async def _complete(self, model: Model, request: ModelRequest) -> ModelResponse:
         """Call the model itself, and count its usage."""

@@ -58,7 +58,7 @@ class Question(Operation[Decision | None]):
         is_relayed: The item is a child run's, so the store may already have it.
     """
 
-    acts_at_once = stored_at_once = False
+    checks_replay_first = stored_at_once = False
 
     def __init__(self, scope: Scope, key: str, item: Pending, *, is_relayed: bool = False) -> None:
         super().__init__(scope, key)

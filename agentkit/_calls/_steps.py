@@ -64,7 +64,7 @@ class RecordedWait(Operation[Any]):
     in release 0.1. A plugin can therefore switch to this and still resume its old runs.
     """
 
-    blocks_pause = acts_at_once = stored_at_once = False
+    blocks_pause = checks_replay_first = stored_at_once = False
 
     def __init__(self, scope: Scope, name: str, wait: Callable[[], Awaitable[Any]]) -> None:
         super().__init__(scope, scope.next_key(name))
@@ -72,7 +72,7 @@ class RecordedWait(Operation[Any]):
 
     async def execute(self) -> Record:
         with self.scope.run.allow_pause(self.scope.enclosing_calls):
-            return {"abandoned": to_data(await self._wait())}
+            return {"abandoned": to_data(await self.scope.run.suspend_on_outage(self._wait()))}
 
     def value(self) -> Any:
         return to_data(self.record["abandoned"])
@@ -90,10 +90,11 @@ class Spend(Operation[None]):
     def execute_now(self) -> Record:
         run, budgets, amount = self.scope.run, self.scope.config.budgets, Amount.of(self._usage)
         run.charge(budgets, amount, self.key)
-        keyed = [budget for budget in budgets if budget.key is not None]
-        for budget in keyed:  # the next call must see this, even before it is stored
-            set_spent(budget, spent_of(budget) + amount)
-        run.update_budgets_later(keyed)
+        for budget in budgets:
+            if budget.key is not None:  # show it in the budget even before it is stored
+                set_spent(budget, spent_of(budget) + amount)
+            if not run.services.accounts.account_of(budget).is_local:
+                run.update_budget_later(budget)
         return {"usage": dump_usage(self._usage), "steps": 0}
 
     def value(self) -> None:

@@ -51,7 +51,7 @@ class ToolInvocation(Operation[Any]):
     gets `status`, and `out` or `error`.
     """
 
-    acts_at_once = False
+    checks_replay_first = False
     has_inner_records = True
 
     def __init__(
@@ -64,6 +64,7 @@ class ToolInvocation(Operation[Any]):
         self._refusal: Exception | None = None  # why the call cannot be made at all
         self._edited_arguments: dict[str, Any] | None = None  # by an approver
         self._span: OperationSpan | None = None
+        self._ctx: Any = None
         self._arguments: dict[str, Any] = {}
         try:
             self._arguments = self._read_arguments(arguments)
@@ -172,11 +173,19 @@ class ToolInvocation(Operation[Any]):
         if known_outcome is not None:
             call = ValidatedCall(tool, self.record.get("used", self._arguments), {})
         else:
+            if self.scope.config.budgets:
+                await self.scope.run.update_budgets()
             call = validate_call(self.scope, tool, self._arguments)
             call = await self._get_approval(call)
         if known_outcome is not None or self.scope.config.middleware:
             return await self._run_with_middleware(call, known_outcome)
         return await self._run(call)
+
+    def _context(self) -> Any:
+        """Return the context that the middleware and the tool share."""
+        if self._ctx is None:
+            self._ctx = self.scope.new_context()
+        return self._ctx
 
     async def _get_approval(self, call: ValidatedCall) -> ValidatedCall:
         approved = await get_approval(self.scope, call, has_begun=self._has_begun)
@@ -222,7 +231,7 @@ class ToolInvocation(Operation[Any]):
         offered = Call(
             kind="tool",
             name=call.tool.name,
-            ctx=self.scope.new_context(),
+            ctx=self._context(),
             tool=call.tool,
             arguments=to_data(call.arguments),
         )
@@ -296,7 +305,7 @@ class ToolInvocation(Operation[Any]):
                 self.save({"began": tries, "raw": raw})  # a call that never ran is not in doubt
 
     async def _call_function(self, call: ValidatedCall, thread: ThreadSlot | None) -> Any:
-        tool, ctx = call.tool, self.scope.new_context()
+        tool, ctx = call.tool, self._context()
         token = CURRENT_CONTEXT.set(ctx)
         try:
             function = function_of(tool).bind(call.values, ctx)

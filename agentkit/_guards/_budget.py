@@ -126,6 +126,9 @@ class Account:
     shared through the store, and the share that a remote child run gets from its caller.
     """
 
+    is_local = True
+    """No other process needs to know what is spent."""
+
     def __init__(self) -> None:
         self.reserved = ZERO
         self._reservations = 0

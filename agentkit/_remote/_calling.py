@@ -22,12 +22,19 @@ from agentkit._runs._manager import RunManager
 from agentkit._runs._run import RunRequest
 from agentkit._runs._scope import Operation, Scope
 from agentkit._storage._headers import FINAL_STATUSES
-from agentkit._storage._records import Record, UsageTotals, child_totals, is_unfinished_child
+from agentkit._storage._records import (
+    Record,
+    UsageTotals,
+    child_totals,
+    is_unfinished_child,
+    questions_in,
+)
 from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import (
     AgentLost,
     AgentStopped,
     BusError,
+    DataError,
     MailboxFull,
     OutcomeUnknown,
     RunCancelled,
@@ -64,7 +71,7 @@ class RemoteCall(Operation[Record]):
         manager: The manager of the caller's runtime.
     """
 
-    blocks_pause = acts_at_once = stored_at_once = False
+    blocks_pause = checks_replay_first = stored_at_once = False
     has_inner_records = True
 
     def __init__(
@@ -117,7 +124,7 @@ class RemoteCall(Operation[Record]):
             if self.record:
                 await self._continue_earlier_attempt()
             while "end" not in self.record:
-                if paused_on := await self._attempt():
+                if paused_on := await self._run_child():
                     await self._wait_for_answers(paused_on)
         except BaseException:
             if is_unfinished_child(self.record) and not self._run.suspending:
@@ -179,7 +186,7 @@ class RemoteCall(Operation[Record]):
 
     # Sending the task
 
-    async def _attempt(self) -> list[Pending]:
+    async def _run_child(self) -> list[Pending]:
         """Have the child run until it ends or pauses, and return the items that it paused on."""
         run = self._run
         run.begin_call()
@@ -189,12 +196,14 @@ class RemoteCall(Operation[Record]):
             if is_first := not self.record:
                 self.save({"child": self._id, "to": self._name})
             await run.flush()
+            answer: Result[Any] | Agent | None
             try:
                 with self._mailbox.expect_replies(self._id, self._name, is_task=True) as replies:
                     answer = await self._send_until_answered(replies, is_first)
             except _NoResult as no_result:
-                await run.suspend_on_outage(self._end_from_store(no_result.reason))
-                return []
+                if (answer := await run.suspend_on_outage(self._read_pause(no_result))) is None:
+                    await run.suspend_on_outage(self._end_from_store(no_result.reason))
+                    return []
             result = answer if isinstance(answer, Result) else await self._run_here(answer)
             self._record_result(result)
             await self._budget.release()
@@ -339,6 +348,18 @@ class RemoteCall(Operation[Record]):
         self.save(fields)
         self._budget.count(Amount.of(result.usage))
 
+    async def _read_pause(self, no_result: _NoResult) -> Result[Any] | None:
+        """Return the child's result from the store, if it paused and that was too large to send."""
+        repository = self._run.services.repository
+        is_too_large = isinstance(no_result.reason, DataError)
+        header = await repository.find_header(self._id) if is_too_large else None
+        if header is None or header["status"] != "paused":
+            return None
+        stored = await repository.load(self._id, header)
+        result, questions = stored.result(), questions_in(stored.records.values())
+        result.pending = [item for item in questions if item.id in header["pending"]]
+        return result
+
     async def _withdraw(self) -> None:
         """Stop the child, or keep it from starting, because the caller no longer wants it."""
         with anyio.CancelScope(shield=True):
@@ -361,10 +382,11 @@ class RemoteCall(Operation[Record]):
             totals = UsageTotals.of([await repository.read_child_totals(self.record)])
             result.usage, result.steps, result.calls = totals.usage, totals.steps, totals.calls
             result.agent = self._name
-        was_given_up = not isinstance(result.error, RunCancelled) or is_unknown
-        is_in_doubt = header["status"] == "cancelled" and was_given_up
+        # If the child was cancelled on purpose, its calls speak for themselves. If it was lost,
+        # its task is still wanted, so a person must say what its effects amount to.
+        was_lost = header["status"] == "cancelled" and not isinstance(result.error, RunCancelled)
         effects = [call.tool for call in result.calls if had_effect(call)]
-        self._record_result(result, doubt=effects if is_in_doubt else None)
+        self._record_result(result, doubt=effects if was_lost or is_unknown else None)
         if is_unknown:
             self._budget.charge_whole_share()
 

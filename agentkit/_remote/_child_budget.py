@@ -1,7 +1,8 @@
 """How a child run in another process spends from budgets that exist only in its caller's.
 
 The caller reserves a small share of its budgets for the child. When the child needs more, it
-reports what it has spent, gives back the rest of its share, and asks for a new one. A budget
+reports what it has spent, gives back the rest of its share, and asks for a new one. It also gives
+back a share that it is not using, since another call may be waiting for that room. A budget
 with a key needs none of this, because the child draws on it through the store.
 """
 
@@ -13,6 +14,7 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from agentkit._guards._budget import (
+    UNLIMITED,
     ZERO,
     Account,
     Amount,
@@ -67,7 +69,8 @@ class ChildBudget:
             self._share.add(in_use)
         with anyio.move_on_after(patience):
             await self._requested.acquire(lambda left: wanted.at_most(left - in_use).not_negative())
-            self._reserve_spare_room()
+            if request["wants_spare"]:
+                self._reserve_spare_room()
         return self._describe()
 
     def count(self, total: Amount) -> None:
@@ -92,7 +95,7 @@ class ChildBudget:
 
     def _describe(self) -> dict[str, Any]:
         # The child's replay counts what it has spent before, so both numbers include that.
-        limit = self._reported + remaining_in(self._budgets).not_negative()
+        limit = (self._reported + remaining_in(self._budgets)).not_negative()
         share = self._reported + self._share.amount + self._requested.amount
         limits = {
             "tokens": None if math.isinf(limit.tokens) else int(limit.tokens),
@@ -107,8 +110,10 @@ class GrantedAccount(Account):
     Args:
         share: How much the child may spend in all, until it asks again.
         ask_caller: Sends a request to `ChildBudget.extend`, and returns the answer. It returns
-            None if the caller is gone, and then the child's run has been suspended.
+            None if the caller is gone.
     """
+
+    is_local = False
 
     def __init__(
         self,
@@ -126,13 +131,16 @@ class GrantedAccount(Account):
         self._released.notify()
 
     def available(self, budget: Budget) -> Amount:
+        return self._unused_share(budget).at_most(self.unreserved(budget))
+
+    def _unused_share(self, budget: Budget) -> Amount:
         if self._share is None:
-            return self.unreserved(budget)
+            return UNLIMITED
         share = Amount(
             math.inf if budget.tokens is None else self._share.tokens,
             math.inf if budget.usd is None else self._share.usd,
         )
-        return (share - spent_of(budget) - self.reserved).at_most(self.unreserved(budget))
+        return share - spent_of(budget) - self.reserved
 
     def has_room(self, budget: Budget, amount: Amount) -> bool:
         if self._share is None:
@@ -143,20 +151,39 @@ class GrantedAccount(Account):
         if self._share is None or self._is_asking:
             await self._released.wait()
             return
+        await self._ask(budget, amount, wants_spare=True)
+        await (checkpoint() if self.has_room(budget, amount) else anyio.sleep(_RETRY_DELAY))
+
+    async def publish(self, budget: Budget) -> bool:
+        """Report spend that went past the share, and learn what is now left of the budget."""
+        while self._share is not None and not ZERO.fits_in(self._unused_share(budget)):
+            if self._is_asking:
+                await self._released.wait()
+            else:
+                await self._ask(budget, ZERO, wants_spare=True)
+                break
+        return True
+
+    async def return_unused_share(self, budget: Budget) -> None:
+        """Tell the caller exactly what is in use, unless it knows that already."""
+        is_exact = self._share == spent_of(budget) + self.reserved
+        if self._share is not None and not (is_exact or self._is_asking):
+            await self._ask(budget, ZERO, wants_spare=False)
+
+    async def _ask(self, budget: Budget, wanted: Amount, *, wants_spare: bool) -> None:
         spent, self._is_asking = spent_of(budget), True
         self._share = spent + self.reserved  # the rest goes back, even if no answer comes
+        request = {
+            "spent": spent.to_data(),
+            "reserved": self.reserved.to_data(),
+            "wanted": wanted.to_data(),
+            "wants_spare": wants_spare,
+        }
         try:
-            answer = await self._ask_caller(
-                {
-                    "spent": spent.to_data(),
-                    "reserved": self.reserved.to_data(),
-                    "wanted": amount.to_data(),
-                }
-            )
+            answer = await self._ask_caller(request)
             if answer is not None and self._share is not None:
                 budget.tokens, budget.usd = answer["limits"]["tokens"], answer["limits"]["usd"]
                 self._share = Amount(*answer["share"])
-            await (checkpoint() if self.has_room(budget, amount) else anyio.sleep(_RETRY_DELAY))
         finally:
             self._is_asking = False
             self._released.notify()

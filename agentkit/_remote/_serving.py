@@ -119,9 +119,10 @@ class ServedTask:
         config = RunConfig()
         config.restore(message.terms or {})
         self._account: GrantedAccount | None = None
-        if content.get("share") is not None and config.budgets:
+        if content.get("share") is not None and config.budgets and self.beat:
             self._account = GrantedAccount(Amount(*content["share"]), self._ask_for_budget)
-            budget_state(config.budgets[0]).account = self._account
+            self._granted_budget = config.budgets[0]
+            budget_state(self._granted_budget).account = self._account
         timeouts = [each for each in (content.get("timeout"), agent.timeout) if each is not None]
         options: RunOptions = {
             "run_id": content.get("run_id"),
@@ -154,10 +155,14 @@ class ServedTask:
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._report_progress)
+                returning = anyio.CancelScope()
+                if self._account is not None:
+                    tasks.start_soon(self._return_unused_shares, self._account, returning)
                 try:
                     reply = await self._execute() or reply
                 finally:
                     on_finished()
+                    returning.cancel()
                     self._is_finished = True
                     self._changed.notify()
                     if self._account is not None:
@@ -216,6 +221,14 @@ class ServedTask:
                 content = {"events": [event.to_data() for event in events]}
                 await send_reply(self._mailbox.bus, self._reply("inform", content))
 
+    async def _return_unused_shares(
+        self, account: GrantedAccount, until: anyio.CancelScope
+    ) -> None:
+        with until:
+            while True:
+                await anyio.sleep(self.beat)
+                await account.return_unused_share(self._granted_budget)
+
     async def _ask_for_budget(self, request: dict[str, Any]) -> dict[str, Any] | None:
         """Ask the caller for a larger share. If it is gone, suspend the run until it is back."""
         for _ in range(_BEATS_TO_WAIT_FOR_CALLER):
@@ -230,7 +243,9 @@ class ServedTask:
                 answer = await conversation.replies.get()
                 if isinstance(answer, Message) and answer.performative == "inform":
                     return dict(answer.content)
-        self._run.stop(BusError("The caller did not answer a request for budget."), resumable=True)
+        if request["wants_spare"]:  # otherwise it only gave something back, and can go on
+            error = BusError("The caller did not answer a request for budget.")
+            self._run.stop(error, resumable=True)
         return None
 
     def _reply(self, performative: Performative, content: dict[str, Any]) -> Message:

@@ -34,7 +34,6 @@ class RunHandle(Generic[T]):
         self._manager = manager
         self._run = manager.new_run(request)
         self.run_id = self._run.id
-        manager.services.tasks.start_soon(self._execute)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self._wait_until_stored().__await__()
@@ -94,3 +93,12 @@ class RunHandle(Generic[T]):
     def _on_event(self, event: Event) -> None:
         self._events.append(event)
         self._changed.notify()
+
+
+def start_in_background(
+    manager: RunManager, request: RunRequest, *, keep_events: bool
+) -> RunHandle[Any]:
+    """Begin a run in the runtime's task group, or raise `UsageError` if it is not open."""
+    handle: RunHandle[Any] = RunHandle(manager, request, keep_events=keep_events)
+    manager.services.tasks.start_soon(handle._execute)  # noqa: SLF001 - users must not call it
+    return handle

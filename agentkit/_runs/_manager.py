@@ -157,7 +157,7 @@ class RunManager:
         try:
             finished = await run.claim(wait=wait)
         except (StoreError, AgentStopped) as error:
-            run.note_interruption(error)
+            run.leave_open(error)
             return failed_result(request.agent.name, run.id, error)
         self._open_runs.pop(run.id, None)
         if finished is not None:
@@ -194,17 +194,17 @@ class RunManager:
                 try:
                     await invocation.scope.settle_unreplayed()
                 except StoreError as error:
-                    run.note_interruption(error)
+                    run.leave_open(error)
                     status = "running"
             await run.close(status, invocation.outcome(), invocation.duration)
         except StoreError as error:
-            run.note_interruption(error)
+            run.leave_open(error)
         finally:
             if self._live.get(run.id) is run:
                 del self._live[run.id]
-        if run.interruption is not None:
-            invocation.fail(run.interruption)
-        if status in FINAL_STATUSES and run.interruption is None:
+        if run.left_open_by is not None:
+            invocation.fail(run.left_open_by)
+        if status in FINAL_STATUSES and run.left_open_by is None:
             succeeded = status == "completed"
             agent_state(request.agent).count_run(succeeded=succeeded, duration=invocation.duration)
         elif request.parent_id is None:

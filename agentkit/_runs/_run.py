@@ -93,8 +93,8 @@ class Run:
         self.cancel_scope = anyio.CancelScope()
         self.status: RunStatus | None = None
         """How the attempt ended. It is None until then."""
-        self.interruption: Exception | None = None
-        """Why the run could not be claimed, or its end could not be stored. It is still open."""
+        self.left_open_by: Exception | None = None
+        """The error that kept the run from being claimed, or its end from being stored."""
         self.elapsed_before = 0.0
         """How many seconds of the timeout earlier attempts used."""
         self.first_span: str | None = None
@@ -202,6 +202,8 @@ class Run:
             header["cause"] = request.cause_id
         if request.auto_resume:
             header["auto"] = True
+            if request.config.deps is not None or not isinstance(request.config.model, str | None):
+                header["has_objects"] = True
         if agent_state(request.agent).is_remote:
             header["remote"] = True
         return header
@@ -320,16 +322,16 @@ class Run:
         finally:
             self._other_cancel_scopes.remove(scope)
 
-    def note_interruption(self, error: Exception) -> None:
+    def leave_open(self, error: Exception) -> None:
         """Note that claiming or closing the run failed, which leaves it open."""
-        self.interruption = error
+        self.left_open_by = error
 
     def was_interrupted_by(self, error: Exception | None) -> bool:
         """Return whether `error` says only that this attempt broke off, with the run still open."""
         if error is None:
             return False
         is_suspension = self._is_suspended and error is self._stop_error
-        return is_suspension or error is self.interruption
+        return is_suspension or error is self.left_open_by
 
     def decide_status(self, error: Exception | None) -> tuple[RunStatus, Exception | None]:
         """Return the status and the error with which the attempt ends.
@@ -438,9 +440,13 @@ class Run:
         if keyed := [budget for budget in budgets if budget.key is not None]:
             self.journal.add_charges(record_key, [charge_write(b.key or "", amount) for b in keyed])
 
-    def update_budgets_later(self, budgets: Sequence[Budget]) -> None:
-        """Have these keyed budgets brought up to date before the next call."""
-        self._budgets_to_update += budgets
+    def update_budget_later(self, budget: Budget) -> None:
+        """Have a budget that other processes share brought up to date before the next call."""
+        self._budgets_to_update.append(budget)
+
+    async def update_budgets(self) -> None:
+        if self._budgets_to_update:
+            await self.write_charges()
 
     async def write_charges(self) -> None:
         """Store the charges to keyed budgets now, and read those budgets' new totals."""
@@ -548,6 +554,8 @@ class Run:
             StoreError: The ending was not stored, so the run stays open.
         """
         try:
+            # A child's result tells its caller about the budgets that have no key.
+            self._budgets_to_update = [b for b in self._budgets_to_update if b.key is not None]
             if self._budgets_to_update or self.journal.has_unwritten_charges:
                 with anyio.CancelScope(shield=True):
                     await self._write_charges()

@@ -59,7 +59,7 @@ class Operation(Generic[T]):
     """A replay does not diverge if it never reaches the record."""
     blocks_pause: ClassVar[bool] = True
     """The run cannot pause while the work is in progress."""
-    acts_at_once: ClassVar[bool] = True
+    checks_replay_first: ClassVar[bool] = True
     """If False, the work may begin by replaying, and calls `Run.admit` itself before it acts."""
     stored_at_once: ClassVar[bool] = True
     """If False, the outcome is stored with the run's next commit."""
@@ -195,7 +195,7 @@ class Scope:
         """Return the operation's recorded outcome, or else do the work and record its outcome.
 
         An error is an outcome too, and a replay raises it again. A pause, a cancellation and a
-        failure of the runtime's store are not outcomes, and are never recorded.
+        store outage stop the run instead of raising, and are never recorded.
         """
         if self.replay(operation):
             return operation.value()
@@ -207,7 +207,7 @@ class Scope:
         ended_with: BaseException | None = None
         try:
             operation.on_begin()
-            if operation.acts_at_once:
+            if operation.checks_replay_first:
                 await run.admit(self.path, operation.action)
             try:
                 outcome, error = await operation.execute(), None

@@ -45,4 +45,6 @@ class Services:
     """The public `Runtime`, which the kernel only hands on to users."""
     tasks: BackgroundTasks = field(default_factory=BackgroundTasks)
     connections: SourceConnections = field(default_factory=SourceConnections)
+    model_maximums: dict[str, int] = field(default_factory=dict)
+    """The longest answer of each model, by name, for which a provider has stated that."""
     agents_to_clean_up: list[Agent] = field(default_factory=list)

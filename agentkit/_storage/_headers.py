@@ -38,6 +38,8 @@ class RunHeader(TypedDict):
     """The run that submitted this one."""
     auto: NotRequired[bool]
     """The run is resumed in the background when its questions are answered."""
+    has_objects: NotRequired[bool]
+    """Such a run was given `deps` or a model object, which only its own process has."""
     remote: NotRequired[bool]
     """The agent is a stand-in from `Runtime.remote`."""
     pending: NotRequired[list[str]]

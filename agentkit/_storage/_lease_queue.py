@@ -66,8 +66,9 @@ class QueueTicket:
         later = {holder: at for holder, at in others.items() if (at, holder) > mine}
         if self._free_since is not None:
             free_for = now - self._free_since
-            is_first = later == others and (not self._has_waited or free_for >= _HANDOVER_TIME)
-            if is_first or free_for > self._patience:
+            nobody_is_ahead = len(later) == len(others)
+            is_handed_over = not self._has_waited or free_for >= _HANDOVER_TIME
+            if (nobody_is_ahead and is_handed_over) or free_for > self._patience:
                 return self._replace(later, version)
         self._has_waited = True
         if waiters.get(self._holder) != self._arrived_at:

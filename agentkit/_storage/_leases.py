@@ -17,7 +17,7 @@ import anyio
 
 from agentkit._ports._store import Check, Delete, Entry, Put, Store, Write
 from agentkit._storage._lease_queue import QueueTicket, queue_is_empty
-from agentkit._storage._liveness import HolderWatch, StoreClock, heartbeat_key
+from agentkit._storage._liveness import HolderWatch, Liveness, StoreClock, heartbeat_key
 from agentkit._storage._scanning import scan_all
 from agentkit._values._errors import Conflict, LeaseLost, StoreError
 from agentkit._values._json import new_id
@@ -382,7 +382,7 @@ class Leases:
         return True
 
 
-async def _check(watch: HolderWatch, leases: Sequence[StoredLease]) -> str:
+async def _check(watch: HolderWatch, leases: Sequence[StoredLease]) -> Liveness:
     newest = max(leases, key=lambda lease: lease.version)
     return await watch.check(newest.version, expires_at=newest.expires_at, ttl=newest.ttl)
 

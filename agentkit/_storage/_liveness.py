@@ -8,6 +8,7 @@ import anyio
 
 from agentkit._ports._store import Check, Store
 
+Liveness = Literal["alive", "silent", "dead"]
 _MEASURE_EVERY = 2.0
 
 
@@ -57,9 +58,7 @@ class HolderWatch:
         self._beat_version: int | None = None
         self._unchanged_since = 0.0
 
-    async def check(
-        self, claim: float, *, expires_at: float, ttl: float
-    ) -> Literal["alive", "silent", "dead"]:
+    async def check(self, claim: float, *, expires_at: float, ttl: float) -> Liveness:
         """Look at the heartbeat once.
 
         Args:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -36,6 +36,15 @@ def charge_write(key: str, amount: Amount) -> Put:
     return Put(charge_prefix(key) + new_id(), amount.to_data())
 
 
+class _StoredReservation(NamedTuple):
+    tokens: float
+    usd: float
+    expires_at: float
+    ttl: Any
+    """The length of the holder's leases. Release 0.1 stored a run id here."""
+    holder: str
+
+
 class SharedAccount(Account):
     """This runtime's view of one keyed budget.
 
@@ -44,15 +53,18 @@ class SharedAccount(Account):
     with the number of concurrent runs.
     """
 
+    is_local = False
+
     def __init__(self, store: Store, leases: Leases, key: str) -> None:
         super().__init__()
         self._store = store
         self._leases = leases
         self._key = key
         self._spent = ZERO
-        self._others: dict[str, list[Any]] = {}  # [tokens, usd, expiry, unused, holder]
+        self._others: dict[str, _StoredReservation] = {}
         self._watches: dict[str, HolderWatch] = {}
-        self._dead: list[list[Any]] = []
+        self._dead: list[_StoredReservation] = []
+        self._waiting_line: anyio.Lock | None = None
         self._has_unpublished_change = False
         self._updated_at = -math.inf
         self._updates_begun = self._updates_ended = 0
@@ -64,7 +76,7 @@ class SharedAccount(Account):
         return not self._reservations and self._updates_begun == self._updates_ended
 
     def unreserved(self, budget: Budget) -> Amount:
-        elsewhere = sum((Amount(*each[:2]) for each in self._others.values()), ZERO)
+        elsewhere = sum((Amount(each.tokens, each.usd) for each in self._others.values()), ZERO)
         return remaining_in([budget]) - self.reserved - elsewhere
 
     def has_room(self, budget: Budget, amount: Amount) -> bool:
@@ -79,11 +91,17 @@ class SharedAccount(Account):
         self._has_unpublished_change = True
 
     async def wait_for_room(self, budget: Budget, amount: Amount) -> None:
-        with anyio.move_on_after(_POLL) as polling:
-            await self._released.wait()
-        if polling.cancelled_caught:
-            await self._find_dead_holders()
-        await self.publish(budget)
+        if self._waiting_line is None:
+            self._waiting_line = anyio.Lock()
+        async with self._waiting_line:  # only the first in line is woken, and only it polls
+            set_spent(budget, self._spent)
+            if self.has_room(budget, amount):
+                return
+            with anyio.move_on_after(_POLL) as polling:
+                await self._released.wait()
+            if polling.cancelled_caught:
+                await self._find_dead_holders()
+            await self.publish(budget)
 
     async def load(self, budget: Budget) -> None:
         if abs(time.time() - self._updated_at) > _MAX_AGE:
@@ -103,15 +121,15 @@ class SharedAccount(Account):
                 await self._update_ended.wait()
                 continue
             self._updates_begun += 1
-            error: StoreError | None = StoreError("An update of a budget was interrupted.")
             try:
                 with anyio.CancelScope(shield=True):  # other tasks depend on it
                     await self._update()
-                error = None
-            except StoreError as failure:
-                error = failure
-            finally:
+                self._updates_ended, self._update_error = self._updates_begun, None
+            except StoreError as error:
                 self._updates_ended, self._update_error = self._updates_begun, error
+            finally:
+                # If asyncio cancelled this task, a waiting one makes the update instead.
+                self._updates_begun = self._updates_ended
                 self._update_ended.notify()
         if self._update_error is not None:
             raise self._update_error
@@ -125,12 +143,14 @@ class SharedAccount(Account):
         try:
             while True:
                 stored, now = await read_stored_spend(self._store, self._key), time.time()
+                found = {k: _StoredReservation(*v) for k, v in stored.reservations.items()}
                 others = {
                     name: each
-                    for name, each in stored.reservations.items()
-                    if name != holder and each[2] > now and each not in self._dead
+                    for name, each in found.items()
+                    if name != holder and each.expires_at > now and each not in self._dead
                 }
-                mine = [*reserved.to_data(), now + _MAX_RESERVATION_TIME, "", holder]
+                expires_at, ttl = now + _MAX_RESERVATION_TIME, self._leases.ttl
+                mine = _StoredReservation(reserved.tokens, reserved.usd, expires_at, ttl, holder)
                 held = others if reserved == ZERO else others | {holder: mine}
                 if changed or stored.charges or held.keys() != stored.reservations.keys():
                     value = {"tokens": stored.spent.tokens, "usd": stored.spent.usd, "held": held}
@@ -149,11 +169,12 @@ class SharedAccount(Account):
     async def _find_dead_holders(self) -> None:
         """Note the reservations of dead processes, which the next update drops."""
         self._watches = {
-            name: self._watches.get(name) or self._leases.watch(each[4])
+            name: self._watches.get(name) or self._leases.watch(each.holder)
             for name, each in self._others.items()
         }
         for each, watch in [*zip(self._others.values(), self._watches.values(), strict=True)]:
-            if await watch.check(each[2], expires_at=math.inf, ttl=self._leases.ttl) == "dead":
+            ttl = self._leases.ttl if isinstance(each.ttl, str) else each.ttl
+            if await watch.check(each.expires_at, expires_at=math.inf, ttl=ttl) == "dead":
                 self._dead.append(each)
 
 

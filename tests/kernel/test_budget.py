@@ -44,7 +44,8 @@ async def test_a_budget_clamps_each_call_and_then_refuses():
         (Budget(tokens=10**6), {}, None),
         (Budget(tokens=10**6), {"max_tokens": 20_000}, 20_000),
         (Budget(tokens=10**6), {"settings": {"max_completion_tokens": 20_000}}, None),
-        (Budget(tokens=50_000), {}, 50_000 - ASK.estimate_tokens()),
+        (Budget(tokens=10_000), {}, 10_000 - ASK.estimate_tokens()),
+        (Budget(tokens=50_000), {}, 16_384),
         (Budget(step_tokens=50), {}, 50 - ASK.estimate_tokens()),
     ],
 )
@@ -72,8 +73,24 @@ async def test_a_limit_that_is_more_than_the_model_can_write_is_dropped():
             raise ModelError("max_tokens is too large. The most is 16384.", status=400)
         return "ok"
 
-    result = await asker(FunctionModel(reply)).run("go", budget=Budget(tokens=100_000))
-    assert (result.output, limits) == (["ok"], [100_000 - ASK.estimate_tokens(), None])
+    result = await asker(FunctionModel(reply), 2).run("go", budget=Budget(tokens=100_000))
+    assert (result.output, limits) == (["ok", "ok"], [24_998, None, None])
+
+
+@jumping_clock
+@pytest.mark.parametrize("key", [None, "team"])
+@pytest.mark.parametrize("tokens", [50_000, 1_000_000])
+async def test_concurrent_long_answers_stay_within_the_budget(key, tokens):
+    async def as_long_as_allowed(request):
+        await anyio.sleep(1)
+        return ModelResponse("x", usage=Usage(1, request.max_tokens or 128_000))
+
+    budget = Budget(tokens=tokens, key=key)
+    async with Runtime() as runtime:
+        for _ in range(30):
+            runtime.submit(asker(FunctionModel(as_long_as_allowed), 3), "go", budget=budget)
+        await runtime.idle()
+    assert tokens - 100 < budget.spent_tokens <= tokens
 
 
 async def test_money_is_priced_and_capped():
