@@ -1,6 +1,6 @@
 """This module has the names that plugins need in addition to those in `agentkit`."""
 
-from agentkit._agents._context import current_context
+from agentkit._agents._context import current_context, suspend_on_store_error
 from agentkit._agents._hosting import safe_message
 from agentkit._agents._plugins import Hooks, hookimpl
 from agentkit._ports._store import key_parts, store_key
@@ -45,6 +45,7 @@ __all__ = [
     "store_key",
     "suggest",
     "summarise",
+    "suspend_on_store_error",
     "to_data",
     "to_json",
 ]

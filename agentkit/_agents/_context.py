@@ -1,7 +1,7 @@
 """The context, through which an agent does everything that is guarded, recorded or traced."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, Unpack, cast, overload
 
@@ -30,7 +30,7 @@ from agentkit._tools._tool import Tool
 from agentkit._tracing._attributes import client_attributes, without_none
 from agentkit._tracing._telemetry import UNTRACED, OperationSpan
 from agentkit._values._chat import ModelRequest, ModelResponse
-from agentkit._values._errors import StoreError, UsageError
+from agentkit._values._errors import Conflict, StoreError, UsageError
 from agentkit._values._events import Observer
 from agentkit._values._json import digest
 from agentkit._values._message import Message
@@ -588,3 +588,21 @@ def current_context() -> Context[Any] | None:
     """Return the innermost context of the calling code, or None if it is not part of a run."""
     ctx: Context[Any] | None = CURRENT_CONTEXT.get()
     return None if ctx is None or scope_of(ctx).run.status is not None else ctx
+
+
+@asynccontextmanager
+async def suspend_on_store_error() -> AsyncIterator[None]:
+    """Leave the current run open if a store fails in this block, so that it can be resumed.
+
+    Use it around direct calls to a store, in code that may or may not be part of a run.
+    Outside a run the error is raised as usual, and so is a `Conflict`.
+    """
+    if (ctx := current_context()) is None:
+        yield
+        return
+    try:
+        yield
+    except Conflict:
+        raise
+    except StoreError as error:
+        await ctx.suspend(error)

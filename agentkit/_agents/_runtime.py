@@ -418,8 +418,8 @@ class Runtime:
             task: A prompt or a `Task`.
             cause: The context or the message that led to this run. The run takes its user,
                 policy, budget and trust, and is linked to it in the trace.
-            auto_resume: Once the run has paused and been answered, any runtime on which its
-                agent is started resumes it, also after a restart.
+            auto_resume: Resume the run in the background once it has paused and been answered.
+                This runtime does that, or one that starts the agent later, as after a restart.
             stream: Whether the handle keeps the run's events.
             **options: The options of any run.
 

@@ -31,7 +31,7 @@ from agentkit._values._errors import (
     UsageError,
 )
 from agentkit._values._events import TextEvent
-from agentkit._values._json import digest
+from agentkit._values._json import digest, load_dataclass
 from agentkit._values._usage import Price, Usage, dump_usage
 
 _INTERRUPTED = "interrupted-model"
@@ -262,7 +262,11 @@ class ModelInvocation(Operation[ModelResponse]):
                     await stream(request, lambda text: self._receive_text(text, pieces))
                 )
         except BaseException as raised:
-            if pieces:  # the provider bills for an answer that was cut off
+            # A provider bills for an answer that it rejected, and for one that was cut off.
+            if reported := getattr(raised, "reported_usage", None):
+                usage = load_dataclass(Usage, reported)
+                self._count_usage(model, request, ModelResponse(usage=usage))
+            elif pieces:
                 self._count_usage(model, request, ModelResponse("".join(pieces)))
             if isinstance(raised, AgentkitError) or (error := as_failure(raised)) is None:
                 raise

@@ -205,6 +205,7 @@ class RemoteCall(Operation[Record]):
                     await run.suspend_on_outage(self._end_from_store(no_result.reason))
                     return []
             result = answer if isinstance(answer, Result) else await self._run_here(answer)
+            self._child_address = None
             self._record_result(result)
             await self._budget.release()
             return list(result.pending)
@@ -364,10 +365,30 @@ class RemoteCall(Operation[Record]):
         """Stop the child, or keep it from starting, because the caller no longer wants it."""
         with anyio.CancelScope(shield=True):
             try:
-                await self._end_from_store(RunCancelled("The caller cancelled the task."))
+                if (result := await self._ask_child_to_stop()) is not None:
+                    self._record_result(result)
+                if "end" not in self.record:
+                    await self._end_from_store(RunCancelled("The caller cancelled the task."))
             except StoreError as error:
                 # The caller cannot go on without knowing what the child did.
                 self._run.stop(error, resumable=True)
+
+    async def _ask_child_to_stop(self) -> Result[Any] | None:
+        """Give a running child a moment to stop by itself, so that it can record its last spend."""
+        if self._child_address is None:
+            return None
+        await self._run.journal.check_ownership()  # the child may belong to a successor by now
+        with (
+            self._mailbox.expect_replies(self._id, self._name, is_task=True) as conversation,
+            anyio.move_on_after(self._beat),
+        ):
+            await self._send_cancellation(self._child_address)
+            while isinstance(reply := await conversation.replies.get(), Message):
+                if isinstance(reply.content, dict) and "result" in reply.content:
+                    return Result.from_data(reply.content["result"])
+                if reply.performative == "failure":
+                    break
+        return None
 
     async def _end_from_store(self, error: Exception) -> None:
         """Cancel the child unless it has ended, and record what it and its descendants did."""

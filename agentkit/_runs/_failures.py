@@ -5,8 +5,6 @@ import math
 
 import anyio
 
-from agentkit._values._errors import first_error
-
 
 def as_failure(raised: BaseException) -> Exception | None:
     """Return the error to report for what the user's code raised.
@@ -17,9 +15,11 @@ def as_failure(raised: BaseException) -> Exception | None:
     Returns:
         None for a real cancellation or a `KeyboardInterrupt`, which must be allowed to pass.
     """
+    if isinstance(raised, BaseExceptionGroup):  # from a task group
+        failures = [as_failure(each) for each in raised.exceptions]
+        return None if None in failures else failures[0]
     if isinstance(raised, Exception):
-        inner = first_error(raised)
-        return inner if isinstance(inner, Exception) else raised
+        return raised
     if isinstance(raised, SystemExit):
         error = RuntimeError(f"The code called sys.exit({raised.code!r}).")
     elif isinstance(raised, asyncio.CancelledError) and not _is_being_cancelled():

@@ -164,6 +164,10 @@ class Journal:
         """Return conditions that fail a commit if another process has taken over the run."""
         return [self._leases[0].still_held()] if self._durable else []
 
+    async def check_ownership(self) -> None:
+        """Raise `LeaseLost` if another process has taken over the run."""
+        await self._commit_if_owner([])
+
     @property
     def needs_flush(self) -> bool:
         """Whether there are queued records that must be stored before the run goes on."""

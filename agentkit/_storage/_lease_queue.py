@@ -63,18 +63,16 @@ class QueueTicket:
         self._version = version
         others = {holder: at for holder, at in waiters.items() if holder != self._holder}
         mine = (self._arrived_at, self._holder)
-        later = {holder: at for holder, at in others.items() if (at, holder) > mine}
-        if self._free_since is not None:
-            free_for = now - self._free_since
-            nobody_is_ahead = len(later) == len(others)
-            is_handed_over = not self._has_waited or free_for >= _HANDOVER_TIME
-            if (nobody_is_ahead and is_handed_over) or free_for > self._patience:
-                return self._replace(later, version)
+        ahead = sorted((at, holder) for holder, at in others.items() if (at, holder) < mine)
+        free_for = 0.0 if self._free_since is None else now - self._free_since
+        if lease_is_free and not ahead and (not self._has_waited or free_for >= _HANDOVER_TIME):
+            return self._replace(others, version)
+        if ahead and free_for > self._patience:
+            del others[ahead[0][1]]  # the first in line is not coming
         self._has_waited = True
-        if waiters.get(self._holder) != self._arrived_at:
+        if (updated := others | {self._holder: self._arrived_at}) != waiters:
             with suppress(Conflict):  # the next call tries again
-                joined = others | {self._holder: self._arrived_at}
-                await self._store.commit([self._replace(joined, version)])
+                await self._store.commit([self._replace(updated, version)])
         return None
 
     async def leave(self) -> None:

@@ -70,7 +70,7 @@ class Leases:
         """Identifies this runtime."""
         self.ttl = ttl
         self._store = store
-        self._clock = StoreClock(store)
+        self.clock = StoreClock(store)
         self._private = private
         self._held: dict[str, Lease] = {}  # including those that are still being claimed
         self._local_waiters: dict[str, deque[anyio.Event]] = {}
@@ -84,7 +84,7 @@ class Leases:
 
     def watch(self, holder: str) -> HolderWatch:
         """Return an object that tells whether the runtime `holder` is alive."""
-        return HolderWatch(self._store, self._clock, holder)
+        return HolderWatch(self._store, self.clock, holder)
 
     # Taking leases
 
@@ -154,7 +154,7 @@ class Leases:
                 if not has_waited:
                     stack.enter_context(while_waiting())
                 if in_order:
-                    arrived_at += await self._clock.offset()
+                    arrived_at += await self.clock.offset()
                     ticket = QueueTicket(
                         self._store, name, self.holder, arrived_at=arrived_at, patience=self.ttl / 3
                     )
@@ -212,7 +212,7 @@ class Leases:
         return False
 
     async def _claim(self, lease: Lease, version: int, writes: Sequence[Write]) -> None:
-        value = [self.holder, await self._clock.now() + self.ttl, self.ttl]
+        value = [self.holder, await self.clock.now() + self.ttl, self.ttl]
         try:
             with anyio.CancelScope(shield=True):
                 claim = Put(lease.key, value, expect=version)
@@ -337,7 +337,7 @@ class Leases:
         await self._retry_releases()
         held = {key: lease for key, lease in self._held.items() if lease.version}
         if held:
-            expires_at = await self._clock.now() + self.ttl
+            expires_at = await self.clock.now() + self.ttl
             await self._store.commit([Put(heartbeat_key(self.holder), expires_at)])
         while held:
             try:

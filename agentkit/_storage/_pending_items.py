@@ -2,9 +2,9 @@
 
 import time
 
-from agentkit._ports._store import Delete, Put, Store, Write, store_key
-from agentkit._storage._scanning import scan_all
-from agentkit._values._errors import Conflict, NotFound, UsageError
+from agentkit._ports._store import Delete, Entry, Put, Store, Write, store_key
+from agentkit._storage._scanning import scan_all, warn_skipped
+from agentkit._values._errors import Conflict, DamagedRecord, NotFound, UsageError
 from agentkit._values._pending import Decision, Pending, load_pending
 from agentkit._values._schema import schema_errors
 
@@ -29,19 +29,24 @@ class PendingItems:
 
     async def unanswered(self) -> list[Pending]:
         """Return the items that wait for an answer and have not expired, oldest first."""
-        items = [load_pending(entry.value) for entry in await scan_all(self._store, "pending/")]
+        items = []
+        for entry in await scan_all(self._store, "pending/"):
+            try:
+                items.append(_item_in(entry))
+            except DamagedRecord as error:
+                warn_skipped(error)
         return sorted((i for i in items if not _has_expired(i)), key=lambda item: item.created_at)
 
     async def find(self, item_id: str) -> Pending | None:
         """Return an item, with its decision if it has one. An expired item is rejected here."""
         if entry := await self._store.get(store_key("pending", item_id)):
-            item = load_pending(entry.value)
+            item = _item_in(entry)
             if not _has_expired(item):
                 return item
             expiry = Decision(action="reject", at=time.time(), reason="Nobody answered in time.")
             await self._store_decision(item, entry.version, expiry)
         entry = await self._store.get(store_key("answered", item_id))
-        return load_pending(entry.value) if entry else None
+        return _item_in(entry) if entry else None
 
     async def answer(self, item_id: str, decision: Decision, *, check: bool = True) -> Pending:
         """Store the answer to an item, and return the item with that decision.
@@ -57,7 +62,7 @@ class PendingItems:
             UsageError: The item has been answered already, or the answer does not suit it.
         """
         entry = await self._store.get(store_key("pending", item_id))
-        if entry is not None and not _has_expired(item := load_pending(entry.value)):
+        if entry is not None and not _has_expired(item := _item_in(entry)):
             if check:
                 _check_answer(item, decision)
             if await self._store_decision(item, entry.version, decision):
@@ -81,6 +86,13 @@ class PendingItems:
         except Conflict:
             return False
         return True
+
+
+def _item_in(entry: Entry) -> Pending:
+    try:
+        return load_pending(entry.value)
+    except (AttributeError, TypeError):
+        raise DamagedRecord(entry.key, "it is not a pending item") from None
 
 
 def _has_expired(item: Pending) -> bool:

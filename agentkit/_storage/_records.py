@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from agentkit._ports._store import Store
+from agentkit._values._errors import DamagedRecord
 from agentkit._values._json import load_dataclass, to_data
 from agentkit._values._pending import Pending, load_pending
 from agentkit._values._result import CallRecord
@@ -29,9 +30,13 @@ async def read_records(store: Store, key: str) -> dict[str, Record]:
     The stored log is a list of batches of `[key, fields]`. A later batch adds fields to a record.
     """
     records: dict[str, Record] = {}
-    for batch in await store.read(key):
-        for record_key, fields in batch:
-            records.setdefault(record_key, {}).update(fields)
+    batches = await store.read(key)
+    try:
+        for batch in batches:
+            for record_key, fields in batch:
+                records.setdefault(record_key, {}).update(fields)
+    except (TypeError, ValueError):
+        raise DamagedRecord(key, "its log is not the journal of a run") from None
     return records
 
 

@@ -272,11 +272,13 @@ class RunRepository:
         """Cancel the run's children, withdraw its questions, and remove it from the index."""
         error = load_error(header["end"]["error"])
         records = await self._readable_records(run_id)
-        if records is None:
+        if records is None:  # the journal is damaged, so search for what belongs to the run
             items = [i.id for i in await self.pending_items.unanswered() if i.run_id == run_id]
+            open_runs = await self.open_runs()
+            records = [{"child": child} for child, h in open_runs if h.get("parent") == run_id]
         else:
             items = [item.id for item in questions_in(records)]
-        for record in records or ():
+        for record in records:
             if is_unfinished_child(record):
                 await self.cancel_child(run_id, record, error)
         withdrawals = map(self.pending_items.withdraw, items)

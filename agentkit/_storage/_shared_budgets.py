@@ -27,7 +27,7 @@ from agentkit._values._signal import Signal
 
 _POLL = 0.05
 _MAX_AGE = 1.0  # how old our view of a budget may be when a call is sized by it
-_MAX_RESERVATION_TIME = 600.0  # in case a live process fails to store that it has released one
+_MAX_RESERVATION_TIME = 600.0  # in case its holder died, or failed to store its release
 _MAX_IDLE_ACCOUNTS = 1000
 
 
@@ -64,6 +64,7 @@ class SharedAccount(Account):
         self._others: dict[str, _StoredReservation] = {}
         self._watches: dict[str, HolderWatch] = {}
         self._dead: list[_StoredReservation] = []
+        self._first_seen: dict[_StoredReservation, float] = {}
         self._waiting_line: anyio.Lock | None = None
         self._has_unpublished_change = False
         self._updated_at = -math.inf
@@ -142,12 +143,13 @@ class SharedAccount(Account):
         changed, self._has_unpublished_change = self._has_unpublished_change, False
         try:
             while True:
-                stored, now = await read_stored_spend(self._store, self._key), time.time()
+                stored = await read_stored_spend(self._store, self._key)
+                now = await self._leases.clock.now()
                 found = {k: _StoredReservation(*v) for k, v in stored.reservations.items()}
                 others = {
                     name: each
                     for name, each in found.items()
-                    if name != holder and each.expires_at > now and each not in self._dead
+                    if name != holder and not self._has_lapsed(each, now)
                 }
                 expires_at, ttl = now + _MAX_RESERVATION_TIME, self._leases.ttl
                 mine = _StoredReservation(reserved.tokens, reserved.usd, expires_at, ttl, holder)
@@ -159,12 +161,20 @@ class SharedAccount(Account):
                         await self._store.commit([total, *(Delete(c.key) for c in stored.charges)])
                     except Conflict:
                         continue
-                self._spent, self._others, self._updated_at = stored.spent, others, now
+                self._spent, self._others, self._updated_at = stored.spent, others, time.time()
+                self._first_seen = {each: self._first_seen[each] for each in others.values()}
                 self._dead.clear()
                 return
         except BaseException:
             self._has_unpublished_change |= changed
             raise
+
+    def _has_lapsed(self, reservation: _StoredReservation, now: float) -> bool:
+        first_seen = self._first_seen.setdefault(reservation, now)
+        # Without a shared clock, its expiry is by a clock that may be far from ours.
+        is_shared = self._leases.clock.is_shared
+        expires_at = reservation.expires_at if is_shared else first_seen + _MAX_RESERVATION_TIME
+        return expires_at <= now or reservation in self._dead
 
     async def _find_dead_holders(self) -> None:
         """Note the reservations of dead processes, which the next update drops."""

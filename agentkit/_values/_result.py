@@ -23,14 +23,15 @@ class CallRecord:
 
     Attributes:
         tool: The tool's name.
-        arguments: The arguments that were requested, as JSON data.
+        arguments: The arguments that the call ran with, or was refused with, as JSON data.
         status: How the call ended. A `denied` call never began. An `unknown` call began, and may
             or may not have had its effect.
         agent: The name of the agent that made the call.
         idempotent: Whether the tool is safe to run again.
         output: What the tool returned, as JSON data.
         error: The error's message, if the call did not complete.
-        edited_arguments: The arguments that the call ran with, if an approver changed them.
+        edited_arguments: The arguments that an approver gave, if they are not those that were
+            asked for. Middleware may have changed them further.
     """
 
     tool: str

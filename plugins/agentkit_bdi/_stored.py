@@ -24,27 +24,12 @@ from agentkit import (
     UsageError,
     Write,
 )
-from agentkit.plugin import current_context, key_parts, new_id, store_key
+from agentkit.plugin import key_parts, new_id, store_key, suspend_on_store_error
 from agentkit_bdi._beliefs import Belief, BeliefChange, Decide, MemoryBeliefs
 
 MAX_ATTEMPTS = 100
 _LOG_LENGTH = 5000
 _jitter = Random().random
-
-
-@asynccontextmanager
-async def _suspend_on_store_error() -> AsyncIterator[None]:
-    """Leave the current run open if the store fails in this block, so that it can be resumed.
-
-    Outside a run, the error is raised as usual. A `Conflict` is not a failure of the store, so
-    it is always raised.
-    """
-    try:
-        yield
-    except StoreError as error:
-        if isinstance(error, Conflict) or (ctx := current_context()) is None:
-            raise
-        await ctx.suspend(error)
 
 
 class StoreBeliefs(MemoryBeliefs):
@@ -75,7 +60,7 @@ class StoreBeliefs(MemoryBeliefs):
     async def revise(self, key: str, decide: Decide) -> BeliefChange:
         if (store := self._store) is None:
             return self._revise_now(key, decide)
-        async with _suspend_on_store_error(), self._turn():
+        async with suspend_on_store_error(), self._turn():
             for attempt in range(MAX_ATTEMPTS):
                 change, writes = await self._propose(store, key, decide)
                 try:
@@ -92,7 +77,7 @@ class StoreBeliefs(MemoryBeliefs):
 
     async def refresh(self) -> None:
         if (store := self._store) is not None:
-            async with _suspend_on_store_error(), self._turn():
+            async with suspend_on_store_error(), self._turn():
                 await self._catch_up(store)
 
     async def _revise_once(

@@ -15,7 +15,14 @@ from agentkit import (
     Trust,
     UsageError,
 )
-from agentkit.plugin import compaction_point, lowest_trust, summarise, to_data, to_json
+from agentkit.plugin import (
+    compaction_point,
+    lowest_trust,
+    summarise,
+    suspend_on_store_error,
+    to_data,
+    to_json,
+)
 from agentkit_blackboard._entries import (
     BoardEntry,
     Filters,
@@ -26,7 +33,6 @@ from agentkit_blackboard._entries import (
 )
 from agentkit_blackboard._log import Draft, Log, withdrawn
 from agentkit_blackboard._scope import PLACE, Scope
-from agentkit_blackboard._writing import suspend_on_store_error
 
 MAX_ENTRY_BYTES = 4 * 1024 * 1024
 _CHARS_PER_TOKEN = 4

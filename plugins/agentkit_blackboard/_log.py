@@ -7,8 +7,9 @@ from typing import Any
 import anyio
 
 from agentkit import Append, Context, Put, Store, Write
+from agentkit.plugin import suspend_on_store_error
 from agentkit_blackboard._entries import RAW, BoardEntry
-from agentkit_blackboard._writing import channel_of, suspend_on_store_error, write
+from agentkit_blackboard._writing import channel_of, write
 
 Draft = dict[str, Any]
 """An entry that has no position or time yet."""

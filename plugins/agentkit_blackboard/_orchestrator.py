@@ -16,7 +16,7 @@ from agentkit import (
     Tier,
     UsageError,
 )
-from agentkit.plugin import ToolLike
+from agentkit.plugin import ToolLike, suspend_on_store_error
 from agentkit_blackboard._autonomy import Autonomy, Level
 from agentkit_blackboard._board import Board
 from agentkit_blackboard._entries import BoardEntry
@@ -30,7 +30,6 @@ from agentkit_blackboard._safety._contracts import AuditTrail, Contract, Keys, k
 from agentkit_blackboard._safety._metacognition import Metacognition
 from agentkit_blackboard._scope import PLACE, Scope
 from agentkit_blackboard._tiers import Tiers
-from agentkit_blackboard._writing import suspend_on_store_error
 
 log = logging.getLogger("agentkit")
 

@@ -1,14 +1,13 @@
 """Read, decide and write under one key, inside a run or outside any."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import anyio
 
-from agentkit import Conflict, Context, Store, StoreError, Write
-from agentkit.plugin import Signal, current_context
+from agentkit import Conflict, Context, Store, Write
+from agentkit.plugin import Signal, suspend_on_store_error
 
 T = TypeVar("T")
 Change = Callable[[], Awaitable[tuple[T, Sequence[Write]]]]
@@ -30,21 +29,6 @@ def channel_of(store: Store, key: str) -> Channel:
     if (channel := _channels.get(name)) is None:
         channel = _channels[name] = Channel()
     return channel
-
-
-@asynccontextmanager
-async def suspend_on_store_error() -> AsyncIterator[None]:
-    """Leave the current run open if the store fails in this block, so that it can be resumed.
-
-    Outside a run, the error is raised as usual. A `Conflict` is not a failure of the store, so
-    it is always raised.
-    """
-    try:
-        yield
-    except StoreError as error:
-        if isinstance(error, Conflict) or (ctx := current_context()) is None:
-            raise
-        await ctx.suspend(error)
 
 
 async def write(store: Store, key: str, ctx: Context[Any] | None, change: Change[T]) -> T:

@@ -8,6 +8,8 @@ from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
+import anyio
+
 from agentkit import (
     AgentkitError,
     ChatMessage,
@@ -40,6 +42,7 @@ _USABLE_SHARE = 0.75  # of the context window, since sizes are estimates and the
 _MAX_OVERFLOWS = 3
 _MAX_REPEATED_ASKS = 2
 _NOT_FOR_SUMMARIES = ("tools", "tool_choice", "parallel_tool_calls", "response_format", "stop")
+_INTERRUPTED = "\n\n[This answer was interrupted here.]"
 _IN_DOUBT = "\n[An action has an unknown outcome. Call no more tools, and tell the user so.]"
 
 
@@ -111,11 +114,11 @@ class Conversation:
         overflows = 0
         while True:
             request = self._request()
+            pieces: list[str] = []
             try:
-                reply = await self._ctx.call_model(model, request)
+                reply = await self._ctx.call_model(model, request, on_text=pieces.append)
                 break
             except ModelError as error:
-                self._charge_failed_call(error)
                 if getattr(error, "finish_reason", None) == "malformed":
                     reply = _unparsed_reply(error)
                     break
@@ -124,6 +127,9 @@ class Conversation:
                 if not await self._make_room(model, request, error):
                     raise
                 overflows += 1
+            except anyio.get_cancelled_exc_class():
+                self._keep_partial_answer(pieces)
+                raise
         if self._context_window is not None:
             turn.window.calibrate(request, reply.usage)
         self._accept(reply)
@@ -238,11 +244,11 @@ class Conversation:
             answer, as_json = text, json_text_in_0_1(text)
         return parse_answer(wanted, answer, as_json)
 
-    def _charge_failed_call(self, error: ModelError) -> None:
-        """Charge the usage that a provider reported with an error, which the kernel does not."""
-        if usage := getattr(error, "reported_usage", None):
-            tokens = usage["input_tokens"] + usage["output_tokens"]
-            self._ctx.charge(tokens=tokens, usd=usage["usd"])
+    def _keep_partial_answer(self, pieces: Sequence[str]) -> None:
+        """Keep what the user has read of an answer that was stopped."""
+        # A run that is only suspended will ask the model again.
+        if (text := without_thinking("".join(pieces))).strip() and not self._ctx.suspending:
+            self._turn.add(ChatMessage("assistant", text + _INTERRUPTED))
 
     def _request(self) -> ModelRequest:
         agent, request = self._agent, ModelRequest()  # Keywords would take twice as long.
@@ -346,11 +352,7 @@ class Conversation:
             temperature=agent.temperature,
             settings=settings or None,
         )
-        try:
-            reply = await self._ctx.call_model(model, request, quiet=True)
-        except ModelError as error:
-            self._charge_failed_call(error)
-            raise
+        reply = await self._ctx.call_model(model, request, quiet=True)
         if (problem := find_problem(reply, (), typed=False)) is not None:
             raise ModelError(f"The summary cannot be used, because {problem.reason}.")
         return dataclasses.replace(reply, text=without_thinking(reply.text))

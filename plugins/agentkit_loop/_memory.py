@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from agentkit import Context, DataError, Delete, Embedder, Put, Store, Trust, UsageError, Write
-from agentkit.plugin import current_context, digest, new_id, store_key
+from agentkit.plugin import current_context, digest, new_id, store_key, suspend_on_store_error
 from agentkit_loop._recall import Finder, embedded
-from agentkit_loop._storage import Change, Recent, commit, is_atomic, pages, suspend_on_store_error
+from agentkit_loop._storage import Change, Recent, commit, is_atomic, pages
 
 INDEX_FACTS = 20
 MAX_KEY = 120

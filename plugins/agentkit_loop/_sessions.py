@@ -5,9 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentkit import Append, ChatMessage, Delete, Put, Store, Trust, Write
-from agentkit.plugin import current_context, key_parts, lowest_trust, store_key
+from agentkit.plugin import (
+    current_context,
+    key_parts,
+    lowest_trust,
+    store_key,
+    suspend_on_store_error,
+)
 from agentkit_loop._history import paired, with_trust
-from agentkit_loop._storage import Recent, is_atomic, pages, suspend_on_store_error
+from agentkit_loop._storage import Recent, is_atomic, pages
 from agentkit_loop._window import Window
 
 Header = dict[str, Any]

@@ -1,11 +1,11 @@
 """What sessions and memory both need of a store that may not be the runtime's."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from typing import Generic, TypeVar
 
-from agentkit import Conflict, Entry, Store, StoreError, Write
-from agentkit.plugin import Signal, current_context
+from agentkit import Conflict, Entry, Store, Write
+from agentkit.plugin import Signal
 
 T = TypeVar("T")
 Change = Callable[[], Awaitable[tuple[T, Sequence[Write]]]]
@@ -15,21 +15,6 @@ _ATTEMPTS = 100
 
 def is_atomic(store: Store) -> bool:
     return getattr(store, "atomic", True)
-
-
-@asynccontextmanager
-async def suspend_on_store_error() -> AsyncIterator[None]:
-    """Leave the current run open if the store fails in this block, so that it can be resumed.
-
-    Outside a run, the error is raised as usual. A `Conflict` is not a failure of the store, so
-    it is always raised.
-    """
-    try:
-        yield
-    except StoreError as error:
-        if isinstance(error, Conflict) or (ctx := current_context()) is None:
-            raise
-        await ctx.suspend(error)
 
 
 async def pages(store: Store, prefix: str) -> AsyncIterator[Sequence[Entry]]:

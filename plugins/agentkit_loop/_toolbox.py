@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from agentkit_loop._agent import LoopAgent
 
 Offer = tuple[Mapping[str, Tool], Sequence[ToolSpec]]
+_EDITED = "[A person changed the arguments before approving this call. It ran with: {}]"
 _CUT_OFF = " The reply was cut off at the token limit, so the call was not run. Send less."
 
 
@@ -95,7 +96,7 @@ class Toolbox:
         arguments = asked.arguments
         if cut := reply.finish_reason == "length" and sent is calls[-1] and sent.arguments == "{}":
             arguments = "{"  # nothing at all may be left of them, and that would pass for none
-        failed = True
+        failed, earlier_calls = True, len(ctx.calls)
         try:
             output = await ctx.call_tool(
                 self.tools.get(asked.name) or asked.name, arguments, call_id=sent.id
@@ -110,6 +111,12 @@ class Toolbox:
             text, failed = _output_text(output), False
         if room is not None and len(text) > room and asked.name != "load_skill":
             text = _shortened(text, room)
+        # The call that has just ended is the last one in the list.
+        if (
+            len(ctx.calls) > earlier_calls
+            and (edited := ctx.calls[-1].edited_arguments) is not None
+        ):
+            text = f"{_EDITED.format(_output_text(edited))}\n{text}"
         result = done[sent.id] = ChatMessage("tool", text)
         result.tool_call_id, result.is_error = sent.id, failed
 

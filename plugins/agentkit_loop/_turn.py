@@ -19,12 +19,12 @@ from agentkit import (
     StoreError,
     Write,
 )
-from agentkit.plugin import new_id, store_key
+from agentkit.plugin import new_id, store_key, suspend_on_store_error
 from agentkit_loop._fact_updates import fact_update
 from agentkit_loop._memory import INDEX_FACTS, Fact, Memory
 from agentkit_loop._queue import Place, standing
 from agentkit_loop._sessions import Header, Record, Sessions, waiting_prefix
-from agentkit_loop._storage import Change, commit, suspend_on_store_error
+from agentkit_loop._storage import Change, commit
 from agentkit_loop._window import Window
 
 T = TypeVar("T")

@@ -19,7 +19,9 @@ DAMAGE = {
     "header is a list": (HEADER, b"[1]"),
     "header lacks fields": (HEADER, b'{"agent": "worker"}'),
     "journal is cut off": (JOURNAL, b'{"k'),
+    "journal has a number": (JOURNAL, b"7"),
     "item is cut off": (ITEM, b'{"id'),
+    "item lacks fields": (ITEM, b"{}"),
 }
 
 
@@ -84,7 +86,7 @@ async def test_inspecting_a_damaged_run_names_the_record(damaged):
         await damaged.inspect("bad")
 
 
-@pytest.mark.parametrize("statement", [HEADER], ids=["header"])
+@pytest.mark.parametrize("statement", [HEADER, JOURNAL], ids=["header", "journal"])
 async def test_cancelling_a_damaged_run_cancels_its_child_too(tmp_path, statement):
     @agent("child")
     async def child(ctx):

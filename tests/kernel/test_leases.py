@@ -79,7 +79,7 @@ async def test_a_lease_is_given_in_order_of_arrival_across_runtimes(turns):
 
 
 @jumping_clock
-@pytest.mark.parametrize("fate", ["is cancelled"])
+@pytest.mark.parametrize("fate", ["is cancelled", "dies"])
 async def test_a_waiter_that_is_gone_does_not_hold_up_or_reorder_the_others(fate):
     async with AsyncExitStack() as stack:
         await (room := Room(stack)).open(*"abcd")
@@ -91,3 +91,16 @@ async def test_a_waiter_that_is_gone_does_not_hold_up_or_reorder_the_others(fate
         with anyio.fail_after(7 if fate == "dies" else 4.5):
             await last.result()
     assert room.served == ["a1", "c1", "d1", "a2"]
+
+
+@jumping_clock
+async def test_waiters_keep_their_order_when_the_first_one_freezes():
+    async with AsyncExitStack() as stack:
+        await (room := Room(stack)).open(*"abcde")
+        *_, last = [await room.arrive(turn) for turn in ["a1", "b1"]]
+        room.links["b"].before("get", "lease/", lambda: anyio.sleep(30))
+        for turn in ["c1", "d1", "e1"]:
+            await anyio.sleep(0.03)
+            await room.arrive(turn)
+        await last.result()
+    assert room.served == ["a1", "c1", "d1", "e1", "b1"]

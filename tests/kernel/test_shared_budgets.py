@@ -214,7 +214,7 @@ class CutOff:
 
 @jumping_clock
 @pytest.mark.parametrize("key", [None, "team"])
-@pytest.mark.parametrize("remote", [False], ids=["local"])
+@pytest.mark.parametrize("remote", [False, True], ids=["local", "remote"])
 async def test_an_answer_that_its_reader_stops_is_charged_as_an_estimate(key, remote):
     budget = Budget(tokens=10**6, key=key)
     async with two_runtimes() as (near, far):
@@ -261,7 +261,7 @@ async def test_an_answer_that_was_cut_off_is_charged_once_across_resumes(key, ho
 
 
 @jumping_clock
-@pytest.mark.parametrize("skew", [10, -3600])
+@pytest.mark.parametrize("skew", [10, -3600, 3600])
 async def test_a_runtime_with_a_wrong_clock_respects_a_live_reservation(skew):
     store, model = MemoryStore(), greedy_model(5000, seconds=10)
     async with Runtime(store=store) as first:

@@ -242,7 +242,8 @@ async def test_a_run_stays_open_until_it_has_cancelled_its_child_and_counted_its
     @agent("far")
     async def far(ctx):
         await ctx.charge(tokens=20)
-        store.fail("get", "run/child")
+        await anyio.sleep(0.5)
+        store.fail("commit", "lease/run/r")
         await anyio.sleep(50)
 
     async with Runtime(store=store, bus=bus) as here, Runtime(store=store.store, bus=bus) as there:
@@ -260,7 +261,8 @@ async def test_a_child_on_another_store_that_never_reports_is_charged_its_whole_
 
     @agent("far")
     async def far():
-        await anyio.sleep(50)
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(50)
 
     async with Runtime(bus=bus) as here, Runtime(bus=bus) as there:
         await there.start(far)

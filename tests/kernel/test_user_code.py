@@ -22,12 +22,19 @@ async def exit_soon(*_):
     sys.exit(0)
 
 
+async def exit_in_a_task():
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(anyio.sleep_forever)
+        sys.exit(0)
+
+
 async def delegate_to(ctx, function):
     (await ctx.delegate(FunctionAgent(function), "go")).unwrap()
 
 
 EXITS = {
     "sync tool": lambda ctx: ctx.call_tool(tool(exit_now)),
+    "tool with a task group": lambda ctx: ctx.call_tool(tool(exit_in_a_task)),
     "sync agent": lambda ctx: delegate_to(ctx, exit_now),
     "async agent": lambda ctx: delegate_to(ctx, exit_soon),
     "sync step": lambda ctx: ctx.step("exit", exit_now),

@@ -125,7 +125,7 @@ def kinds_in(outcome):
 
 def first_that_shows(kind, scenario, fault, store):
     """Try the fault at each place in turn, since the places change along with the kernel."""
-    choices = [(replace(fault, at=place / 40),) for place in range(40)] if fault else [()]
+    choices = [(replace(fault, at=place / 100),) for place in range(100)] if fault else [()]
     candidates = (replace(scenario, faults=faults) for faults in choices)
     return next((each for each in candidates if kind in kinds_in(simulate(each, store))), None)
 

@@ -18,13 +18,13 @@ from agentkit import (
     UsageError,
     Write,
 )
-from agentkit.plugin import digest, lowest_trust, to_data
+from agentkit.plugin import digest, lowest_trust, suspend_on_store_error, to_data
 from agentkit_blackboard._memory._episodes import MAX_PROMPT, Episode, Note, load_episode
 from agentkit_blackboard._memory._procedures import Procedure, ProcedureBook
 from agentkit_blackboard._memory._shelf import Record, Shelf, Vector, packed
 from agentkit_blackboard._routing import LexicalEmbedder
 from agentkit_blackboard._scope import PLACE, Scope
-from agentkit_blackboard._writing import read_once, suspend_on_store_error, write
+from agentkit_blackboard._writing import read_once, write
 
 log = logging.getLogger("agentkit")
 EMBEDDER: ContextVar[Embedder | str | None] = ContextVar("agentkit_memory_embedder", default=None)
