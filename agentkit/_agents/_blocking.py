@@ -140,9 +140,8 @@ def loop_of(run: Run) -> EventLoopToken:
     """Return the event loop of a run, from a thread that the run's code has started."""
     if (loop := _loop_of_worker_thread()) is not None:
         return loop
-    # Noting the loop would slow every run down, so ask the task that entered the cancel scope.
-    if isinstance(task := getattr(run.cancel_scope, "_host_task", None), asyncio.Task):
-        return asyncio.run_coroutine_threadsafe(_get_current_token(), task.get_loop()).result()
+    if run.asyncio_loop is not None:  # the thread is from `asyncio.to_thread`
+        return asyncio.run_coroutine_threadsafe(_get_current_token(), run.asyncio_loop).result()
     if (loop := run.services.tasks.event_loop) is not None:
         return loop
     raise UsageError(

@@ -19,7 +19,7 @@ from agentkit._remote._replies import (
 )
 from agentkit._runs._agent import Agent
 from agentkit._runs._manager import RunManager
-from agentkit._runs._run import RunRequest
+from agentkit._runs._run import RunRequest, withdrawal_error
 from agentkit._runs._scope import Operation, Scope
 from agentkit._storage._headers import FINAL_STATUSES
 from agentkit._storage._records import (
@@ -38,6 +38,7 @@ from agentkit._values._errors import (
     MailboxFull,
     OutcomeUnknown,
     RunCancelled,
+    RunTimeout,
     StoreError,
     UnknownReceiver,
 )
@@ -92,6 +93,7 @@ class RemoteCall(Operation[Record]):
         self._mailbox = mailbox
         self._manager = manager
         self._id = "child-" + digest([run.id, run.started_at, scope.path])
+        self._deadline = anyio.current_effective_deadline()
         self._beat = min(lease, run.services.leases.ttl) / 4
         self._budget = ChildBudget(scope, self._id)
         self._decisions: dict[str, Any] = {}  # the answers to the child's questions
@@ -128,7 +130,7 @@ class RemoteCall(Operation[Record]):
                     await self._wait_for_answers(paused_on)
         except BaseException:
             if is_unfinished_child(self.record) and not self._run.suspending:
-                await self._withdraw()
+                await self._withdraw(timed_out=anyio.current_time() >= self._deadline)
             raise
         finally:
             await self._budget.release()
@@ -323,6 +325,7 @@ class RemoteCall(Operation[Record]):
         request = RunRequest(agent, self._task, config, self._id, agent.timeout)
         request.trust, request.meter = self.scope.state.trust, self._budget.meter
         request.parent, request.parent_id, request.root_id = run, run.id, run.root_id
+        request.parent_deadline = self._deadline
         child = self._manager.new_run(request)
         result = await self._manager.execute(child)
         if result.error is not None and child.was_interrupted_by(result.error):
@@ -361,19 +364,21 @@ class RemoteCall(Operation[Record]):
         result.pending = [item for item in questions if item.id in header["pending"]]
         return result
 
-    async def _withdraw(self) -> None:
+    async def _withdraw(self, *, timed_out: bool) -> None:
         """Stop the child, or keep it from starting, because the caller no longer wants it."""
+        # If the run is interrupted before its timeout is recorded, the replay sees this error.
+        reason = withdrawal_error(timed_out=timed_out)
         with anyio.CancelScope(shield=True):
             try:
-                if (result := await self._ask_child_to_stop()) is not None:
+                if (result := await self._ask_child_to_stop(timed_out)) is not None:
                     self._record_result(result)
                 if "end" not in self.record:
-                    await self._end_from_store(RunCancelled("The caller cancelled the task."))
+                    await self._end_from_store(reason)
             except StoreError as error:
                 # The caller cannot go on without knowing what the child did.
                 self._run.stop(error, resumable=True)
 
-    async def _ask_child_to_stop(self) -> Result[Any] | None:
+    async def _ask_child_to_stop(self, timed_out: bool) -> Result[Any] | None:
         """Give a running child a moment to stop by itself, so that it can record its last spend."""
         if self._child_address is None:
             return None
@@ -382,7 +387,7 @@ class RemoteCall(Operation[Record]):
             self._mailbox.expect_replies(self._id, self._name, is_task=True) as conversation,
             anyio.move_on_after(self._beat),
         ):
-            await self._send_cancellation(self._child_address)
+            await self._send_cancellation(self._child_address, timed_out=timed_out)
             while isinstance(reply := await conversation.replies.get(), Message):
                 if isinstance(reply.content, dict) and "result" in reply.content:
                     return Result.from_data(reply.content["result"])
@@ -405,17 +410,19 @@ class RemoteCall(Operation[Record]):
             result.agent = self._name
         # If the child was cancelled on purpose, its calls speak for themselves. If it was lost,
         # its task is still wanted, so a person must say what its effects amount to.
-        was_lost = header["status"] == "cancelled" and not isinstance(result.error, RunCancelled)
+        on_purpose = isinstance(result.error, RunCancelled | RunTimeout)
+        was_lost = header["status"] == "cancelled" and not on_purpose
         effects = [call.tool for call in result.calls if had_effect(call)]
         self._record_result(result, doubt=effects if was_lost or is_unknown else None)
         if is_unknown:
             self._budget.charge_whole_share()
 
-    async def _send_cancellation(self, address: str) -> None:
+    async def _send_cancellation(self, address: str, *, timed_out: bool = False) -> None:
         """Tell the child's process at once. Otherwise it finds out at its next heartbeat."""
         notice = Message(
             "request", protocol=CANCEL_PROTOCOL, conversation_id=self._id, receiver=address
         )
+        notice.content = {"timed_out": timed_out}
         with anyio.move_on_after(self._beat):
             await send_reply(self._mailbox.bus, notice)
 

@@ -14,7 +14,8 @@ from agentkit._ports._bus import Bus
 from agentkit._runs._agent import Agent
 from agentkit._runs._background import CURRENT_CONTEXT
 from agentkit._runs._manager import RunManager
-from agentkit._values._errors import BusError, RunCancelled, RunTimeout, UsageError
+from agentkit._runs._run import withdrawal_error
+from agentkit._values._errors import BusError, RunTimeout, UsageError
 from agentkit._values._json import new_id
 from agentkit._values._message import Message
 from agentkit._values._signal import Signal, UnboundedQueue
@@ -153,7 +154,8 @@ class ReplyMailbox:
     def _dispatch(self, message: Message) -> None:
         if message.protocol == CANCEL_PROTOCOL:
             if (run := self._manager.live_run(message.conversation_id or "")) is not None:
-                run.stop(RunCancelled("The caller cancelled the task."), resumable=False)
+                timed_out = message.content == {"timed_out": True}
+                run.stop(withdrawal_error(timed_out=timed_out), resumable=False)
             return
         conversation_ids = [message.conversation_id]
         if message.protocol == TASK_PROTOCOL and isinstance(message.content, dict):

@@ -10,6 +10,7 @@ A task's content has `task` and `run_id`. One that another agent sends also has 
   and with `stopped` if the run is still open.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -33,7 +34,7 @@ from agentkit._values._signal import Signal
 from agentkit._values._task import Task
 
 _REPLY_TIME_AT_SHUTDOWN = 2.0
-_BEATS_TO_WAIT_FOR_CALLER = 4
+_BEATS_TO_WAIT_FOR_CALLER = 8
 
 
 class TaskServer:
@@ -112,6 +113,7 @@ class ServedTask:
         self._events: list[Event] = []
         self._changed = Signal()
         self._is_finished = self._is_confirmed = False
+        self._caller_silent_since = math.inf
         self.is_stored = False
         self.conversation_id = message.conversation_id
         self.beat = float(content.get("beat", 0))
@@ -231,7 +233,10 @@ class ServedTask:
 
     async def _ask_for_budget(self, request: dict[str, Any]) -> dict[str, Any] | None:
         """Ask the caller for a larger share. If it is gone, suspend the run until it is back."""
-        for _ in range(_BEATS_TO_WAIT_FOR_CALLER):
+        # A request can be cancelled and made again, so the silence is timed across requests.
+        now = anyio.current_time()
+        self._caller_silent_since = since = min(self._caller_silent_since, now)
+        while anyio.current_time() < since + self.beat * _BEATS_TO_WAIT_FOR_CALLER:
             conversation_id = new_id()  # so that a late answer is not taken for a later one
             asking = self._reply("inform", {"budget": request | {"conversation": conversation_id}})
             asking.reply_to = self._mailbox.address
@@ -242,7 +247,9 @@ class ServedTask:
                 await send_reply(self._mailbox.bus, asking)
                 answer = await conversation.replies.get()
                 if isinstance(answer, Message) and answer.performative == "inform":
+                    self._caller_silent_since = math.inf
                     return dict(answer.content)
+        self._caller_silent_since = math.inf
         if request["wants_spare"]:  # otherwise it only gave something back, and can go on
             error = BusError("The caller did not answer a request for budget.")
             self._run.stop(error, resumable=True)

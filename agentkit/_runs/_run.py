@@ -1,5 +1,7 @@
 """One attempt at a run, from taking its lease to storing how it ended."""
 
+import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
@@ -34,6 +36,7 @@ from agentkit._values._errors import (
     ReplayDiverged,
     RunCancelled,
     RunConflict,
+    RunTimeout,
     StoreError,
     UsageError,
 )
@@ -73,6 +76,7 @@ class RunRequest:
     trace_parent: str | None = None
     parent: "Run | None" = None
     """The caller, if it runs the child in its own task."""
+    parent_deadline: float = math.inf
     meter: SpendMeter | None = None
 
 
@@ -91,6 +95,7 @@ class Run:
         self.journal = Journal(services.store, run_key(self.id), durable=services.durable)
         self.telemetry = services.telemetry.current()
         self.cancel_scope = anyio.CancelScope()
+        self.asyncio_loop = _running_asyncio_loop()
         self.status: RunStatus | None = None
         """How the attempt ended. It is None until then."""
         self.left_open_by: Exception | None = None
@@ -353,6 +358,8 @@ class Run:
         self._is_suspended |= self.request.in_background and self._stop_error is None
         if self.suspending:
             return "running", None
+        if self._stop_error is None and anyio.current_time() >= self.request.parent_deadline:
+            return "cancelled", withdrawal_error(timed_out=True)
         return "cancelled", self._stop_error or run_cancelled(self.id)
 
     # Doing something new
@@ -596,5 +603,19 @@ class Run:
             await repository.note_finished(self.id, self._asked)
 
 
+def _running_asyncio_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:  # it is trio
+        return None
+
+
 def run_cancelled(run_id: str) -> RunCancelled:
     return RunCancelled(f"Run {run_id!r} was cancelled.")
+
+
+def withdrawal_error(*, timed_out: bool) -> Exception:
+    """Return the error with which a child run ends when its caller gives up on it."""
+    if timed_out:
+        return RunTimeout("The task's caller ran out of time.")
+    return RunCancelled("The caller cancelled the task.")

@@ -12,12 +12,12 @@ from agentkit._ports._store import Write
 from agentkit._runs._agent import Agent
 from agentkit._runs._config import RunConfig
 from agentkit._runs._failures import as_failure
-from agentkit._runs._run import Run
+from agentkit._runs._run import Run, withdrawal_error
 from agentkit._storage._journal import journal_too_large
 from agentkit._storage._records import Record, UsageTotals, is_unfinished_child
 from agentkit._tools._registry import ToolRegistry
 from agentkit._values._error_codec import dump_error, load_error
-from agentkit._values._errors import Conflict, RunCancelled
+from agentkit._values._errors import Conflict
 from agentkit._values._events import Event, Observer
 from agentkit._values._trust import Trust, lowest_trust
 from agentkit._values._usage import load_usage
@@ -296,7 +296,7 @@ class Scope:
         run, records = self.run, self.run.journal.take_under(self.path)
         for key, record in records.items():
             if is_unfinished_child(record):
-                error = RunCancelled("The caller cancelled the task.")
+                error = withdrawal_error(timed_out=False)
                 with anyio.CancelScope(shield=True):
                     await run.cancel_child(record, error)
                     fields = await run.services.repository.read_child_totals(record)

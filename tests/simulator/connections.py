@@ -1,5 +1,6 @@
 """One process's connections to the shared store and broker. Every operation can meet a fault."""
 
+import time
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -46,11 +47,16 @@ class Connection:
 
 
 class StoreConnection(Connection):
-    """A `Store`."""
+    """A `Store`, with the optional clock in some scenarios, which makes takeovers quicker."""
 
     def __init__(self, process):
         super().__init__(process, StoreError)
         self.store = process.cluster.store
+        if process.cluster.scenario.get("store_clock"):
+            self.now = partial(self.perform, "now", self.read_clock)
+
+    async def read_clock(self):
+        return time.time()
 
     async def get(self, key):
         return await self.perform(f"get {key}", partial(self.store.get, key))

@@ -113,6 +113,7 @@ class Generator:
         options = {
             "local_budget": self.chance(0.4),
             "keyed_budget": self.chance(0.5),
+            "store_clock": self.chance(0.6),
             "session": self.chance(0.5),
             "resume": self.chance(0.5),  # The operator calls resume() instead of recover().
             "latency": self.chance(0.25) and 0.002,

@@ -125,7 +125,7 @@ def kinds_in(outcome):
 
 def first_that_shows(kind, scenario, fault, store):
     """Try the fault at each place in turn, since the places change along with the kernel."""
-    choices = [(replace(fault, at=place / 100),) for place in range(100)] if fault else [()]
+    choices = [(replace(fault, at=place / 40),) for place in range(40)] if fault else [()]
     candidates = (replace(scenario, faults=faults) for faults in choices)
     return next((each for each in candidates if kind in kinds_in(simulate(each, store))), None)
 
@@ -134,7 +134,7 @@ def first_that_shows(kind, scenario, fault, store):
 def test_a_planted_bug_is_caught_in_a_scenario_that_passes_without_it(kind):
     plant, root, fault = BUGS[kind]
     with pytest.MonkeyPatch.context() as patch:
-        scenario = Scenario(1, root, options={"keyed_budget": True})
+        scenario = Scenario(1, root, options={"keyed_budget": True, "store_clock": True})
         caught = first_that_shows(kind, scenario, fault, plant(patch))
     assert caught is not None
     assert simulate(caught).violations == []
