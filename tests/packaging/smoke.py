@@ -1,4 +1,7 @@
-"""Use one extra in a venv that has only that: `python smoke.py EXTRA`."""
+"""Use one extra in a venv that has only that: `python smoke.py EXTRA`.
+
+With `--missing` after its name, the extra must be absent, and the error's message is printed.
+"""
 
 import importlib
 import subprocess
@@ -149,7 +152,9 @@ async def main(extra):
     await kernel()
     for check in EXTRAS:
         name = check.__name__.replace("_", "-")
-        if extra in (name, "all"):
+        if extra == name and "--missing" in sys.argv:
+            print(await raises(MissingExtra, check))
+        elif extra in (name, "all"):
             await check()
         elif extra == "kernel" and check not in (bdi, contract_net):
             assert f"[{name}]" in await raises(MissingExtra, check), name
