@@ -84,6 +84,13 @@ def packaging(session):
 
 
 @nox.session
+def neighbours(session):
+    """Resolve our extras beside popular packages: `nox -s neighbours -- [PACKAGE ...]`."""
+    develop(session)
+    session.run("python", "tests/packaging/neighbours.py", *session.posargs)
+
+
+@nox.session
 def crash(session):
     """Kill a run that crosses all four designs at random moments: `nox -s crash -- COUNT`."""
     develop(session)
