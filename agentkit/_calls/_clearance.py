@@ -54,6 +54,12 @@ def validate_call(scope: Scope, tool: Tool, arguments: dict[str, Any]) -> Valida
     return ValidatedCall(tool, arguments, values)
 
 
+def may_need_approval(scope: Scope, tool: Tool) -> bool:
+    """Return False if it is clear at a glance that `get_approval` has nothing to do."""
+    is_guarded = tool.approval or tool.sensitive or scope.config.policies
+    return bool(is_guarded) or scope.run.journal.has_unreplayed
+
+
 async def get_approval(scope: Scope, call: ValidatedCall, *, has_begun: bool) -> ValidatedCall:
     """Get approval if the call needs it, and return it, or a new call if it was edited.
 
@@ -66,8 +72,6 @@ async def get_approval(scope: Scope, call: ValidatedCall, *, has_begun: bool) ->
         Rejected: The answer was no.
     """
     tool, journal = call.tool, scope.run.journal
-    if not (tool.approval or tool.sensitive or scope.config.policies or journal.has_unreplayed):
-        return call
     key = f"{scope.path}/ask:{digest([former_name(tool.name), call.arguments])}"
     # A question that was asked must be answered, even if the reason for it has gone since.
     was_asked = journal.peek(key) is not None

@@ -21,7 +21,7 @@ class Delegation(Operation[Result[Any]]):
     """A task that is given to another agent: `Context.delegate`. A failure is a `Result`."""
 
     blocks_pause = checks_replay_first = stored_at_once = False
-    has_inner_records = True
+    has_inner_records = has_hooks = True
 
     def __init__(
         self, caller: Scope, agent: Agent, task: Task[Any], options: RunOptions, *, review: bool

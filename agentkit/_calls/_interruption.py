@@ -35,6 +35,8 @@ def abandon(scope: Scope, note: object) -> None:
 
 def abandonment_note(scope: Scope) -> Any:
     """Return the note if an earlier attempt abandoned the scope, and otherwise None."""
+    if not scope.run.journal.has_unreplayed:
+        return None
     abandonment = Abandonment(scope)
     return abandonment.value() if scope.replay(abandonment) else None
 

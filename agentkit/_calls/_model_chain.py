@@ -1,6 +1,6 @@
 """A model call. After replay, each candidate model passes tracing, budget and middleware."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -53,6 +53,7 @@ class ModelInvocation(Operation[ModelResponse]):
     """
 
     action = "call a model"
+    has_hooks = True
 
     def __init__(
         self,
@@ -131,31 +132,38 @@ class ModelInvocation(Operation[ModelResponse]):
     # Making the call
 
     async def execute(self) -> Record:
-        if self.scope.run.cancel_scope.cancel_called:
-            await checkpoint_if_cancelled()
+        run = self.scope.run
         choice: Any = self._model
+        if run.cancel_scope.cancel_called:
+            await checkpoint_if_cancelled()
         if (override := self.scope.config.model) is not None:
             choice = override(choice) if is_model_picker(override) else override  # type: ignore[operator]
-        candidates = choice if isinstance(choice, (list, tuple)) else [choice]
-        if not candidates:
-            raise UsageError("The list of models is empty.")
-        for position, candidate in enumerate(candidates, 1):
-            try:
-                response = await self._ask(candidate)
-                break
-            except (ModelError, _Unpriced):
-                # After streamed text, another model's answer would run on from the first.
-                if position == len(candidates) or self._has_emitted_text:
-                    raise
+        if isinstance(choice, (list, tuple)):
+            response = await self._ask_in_turn(choice)
+        else:
+            response = await self._ask(choice)
         response.usage, self._response = self._usage, response
         return dump_response(response)
+
+    async def _ask_in_turn(self, candidates: Sequence[Model | str]) -> ModelResponse:
+        if not candidates:
+            raise UsageError("The list of models is empty.")
+        for candidate in candidates[:-1]:
+            try:
+                return await self._ask(candidate)
+            except (ModelError, _Unpriced):
+                if self._has_emitted_text:  # another model's answer would run on from that text
+                    raise
+        return await self._ask(candidates[-1])
 
     async def _ask(self, candidate: Model | str) -> ModelResponse:
         run = self.scope.run
         model = run.services.find_model(candidate) if isinstance(candidate, str) else candidate
-        if run.telemetry is None:
+        if run.telemetry is not None:
+            return await self._ask_in_span(run.telemetry, model)
+        if self.scope.config.budgets or self.scope.config.middleware:
             return await self._ask_within_budget(model)
-        return await self._ask_in_span(run.telemetry, model)
+        return await self._complete(model, self._request)
 
     async def _ask_in_span(self, telemetry: Telemetry, model: Model) -> ModelResponse:
         config, request = self.scope.config, self._request
@@ -256,7 +264,8 @@ class ModelInvocation(Operation[ModelResponse]):
         try:
             if stream is None:
                 response = normalize_response(await model.complete(request))
-                self._emit_text(response.text)
+                if self.scope.config.observers:
+                    self._emit_text(response.text)
             else:
                 response = normalize_response(
                     await stream(request, lambda text: self._receive_text(text, pieces))

@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from agentkit._calls._clearance import ValidatedCall, get_approval, validate_call
+from agentkit._calls._clearance import ValidatedCall, get_approval, may_need_approval, validate_call
 from agentkit._calls._middleware import Call, run_middleware
 from agentkit._calls._questions import ask
 from agentkit._runs._background import CURRENT_CONTEXT
@@ -76,6 +76,7 @@ class ToolInvocation(Operation[Any]):
             self._refusal = self._unknown_tool()
         if caller.run.journal.has_unreplayed:
             self._use_recorded_name()
+        self.has_hooks = caller.run.telemetry is not None or bool(caller.config.observers)
         key = caller.next_key(self._record_name(self._arguments))
         enclosing_calls = (*caller.enclosing_calls, key)
         super().__init__(Scope(caller.run, key, caller.config, caller.state, enclosing_calls), key)
@@ -168,7 +169,7 @@ class ToolInvocation(Operation[Any]):
         if tool is None or self._refusal is not None:
             raise self._refusal or UnknownTool(self._name)
         known_outcome: Record | None = self.record.get("raw")
-        if self._has_begun and known_outcome is None and not tool.idempotent:
+        if known_outcome is None and self.record.get("began") and not tool.idempotent:
             known_outcome = await self._ask_what_happened(tool)
         if known_outcome is not None:
             call = ValidatedCall(tool, self.record.get("used", self._arguments), {})
@@ -176,7 +177,8 @@ class ToolInvocation(Operation[Any]):
             if self.scope.config.budgets:
                 await self.scope.run.update_budgets()
             call = validate_call(self.scope, tool, self._arguments)
-            call = await self._get_approval(call)
+            if may_need_approval(self.scope, tool):
+                call = await self._get_approval(call)
         if known_outcome is not None or self.scope.config.middleware:
             return await self._run_with_middleware(call, known_outcome)
         return await self._run(call)
@@ -289,7 +291,8 @@ class ToolInvocation(Operation[Any]):
         self.save(intent)
         was_called = False
         try:
-            await self.scope.run.flush()
+            if self.scope.run.journal.needs_flush:
+                await self.scope.run.commit()
             await checkpoint_if_cancelled()
             was_called = True
             if tool.timeout is None:

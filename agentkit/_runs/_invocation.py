@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
@@ -78,15 +78,16 @@ class AgentInvocation:
         self._timed_out = False
         self._trace_id: str | None = None
 
-    async def run_as_root(self) -> RunStatus:
+    def run_as_root(self) -> Awaitable[RunStatus]:
         """Run the agent inside the run's cancel scope, and return how the attempt stands."""
-        run = self.scope.run
-        if run.telemetry is None:
-            return await self._run_as_root()
-        request = run.request
+        telemetry = self.scope.run.telemetry
+        return self._run_as_root() if telemetry is None else self._run_as_root_in_span(telemetry)
+
+    async def _run_as_root_in_span(self, telemetry: Telemetry) -> RunStatus:
+        run, request = self.scope.run, self.scope.run.request
         # A resumed run continues the trace of its first attempt. A child continues its caller's.
         parent = (run.first_span if request.parent_id is None else None) or request.trace_parent
-        operation = self._start_span(run.telemetry, parent=parent, link=request.trace_link)
+        operation = self._start_span(telemetry, parent=parent, link=request.trace_link)
         with operation as span:
             if run.first_span is None and (own := traceparent(span.get_span_context())):
                 run.journal.add(TRACE_RECORD, {"parent": own})
@@ -95,7 +96,8 @@ class AgentInvocation:
         return status
 
     async def _run_as_root(self) -> RunStatus:
-        run, now = self.scope.run, anyio.current_time()
+        run = self.scope.run
+        now = run.now()
         if run.timeout is not None:
             run.cancel_scope.deadline = now + run.timeout - run.elapsed_before
         await self._call_agent(run.cancel_scope, run.timeout, now)
@@ -116,7 +118,8 @@ class AgentInvocation:
             self._describe_outcome(operation, "completed" if self.error is None else "failed")
 
     async def _run_as_delegate(self, timeout: float | None) -> None:
-        run, now = self.scope.run, anyio.current_time()
+        run = self.scope.run
+        now = run.now()
         deadline = math.inf if timeout is None else now + timeout
         is_tighter = deadline < anyio.current_effective_deadline()
         time_limit = anyio.CancelScope(deadline=deadline) if is_tighter else None
@@ -159,7 +162,7 @@ class AgentInvocation:
                 log.error("Agent %r raised", agent.name, exc_info=raised)
         finally:
             CURRENT_CONTEXT.reset(token)
-            self.duration = anyio.current_time() - began
+            self.duration = run.now() - began
 
     def _accept_output(self, output: Any) -> None:
         agent, task = self._agent, self._task

@@ -1,7 +1,7 @@
 """Starts, resumes and cancels the runs of one runtime."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, is_dataclass
 from functools import partial
 from typing import Any, Self
@@ -98,7 +98,8 @@ class RunManager:
 
         `listener` gets the run's events, and makes its models stream.
         """
-        apply_options(config, options)
+        if options:
+            apply_options(config, options)
         config.middleware, config.observers = self.services.middleware, self.services.observers
         for middleware, model in _interceptors:
             config.middleware = (middleware, *config.middleware)
@@ -136,8 +137,11 @@ class RunManager:
         self._attempts[run] = None
         tasks.begin_work()
         try:
-            # A plain cancellation would make the agent clean up as if the run had ended for good.
-            with anyio.CancelScope(shield=True) if request.in_background else nullcontext():
+            if request.in_background:
+                # A plain cancellation would make the agent clean up as if the run were over.
+                with anyio.CancelScope(shield=True):
+                    result = await self._claim_and_invoke(run, wait)
+            else:
                 result = await self._claim_and_invoke(run, wait)
         finally:
             del self._attempts[run]
@@ -359,9 +363,13 @@ def _live_result(run: Run, invocation: AgentInvocation, status: RunStatus) -> Re
         result.status, result.output, result.pending = "paused", None, run.pending
     elif run.request.parent_id is not None:
         result.output = invocation.output_data  # the caller of a child run gets JSON data
-    elif is_dataclass(output) or hasattr(output, "__pydantic_serializer__"):
+    elif output is not invocation.output_data and _carries_its_type(output):
         result.output = output
     return result
+
+
+def _carries_its_type(output: object) -> bool:
+    return is_dataclass(output) or hasattr(output, "__pydantic_serializer__")
 
 
 def _announce(run: Run, result: Result[Any]) -> None:

@@ -92,10 +92,15 @@ class Run:
         self.request = request
         self.id = request.run_id or new_id()
         self.root_id = request.root_id or self.id
-        self.journal = Journal(services.store, run_key(self.id), durable=services.durable)
+        self.journal = Journal(services.store, self.id, durable=services.durable)
         self.telemetry = services.telemetry.current()
         self.cancel_scope = anyio.CancelScope()
         self.asyncio_loop = _running_asyncio_loop()
+        self.now = anyio.current_time if self.asyncio_loop is None else self.asyncio_loop.time
+        """Returns the time by the event loop's clock."""
+        self.trust = request.trust
+        """The trust with which the run begins."""
+        self.timeout = request.timeout
         self.status: RunStatus | None = None
         """How the attempt ended. It is None until then."""
         self.left_open_by: Exception | None = None
@@ -111,6 +116,7 @@ class Run:
         # Stopping
         self._stop_error: Exception | None = None
         self._is_suspended = False
+        self._is_stopping = False  # it was stopped, or it has ended
         self._closing_error: Exception | None = None
         self._lease_wait: anyio.CancelScope | None = None
         self._other_cancel_scopes: list[anyio.CancelScope] = []
@@ -130,16 +136,6 @@ class Run:
     def started_at(self) -> float:
         """When the first attempt began. It tells this run from a pruned one with the same id."""
         return self._header["started"]
-
-    @property
-    def trust(self) -> Trust:
-        """The trust with which the run begins."""
-        return lowest_trust(self.request.trust, self._header.get("trust", "trusted"))
-
-    @property
-    def timeout(self) -> float | None:
-        """A child run gets its time anew from its caller, and any other run keeps its own."""
-        return self._header["timeout"] if self.request.parent_id is None else self.request.timeout
 
     @property
     def auto_resume(self) -> bool:
@@ -254,13 +250,16 @@ class Run:
         """Restore what the run began with, mark it as running, and return its journal."""
         if stored is not None:
             config = self.request.config
-            is_child = self.request.parent_id is not None  # it gets its budgets from its caller
+            # A child run gets its budgets and its time anew from its caller.
+            is_child = self.request.parent_id is not None
             config.restore(stored["terms"] | {"budgets": []} if is_child else stored["terms"])
             config.model = config.model or stored.get("model")
             stored["model"] = config.model if isinstance(config.model, str) else None
             stored["status"], stored["updated"] = "running", time.time()
             self._header = stored
-            self.elapsed_before = 0.0 if is_child else stored.get("elapsed", 0.0)
+            self.trust = lowest_trust(self.trust, stored.get("trust", "trusted"))
+            if not is_child:
+                self.timeout, self.elapsed_before = stored["timeout"], stored.get("elapsed", 0.0)
         repository = self.services.repository
         return await repository.reopen(self.id, self._header, lease, exists=stored is not None)
 
@@ -289,6 +288,7 @@ class Run:
         """
         if self._stop_error is None and not self._is_suspended:
             self._stop_error, self._is_suspended = error, resumable
+        self._is_stopping = True
         self.cancel_scope.cancel()
         for scope in self._other_cancel_scopes:
             scope.cancel()
@@ -371,11 +371,22 @@ class Run:
             path: The scope.
             action: What is about to happen, for an error message, such as "call a model".
         """
-        self._check_not_ended()
         if self.services.tasks.should_yield():
             await checkpoint()
-        if self._stop_error is not None or self.suspending:
-            await checkpoint_if_cancelled()
+        if self._is_stopping or self.request.parent is not None:
+            self._check_not_ended()
+            if self._stop_error is not None or self.suspending:
+                await checkpoint_if_cancelled()
+        journal = self.journal
+        if (
+            journal.has_unreplayed
+            or journal.is_full
+            or self._budgets_to_update
+            or self._after_replay
+        ):
+            await self._catch_up(path, action)
+
+    async def _catch_up(self, path: str, action: str) -> None:
         if self.cancel_scope.cancel_called:
             return  # shielded clean-up code may still record what it does
         if self._budgets_to_update:
@@ -476,7 +487,8 @@ class Run:
     def end_call(self) -> None:
         self._active_calls -= 1
         self._ended_calls += 1
-        self._calls_changed.notify()
+        if self._waiting_calls is not None:
+            self._calls_changed.notify()
 
     def activity(self, enclosing_calls: Sequence[str]) -> int | None:
         """Return how many calls have ended, or None if any is active besides the enclosing ones."""
@@ -561,9 +573,9 @@ class Run:
             StoreError: The ending was not stored, so the run stays open.
         """
         try:
-            # A child's result tells its caller about the budgets that have no key.
-            self._budgets_to_update = [b for b in self._budgets_to_update if b.key is not None]
             if self._budgets_to_update or self.journal.has_unwritten_charges:
+                # A child's result tells its caller about the budgets that have no key.
+                self._budgets_to_update = [b for b in self._budgets_to_update if b.key is not None]
                 with anyio.CancelScope(shield=True):
                     await self._write_charges()
             if status in FINAL_STATUSES:
@@ -584,6 +596,7 @@ class Run:
     async def _store_ending(self, status: RunStatus, outcome: Record, duration: float) -> None:
         repository, header = self.services.repository, self._header
         self.status = header["status"] = status
+        self._is_stopping = True
         header["updated"], header["elapsed"] = time.time(), self.elapsed_before + duration
         if status in FINAL_STATUSES:
             header["end"] = outcome
@@ -593,8 +606,7 @@ class Run:
             withdrawn = [item_id for item_id in self._withdrawn if item_id not in waited_for]
         is_finished = False
         try:
-            writes = repository.closing_writes(self.id, header, withdrawn)
-            await self.journal.close(self.services.leases, writes)
+            await self.journal.close(repository, header, withdrawn)
             is_finished = status in FINAL_STATUSES
         finally:
             if not is_finished and self._meter is not None and self.request.meter is None:

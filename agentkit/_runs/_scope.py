@@ -39,7 +39,8 @@ class InvocationState(UsageTotals):
         """If the agent has sources of tools, this has their tools and the runtime's."""
 
     def lower_trust(self, trust: Trust) -> None:
-        self.trust = lowest_trust(self.trust, trust)
+        if trust != "trusted":
+            self.trust = lowest_trust(self.trust, trust)
 
 
 class Operation(Generic[T]):
@@ -57,6 +58,8 @@ class Operation(Generic[T]):
     """What the operation does, for the message of `ReplayDiverged`."""
     is_optional = False
     """A replay does not diverge if it never reaches the record."""
+    has_hooks = False
+    """`on_begin` and `on_end` are to be called."""
     blocks_pause: ClassVar[bool] = True
     """The run cannot pause while the work is in progress."""
     checks_replay_first: ClassVar[bool] = True
@@ -109,21 +112,21 @@ class Operation(Generic[T]):
 
     def save(self, fields: Record) -> None:
         """Add fields to the record. They are stored with the run's next commit."""
-        self.record.update(self._add_common_fields(fields))
-        self.scope.run.journal.add(self.key, fields)
+        scope = self.scope
+        if scope.state.trust != "trusted":
+            fields["trust"] = scope.state.trust
+        if self.is_optional:
+            fields["optional"] = True
+        self.record |= fields
+        scope.run.journal.add(self.key, fields)
 
     async def commit(self, fields: Record, writes: Sequence[Write]) -> int:
         """Add fields to the record, in one commit with `writes`. On `Conflict` neither is made."""
-        revision = await self.scope.run.commit(writes, (self.key, self._add_common_fields(fields)))
-        self.record.update(fields)
+        if self.scope.state.trust != "trusted":
+            fields["trust"] = self.scope.state.trust
+        revision = await self.scope.run.commit(writes, (self.key, fields))
+        self.record |= fields
         return revision
-
-    def _add_common_fields(self, fields: Record) -> Record:
-        if self.is_optional:
-            fields["optional"] = True
-        if (trust := self.scope.state.trust) != "trusted":
-            fields["trust"] = trust
-        return fields
 
 
 class Scope:
@@ -168,7 +171,8 @@ class Scope:
 
     def next_key(self, name: str) -> str:
         """Allocate the key of the next operation called `name`."""
-        name = name.replace("/", "%2F")
+        if "/" in name:
+            name = name.replace("/", "%2F")
         occurrence = self._counts.get(name, 0)
         self._counts[name] = occurrence + 1
         return f"{self.path}/{name}#{occurrence}"
@@ -197,16 +201,19 @@ class Scope:
         An error is an outcome too, and a replay raises it again. A pause, a cancellation and a
         store outage stop the run instead of raising, and are never recorded.
         """
-        if self.replay(operation):
-            return operation.value()
-        run = self.run
-        if operation.has_inner_records:
-            run.journal.enter_scope(operation.key)
+        run, journal = self.run, self.run.journal
+        was_replaying = journal.has_unreplayed
+        if was_replaying:
+            if self.replay(operation):
+                return operation.value()
+            if operation.has_inner_records:
+                journal.enter_scope(operation.key)
         if operation.blocks_pause:
             run.begin_call()
         ended_with: BaseException | None = None
         try:
-            operation.on_begin()
+            if operation.has_hooks:
+                operation.on_begin()
             if operation.checks_replay_first:
                 await run.admit(self.path, operation.action)
             try:
@@ -219,8 +226,8 @@ class Scope:
                 outcome = operation.failure(error)
             if outcome is not None:
                 operation.save(outcome)
-                if operation.stored_at_once:
-                    await run.flush()
+                if journal.needs_flush and operation.stored_at_once:
+                    await run.commit()
             if error is not None:
                 raise error
         except BaseException as raised:
@@ -228,16 +235,17 @@ class Scope:
             raise
         finally:
             operation.scope.state.add(operation.record)
-            if operation.has_inner_records:
-                run.journal.leave_scope(operation.key)
+            if was_replaying and operation.has_inner_records:
+                journal.leave_scope(operation.key)
             if operation.blocks_pause:
                 run.end_call()
-            await operation.on_end(ended_with)
+            if operation.has_hooks:
+                await operation.on_end(ended_with)
         return operation.value()
 
     def perform_now(self, operation: Operation[T]) -> T:
         """`perform`, for synchronous code. The outcome is stored before the run's next effect."""
-        if self.replay(operation):
+        if self.run.journal.has_unreplayed and self.replay(operation):
             return operation.value()
         try:
             operation.save(operation.execute_now())
@@ -256,7 +264,7 @@ class Scope:
         If it does, this restores the usage and trust of the work, and raises its recorded error.
         """
         journal = self.run.journal
-        if not journal.has_unreplayed or (record := operation.take_record()) is None:
+        if (record := operation.take_record()) is None:
             return False
         operation.record = record
         if not operation.has_outcome():

@@ -10,8 +10,10 @@ from collections.abc import Sequence
 import anyio
 
 from agentkit._ports._store import Append, Check, Store, Write
-from agentkit._storage._leases import Lease, Leases, lease_lost
+from agentkit._storage._headers import RunHeader
+from agentkit._storage._leases import Lease, lease_lost
 from agentkit._storage._records import Record, is_unfinished_child, read_records
+from agentkit._storage._repository import RunRepository, run_key
 from agentkit._values._errors import Conflict, DataError
 
 MAX_RECORDS = 250_000
@@ -30,18 +32,26 @@ class Journal:
 
     Args:
         store: Where the journal is kept.
-        key: The key of its log.
-        durable: False on a private store. No crash can leave that store behind, so `flush` does
-            nothing there, and records are written with the run's next write or at its end.
+        run_id: The run that it belongs to.
+        durable: False on a private store. No crash can leave that store behind, so records
+            stay queued until somebody looks at the run, or the attempt ends.
     """
 
-    def __init__(self, store: Store, key: str, *, durable: bool) -> None:
+    def __init__(self, store: Store, run_id: str, *, durable: bool) -> None:
         self._store = store
-        self._key = key
+        self._run_id = run_id
+        self._key = run_key(run_id)
         self._durable = durable
         self._leases: list[Lease] = []  # the run's own comes first
         self._commit_lock: anyio.Lock | None = None
-        self._size_in_records = self._size_in_bytes = 0
+        self._room = MAX_RECORDS  # how many records may be queued
+        self._size_in_bytes = 0
+        self.is_full = False
+        """Whether the journal is past its limit of records or bytes."""
+        self.needs_flush = False
+        """Whether there are queued records that must be stored before the run goes on."""
+        self.has_unreplayed = False
+        """Whether any record, optional or not, has yet to be replayed."""
         # Writing
         self._queued: list[tuple[str, Record]] = []
         self._queued_charges: dict[str, Sequence[Write]] = {}  # by the key of their record
@@ -59,7 +69,8 @@ class Journal:
         self._leases.append(lease)
         if not records:
             return
-        self._size_in_records = len(records)
+        self._room -= len(records)
+        self.has_unreplayed = True
         self._sorted_keys = sorted(records)
         for position, (key, record) in enumerate(records.items()):
             self._positions[key] = position
@@ -74,19 +85,15 @@ class Journal:
         """How many records the replay must still reach. Optional records do not count."""
         return len(self._required)
 
-    @property
-    def has_unreplayed(self) -> bool:
-        """Whether any record, optional or not, has yet to be replayed."""
-        return bool(self._required or self._optional)
-
     def peek(self, key: str) -> Record | None:
         """Return the unreplayed record with this key, if there is one."""
         return self._required.get(key, self._optional.get(key))
 
     def take(self, key: str) -> Record | None:
         """Return the unreplayed record with this key, if there is one, and mark it as replayed."""
-        record = self._required.pop(key, None)
-        return self._optional.pop(key, None) if record is None else record
+        record = (self._required if key in self._required else self._optional).pop(key, None)
+        self.has_unreplayed = bool(self._required or self._optional)
+        return record
 
     def take_under(self, path: str) -> dict[str, Record]:
         """Take all unreplayed records inside a scope, in the order in which they were written."""
@@ -128,11 +135,6 @@ class Journal:
     # Writing
 
     @property
-    def is_full(self) -> bool:
-        records = self._size_in_records + len(self._queued)
-        return records > MAX_RECORDS or self._size_in_bytes > MAX_BYTES
-
-    @property
     def has_unwritten_charges(self) -> bool:
         return bool(self._queued_charges or self._unconfirmed_charges)
 
@@ -144,6 +146,10 @@ class Journal:
     def add(self, key: str, fields: Record) -> None:
         """Queue fields for a record. They must be JSON data that nobody changes afterwards."""
         self._queued.append((key, fields))
+        if self._durable:
+            self.needs_flush = True
+        if len(self._queued) > self._room:
+            self.is_full = True
         if "end" in fields:
             self._unfinished_children.pop(key, None)
         elif "child" in fields:
@@ -152,6 +158,7 @@ class Journal:
     def add_charges(self, key: str, charges: Sequence[Write]) -> None:
         """Queue charges to keyed budgets, to be written exactly once, with the record `key`."""
         self._queued_charges[key] = charges
+        self.needs_flush = True
 
     def require_lease(self, lease: Lease) -> None:
         """Make every commit from now on fail if `lease` has been lost."""
@@ -168,11 +175,6 @@ class Journal:
         """Raise `LeaseLost` if another process has taken over the run."""
         await self._commit_if_owner([])
 
-    @property
-    def needs_flush(self) -> bool:
-        """Whether there are queued records that must be stored before the run goes on."""
-        return bool(self._queued) if self._durable else bool(self._queued_charges)
-
     async def commit(
         self, writes: Sequence[Write] = (), record: tuple[str, Record] | None = None
     ) -> int:
@@ -186,7 +188,12 @@ class Journal:
             StoreError: The store failed, and the commit may or may not have been made.
         """
         if not self._durable:
-            return await self._commit(writes, record)
+            if not writes or self._queued_charges:
+                return await self._commit(writes, record)
+            revision = await self._store.commit(writes)
+            if record is not None:
+                self.add(*record)
+            return revision
         # A record must not reach the store before an earlier one that it depends on.
         if self._commit_lock is None:
             self._commit_lock = anyio.Lock(fast_acquire=True)
@@ -195,18 +202,18 @@ class Journal:
                 revision = await self._commit(writes, record)
         return revision
 
-    async def close(self, leases: Leases, writes: Sequence[Write]) -> None:
-        """Store the queued records and `writes`, and release the run's lease, in one commit."""
+    async def close(
+        self, repository: RunRepository, header: RunHeader, withdrawn_items: Sequence[str]
+    ) -> None:
+        """Store the queued records with the run's last commit, which releases its lease."""
         if self._unconfirmed_charges:
             # The store is failing, so a record and its charge can only be dropped together.
             self._queued = [
                 each for each in self._queued if each[0] not in self._unconfirmed_charges
             ]
-        batch, self._queued = self._queued, []
-        if batch:
-            charges = [write for each in self._queued_charges.values() for write in each]
-            writes = [Append(self._key, [batch]), *charges, *writes]
-        await leases.release(self._leases[0], writes)
+        writes = [write for each in self._queued_charges.values() for write in each]
+        writes += map(repository.pending_items.withdraw, withdrawn_items)
+        await repository.end_attempt(self._run_id, header, self._leases[0], self._queued, writes)
 
     async def _commit(self, writes: Sequence[Write], record: tuple[str, Record] | None) -> int:
         if not (self._queued or record or writes):
@@ -226,8 +233,10 @@ class Journal:
             is_refused = isinstance(error, Conflict)
             (self._queued_charges if is_refused else self._unconfirmed_charges).update(charges)
             raise
-        self._size_in_records += len(batch)
+        self._room -= len(batch)
         self._size_in_bytes += len(append.data[0])
+        self.is_full |= self._room < 0 or self._size_in_bytes > MAX_BYTES
+        self.needs_flush = bool(self._queued if self._durable else self._queued_charges)
         return revision
 
     async def _confirm_charges(self) -> None:

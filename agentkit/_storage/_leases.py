@@ -302,7 +302,7 @@ class Leases:
             self._failed_releases.pop(lease, None)
 
     def _hand_over(self, lease: Lease) -> None:
-        """Let the next task of this runtime that wants the lease go on to claim it."""
+        """Let the next task of this runtime that wants the lease go on. It writes nothing."""
         if self._held.get(lease.key) is not lease:
             return
         if waiters := self._local_waiters.get(lease.key):

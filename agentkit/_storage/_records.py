@@ -47,11 +47,11 @@ class UsageTotals:
         parent: The totals of the agent that delegated to this one, which also get every addition.
     """
 
-    __slots__ = ("calls", "parent", "steps", "usage")
+    __slots__ = ("_usages", "calls", "parent", "steps")
 
     def __init__(self, parent: "UsageTotals | None" = None) -> None:
         self.parent = parent
-        self.usage = Usage()
+        self._usages: list[list[Any]] = []  # as they are recorded, and not added up yet
         self.steps = 0
         self.calls: list[CallRecord] = []
 
@@ -62,19 +62,27 @@ class UsageTotals:
             totals.add(record)
         return totals
 
+    @property
+    def usage(self) -> Usage:
+        if not self._usages:
+            return Usage()
+        self._usages = [[*map(sum, zip(*self._usages, strict=True))]]
+        return load_usage(self._usages[0])
+
     def add(self, record: Record) -> None:
         """Count a record of any kind."""
         if "usage" in record:
-            self._add_usage(load_usage(record["usage"]), record.get("steps", 1))
+            self._add_usage(record["usage"], record.get("steps", 1))
         if "tool" in record and ("status" in record or record.get("began")):
             self._add_call(call_record(record))
-        for call in record.get("calls", ()):
-            self._add_call(load_dataclass(CallRecord, call))
+        if "calls" in record:
+            for call in record["calls"]:
+                self._add_call(load_dataclass(CallRecord, call))
 
-    def _add_usage(self, usage: Usage, steps: int) -> None:
+    def _add_usage(self, usage: list[Any], steps: int) -> None:
         totals: UsageTotals | None = self
         while totals is not None:
-            totals.usage += usage
+            totals._usages.append(usage)  # noqa: SLF001 - it is of this class
             totals.steps += steps
             totals = totals.parent
 

@@ -5,7 +5,17 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 
-from agentkit._ports._store import Check, Delete, Entry, Put, Store, Write, key_parts, store_key
+from agentkit._ports._store import (
+    Append,
+    Check,
+    Delete,
+    Entry,
+    Put,
+    Store,
+    Write,
+    key_parts,
+    store_key,
+)
 from agentkit._storage._headers import FINAL_STATUSES, RunHeader, RunStatus, StoredRun, is_header
 from agentkit._storage._leases import Lease, Leases, lease_lost
 from agentkit._storage._pending_items import PendingItems
@@ -85,19 +95,23 @@ class RunRepository:
             raise lease_lost(conflict.key) from None
         return await read_records(self._store, run_key(run_id))
 
-    def closing_writes(
-        self, run_id: str, header: RunHeader, withdrawn_items: Iterable[str]
-    ) -> list[Write]:
-        """Return the writes that store how an attempt ended, for the run's last commit."""
-        writes = [self.pending_items.withdraw(item_id) for item_id in withdrawn_items]
+    async def end_attempt(
+        self,
+        run_id: str,
+        header: RunHeader,
+        lease: Lease,
+        records: Sequence[tuple[str, Record]],
+        writes: Sequence[Write],
+    ) -> None:
+        """Store the header, the last records and `writes`, and release the lease, in one commit."""
+        key, is_open = run_key(run_id), header["status"] not in FINAL_STATUSES
         is_indexed = self._unwritten.pop(run_id, None) is None
-        is_open = header["status"] not in FINAL_STATUSES
+        last: list[Write] = [Append(key, [records]), *writes] if records else [*writes]
         if is_open and not is_indexed:
-            writes.append(Put(_open_key(run_id), run_id))
+            last.append(Put(_open_key(run_id), run_id))
         elif is_indexed and not is_open:
-            writes.append(Delete(_open_key(run_id)))
-        writes.append(Put(run_key(run_id), header))
-        return writes
+            last.append(Delete(_open_key(run_id)))
+        await self._leases.release(lease, [*last, Put(key, header)])
 
     # Reading
 

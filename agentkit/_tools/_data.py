@@ -41,6 +41,8 @@ def dump_output(output: object, codec: TypeCodec | None) -> Any:
     Raises:
         DataError: The output holds a secret, or a value that has no JSON form.
     """
+    if codec is None and type(output) in (int, float, bool, type(None)):
+        return to_data(output)
     if isinstance(output, Iterator):  # It can be read only once, and may be needed twice below.
         output = list(output)
     try:
@@ -62,7 +64,7 @@ def dump_output(output: object, codec: TypeCodec | None) -> Any:
 
 def load_output(data: object, codec: TypeCodec | None) -> Any:
     """Convert a stored output to the tool's return type, or copy it if it does not fit."""
-    if isinstance(data, dict | list) and _BYTES_KEY.encode() in to_json(data):
+    if isinstance(data, (dict, list)) and _BYTES_KEY.encode() in to_json(data):
         value = _restore_bytes(data)
         return value if codec is None else codec.convert_or_keep(value)
     return to_data(data) if codec is None else codec.load_or_keep(data)

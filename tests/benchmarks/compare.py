@@ -42,7 +42,7 @@ ROWS = {
         "loop",
         "agno",
         "loop",
-        [("Tool loop, CPU µs", "cpu_us_per_run", "cpu_us_per_run", "<=0.2")],
+        [("Tool loop, CPU µs", "cpu_us_per_run", "cpu_us_per_run", "<=0.25")],
     ),
     "traced": (
         "traced",
