@@ -9,9 +9,9 @@ from agentkit._values._json import to_json
 from agentkit._values._trust import Trust
 from agentkit._values._usage import Usage
 
-_CHARS_PER_TOKEN = 4
-_MESSAGE_CHARS = 16
-_IMAGE_CHARS = 1000 * _CHARS_PER_TOKEN
+_BYTES_PER_TOKEN = 4
+_MESSAGE_BYTES = 16
+_IMAGE_BYTES = 1000 * _BYTES_PER_TOKEN
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,19 +149,26 @@ class ModelRequest:
     settings: Mapping[str, Any] | None = None
 
     def estimate_tokens(self) -> int:
-        """Estimate the input's tokens, at four characters per token and 1,000 tokens per image."""
-        chars = len(self.system or "") + _MESSAGE_CHARS * len(self.messages)
+        """Estimate the input's tokens, at four bytes of UTF-8 per token and 1,000 per image.
+
+        Counting bytes allows for scripts such as Chinese, which take more tokens per character.
+        """
+        size = _utf8_size(self.system or "") + _MESSAGE_BYTES * len(self.messages)
         for message in self.messages:
-            if isinstance(message.content, str):
-                chars += len(message.content)
+            if isinstance(content := message.content, str):
+                size += len(content) if content.isascii() else _utf8_size(content)
             else:
-                for part in message.content:
-                    chars += len(part.text) if isinstance(part, Text) else _IMAGE_CHARS
+                for part in content:
+                    size += _utf8_size(part.text) if isinstance(part, Text) else _IMAGE_BYTES
             for call in message.tool_calls:
-                chars += len(call.name) + len(call.arguments or "")
+                size += len(call.name) + _utf8_size(call.arguments or "")
         for tool in self.tools:
-            chars += len(tool.name) + len(tool.description) + len(to_json(tool.parameters))
-        return chars // _CHARS_PER_TOKEN + 1
+            size += len(tool.name) + _utf8_size(tool.description) + len(to_json(tool.parameters))
+        return size // _BYTES_PER_TOKEN + 1
+
+
+def _utf8_size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 
 @dataclass(slots=True)

@@ -19,6 +19,8 @@ _TEMPLATE_TOKENS = 100  # A chat template adds about this much, whatever the siz
 _MAX_SCALE = 6.0  # Anything larger comes from hosted tools or retries, and not from our text.
 _SCALE_KEY = "agentkit_loop.token_scale"
 
+estimate_tokens = ModelRequest.estimate_tokens
+
 
 class Window:
     """The messages to send. After `fold`, the first one is a summary of those that are gone."""
@@ -97,7 +99,7 @@ class Window:
 
         It never goes below 1, because some servers leave cached or dropped tokens out of the count.
         """
-        self.scale = round(min(max(tokens / estimate_tokens(request), 1.0), _MAX_SCALE), 2)
+        self.scale = round(min(max(tokens / request.estimate_tokens(), 1.0), _MAX_SCALE), 2)
 
     def with_scale(self, provider_data: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
         """Add `scale` to an answer's opaque data, from which another process can restore it."""
@@ -168,10 +170,12 @@ class Window:
         """
         old, kept = self.messages[self.summary is not None : -keep], self.messages[-keep:]
         # `summarise` counts four characters a token, so denser text needs lower limits.
-        density = _tokens(old) / ModelRequest(messages=old).estimate_tokens()
+        texts = [_as_text(message) for message in self._without_notes(old) if message is not prompt]
+        record = "".join(texts)
+        density = len(record.encode(errors="replace")) / len(record) if record else 1.0
         summary_tokens = min(MAX_SUMMARY_TOKENS, limit // 8)
         self.summary = await summarise(
-            [_as_text(message) for message in self._without_notes(old) if message is not prompt],
+            texts,
             previous=self.summary or "",
             max_tokens=max(_MIN_SUMMARY_TOKENS, int(summary_tokens / density)),
             max_input_tokens=max(_MIN_SUMMARY_TOKENS, int(readable / density)),
@@ -189,17 +193,8 @@ class Window:
         self._measured = self._tokens = 0
 
 
-def estimate_tokens(request: ModelRequest) -> int:
-    """Estimate a request's size, allowing for scripts such as Chinese that take more tokens."""
-    extra_bytes = 0
-    for text in [request.system, *(message.text for message in request.messages)]:
-        if not text.isascii():
-            extra_bytes += len(text.encode(errors="replace")) - len(text)
-    return request.estimate_tokens() + extra_bytes // 4
-
-
 def _tokens(messages: Sequence[ChatMessage]) -> int:
-    return estimate_tokens(ModelRequest(messages=messages))
+    return ModelRequest(messages=messages).estimate_tokens()
 
 
 def _as_text(message: ChatMessage) -> str:

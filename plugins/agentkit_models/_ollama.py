@@ -114,8 +114,8 @@ class OllamaWindow:
 def _estimate_tokens(request: ModelRequest) -> int:
     """Estimate on the high side, since nothing will tell us if the estimate was too low.
 
-    Four characters a token holds only for English words. Open models spend a token on each digit,
-    and nearly as much on each punctuation mark or Chinese character.
+    The usual estimate suits words. Open models spend a token on each digit and nearly as much on
+    each punctuation mark, and those with a small vocabulary spend a little more on other scripts.
     """
     parts = [request.system or ""]
     for message in request.messages:
@@ -124,5 +124,5 @@ def _estimate_tokens(request: ModelRequest) -> int:
     data = text.encode(errors="replace")
     digits = len(data) - len(data.translate(None, _DIGITS))
     punctuation = len(data) - len(data.translate(None, _PUNCTUATION))
-    extra = 0.75 * digits + 0.5 * punctuation + 0.3 * (len(data) - len(text))
+    extra = 0.75 * digits + 0.5 * punctuation + 0.05 * (len(data) - len(text))
     return request.estimate_tokens() + int(extra)

@@ -4,6 +4,7 @@ import pytest
 from agentkit import (
     Budget,
     BudgetExceeded,
+    ChatMessage,
     ModelError,
     ModelRequest,
     ModelResponse,
@@ -35,6 +36,15 @@ async def test_a_budget_clamps_each_call_and_then_refuses():
         100 - size,
     ]
     assert (type(result.error), result.usage.total_tokens, result.steps) == (BudgetExceeded, 300, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "fits"), [("word" * 250, True), ("退款订单" * 250, False)], ids=["English", "Chinese"]
+)
+async def test_a_budget_allows_for_text_that_takes_more_tokens_per_character(text, fits):
+    model, request = metered(100), ModelRequest(messages=[ChatMessage("user", text)])
+    result = await asker(model, request=request).run("go", budget=Budget(tokens=500))
+    assert (result.ok, bool(model.requests)) == (fits, fits)
 
 
 @pytest.mark.parametrize(
