@@ -77,6 +77,9 @@ def _is_csv(path: Path, text: str) -> bool:
     """Decide the format by the file's suffix, or else by whether it has a CSV header."""
     if path.suffix.lower() in _CSV_SUFFIXES:
         return bool(text.strip()) and not _JSON_LINE.match(text.lstrip())
+    # Excel saves "Unicode Text" as .txt in UTF-16. Its header is recognized even if that encoding
+    # was not named, so that the error can name it.
+    text = _UNDECODED.sub("", text)
     return not _JSON_LINE.search(text) and find_header(text) is not None
 
 

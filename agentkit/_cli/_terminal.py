@@ -161,6 +161,8 @@ class _OneLineHandler(logging.Handler):
     """Prints a record with the place of its exception. It prints tracebacks only if verbose."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "also_warned", False):  # `warnings.warn` prints the same message.
+            return
         text, error = record.getMessage(), record.exc_info and record.exc_info[1]
         if error and log.isEnabledFor(logging.DEBUG):
             _print_traceback(error)

@@ -69,7 +69,7 @@ def load_skills(
         if found.problems:
             verdict = "is left out" if found.skill is None else "is loaded, with a flaw"
             message = f"The skill {found.path} {verdict}. {' '.join(found.problems)}"
-            log.warning("%s", message)
+            log.warning("%s", message, extra={"also_warned": found.skill is None})
             if found.skill is None:
                 warnings.warn(message, stacklevel=2)
         if found.skill is not None:

@@ -89,7 +89,7 @@ class ToolList:
                     # A script sees only the warning, and a service may keep only its log. The
                     # stack level is that of the caller's `async with mcp_tools(...)`.
                     warnings.warn(message, stacklevel=4)
-                    log.warning("%s", message)
+                    log.warning("%s", message, extra={"also_warned": True})
         return tools
 
 

@@ -64,9 +64,11 @@ def test_bad_rows_are_named_by_their_row_number_and_the_rest_run(cli):
     assert "line 6: error: The user_id 1.2E+15 looks like a long number" in ran.err
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_another_encoding_is_refused_until_it_is_named(cli, encoding):
-    file = cli.write("tasks.csv", TABS.encode(encoding))
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("a.csv", "cp1252"), ("a.csv", "utf-16"), ("a.txt", "utf-16")]
+)
+def test_another_encoding_is_refused_until_it_is_named(cli, name, encoding):
+    file = cli.write(name, TABS.encode(encoding))
     refused = cli(*ECHO, file)
     assert (refused.code, refused.out) == (2, "")
     assert "is not utf-8 text" in refused.err and f"--encoding {encoding}" in refused.err

@@ -124,3 +124,19 @@ agent = FunctionAgent(clerk, tools=[mcp_tools({[str(part) for part in SHOP]!r})]
 """)
     done = cli("run", str(app), "go")
     assert not is_alive(int(done.out))
+
+
+def test_the_command_line_reports_a_tool_that_is_left_out_once(cli):
+    app = """
+from mcp import Client, types
+from mcp.server import Server
+from agentkit import FunctionAgent
+from agentkit_mcp import mcp_tools
+async def list_tools(ctx, params):
+    schema = {"type": "object", "minProperties": "two"}
+    return types.ListToolsResult(tools=[types.Tool(name="bad", input_schema=schema)])
+server = Server("shop", on_list_tools=list_tools)
+agent = FunctionAgent(lambda: "hi", name="clerk", tools=[mcp_tools(lambda: Client(server))])
+"""
+    done = cli("run", cli.write("shop_app.py", app), "go")
+    assert (done.code, done.err.count("is left out")) == (0, 1)
