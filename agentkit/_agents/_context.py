@@ -210,6 +210,9 @@ class Context(InjectedContext, Generic[DepsT]):
     ) -> ModelResponse:
         """Call a model under the run's budgets, and return its response.
 
+        A reply that the provider rejected or cut off is returned too, so check its `finish_reason`
+        before you use its text or run its tool calls.
+
         Args:
             model: A model or its name. With a list, the next one is tried when one fails.
             request: What to send.

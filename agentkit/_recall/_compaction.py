@@ -59,7 +59,7 @@ async def summarise(
 
     Returns:
         The model's summary. Without a model, it is the start of as many entries as fit. The
-        same is returned if the model fails or writes nothing, and a warning is logged.
+        same is returned if the model fails, refuses or writes nothing, and a warning is logged.
     """
     if call is not None:
         record = ChatMessage("user", _excerpts(previous, texts, max_input_tokens))
@@ -69,9 +69,12 @@ async def summarise(
         except ModelError as error:
             reason = str(error)
         else:
-            if summary := reply.text.strip():
+            if reply.finish_reason == "content_filter":
+                reason = "The model refused, or the provider filtered its reply."
+            elif summary := reply.text.strip():
                 return summary[: max_tokens * _CHARS_PER_TOKEN * 2]
-            reason = f"The reply was empty, and its finish reason was {reply.finish_reason!r}."
+            else:
+                reason = f"The reply was empty, and its finish reason was {reply.finish_reason!r}."
         log.warning("The model wrote no summary, so excerpts are used instead. %s", reason)
     return _excerpts(previous, texts, max_tokens)
 

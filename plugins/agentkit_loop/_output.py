@@ -60,7 +60,16 @@ def json_text(text: str) -> str:
         position = len(text) - len(rest.lstrip("`"))
     if not values and (scalar := _FENCED_SCALAR.fullmatch(text)):
         return scalar[1].strip()
-    return values[0] if len(values) == 1 else text  # With two, either one could be a draft.
+    if len(values) != 1 or _ends_with_another(text[position:], values[0]):
+        return text  # With two, either one could be a draft.
+    return values[0]
+
+
+def _ends_with_another(rest: str, value: str) -> bool:
+    """Return whether the text after a fence ends with JSON of the same kind as `value`."""
+    if not value.startswith(("{", "[")) or (start := rest.find(value[0])) < 0:
+        return False
+    return _is_json(rest[start:])
 
 
 def _is_json(text: str) -> bool:

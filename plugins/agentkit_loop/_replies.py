@@ -27,7 +27,11 @@ _CUT_OFF = {
 _CALL_MARKUP = re.compile(
     r"<(?:\w+:)?(?:tool_calls?|function_calls?|tool_use)>(?:\s*[{\[<]|\s*$|\n?\w)"
     r"|<function=\w|\[TOOL_CALLS\]\s*[\w\[{]|<\|(?:python_tag|tool_call)"
-    r"|<\uff5c(?:tool\u2581call|DSML)"
+    r"|<\uff5c(?:tool\u2581call|DSML)|<\|channel\|>\w+ to=functions\."
+)
+# Llama writes `[pay(cents=3)]`, and Gemma writes the same call in a `tool_code` fence.
+_PYTHON_CALL = re.compile(
+    r"\[(\w+)\(.*\)\]|```tool_code\s+(?:print\()?(?:\w+\.)?(\w+)\(.*", re.DOTALL
 )
 _CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
 _CALL_PROPERLY = "Call the tool through the tool-calling interface, or answer in plain words."
@@ -89,6 +93,8 @@ def _problem_in_text(text: str, tools: Container[str], typed: bool) -> Problem |
 
 
 def _is_tool_call(text: str, tools: Container[str], typed: bool) -> bool:
+    if call := _PYTHON_CALL.fullmatch(text):
+        return (call[1] or call[2]) in tools
     if text.startswith(("{", "[", '"', "```")):
         try:
             value = from_json(json_text(text))
@@ -103,6 +109,8 @@ def _is_tool_call(text: str, tools: Container[str], typed: bool) -> bool:
 def _is_bare_call(value: object, tools: Container[str]) -> bool:
     """Llama and Qwen models write `{"name": ..., "arguments": ...}` with no markup around it."""
     call = value[0] if isinstance(value, list) and value else value
+    if isinstance(call, dict) and call.get("type") == "function":  # as in Chat Completions
+        call = call.get("function", call)
     return (
         isinstance(call, dict)
         and call.keys() - {"type", "id"} in ({"name", "arguments"}, {"name", "parameters"})

@@ -23,6 +23,7 @@ _OVERFLOW = re.compile(
             r"(input|prompt) exceeds.{0,30} (length|tokens|limit)",
             r"exceed.{0,20} model.{0,10} (token limit|max)",
             r"too many (input|prompt) tokens|range of input length",
+            r"tokens in the prompt.{0,20} exceed|tokens_limit_reached",
             r"reduce the length of (the|your) (messages|prompt|input)",
             r"`inputs`.{0,40} must (be <=|have less than)",
         ]

@@ -16,6 +16,8 @@ import pytest
 
 from agentkit import ChatMessage, FunctionAgent, NotFound, RunCancelled, Runtime, UsageError, tool
 from agentkit.testing import ScriptedModel
+from agentkit_bdi import BDIAgent
+from agentkit_blackboard import Orchestrator
 from agentkit_loop import LoopAgent
 from tests.support import bank
 
@@ -246,3 +248,16 @@ def test_a_threaded_wsgi_server_streams_and_approves(store_url):
         runtime.call_sync(runtime.start, agent)
         assert list(pool.map(customer, range(16))) == [f"paid {cents}" for cents in range(16)]
     assert sorted(paid) == list(range(16))
+
+
+def test_stream_sync_streams_through_an_orchestrator_and_a_plan():
+    writer = LoopAgent("writer", model=ScriptedModel(["On its way."]))
+    tracker = BDIAgent("tracker", description="track a parcel")
+
+    @tracker.plan(lambda goal: True)
+    async def track(it):
+        return (await it.ctx.delegate(writer, "Where is it?")).unwrap()
+
+    orchestrator = Orchestrator("support", agents=[tracker], embedder="lexical")
+    *events, last = orchestrator.stream_sync("track a parcel")
+    assert "".join(event.text for event in events) == last.result.unwrap() == "On its way."

@@ -1,6 +1,6 @@
 import pytest
 
-from agentkit import ModelError, UsageError
+from agentkit import ModelError, ModelResponse, UsageError
 from agentkit.plugin import SearchIndex, compaction_point, summarise
 from agentkit.testing import ScriptedModel
 
@@ -57,3 +57,9 @@ async def test_a_summary_is_the_models_or_else_structural_and_bounded():
         True,
         True,
     )
+
+
+async def test_a_refusal_does_not_become_the_summary(caplog):
+    model = ScriptedModel([ModelResponse("I cannot help.", finish_reason="content_filter")])
+    assert await summarise(["paid A1"], max_tokens=100, call=model.complete) == "paid A1"
+    assert "refused" in caplog.text

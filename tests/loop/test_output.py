@@ -24,6 +24,7 @@ class Due:
         (Order, '{"cents": 5}', Order(cents=5)),
         (Order, 'Here:\n```json\n{"cents": 5}\n```', Order(cents=5)),
         (Due, '{"on": "2026-01-02"}', Due(date(2026, 1, 2))),
+        (Order, '```json\n{"cents": 5}\n```\nSee [1]', Order(cents=5)),
         (list[int], "[1, 2]", [1, 2]),
         (list[str], '["```a```"]', ["```a```"]),
         (Literal["yes", "no"], "yes", "yes"),
@@ -60,6 +61,8 @@ async def test_the_answer_has_the_type_of_the_agent_or_the_task(kind, text, valu
     [
         '<think>```json\n{"cents": 1}\n```',
         '<think>```json\n{"cents": 1}\n```</think>',
+        '<thought>```json\n{"cents": 1}\n```</thought>{"cents": 2}',
+        'Draft:\n```json\n{"cents": 1}\n```\nFinal: {"cents": 2}',
         '<think>```json\n{"cents": 1}\n```</think>I cannot say.',
         '```json\n{"cents": 1}\n```\nOr rather:\n```json\n{"cents": 2}\n```',
         '```json\n{"cents": 1}\n```\nOr rather:\n```json\n{"cents": ',

@@ -28,6 +28,10 @@ async def test_a_providers_usual_word_for_success_is_understood(reason):
         '[TOOL_CALLS][{"name": "add", "arguments": {}}]',
         '<|python_tag|>{"name": "add"}',
         '{"name": "add", "parameters": {"a": 1, "b": 2}}',
+        '{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}',
+        '<|channel|>commentary to=functions.add <|message|>{"a": 1}',
+        "[add(a=1, b=2)]",
+        "```tool_code\nprint(default_api.add(a=1, b=2))\n```",
         '```json\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n```',
     ],
 )
@@ -45,6 +49,8 @@ async def test_a_call_that_is_written_as_text_is_neither_run_nor_the_answer(text
         'Like this:\n```\n<tool_call>{"name": "add"}</tool_call>\n```',
         '{"example": "<tool_call>{}</tool_call>"}',
         '{"name": "Ada", "parameters": {}}',
+        "[max(1, 2)]",
+        "```python\nadd(a=1, b=2)\n```",
     ],
 )
 async def test_an_answer_that_only_mentions_a_call_is_an_answer(text):

@@ -135,8 +135,9 @@ async def test_a_spent_quota_is_never_retried(server, chat, error):
         {"object": "error", "message": "This model's maximum context length is 4096 tokens."},
         [{"error": {"code": 400, "message": "The input token count (9) exceeds the maximum."}}],
         {"error": "the input length exceeds the context length"},
+        {"error": {"code": "tokens_limit_reached", "message": "Max size: 8000 tokens."}},
     ],
-    ids=["openai", "llama.cpp", "anthropic", "vllm", "gemini", "ollama"],
+    ids=["openai", "llama.cpp", "anthropic", "vllm", "gemini", "ollama", "github"],
 )
 async def test_an_overflow_has_its_own_type(server, chat, body):
     server.will(Reply(body, 400))
@@ -156,6 +157,7 @@ async def test_an_overflow_has_its_own_type(server, chat, body):
         ("Your request exceeded model token limit: 8192", True),
         ("Range of input length should be [1, 30720]", True),
         ("Input is too long for requested model.", True),
+        ("too many tokens: total number of tokens in the prompt cannot exceed 4081", True),
         ("the request exceeds the available context size, try increasing it", True),
         ("max_tokens is too large: 90000. This model supports at most 16384.", False),
         ("max_tokens: 90000 > 64000, which is the maximum allowed number of output tokens", False),
