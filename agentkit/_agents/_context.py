@@ -378,7 +378,7 @@ class Context(InjectedContext, Generic[DepsT]):
         return value
 
     async def record_wait(self, name: str, wait: Callable[[], Awaitable[T]]) -> T:
-        """Like `step`, for a wait that may be long. The run can pause while it waits.
+        """Like `step`, for a long wait. Unlike a step, it lets another branch pause the run.
 
         If the run pauses or its process dies first, the wait begins again when it is resumed.
 

@@ -420,6 +420,7 @@ class Runtime:
                 policy, budget and trust, and is linked to it in the trace.
             auto_resume: Resume the run in the background once it has paused and been answered.
                 This runtime does that, or one that starts the agent later, as after a restart.
+                A run that was given `deps` or a model object is resumed only by this runtime.
             stream: Whether the handle keeps the run's events.
             **options: The options of any run.
 
@@ -476,7 +477,7 @@ class Runtime:
         return await Recovery(self._manager).run()
 
     async def cancel(self, run_id: str) -> bool:
-        """End a run and its child runs for good, in whichever process they are.
+        """End a run and its child runs for good, in any process that shares this store.
 
         Returns:
             False if the run had already ended.
@@ -558,7 +559,10 @@ class Runtime:
         return await self._answer(id, decision)
 
     async def reject(self, id: str, *, by: str | None = None, reason: str | None = None) -> Pending:
-        """Refuse a call. Its caller gets `Rejected`, or `OutcomeUnknown` if it was in doubt.
+        """Refuse a call, or answer no to a question.
+
+        A tool's caller gets `Rejected`, or `OutcomeUnknown` if the call was in doubt.
+        `Context.ask` returns a `Decision` that is false.
 
         Args:
             id: The pending item.

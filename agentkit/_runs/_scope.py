@@ -57,7 +57,7 @@ class Operation(Generic[T]):
     action = "do something new"
     """What the operation does, for the message of `ReplayDiverged`."""
     is_optional = False
-    """A replay does not diverge if it never reaches the record."""
+    """A replay does not diverge if it never reaches what `save` has recorded."""
     has_hooks = False
     """`on_begin` and `on_end` are to be called."""
     blocks_pause: ClassVar[bool] = True
@@ -105,10 +105,10 @@ class Operation(Generic[T]):
         return load_error(self.record["error"]) if "error" in self.record else None
 
     def on_begin(self) -> None:
-        """Called before the work begins. It is not called for a replay."""
+        """Called before the work begins, if `has_hooks` is set. It is not called for a replay."""
 
     async def on_end(self, error: BaseException | None) -> None:
-        """Called after the outcome has been recorded, or the work has been cancelled."""
+        """Called after the outcome is recorded or the work is cancelled, if `has_hooks` is set."""
 
     def save(self, fields: Record) -> None:
         """Add fields to the record. They are stored with the run's next commit."""

@@ -26,6 +26,7 @@ from agentkit._values._signal import Signal
 log = logging.getLogger("agentkit")
 _PREFIX = "lease/"
 _MAX_QUEUE_POLL = 0.1
+_LEASES_PER_CHECK = 200
 _MAX_RETRIED_RELEASES = 100  # in one heartbeat, which must not be late after a long outage
 
 
@@ -335,19 +336,27 @@ class Leases:
 
     async def _beat(self) -> None:
         await self._retry_releases()
-        held = {key: lease for key, lease in self._held.items() if lease.version}
+        held = [lease for lease in self._held.values() if lease.version]
         if held:
             expires_at = await self.clock.now() + self.ttl
             await self._store.commit([Put(heartbeat_key(self.holder), expires_at)])
-        while held:
+        # A lease that is released meanwhile fails its batch, so the batches are kept small.
+        # The next heartbeat must not be late, and a lost lease also shows at its next commit.
+        with anyio.move_on_after(self.ttl / 3):
+            for start in range(0, len(held), _LEASES_PER_CHECK):
+                await self._report_lost(held[start : start + _LEASES_PER_CHECK])
+
+    async def _report_lost(self, leases: Sequence[Lease]) -> None:
+        """Call `on_lost` for each of these leases that another process has taken."""
+        while leases := [lease for lease in leases if self._held.get(lease.key) is lease]:
             try:
-                await self._store.commit([lease.still_held() for lease in held.values()])
+                await self._store.commit([lease.still_held() for lease in leases])
                 return
             except Conflict as conflict:
-                lease = held.pop(conflict.key)
-                if self._held.get(lease.key) is lease and lease.on_lost is not None:
-                    lease.on_lost()
-                held = {key: lease for key, lease in held.items() if self._held.get(key) is lease}
+                lost = next(lease for lease in leases if lease.key == conflict.key)
+                leases = [lease for lease in leases if lease is not lost]
+                if self._held.get(lost.key) is lost and lost.on_lost is not None:
+                    lost.on_lost()
 
     # Cleaning up after other processes
 

@@ -7,6 +7,7 @@ from typing import Literal
 import anyio
 
 from agentkit._ports._store import Check, Store
+from agentkit._values._signal import Signal
 
 Liveness = Literal["alive", "silent", "dead"]
 _MEASURE_EVERY = 2.0
@@ -23,6 +24,7 @@ class StoreClock:
         self._read: Callable[[], Awaitable[float]] | None = getattr(store, "now", None)
         self._offset = 0.0
         self._measured_at = -_MEASURE_EVERY
+        self._measuring: Signal | None = None
 
     @property
     def is_shared(self) -> bool:
@@ -35,10 +37,19 @@ class StoreClock:
 
     async def offset(self) -> float:
         """Return how far the store's clock is ahead of this machine's."""
-        if self._read is not None and abs(time.time() - self._measured_at) >= _MEASURE_EVERY:
-            store_time = await self._read()
-            self._measured_at = time.time()
-            self._offset = store_time - self._measured_at
+        while self._read is not None and abs(time.time() - self._measured_at) >= _MEASURE_EVERY:
+            if self._measuring is not None:  # one measurement serves a whole burst of runs
+                await self._measuring.wait()
+                continue
+            done = self._measuring = Signal()
+            try:
+                store_time = await self._read()
+                self._measured_at = time.time()
+                self._offset = store_time - self._measured_at
+                break
+            finally:
+                self._measuring = None
+                done.notify()
         return self._offset
 
 
