@@ -25,7 +25,7 @@ class OutputLimit:
 
     Args:
         request: What is to be sent.
-        price: The model's price, if it has one.
+        model: The model, which may have a price and a limit of its own.
         budgets: The budgets that apply.
         model_maximum: The longest answer that the model can write, if that is known.
 
@@ -36,17 +36,19 @@ class OutputLimit:
     def __init__(
         self,
         request: ModelRequest,
-        price: Price | None,
+        model: object,
         budgets: Sequence[Budget],
         model_maximum: int | None,
     ) -> None:
         self._request = request
-        self._price = price
+        self._price: Price | None = getattr(model, "price", None)
         self._input_tokens = request.estimate_tokens()
         settings = request.settings or {}
         self._in_settings = [name for name in _LIMIT_SETTINGS if type(settings.get(name)) is int]
         given = [request.max_tokens, *(settings[name] for name in self._in_settings)]
-        self._requested: int | None = min(filter(None, given), default=None)
+        self._requested: int | None = min(
+            filter(None, given), default=getattr(model, "default_max_tokens", None)
+        )
         self._longest = self._requested or model_maximum or _AMPLE
         self._chosen = self._longest
         step_limits = [budget.step_tokens for budget in budgets if budget.step_tokens is not None]

@@ -12,8 +12,9 @@ class Model(Protocol):
     """A language model.
 
     These attributes are optional, and the kernel and plugins read them where they exist:
-    `name`, `provider`, `base_url`, `price` (a `Price`), `tier` (a `Tier`), `latency` (seconds)
-    and `context_window` (tokens).
+    `name`, `provider`, `base_url`, `price` (a `Price`), `tier` (a `Tier`), `latency` (seconds),
+    `context_window` (tokens) and `default_max_tokens` (the limit that the model puts on its answer
+    when a request sets none, which a budget then leaves alone if it can).
     """
 
     async def complete(self, request: ModelRequest, /) -> ModelResponse:

@@ -33,7 +33,7 @@ from agentkit_loop._prompt import build_system_prompt
 from agentkit_loop._replies import Problem, cut_off_error, find_problem
 from agentkit_loop._toolbox import Toolbox
 from agentkit_loop._turn import Turn
-from agentkit_loop._window import MAX_SUMMARY_TOKENS, estimate_tokens
+from agentkit_loop._window import MAX_SUMMARY_TOKENS
 
 if TYPE_CHECKING:
     from agentkit_loop._agent import LoopAgent
@@ -278,7 +278,7 @@ class Conversation:
         """Return how large the estimate of the history may be, if the window is known."""
         if (window := self._context_window) is None:
             return None
-        fixed = estimate_tokens(ModelRequest(system=self._system, tools=self._toolbox.specs))
+        fixed = ModelRequest(system=self._system, tools=self._toolbox.specs).estimate_tokens()
         answer = min(self._agent.max_tokens or 0, window // 2)
         usable = min(window * _USABLE_SHARE, window - answer)
         return max(1, int(usable / self._turn.window.scale) - fixed)

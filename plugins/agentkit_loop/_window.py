@@ -19,8 +19,6 @@ _TEMPLATE_TOKENS = 100  # A chat template adds about this much, whatever the siz
 _MAX_SCALE = 6.0  # Anything larger comes from hosted tools or retries, and not from our text.
 _SCALE_KEY = "agentkit_loop.token_scale"
 
-estimate_tokens = ModelRequest.estimate_tokens
-
 
 class Window:
     """The messages to send. After `fold`, the first one is a summary of those that are gone."""

@@ -76,6 +76,9 @@ class WireModel(ABC):
         self.latency = options.get("latency")
         self._rules = self._endpoint.rules
         self._settings = dict(options.get("settings") or {})
+        limits = filter(None, map(self._settings.get, _LIMIT_FIELDS))
+        self.default_max_tokens: int | None = min(limits, default=self._default_limit)
+        """The limit on the answer to a request that sets none."""
         self._data_key = f"{self._format}:{name}@{self._endpoint.address.url.netloc}"
         if self.tier not in (None, *get_args(Tier)):
             tiers = ", ".join(get_args(Tier))
