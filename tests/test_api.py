@@ -46,8 +46,8 @@ def signature(function, method=False):
 
 def assigned_to_self(function):
     for load, store in itertools.pairwise(dis.get_instructions(function)):
-        # Python 3.13 loads the value and `self` in one instruction.
-        target = load.argval[-1] if load.opname.endswith("FAST_LOAD_FAST") else load.argval
+        # Python 3.13 and later load the value and `self` in one instruction.
+        target = load.argval[-1] if "_LOAD_FAST" in load.opname else load.argval
         if store.opname == "STORE_ATTR" and target == "self":
             yield store.argval
 
@@ -58,7 +58,7 @@ def members(kind):
     for base in reversed([b for b in own if not (shared and b is agentkit.BaseAgent)]):
         functions = filter(inspect.isfunction, vars(base).values())
         assigned = [name for function in functions for name in assigned_to_self(function)]
-        for name in [*vars(base).get("__annotations__", ()), *vars(base), *assigned]:
+        for name in [*inspect.get_annotations(base), *vars(base), *assigned]:
             made = name == "__init__" and kind.__name__ not in GIVEN
             if made or not name.startswith("_") or SYNTAX.fullmatch(name):
                 yield name, inspect.getattr_static(kind, name, None)
