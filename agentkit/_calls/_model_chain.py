@@ -32,7 +32,7 @@ from agentkit._values._errors import (
 )
 from agentkit._values._events import TextEvent
 from agentkit._values._json import digest, load_dataclass
-from agentkit._values._usage import Price, Usage, dump_usage
+from agentkit._values._usage import Usage, dump_usage
 
 _INTERRUPTED = "interrupted-model"
 
@@ -234,14 +234,15 @@ class ModelInvocation(Operation[ModelResponse]):
     async def _reserve(self, model: Model, request: ModelRequest) -> OutputLimit:
         """Reserve room in the budgets, and return the limit that keeps the answer within it."""
         run, budgets = self.scope.run, self.scope.config.budgets
-        price: Price | None = getattr(model, "price", None)
-        if price is None and any(budget.usd is not None for budget in budgets):
+        if getattr(model, "price", None) is None and any(
+            budget.usd is not None for budget in budgets
+        ):
             raise _Unpriced(
                 f"Model {model_name(model)!r} has no price, so a limit in usd cannot be enforced. "
                 "Give it price=Price(input, output)."
             )
         limit = OutputLimit(
-            request, price, budgets, run.services.model_maximums.get(model_name(model))
+            request, model, budgets, run.services.model_maximums.get(model_name(model))
         )
         # What earlier tries of this call cost is not charged until the call ends.
         uncharged = Amount.of(self._usage or Usage())
