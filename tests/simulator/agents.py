@@ -263,6 +263,7 @@ class Agents:
                 return await self.perform_all(steps, inner)
             except Exception as error:
                 self.ledger.branches_cut = True
+                self.ledger.tools_cut.update(+self.ledger.running_tools)
                 raise BranchFailed from error
 
         try:

@@ -188,6 +188,8 @@ def reasons_to_differ(outcome):
       that from being stored, some of its children may be cancelled while it goes on.
     - A delegate or a worker timed out, with or without the faults. A fault takes time, and a
       resume starts that timeout anew, so either run may beat a limit that the other does not.
+    - A failing branch of a gather interrupted a tool in only one of the two runs. That is a race
+      in the scenario itself, and only the interrupted tool has an unknown outcome.
     - A fault left a call in doubt that had an effect and no output, such as a tool that failed
       or a worker that got halfway. A truthful operator can only fail it, as `OutcomeUnknown`.
     - The outages add up to the lease of a remote call, after which its agent counts as lost.
@@ -204,6 +206,8 @@ def reasons_to_differ(outcome):
     has_timeout = any(n.get("timeout") and n.kind != "tool" for n in outcome.scenario.root.walk())
     if has_timeout and "RunTimeout" in errors | errors_of(reference):
         yield "timeout"
+    if bool(outcome.ledger.tools_cut) != bool(reference.ledger.tools_cut):
+        yield "race in a gather"
     if outcome.ledger.unresolvable_doubts - reference.ledger.unresolvable_doubts:
         yield "doubt"
     if sum(fault.get("seconds", 0) + LEASE for fault in outcome.fired) >= REMOTE_LEASE:

@@ -40,6 +40,7 @@ class Ledger:
         self.unsafe_fallbacks = set()
         self.failures = set()  # The class names of the errors that delegates ended with.
         self.branches_cut = False
+        self.tools_cut = set()  # The tools that were running when a branch of a gather failed.
         self.unresolvable_doubts = set()
         self.caller_cancelled = False
         self.cancelled_at = None
