@@ -29,7 +29,8 @@ RUN = ("run", "edited.py", "--json", "--input")
 def test_a_change_is_reported_and_nothing_runs_again_unasked(stored, before, after, message):
     stored.write("edited.py", APP)
     assert "warning" not in stored(*RUN, stored.tasks("a", "b")).err
-    stored.write("edited.py", APP.replace(before, after) + "\n")
+    # Python would use its cached bytecode for a file of the same size, saved in the same second.
+    stored.write("edited.py", APP.replace(before, after) + "# This file was edited.\n")
     for stored_count in (2, 3):
         again = stored(*RUN, stored.tasks("a", "b", "new"))
         assert again.code == 0 and again.err.count(message) == 1 and "--batch" in again.err
