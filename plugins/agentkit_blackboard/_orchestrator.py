@@ -35,7 +35,7 @@ log = logging.getLogger("agentkit")
 
 
 class Orchestrator(BaseAgent[Any]):
-    """Hands each task to the agent whose capability fits it. See docs/blackboard.md."""
+    """Hands each task to the agent whose capability fits it. See docs/guides/blackboard.md."""
 
     workflow = True
 

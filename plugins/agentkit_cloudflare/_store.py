@@ -31,7 +31,7 @@ _ESCAPED = re.compile(r"!([0-9a-f]{2})|~([0-9a-f]{6})")
 
 
 class KVStore:
-    """A KV namespace, for an agent's `sessions=` and `memory=`. See docs/cloudflare.md.
+    """A KV namespace, for an agent's `sessions=` and `memory=`. See docs/operations/cloudflare.md.
 
     It reads its own writes at once, and those of others when KV shows them. `max_calls` is how
     many API calls it may make in any five minutes.

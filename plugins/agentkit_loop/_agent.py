@@ -70,7 +70,7 @@ class Step:
 
 
 class LoopAgent(BaseAgent[OutputT]):
-    """Calls a model and runs the tools that it asks for, until it answers. See docs/loop.md."""
+    """Calls a model and runs the tools that it asks for, until it answers."""
 
     def __init__(
         self,

@@ -41,7 +41,7 @@ _PATH_TEXT = re.compile(r"(?:/|~/|file:/|(?:\S*/)?\.\./)\S+", re.I)
 
 
 class Sandbox:
-    """What wrapped tools may reach: by default no host and no file. See docs/sandbox.md.
+    """What wrapped tools may reach: by default no host and no file. See docs/guides/sandbox.md.
 
     It bounds what a model can ask of a tool. Only `isolation="process"` bounds the tool's code.
     """
