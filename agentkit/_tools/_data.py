@@ -10,7 +10,7 @@ from pydantic_core import SchemaSerializer, core_schema
 
 from agentkit._values._codec import TypeCodec
 from agentkit._values._errors import DataError
-from agentkit._values._json import to_data, to_json
+from agentkit._values._json import from_json, to_data, to_json
 
 _BYTES_KEY = "$agentkit.bytes"
 """Bytes that are not UTF-8 are stored as an object with this one key, and their base64."""
@@ -54,6 +54,8 @@ def dump_output(output: object, codec: TypeCodec | None) -> Any:
             raise
         except (RecursionError, ValueError) as error:
             raise DataError(f"It cannot be stored as JSON: {error}") from None
+    if type(output) is str:  # Plain text cannot hold a secret object, so it needs no search.
+        return data
     if _SECRET_MASK in to_json(data) and (secret := _find_secret(_unpack(output))):
         raise DataError(
             f"It holds a {secret}, but outputs are stored with the run and shown to models. "
@@ -64,9 +66,13 @@ def dump_output(output: object, codec: TypeCodec | None) -> Any:
 
 def load_output(data: object, codec: TypeCodec | None) -> Any:
     """Convert a stored output to the tool's return type, or copy it if it does not fit."""
-    if isinstance(data, (dict, list)) and _BYTES_KEY.encode() in to_json(data):
-        value = _restore_bytes(data)
-        return value if codec is None else codec.convert_or_keep(value)
+    if isinstance(data, (dict, list)):
+        encoded = to_json(data)
+        if _BYTES_KEY.encode() in encoded:
+            value = _restore_bytes(data)
+            return value if codec is None else codec.convert_or_keep(value)
+        if codec is None:
+            return from_json(encoded)
     return to_data(data) if codec is None else codec.load_or_keep(data)
 
 
