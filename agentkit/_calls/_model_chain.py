@@ -147,7 +147,7 @@ class ModelInvocation(Operation[ModelResponse]):
 
     async def _ask_in_turn(self, candidates: Sequence[Model | str]) -> ModelResponse:
         if not candidates:
-            raise UsageError("The list of models is empty.")
+            raise UsageError("The list of models is empty. Pass at least one model.")
         for candidate in candidates[:-1]:
             try:
                 return await self._ask(candidate)
@@ -209,7 +209,10 @@ class ModelInvocation(Operation[ModelResponse]):
         async def proceed(call: Call) -> ModelResponse:
             nonlocal was_answered
             if call.model is None or call.request is None:
-                raise UsageError("Middleware removed the call's model or request.")
+                raise UsageError(
+                    "Middleware removed the call's model or request. To stop a call, raise an "
+                    "error or return a response without calling proceed."
+                )
             final = call.request
             is_as_reserved = call.model is model and final == request and self._usage is None
             if config.budgets and not is_as_reserved:

@@ -107,7 +107,7 @@ class ToolInvocation(Operation[Any]):
         if data is None:
             return {}
         if type(data) is not dict:
-            raise DataError(f"They must be a JSON object, not a {type(data).__name__}.")
+            raise DataError(f"They must be a JSON object, but got a {type(data).__name__}.")
         if self._tool is None:
             return data
         return function_of(self._tool).parameters.decode_strings(data)
@@ -243,7 +243,10 @@ class ToolInvocation(Operation[Any]):
     async def _check_changes(self, allowed: ValidatedCall, final: Call) -> ValidatedCall:
         """Pass a call through the guards again if middleware has changed it."""
         if final.tool is None:
-            raise UsageError("Middleware removed the call's tool.")
+            raise UsageError(
+                f"Middleware removed the tool from a call of {allowed.tool.name!r}. To stop a "
+                "call, raise an error or return a value without calling proceed."
+            )
         has_same_arguments = same_data(final.arguments, allowed.arguments)
         if final.tool is allowed.tool and has_same_arguments:
             return allowed

@@ -39,7 +39,7 @@ class Parameters:
         self.schema: dict[str, Any] = to_data(schema)
         if (hashed := hashed_form(schema)) is not schema:
             self.schema = schema_hashed_as(self.schema, to_data(hashed))
-        self._structured = [
+        self._container_names = [
             name
             for name, child in self.schema.get("properties", {}).items()
             if (kinds := _json_types(child)) & {"array", "object"} and "string" not in kinds
@@ -51,7 +51,7 @@ class Parameters:
         The result is hashed into journal keys, so this method must never change what it does.
         Other corrections belong in `repair`.
         """
-        for name in self._structured:
+        for name in self._container_names:
             if isinstance(text := arguments.get(name), str):
                 with suppress(DataError):
                     arguments[name] = from_json(text)
@@ -181,7 +181,7 @@ def _check_callable_by_name(
 def _read_fields(
     function: Callable[..., Any], parameters: Sequence[inspect.Parameter]
 ) -> list[ToolField]:
-    notes = read_docstring(function)[1]
+    descriptions = read_docstring(function)[1]
     fields = []
     for parameter in parameters:
         name = parameter.name
@@ -192,7 +192,7 @@ def _read_fields(
                 f"the annotation of {name!r} cannot be evaluated: {error}. Define or import the "
                 "type before the tool is made."
             ) from error
-        fields.append(ToolField(name, hint, parameter.default, notes.get(name)))
+        fields.append(ToolField(name, hint, parameter.default, descriptions.get(name)))
     return fields
 
 

@@ -1,11 +1,10 @@
 """Turns the methods of one object into the same methods of its copy."""
 
-import copy
 from functools import partial
 from types import MethodType
 from typing import Any
 
-from agentkit._tools._tool import Tool, function_of
+from agentkit._tools._tool import Tool, copy_with_function, function_of
 
 
 def rebound(value: Any, original: object, clone: object) -> Any:
@@ -34,6 +33,6 @@ def rebound_tool(tool: Tool, original: object, clone: object) -> Tool:
     approval = rebound(tool.approval, original, clone)
     if handler is function.handler and approval is tool.approval:
         return tool
-    other = copy.copy(tool)
-    vars(other).update(_function=function.with_handler(handler), approval=approval)
+    other = copy_with_function(tool, function.with_handler(handler))
+    other.approval = approval
     return other

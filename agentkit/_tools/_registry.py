@@ -31,6 +31,7 @@ class ToolRegistry:
 
     def __init__(self, tools: Iterable[ToolLike | ToolSource] = ()) -> None:
         self._tools: dict[str, Tool] = {}
+        # Release 0.1 derived some names differently, and a replay may still ask for those.
         self._by_former_name: dict[str, set[str]] = {}
         self.sources: tuple[ToolSource, ...] = (
             tools.sources if isinstance(tools, ToolRegistry) else ()
@@ -59,7 +60,9 @@ class ToolRegistry:
         """
         added = item if isinstance(item, Tool) else tool(item)
         if self._tools.setdefault(added.name, added) is not added:
-            raise UsageError(f"Two tools are named {added.name!r}. Rename one with name=.")
+            raise UsageError(
+                f"Two tools are named {added.name!r}. Rename one with tool(function, name=...)."
+            )
         if (former := former_name(added.name)) != added.name:
             self._by_former_name.setdefault(former, set()).add(added.name)
         return added

@@ -172,8 +172,8 @@ def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
     from docstring_parser import parse
 
     parsed = parse(text)
-    notes = {each.arg_name: each.description for each in parsed.params if each.description}
-    return (parsed.description or "").strip(), notes
+    descriptions = {each.arg_name: each.description for each in parsed.params if each.description}
+    return (parsed.description or "").strip(), descriptions
 
 
 _TITLE = r"(?:Args|Arguments|Parameters|Params)"

@@ -19,9 +19,11 @@ class ToolSource(ABC):
 
     @abstractmethod
     def connect(self) -> AbstractAsyncContextManager[ListTools]:
-        """Return a context manager that holds one connection. One task enters and leaves it.
+        """Open one connection to the source.
 
-        Its value is an async function that returns the current tools. That function is called
-        before each task, also on a resume, and should reconnect if the connection was lost. If it
-        raises, a new task fails with that error, and a resumed run stays open.
+        Returns:
+            An async context manager that holds the connection. The same task enters and leaves it.
+            Its value is an async function that returns the current tools. That function is called
+            before each task, also on a resume, and should reconnect if the connection was lost. If
+            it raises, a new task fails with that error, and a resumed run stays open.
         """

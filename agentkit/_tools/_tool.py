@@ -38,15 +38,28 @@ class ToolOptions(TypedDict, total=False):
     """The options that `tool`, `Tool` and `Tool.replace` accept."""
 
     approval: Approval
-    """Whether a person must approve a call. It may be a function of the arguments and context."""
+    """Whether a person must approve a call. The default is False.
+
+    It may be a sync or async function that takes the validated arguments and the `Context`, and
+    returns whether this call needs approval.
+    """
     idempotent: bool
-    """Running the tool twice has the same effect as once, so it is run again after a crash."""
+    """Whether running the tool twice has the same effect as running it once.
+
+    If so, a call that a crash interrupted is made again. Otherwise, which is the default, a
+    person is asked what happened.
+    """
     untrusted: bool
-    """The tool's output comes from outside, so a call makes the run untrusted."""
+    """Whether the output comes from outside, so that a call makes the run untrusted."""
     sensitive: bool
-    """The tool needs approval when the run is untrusted."""
+    """Whether the tool needs approval when the run is untrusted."""
     timeout: float | timedelta | None
-    """How long a call may take, in seconds or as a `timedelta`."""
+    """How long a call may take, in seconds or as a `timedelta`. By default there is no limit.
+
+    A call that takes longer fails with `OutcomeUnknown`, or with `ToolError` if the tool is
+    idempotent. The time of a sync tool starts when it gets a thread. A thread cannot be stopped,
+    so such a function keeps running after its timeout.
+    """
     metadata: Mapping[str, Any]
     """Data of your own, which the library does not read."""
 
@@ -63,7 +76,19 @@ class Tool(Generic[FunctionT]):
             a second parameter, that gets the `Context`.
         parameters: The JSON Schema of the arguments. By default there are none.
         description: Tells a model what the tool does.
-        **options: The same options as `tool` accepts.
+        **options: The same options as `tool` accepts. See `agentkit.plugin.ToolOptions`.
+
+    Attributes:
+        name: The name that a model calls it by.
+        description: The text that tells a model what the tool does.
+        parameters: The JSON Schema of the arguments.
+        spec: The name, description and schema together, as they are sent to a model.
+        approval: Whether a person must approve a call, or the function that decides it.
+        idempotent: Whether the tool may be run again after a crash.
+        untrusted: Whether a call makes the run untrusted.
+        sensitive: Whether the tool needs approval when the run is untrusted.
+        timeout: How many seconds a call may take, or None if there is no limit.
+        metadata: Data of your own, which the library does not read.
 
     Raises:
         UsageError: The name, the schema, the handler or an option is not valid.
@@ -104,9 +129,7 @@ class Tool(Generic[FunctionT]):
         self.name = name
         self.description = description
         self.parameters: Mapping[str, Any] = self._function.parameters.schema
-        """The JSON Schema of the arguments."""
         self.spec = ToolSpec(name, description, self.parameters)
-        """The tool as a model sees it."""
 
     def replace(
         self,
@@ -133,7 +156,15 @@ class Tool(Generic[FunctionT]):
         return other
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the function directly, outside any run, with no validation, guard or record."""
+        """Call the function directly, outside any run, with no validation, guard or record.
+
+        Args:
+            *args: The function's positional arguments.
+            **kwargs: The function's keyword arguments.
+
+        Returns:
+            What the function returns. For an async function that is a coroutine, so await it.
+        """
         return self._function.handler(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -233,6 +264,13 @@ def function_of(tool: Tool) -> ToolFunction:
     return tool._function  # noqa: SLF001 - The kernel needs it, but it is not public API.
 
 
+def copy_with_function(tool: Tool, function: ToolFunction) -> Tool:
+    """Return a copy of a tool, of the same class, that calls another function."""
+    other = copy.copy(tool)
+    other._function = function  # noqa: SLF001 - The copy is not complete until this is set.
+    return other
+
+
 def _timeout_in_seconds(name: str, timeout: Any) -> float | None:
     if timeout is None:
         return None
@@ -289,6 +327,9 @@ def tool(
     see a parameter of type `Context`, which gets the run's context, or one that
     `functools.partial` has bound. A sync function runs in a thread.
 
+    To tell a model why a call failed, raise `ToolError`. Any other exception becomes
+    `ToolCrashed`: a model is told only its type, and the traceback is logged.
+
     Args:
         function: A sync or async function, or a `Tool` to copy with other options.
         name: The name that a model calls it by. The default is the function's name.
@@ -300,7 +341,9 @@ def tool(
         The tool, or a decorator that makes one if `function` is left out.
 
     Raises:
-        UsageError: The function cannot be a tool, or the name or an option is not valid.
+        UsageError: The name or an option is not valid, or the function cannot be a tool. That is
+            so if it is a generator, or has `*args`, `**kwargs`, a positional-only parameter, or a
+            parameter whose type cannot be read from JSON.
     """
     if function is None:
         return partial(tool, name=name, description=description, **options)
