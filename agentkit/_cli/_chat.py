@@ -30,7 +30,10 @@ Events = AbstractAsyncContextManager[AsyncIterator[Event]]
 def chat(
     target: Annotated[
         str | None,
-        typer.Argument(metavar="FILE.py:AGENT", help="The agent to talk to, if it is your own."),
+        typer.Argument(
+            metavar="FILE.py:AGENT",
+            help="Talk to this agent. To talk to a plain model, leave it out and give --model.",
+        ),
     ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Use this model, such as ollama:qwen3.")
@@ -45,7 +48,8 @@ def chat(
         str | None, typer.Option(metavar="TEXT", help="Use this system prompt.")
     ] = None,
     timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Give each turn this long.")
+        float | None,
+        typer.Option(metavar="SECONDS", help="Stop a turn that takes longer than this."),
     ] = None,
     user: option.User = None,
     tenant: option.Tenant = None,
@@ -71,7 +75,10 @@ def chat(
             record_traces(traces)
             program = _program_for_model(new_runtime(store, bus), model, skills, instructions)
         else:
-            raise UsageError("Give --model, such as ollama:qwen3, or an agent as FILE.py:AGENT.")
+            raise UsageError(
+                "There is no agent or model to talk to. "
+                "Give --model, such as ollama:qwen3, or an agent as FILE.py:AGENT."
+            )
         conversation = _Conversation(program, options)
         process.run(program.runtime, conversation.run, on_stopped=lambda: print_note(""))
 

@@ -113,7 +113,8 @@ def _json_records(text: str, name: str, encoding: str) -> list[Record]:
     lines = [line.lstrip("\ufeff").strip() for line in text.split("\n")]
     if _is_json_array("".join(lines)):
         raise UsageError(
-            f"{name} is one JSON array. Put an object on each line, as `jq -c '.[]'` does."
+            f"{name} is one JSON array, but a batch needs one JSON object on each line. "
+            "You can convert it with `jq -c '.[]'`."
         )
     return [
         (number, partial(_json_fields, line, encoding))
@@ -131,7 +132,9 @@ def _is_json_array(text: str) -> bool:
 
 def _json_fields(line: str, encoding: str) -> dict[str, Any]:
     if _UNDECODED.search(line):
-        raise UsageError(f"Not {encoding} text. Name the file's encoding with --encoding.")
+        raise UsageError(
+            f"The line is not {encoding} text. Name the file's encoding with --encoding."
+        )
     if not isinstance(fields := from_json(line), dict):
         raise UsageError(
             'Each line must be a JSON object such as {"prompt": "..."}, '
@@ -157,7 +160,9 @@ def _make_line(record: Record, defaults: RunOptions) -> Line:
 
 def _make_task(fields: dict[str, Any]) -> Task[Any]:
     if "prompt" not in fields:
-        raise UsageError(f'No "prompt" among the fields {shorten(list(fields))}. Add one.')
+        raise UsageError(
+            f'The line needs a "prompt" field, but its fields are {shorten(list(fields))}.'
+        )
     tags, capability = fields.get("tags") or [], fields.get("capability")
     if not isinstance(tags, list) or not all(isinstance(tag, str) for tag in tags):
         raise UsageError(f'"tags" must be a list of strings, but got {shorten(repr(tags))}.')

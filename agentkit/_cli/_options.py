@@ -40,9 +40,15 @@ Grace = Annotated[
         help="When the command is stopped, give running tools this long to finish.",
     ),
 ]
-User = Annotated[str | None, typer.Option(metavar="ID", help="Act for this user.")]
-Tenant = Annotated[str | None, typer.Option(metavar="ID", help="Act for this tenant.")]
-Session = Annotated[str | None, typer.Option(metavar="ID", help="Start or continue this session.")]
+User = Annotated[
+    str | None, typer.Option(metavar="ID", help="Run on behalf of the user with this id.")
+]
+Tenant = Annotated[
+    str | None, typer.Option(metavar="ID", help="Run on behalf of the tenant with this id.")
+]
+Session = Annotated[
+    str | None, typer.Option(metavar="ID", help="Start or continue the conversation with this id.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")]
 Agent = Annotated[
     str | None, typer.Option(metavar="NAME", help="List only the runs of this agent.")

@@ -174,7 +174,9 @@ def _import_source(source: str) -> ModuleType:
     path = Path(source).resolve()
     is_file = source.endswith(".py")
     if is_file and not path.is_file():
-        raise UsageError(f"There is no file {source}.")
+        raise UsageError(
+            f"There is no file {source}. Check the path, which is relative to {Path.cwd()}."
+        )
     if not is_file and not all(part.isidentifier() for part in source.split(".")):
         raise UsageError(f"{source!r} is neither a .py file nor a module. Write FILE.py:AGENT.")
     sys.path.insert(0, str(path.parent) if is_file else os.getcwd())

@@ -45,30 +45,34 @@ def run(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="Name the batch in the store. A new name runs every line afresh. "
+            help="Name the batch in the store. With a new name, every line runs again. "
             "The default is the file's name.",
         ),
     ] = None,
     retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Run the lines again that failed earlier.")
+        bool,
+        typer.Option("--retry-failed", help="Retry the lines of the batch that failed earlier."),
     ] = False,
     encoding: Annotated[
         str, typer.Option(metavar="NAME", help="Read the input in this encoding, such as cp1252.")
     ] = "utf-8",
     timeout: Annotated[
         float | None,
-        typer.Option(metavar="SECONDS", help="Give each task this long, not the agent's timeout."),
+        typer.Option(
+            metavar="SECONDS",
+            help="Stop a task that takes longer than this. The default is the agent's timeout.",
+        ),
     ] = None,
     budget_tokens: Annotated[
         int | None,
-        typer.Option(min=0, metavar="N", help="Spend at most this many tokens on all tasks."),
+        typer.Option(min=0, metavar="N", help="Spend at most this many tokens in total."),
     ] = None,
     budget_usd: Annotated[
         float | None,
         typer.Option(
             min=0,
             metavar="DOLLARS",
-            help="Spend at most this many US dollars on all tasks. Each model needs a price.",
+            help="Spend at most this many US dollars in total. Each model needs a price.",
         ),
     ] = None,
     user: option.User = None,
@@ -82,7 +86,7 @@ def run(
 ) -> None:
     """Run one task, or a batch of tasks from a file."""
     if (task is None) == (input is None):
-        raise UsageError("Give either a task or --input FILE.")
+        raise UsageError("Give either a task or --input FILE, but not both.")
     if input is not None and (data or run_id):
         raise UsageError(
             "--data and --run-id cannot be used with --input. "

@@ -107,7 +107,7 @@ def show(run_id: RunId, store: option.Store = None, as_json: option.Json = False
 
 @runs.command()
 def pending(store: option.Store = None, as_json: option.Json = False) -> None:
-    """List the items that wait for a person, oldest first."""
+    """List the approvals and questions that are waiting for a person, oldest first."""
     items = _with_runtime(store, lambda runtime: runtime.pending())
     if as_json:
         for item in items:
@@ -128,7 +128,7 @@ def approve(
     by: By = None,
     store: option.Store = None,
 ) -> None:
-    """Approve a call. If its outcome is unknown, approving runs it again."""
+    """Approve a pending call or question. A call whose outcome is unknown is made again."""
     changed = option.parse_json_object(arguments, "--arguments")
     _report_answer(
         _with_runtime(
@@ -141,12 +141,12 @@ def approve(
 def reject(
     item: Item,
     reason: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Give the agent this reason.")
+        str | None, typer.Option(metavar="TEXT", help="Tell the agent why the call was rejected.")
     ] = None,
     by: By = None,
     store: option.Store = None,
 ) -> None:
-    """Reject a call."""
+    """Reject a pending call or question. A rejected call is not made."""
     _report_answer(
         _with_runtime(
             store, lambda runtime: runtime.reject(item, by=_decided_by(by), reason=reason)
@@ -168,7 +168,8 @@ def resolve(
         value = from_json(output)
     except DataError as error:
         raise UsageError(
-            f"Cannot read OUTPUT. {error}. Text needs quotes of its own: '\"paid\"'"
+            f"Cannot read OUTPUT {shorten(output)!r}. {error}. "
+            "A JSON string needs double quotes inside the shell's quotes, as in '\"paid\"'."
         ) from None
     _report_answer(
         _with_runtime(store, lambda runtime: runtime.resolve(item, value, by=_decided_by(by)))
@@ -266,10 +267,13 @@ def _require_store(runtime: Runtime) -> Runtime:
     """
     if not runtime.durable:
         raise UsageError(
+            "This command needs a store. "
             "Name the store with --store or AGENTKIT_STORE, such as sqlite:///agents.db."
         )
     if isinstance(runtime.store, SQLiteStore) and not os.path.exists(runtime.store.path):
-        raise UsageError(f"There is no store at {runtime.store.path}.")
+        raise UsageError(
+            f"There is no store at {runtime.store.path}. Check the path in the store's URL."
+        )
     return runtime
 
 

@@ -26,7 +26,10 @@ def serve(
     ],
     mcp: Annotated[bool, typer.Option("--mcp", help="Offer the agents as MCP tools.")] = False,
     protocol: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Offer the agents over a plugin's protocol.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Offer the agents over this protocol, which a plugin provides."
+        ),
     ] = None,
     address: Annotated[
         str | None,

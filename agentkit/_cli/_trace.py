@@ -57,7 +57,9 @@ def trace(
         return
     if id is None or id == "last":
         if not (newest := store.runs(status=status, agent=agent, limit=1)):
-            raise NotFound(f"There is no matching run in {traces}.")
+            raise NotFound(
+                f"There is no matching run in {traces}. Use `agentkit trace` to list its runs."
+            )
         id = newest[0].trace_id
     spans = store.trace(id)
     if html is not None:

@@ -29,8 +29,10 @@ def test_bad_lines_are_named_and_the_rest_run(cli):
     assert (first["line"], first["id"], first["output"]) == (1, 7, "one")
     assert last["output"] == {"data": {"n": 1}, "tags": ["a"], "user": "42"}
     assert [(r["line"], r["status"]) for r in bad] == [(n, "failed") for n in (2, *range(4, 11))]
-    assert 'line 4: error: No "prompt" among the fields ["query"].' in ran.err
-    assert "line 6: error: Not utf-8 text." in ran.err
+    assert (
+        'line 4: error: The line needs a "prompt" field, but its fields are ["query"].' in ran.err
+    )
+    assert "line 6: error: The line is not utf-8 text." in ran.err
     assert ran.err.endswith("2 completed, 8 failed.\n")
 
 

@@ -52,7 +52,7 @@ def test_a_call_in_doubt_is_resolved_and_not_made_again(stored):
     [paused] = stored("runs", "resume", "app.py", "r1", "--json").records
     [item] = paused["pending"]
     assert item["kind"] == "in_doubt"
-    assert "needs quotes" in stored("runs", "resolve", item["id"], "by hand").err
+    assert "needs double quotes" in stored("runs", "resolve", item["id"], "by hand").err
     assert "resolved by" in stored("runs", "resolve", item["id"], '"by hand"').out
     assert stored("runs", "resume", "app.py", "r1").out == "by hand\n"
     assert stored.lines("began") == ["slow"]
