@@ -19,7 +19,14 @@ if TYPE_CHECKING:
 class Call:
     """A call that the guards have allowed. If middleware changes it, they check it again.
 
-    A tool call has `tool` and `arguments`, and a model call has `model` and `request`.
+    Attributes:
+        kind: Whether this is a call to a tool or to a model.
+        name: The name of the tool or the model.
+        ctx: The context of the agent that makes the call.
+        tool: The tool, or None for a model call.
+        arguments: The arguments of a tool call.
+        model: The model, or None for a tool call.
+        request: The request of a model call, or None for a tool call.
     """
 
     kind: Literal["tool", "model"]
@@ -32,6 +39,7 @@ class Call:
 
 
 Proceed = Callable[[Call], Awaitable[Any]]
+"""Passes a call on to the next middleware, and returns the tool's output or a `ModelResponse`."""
 Middleware = Callable[[Call, Proceed], Awaitable[Any]]
 """`async def middleware(call, proceed)` returns `await proceed(call)`, or an answer of its own."""
 

@@ -55,12 +55,21 @@ UNLIMITED = Amount(math.inf, math.inf)
 class Budget:
     """A limit on what runs may spend. All runs that are given this object share it.
 
+    A model call that the budget cannot cover fails with `BudgetExceeded`. The size of a call's
+    input is an estimate, so each call can overshoot the limit by the error of that estimate.
+
     Args:
-        tokens: The most input and output tokens, in all.
+        tokens: The most input and output tokens, in all. None means no limit.
         usd: The most US dollars, in all. Every model that is called then needs a price.
         step_tokens: The most tokens for each model call.
-        key: Keeps the spend in the store under this name, where every process shares it.
-            Put the period in the key, as in `"acme/2026-12"`.
+        key: Keeps the spend in the store under this name, so that it is shared by every process and
+            survives a restart. Put the period in the key, as in `"acme/2026-12"`.
+
+    Attributes:
+        spent_tokens: The tokens that have been spent. With a `key`, this is the value that was last
+            read from the store. It is 0 on a new object until a run uses the budget or you call
+            `refresh`.
+        spent_usd: The US dollars that have been spent. It is updated like `spent_tokens`.
 
     Raises:
         UsageError: A limit is negative or is not a number.
@@ -84,7 +93,6 @@ class Budget:
         self.step_tokens = step_tokens
         self.key = key
         self.spent_tokens = 0
-        """With a `key`, this and `spent_usd` are as last read from the store: see `refresh`."""
         self.spent_usd = 0.0
         self._state = BudgetState()
 
@@ -97,6 +105,9 @@ class Budget:
 
     async def refresh(self, store: Store) -> None:
         """Update `spent_tokens` and `spent_usd` from the store, if the budget has a `key`.
+
+        Call this before you report the spend after a restart, or when other processes share the
+        budget. Runs read the store by themselves, so the limit holds without it.
 
         Args:
             store: The store of the runtimes that use the budget, such as `runtime.store`.

@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 from agentkit._values._chat import ModelRequest, ModelResponse
 
 Tier = Literal["cheap", "balanced", "premium"]
+"""A model's class of cost and quality, for agents that choose among models."""
 
 
 class Model(Protocol):
@@ -19,6 +20,9 @@ class Model(Protocol):
 
     async def complete(self, request: ModelRequest, /) -> ModelResponse:
         """Send a request to the model, and return its complete answer.
+
+        Args:
+            request: The conversation, the tools and the settings.
 
         Raises:
             ModelError: The call failed.
@@ -49,7 +53,14 @@ class Embedder(Protocol):
     """Turns texts into vectors. `name`, `provider` and `base_url` are optional attributes."""
 
     async def embed(self, texts: Sequence[str], /) -> Sequence[Sequence[float]]:
-        """Return one vector for each text, in the same order."""
+        """Turn texts into vectors.
+
+        Args:
+            texts: The texts to embed.
+
+        Returns:
+            One vector for each text, in the same order.
+        """
 
 
 ModelChoice = Model | str | Sequence[Model | str]

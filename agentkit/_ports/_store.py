@@ -12,7 +12,13 @@ from agentkit._values._json import to_json
 
 @dataclass(slots=True)
 class Entry:
-    """A stored value. Its `version` is the revision of the commit that wrote it."""
+    """A stored value.
+
+    Attributes:
+        key: The key that the value is stored under.
+        value: The value, as JSON data.
+        version: The revision of the commit that wrote it. Pass it as a write's `expect`.
+    """
 
     key: str
     value: Any
@@ -62,6 +68,7 @@ class Put:
     def __init__(self, key: str, value: object, *, expect: int | None = None) -> None:
         self.key = key
         self.data = to_json(value)
+        """The value, encoded as JSON."""
         self.expect = expect
 
 
@@ -82,6 +89,7 @@ class Append:
     def __init__(self, key: str, items: Iterable[object], *, expect: int | None = None) -> None:
         self.key = key
         self.data = [*map(to_json, items)]
+        """The items, each encoded as JSON."""
         self.expect = expect
 
 
@@ -116,6 +124,7 @@ class Check:
 
 
 Write = Put | Append | Delete | Check
+"""One of the writes that `Store.commit` applies."""
 
 
 class Store(Protocol):
@@ -132,7 +141,14 @@ class Store(Protocol):
     """
 
     async def get(self, key: str) -> Entry | None:
-        """Return the value under `key` with its version, or None if there is no value."""
+        """Read the value under a key.
+
+        Args:
+            key: The key.
+
+        Returns:
+            The value with its version, or None if there is no value.
+        """
 
     async def list(
         self, prefix: str, *, after: str | None = None, limit: int | None = None
@@ -195,5 +211,9 @@ def store_key(*parts: str | None) -> str:
 
 
 def key_parts(key: str) -> list[str | None]:
-    """Split a key that `store_key` made, and return the original parts."""
+    """Split a key into the parts that it was made from.
+
+    Args:
+        key: What `store_key` returned.
+    """
     return [None if part == "!" else unquote(part) for part in key.split("/")]

@@ -83,7 +83,11 @@ class SearchIndex:
         self._total_length += document.length
 
     def remove(self, key: str) -> None:
-        """Remove the text that has this key. An unknown key is ignored."""
+        """Remove a text from the index.
+
+        Args:
+            key: The key that the text was added under. An unknown key is ignored.
+        """
         if (document := self._documents.pop(key, None)) is None:
             return
         self._total_length -= document.length

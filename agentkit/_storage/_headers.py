@@ -52,7 +52,19 @@ class RunHeader(TypedDict):
 
 @dataclass(slots=True, kw_only=True)
 class RunInfo:
-    """A stored run. One that is `running` may have lost its process: see `Runtime.recover`."""
+    """A stored run. One that is `running` may have lost its process: see `Runtime.recover`.
+
+    Attributes:
+        run_id: The run's id.
+        agent: The name of the agent that the run was started on.
+        status: The run's stored status.
+        task: The task that the run was given.
+        user_id: The user that the run is for.
+        tenant_id: The tenant that the run is for.
+        session_id: The session that the run belongs to.
+        started_at: When the run began, in seconds since the epoch.
+        updated_at: When its stored state last changed, in seconds since the epoch.
+    """
 
     run_id: str
     agent: str

@@ -166,7 +166,8 @@ class TraceStore(SpanProcessor):
         """Delete old traces.
 
         Args:
-            older_than: A number of seconds. A trace is deleted if all its spans began before then.
+            older_than: An age, in seconds or as a `timedelta`. A trace is deleted if all its
+                spans began longer ago than this.
 
         Returns:
             How many traces were deleted.
@@ -185,14 +186,23 @@ class TraceStore(SpanProcessor):
         return len(old)
 
     def on_start(self, span: "Span", parent_context: "Context | None" = None) -> None:
-        """Queue a span that has begun, so that the file shows what a killed process was doing."""
+        """Queue a span that has begun, so that the file shows what a killed process was doing.
+
+        Args:
+            span: The span. The SDK calls this method with each one.
+            parent_context: It is part of the SDK's interface, and is ignored.
+        """
         self.on_end(span)
 
     def _on_ending(self, span: "Span") -> None:
         """Do nothing. The SDK calls this method on every processor."""
 
     def on_end(self, span: "ReadableSpan") -> None:
-        """Queue a span for writing. The SDK calls this method."""
+        """Queue a span that has ended, to be written with the next batch.
+
+        Args:
+            span: The span. The SDK calls this method with each one.
+        """
         assert span.context is not None
         with self._lock:
             if len(self._waiting) < MAX_WAITING or span.context.span_id in self._waiting:

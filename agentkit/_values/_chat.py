@@ -16,14 +16,22 @@ _IMAGE_BYTES = 1000 * _BYTES_PER_TOKEN
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """The text part of a message that also holds images."""
+    """The text part of a message that also holds images.
+
+    Args:
+        text: The text.
+    """
 
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """An image, given as an `https:` or `data:` URL. Only the model's provider fetches it."""
+    """An image for a model to look at. Only the model's provider fetches it.
+
+    Args:
+        url: An `https:` or `data:` URL.
+    """
 
     url: str
 
@@ -43,7 +51,13 @@ class Image:
 
 @dataclass(slots=True)
 class ToolCall:
-    """A model's request to run a tool. `arguments` is JSON text, which may be malformed."""
+    """A model's request to run a tool.
+
+    Args:
+        id: Identifies the call. The message that answers it has this as its `tool_call_id`.
+        name: The tool's name.
+        arguments: The arguments as JSON text, which may be malformed.
+    """
 
     id: str
     name: str
@@ -52,7 +66,13 @@ class ToolCall:
 
 @dataclass(slots=True)
 class ToolSpec:
-    """The description of a tool that a model is given. `parameters` is a JSON Schema."""
+    """The description of a tool that a model is given.
+
+    Args:
+        name: The name that the model calls the tool by.
+        description: What the tool does.
+        parameters: The JSON Schema of the tool's arguments.
+    """
 
     name: str
     description: str
@@ -111,7 +131,11 @@ class ChatMessage:
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "ChatMessage":
-        """Rebuild a message from what `to_data` returned."""
+        """Rebuild a message from JSON data.
+
+        Args:
+            data: What `to_data` returned.
+        """
         content = data["content"]
         if not isinstance(content, str):
             content = [Text(p["text"]) if "text" in p else Image(p["url"]) for p in content]

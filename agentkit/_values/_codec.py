@@ -24,7 +24,10 @@ class TypeCodec:
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
         except PydanticUserError as error:
-            raise UsageError(f"pydantic cannot validate {kind!r}: {error.message}") from None
+            raise UsageError(
+                f"The type {kind!r} cannot be used, because pydantic cannot validate it. Use a "
+                f"dataclass, a TypedDict or a pydantic model. pydantic says: {error.message}"
+            ) from None
 
     @cached_property
     def schema(self) -> dict[str, Any]:

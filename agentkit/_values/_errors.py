@@ -153,6 +153,7 @@ class ToolCrashed(ToolError):
 
     def __init__(self, tool: str, cause: BaseException) -> None:
         self.summary = f"Tool {tool!r} raised {type(cause).__name__}"
+        """The tool's name and the exception's class, without the exception's message."""
         super().__init__(f"{self.summary}: {cause}")
         self.__cause__ = cause
 

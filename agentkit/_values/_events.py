@@ -16,6 +16,7 @@ class _Event:
     agent: str
     """The name of the agent that the event comes from."""
     run_id: str
+    """The id of the run that the event belongs to."""
 
     def to_data(self) -> dict[str, Any]:
         """Return the event as JSON data."""
@@ -29,7 +30,12 @@ class _Event:
 
 @dataclass(slots=True, kw_only=True)
 class TextEvent(_Event):
-    """A model has produced the next piece of its answer."""
+    """A model has produced the next piece of its answer.
+
+    Attributes:
+        text: The new text. It does not repeat the text of earlier events.
+        type: Always `"text"`.
+    """
 
     text: str
     type: Literal["text"] = "text"
@@ -37,7 +43,14 @@ class TextEvent(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class ToolCallEvent(_Event):
-    """A tool call was requested. A policy or an approver may still refuse it."""
+    """A tool call was requested. A policy or an approver may still refuse it.
+
+    Attributes:
+        call_id: Identifies the call. Its `ToolResultEvent` has the same id.
+        tool: The tool's name.
+        arguments: The arguments that were asked for, as JSON data.
+        type: Always `"tool_call"`.
+    """
 
     call_id: str
     tool: str
@@ -47,7 +60,15 @@ class ToolCallEvent(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class ToolResultEvent(_Event):
-    """A tool call ended. If it failed, `error` is the message that a model may be shown."""
+    """A tool call ended.
+
+    Attributes:
+        call_id: The id that the call had in its `ToolCallEvent`.
+        tool: The tool's name.
+        output: What the tool returned, if it succeeded.
+        error: If the call failed, the message that a model may be shown. Otherwise None.
+        type: Always `"tool_result"`.
+    """
 
     call_id: str
     tool: str
@@ -68,7 +89,12 @@ class ToolResultEvent(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class PausedEvent(_Event):
-    """The run paused, and waits for answers to the items in `pending`."""
+    """The run paused.
+
+    Attributes:
+        pending: The items that need an answer before the run can continue.
+        type: Always `"paused"`.
+    """
 
     pending: Sequence[Pending]
     type: Literal["paused"] = "paused"
@@ -76,13 +102,19 @@ class PausedEvent(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class ResultEvent(_Event):
-    """The run ended or paused with `result`. This is always the last event."""
+    """The run ended or paused. This is always the last event.
+
+    Attributes:
+        result: The same result that `run` would have returned.
+        type: Always `"result"`.
+    """
 
     result: Result[Any]
     type: Literal["result"] = "result"
 
 
 Event = TextEvent | ToolCallEvent | ToolResultEvent | PausedEvent | ResultEvent
+"""Anything that a run reports while it works. Use `isinstance` or `type` to tell them apart."""
 Observer = Callable[[Event], None]
 
 _FORWARDED: dict[str, type[Event]] = {

@@ -56,7 +56,10 @@ def from_json(text: str | bytes) -> Any:
         DataError: The text is not JSON, is larger than 16 MiB, or nests more than 200 levels.
     """
     if len(text) > MAX_BYTES:
-        raise DataError(f"{len(text):,} bytes of JSON is past the limit of {MAX_BYTES:,}.")
+        raise DataError(
+            f"A value of {len(text):,} bytes of JSON is past the limit of {MAX_BYTES:,}. "
+            "Store it elsewhere, and pass a reference to it."
+        )
     try:
         return pydantic_core.from_json(text)
     except (ValueError, TypeError) as error:

@@ -11,6 +11,7 @@ from agentkit._values._json import MAX_BYTES, from_json, load_dataclass, to_data
 from agentkit._values._trust import TRUST_RANK, Trust
 
 Performative = Literal["inform", "request", "achieve", "query", "confirm", "failure"]
+"""What the sender means by a message: to state a fact, ask for something, or answer."""
 _PERFORMATIVES = frozenset(get_args(Performative))
 _TEXT_FIELDS = ("conversation_id", "receiver", "topic", "protocol", "reply_to", "traceparent")
 
@@ -115,7 +116,10 @@ class Message:
         """
         text = to_json(self)
         if len(text) > MAX_BYTES:
-            raise DataError(f"A message of {len(text):,} bytes is past the limit of {MAX_BYTES:,}.")
+            raise DataError(
+                f"A message of {len(text):,} bytes is past the limit of {MAX_BYTES:,}. "
+                "Store the content elsewhere, and send a reference to it."
+            )
         return text
 
     @classmethod

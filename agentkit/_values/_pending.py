@@ -11,7 +11,10 @@ PendingKind = Literal["approval", "in_doubt", "escalation"]
 
 @dataclass(slots=True, kw_only=True)
 class Decision:
-    """The answer to a pending item. It is false if the item was rejected, and true otherwise.
+    """The answer to a pending item.
+
+    `Context.ask` returns one, and an answered item has one in `Pending.decision`. A decision is
+    false if the item was rejected, and true otherwise, so you can write `if await ctx.ask(...)`.
 
     Attributes:
         action: What was decided. `resolve` supplies the outcome of a call that was in doubt.

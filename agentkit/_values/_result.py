@@ -19,7 +19,7 @@ _JSON_FIELDS = ("status", "agent", "run_id", "session_id", "steps", "duration", 
 
 @dataclass(slots=True)
 class CallRecord:
-    """A tool call that a run made.
+    """A tool call that a run made or tried to make. `Result.calls` lists them.
 
     Attributes:
         tool: The tool's name.
@@ -133,7 +133,14 @@ class Result(Generic[T]):
 
     @staticmethod
     def from_data(data: dict[str, Any]) -> "Result[Any]":
-        """Rebuild a result from what `to_data` returned."""
+        """Rebuild a result from JSON data.
+
+        Args:
+            data: What `to_data` returned.
+
+        Returns:
+            The result. Its output is JSON data, even if the original had a type of its own.
+        """
         return Result(
             **{name: data[name] for name in _JSON_FIELDS},
             output=data["output"],

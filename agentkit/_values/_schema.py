@@ -43,7 +43,10 @@ def schema_errors(schema: Mapping[str, Any], data: object) -> list[str]:
             for error in islice(_validator(to_json(schema)).iter_errors(data), 10)
         ]
     except Unresolvable as error:
-        raise UsageError(f"The schema's $ref {error.ref!r} is not inside the schema.") from None
+        raise UsageError(
+            f"The schema's $ref {error.ref!r} is not inside the schema. "
+            "Copy its target into $defs, because other documents are never fetched."
+        ) from None
     except RecursionError:
         return ["$: The data is nested too deeply to check."]
 
@@ -54,10 +57,13 @@ def _validator(text: bytes) -> Any:
     from referencing import Registry
 
     if len(text) > MAX_SCHEMA_BYTES:
-        raise UsageError(f"A schema of {len(text):,} bytes is past the limit of 1 MiB.")
+        raise UsageError(f"The schema has {len(text):,} bytes, but the limit is 1 MiB.")
     schema = from_json(text)
-    if _depth(schema) > MAX_SCHEMA_DEPTH:
-        raise UsageError(f"The schema is nested past the limit of {MAX_SCHEMA_DEPTH} levels.")
+    if (depth := _depth(schema)) > MAX_SCHEMA_DEPTH:
+        raise UsageError(
+            f"The schema is nested {depth} levels deep, but the limit is {MAX_SCHEMA_DEPTH}. "
+            "Move its inner parts to $defs."
+        )
     kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     try:
         kind.check_schema(schema)

@@ -18,7 +18,9 @@ T = TypeVar("T", default=Any)
 def string_tuple(value: Iterable[str], option: str) -> tuple[str, ...]:
     """Convert an option to a tuple. A bare string is refused, since it would become letters."""
     if isinstance(value, str):
-        raise UsageError(f"{option} takes a collection of strings. Write [{value!r}].")
+        raise UsageError(
+            f"{option} takes a collection of strings, but got a single string. Write [{value!r}]."
+        )
     return tuple(sorted(value) if isinstance(value, set | frozenset) else value)
 
 
@@ -114,7 +116,14 @@ class Task(Generic[T]):
 
     @staticmethod
     def from_data(data: Mapping[str, Any]) -> "Task[Any]":
-        """Rebuild a task from what `to_data` returned."""
+        """Rebuild a task from JSON data.
+
+        Args:
+            data: What `to_data` returned.
+
+        Returns:
+            The task. If the original had an `output_type`, this one has that type's schema.
+        """
         return Task(
             data["prompt"],
             data=data.get("data", {}),

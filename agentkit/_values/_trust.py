@@ -3,6 +3,10 @@
 from typing import Literal
 
 Trust = Literal["untrusted", "verified", "trusted"]
+"""How far the source of a value can be believed, from lowest to highest.
+
+A run's trust is the lowest of everything that it has read.
+"""
 TRUST_RANK: dict[str, int] = {"untrusted": 0, "verified": 1, "trusted": 2}
 
 

@@ -88,7 +88,14 @@ class Price:
     cache_write: float | None = None
 
     def cost(self, usage: Usage) -> float:
-        """Return the cost of `usage` in US dollars."""
+        """Work out what some tokens cost at these prices.
+
+        Args:
+            usage: The tokens. Its own `usd` is ignored.
+
+        Returns:
+            The cost in US dollars.
+        """
         total = usage.input_tokens * self.input + usage.output_tokens * self.output
         if self.cache_read is not None:
             total += usage.cache_read_tokens * (self.cache_read - self.input)

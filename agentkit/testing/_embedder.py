@@ -14,6 +14,10 @@ class FakeEmbedder:
 
     Args:
         dimensions: The length of each vector.
+
+    Attributes:
+        name: The embedder's name in traces.
+        provider: The provider's name in traces.
     """
 
     name = "fake"

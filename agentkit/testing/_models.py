@@ -26,6 +26,7 @@ class FunctionModel:
     """
 
     provider = "agentkit.testing"
+    """The provider's name in traces."""
 
     def __init__(
         self,
