@@ -11,7 +11,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 PYTHONS = nox.project.python_versions({"project": PROJECT})
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["tests", "ruff", "mypy", "imports", "packaging"]
+nox.options.sessions = ["tests", "ruff", "mypy", "imports", "docs", "packaging"]
 
 
 def develop(session):
@@ -73,6 +73,13 @@ def imports(session):
     """The layers of the kernel, and the independence of the plugins."""
     develop(session)
     session.run("lint-imports")
+
+
+@nox.session
+def docs(session):
+    """Build the manual and the API reference in site/, or show them: `nox -s docs -- serve`."""
+    develop(session)
+    session.run("mkdocs", *(session.posargs or ["build"]), env={"NO_MKDOCS_2_WARNING": "1"})
 
 
 @nox.session

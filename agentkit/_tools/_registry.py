@@ -11,6 +11,7 @@ from agentkit._values._names import former_name
 P = ParamSpec("P")
 T = TypeVar("T")
 ToolLike = Tool | Callable[..., Any]
+"""A `Tool`, or a typed function from which `tool` can make one."""
 
 
 class ToolRegistry:
