@@ -1,4 +1,4 @@
-"""The figures of docs/guides/loop.md: `python -m tests.loop.scale`.
+"""The figures of docs/operations/performance.md: `python -m tests.loop.scale`.
 
 Python's own manual is the prose. Sizes that are compared take turns, since CPU time drifts.
 """

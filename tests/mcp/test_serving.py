@@ -246,9 +246,9 @@ async def test_a_public_server_answers_to_any_name_but_not_to_another_site(bound
 
 
 async def test_the_mounting_recipe_of_the_manual_works_on_its_domain():
-    manual = (Path(__file__).parents[2] / "docs/guides/mcp.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/guides/mcp-server.md").read_text()
     [recipe] = [block for block in BLOCK.findall(manual) if "Mount(" in block]
-    exec(recipe, namespace := {"FunctionAgent": FunctionAgent})
+    exec(recipe, namespace := {})
     app, url = namespace["app"], "https://agents.example.com/agents/mcp"
     async with (
         app.router.lifespan_context(app),
