@@ -17,10 +17,10 @@ from agentkit import Capability, FunctionAgent, Policy, Runtime, Task, UsageErro
 from agentkit_mcp import mcp_server, mcp_tools
 from agentkit_mcp._listening import transport_security
 from tests.cli.conftest import wait_until
+from tests.manual_runner import blocks_of
 from tests.mcp.test_tools import listens, use
 from tests.redis_server import free_port
 from tests.support import bank
-from tests.test_manual import BLOCK
 
 INITIALIZE = {
     "jsonrpc": "2.0",
@@ -246,8 +246,8 @@ async def test_a_public_server_answers_to_any_name_but_not_to_another_site(bound
 
 
 async def test_the_mounting_recipe_of_the_manual_works_on_its_domain():
-    manual = (Path(__file__).parents[2] / "docs/guides/mcp-server.md").read_text()
-    [recipe] = [block for block in BLOCK.findall(manual) if "Mount(" in block]
+    page = Path(__file__).parents[2] / "docs/guides/mcp-server.md"
+    [recipe] = [block.text for block in blocks_of(page) if "Mount(" in block.text]
     exec(recipe, namespace := {})
     app, url = namespace["app"], "https://agents.example.com/agents/mcp"
     async with (
