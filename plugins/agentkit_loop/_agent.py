@@ -1,4 +1,4 @@
-"""The loop."""
+"""The agent that calls a model and runs its tools in a loop."""
 
 import inspect
 import os
@@ -40,16 +40,17 @@ from agentkit import (
     UsageError,
 )
 from agentkit.plugin import ToolLike
-from agentkit_loop._conversation import Conversation, resolved
+from agentkit_loop._conversation import Conversation, resolve_option
 from agentkit_loop._errors import StepLimitReached
 from agentkit_loop._history import History, history_trust, with_history, with_trust
 from agentkit_loop._memory import Memory
 from agentkit_loop._options import reject_misspelled
-from agentkit_loop._output import correction
+from agentkit_loop._output import correction_message
 from agentkit_loop._sessions import Sessions
 from agentkit_loop._skill import Skill, SkillRegistry
 from agentkit_loop._skill_format import load_skills
-from agentkit_loop._toolbox import Offer
+from agentkit_loop._stores import AgentStores
+from agentkit_loop._toolbox import BaseTools, Toolbox, base_tools
 from agentkit_loop._turn import Turn
 
 OutputT = TypeVar("OutputT", default=str)
@@ -59,7 +60,16 @@ FromContext = Callable[[Context[Any]], T | Awaitable[T]]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
-    """One reply of the model, with a result for each of its calls. The first is number 1."""
+    """One reply of the model and the results of its tool calls, as `on_step` gets them.
+
+    Attributes:
+        number: The step's position in its turn, counted from 1.
+        text: The text of the reply, which may be empty.
+        tool_calls: The tools that the reply asked to run.
+        tool_results: One message for each call, in the same order, as the model will see it.
+        usage: The tokens and money that the reply used.
+        ctx: The context of the turn.
+    """
 
     number: int
     text: str
@@ -70,7 +80,60 @@ class Step:
 
 
 class LoopAgent(BaseAgent[OutputT]):
-    """Calls a model and runs the tools that it asks for, until it answers."""
+    """An agent that calls a model, and runs the tools that it asks for, until it answers.
+
+    Each run is one turn of a session, which is a stored conversation. Each reply of the model is
+    one step. A tool's error, invalid arguments, an unknown tool, a denial and a rejection do not
+    end the turn: they go back to the model as the call's result.
+
+    Args:
+        name: Identifies the agent in stored runs and sessions, on the bus and in traces.
+        model: A model, or its string such as `"ollama:qwen3"`. With a list, the next model is
+            tried when one fails. It may also be a sync or async function that takes the `Context`
+            and returns one of these, which is called at each step.
+        instructions: The system prompt. It may also be a sync or async function that takes the
+            `Context` and returns the text, which is called at each turn.
+        skills: The skills that the model may load: `Skill` objects, a `SkillRegistry` to share, or
+            a folder to pass to `load_skills`.
+        output_type: The type of the answer, which may be any type that pydantic validates. The
+            model is sent its schema. A task's own type or schema overrides it. By default the
+            answer is text.
+        output_retries: How many times the model is shown its error and asked again when an answer
+            does not fit its type. Each retry is a step. After the last one, the turn fails with
+            `InvalidOutput`.
+        max_steps: The most replies of the model in one turn. If none of them is an answer, the
+            turn fails with `StepLimitReached`.
+        max_repeats: After this many steps in a row that hold only calls and results which were
+            seen earlier in the turn, the turn fails with `NoProgress`. None removes the limit.
+        max_parallel_tools: How many calls of one reply may run at once. None removes the limit.
+        max_tool_output: How many characters of a tool's result the model sees. A longer result has
+            its middle replaced by a note. A small context window lowers the limit, and None
+            removes it.
+        context_window: The size of the model's context window, in tokens. The default is the
+            model's own `context_window`. When a request would fill more than three quarters of
+            it, the model summarises the oldest messages. If the size is not known, that happens
+            only when the provider reports an overflow.
+        temperature: The sampling temperature of each request. None leaves it to the provider.
+        max_tokens: The most tokens of each reply. A budget may set or lower this limit.
+        model_settings: Further fields for the body of each request to the provider.
+        builtins: Whether to offer the tools `remember`, `recall` and `forget`, and, if there are
+            skills, `load_skill` and `read_skill_file`.
+        sessions: A separate store for sessions, or its URL. The default is the runtime's store.
+        memory: A separate store for facts, or its URL. The default is the runtime's store.
+        embedder: An embedder, or its string. It makes `recall` match by meaning as well as by
+            words.
+        on_step: A sync or async function that is called with each `Step`, after the step's tools
+            have run. A resumed run does not report a step again.
+        **options: The options of every agent, such as `tools`, `budget` and `timeout`, which is
+            60 seconds by default. See `agentkit.AgentOptions`.
+
+    Raises:
+        UsageError: There is no model, or an option is unknown or has a bad value. It is also
+            raised if a skill's tool has the name of one of the agent's own tools, but another
+            description or other parameters.
+        SkillError: `skills` is a folder that does not exist or whose skills all fail to load, or
+            two skills have the same name.
+    """
 
     def __init__(
         self,
@@ -99,29 +162,33 @@ class LoopAgent(BaseAgent[OutputT]):
         reject_misspelled("LoopAgent", options)
         super().__init__(name, **options)
         if not model:
-            raise UsageError(f"Agent {name!r} needs a model, such as model='ollama:qwen3'.")
+            raise UsageError(
+                f"Agent {name!r} needs a model, but got {model!r}. Pass a model object, or a "
+                "string such as model='ollama:qwen3'."
+            )
         if isinstance(skills, str | os.PathLike):
             skills = load_skills(skills)
         self.model = model
         self.instructions = instructions
         self.skills = skills if isinstance(skills, SkillRegistry) else SkillRegistry(skills or ())
         self.output_type = None if output_type is str else output_type
-        self.output_retries = _count("output_retries", output_retries, least=0)
-        self.max_steps = _count("max_steps", max_steps)
-        self.max_repeats = _limit("max_repeats", max_repeats)
-        self.max_parallel_tools = _limit("max_parallel_tools", max_parallel_tools)
-        self.max_tool_output = _limit("max_tool_output", max_tool_output)
-        self.context_window = _limit("context_window", context_window)
+        self.output_retries = _check_count("output_retries", output_retries, minimum=0)
+        self.max_steps = _check_count("max_steps", max_steps)
+        self.max_repeats = _check_limit("max_repeats", max_repeats)
+        self.max_parallel_tools = _check_limit("max_parallel_tools", max_parallel_tools)
+        self.max_tool_output = _check_limit("max_tool_output", max_tool_output)
+        self.context_window = _check_limit("context_window", context_window)
         self.temperature = temperature
-        self.max_tokens = _limit("max_tokens", max_tokens)
+        self.max_tokens = _check_limit("max_tokens", max_tokens)
         self.model_settings = model_settings
         self.builtins = builtins
         self.on_step = on_step
-        self._given = sessions, memory, embedder
-        self._offer: tuple[list[Tool], bool | None, Offer] = [], None, ({}, ())
-        self._opened: tuple[Runtime, Sessions, Memory] | None = None
-        self._wanted(Task("Refuse a type that pydantic cannot validate."))
-        self._check_tool_names()
+        self._store_options = sessions, memory, embedder
+        self._stores: AgentStores | None = None
+        self._base_tools: tuple[list[Tool], bool, BaseTools] | None = None
+        """The last result of `base_tools`, after the arguments that gave it."""
+        self._output_spec(Task("check"))  # This raises if pydantic cannot validate `output_type`.
+        _check_tool_names(self)
         if self.skills and not builtins and "load_skill" not in self.tools:
             warnings.warn(
                 f"The skills of agent {name!r} are left out, because builtins=False removes the "
@@ -130,49 +197,72 @@ class LoopAgent(BaseAgent[OutputT]):
             )
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
-        ctx.lower_trust(history_trust(task))  # first, since `instructions` can call tools too
-        wanted, retries = self._wanted(task), self.output_retries
+        """Run one turn. The kernel calls this method, and applications call `run`.
+
+        If one of the errors below ends the turn, the session is still saved, provided that the
+        model gave a usable reply. The result's `output` is then the model's last text.
+
+        Args:
+            task: The task. Its `data` follows its prompt as JSON, and its `images` are sent too.
+            ctx: The run's context.
+
+        Returns:
+            The answer, as text or as a value of the output type.
+
+        Raises:
+            StepLimitReached: There was no answer after `max_steps` replies.
+            NoProgress: The model only repeated itself for `max_repeats` steps.
+            AnswerCutOff: The provider ended the answer at a token limit or by a filter.
+            InvalidOutput: The answer does not fit its type, and no retries are left.
+            OutcomeUnknown: A call's outcome is unknown, and the model asked for more tools.
+            ModelError: The model failed, or its replies could not be used.
+            BudgetExceeded: A budget has no room for the next call.
+            SessionPaused: An earlier turn of the session is waiting for a person.
+        """
+        # The trust is lowered first, because an `instructions` function can call tools too.
+        ctx.lower_trust(history_trust(task))
+        output_spec, retries = self._output_spec(task), self.output_retries
         if not isinstance(instructions := self.instructions, str):
-            instructions = await resolved(instructions, ctx) or ""
-        sessions, memory = self._stores_on(ctx.runtime)
-        async with Turn(ctx, sessions, memory) as turn:
-            schema = None if wanted is None else wanted.schema
-            talk = Conversation(self, ctx, turn, task, instructions, schema)
+            instructions = await resolve_option(instructions, ctx) or ""
+        async with Turn(ctx, self._stores_on(ctx.runtime)) as turn:
+            toolbox = Toolbox(self, ctx, turn, self._base_tools_for(ctx.tools))
+            schema = None if output_spec is None else output_spec.schema
+            conversation = Conversation(self, ctx, turn, toolbox, task, instructions, schema)
             try:
                 for number in range(1, self.max_steps + 1):
-                    reply = await talk.ask()
-                    results = await talk.run_tools(reply) if talk.calls else ()
+                    reply = await conversation.ask()
+                    results = await conversation.run_tools(reply) if conversation.calls else ()
                     if self.on_step is not None:
-                        await self._report(ctx, number, reply, talk.calls, results)
+                        await self._report_step(ctx, number, reply, conversation.calls, results)
                     if results:
-                        talk.check_progress(reply, results)
+                        conversation.check_progress(reply, results)
                         continue
-                    if not talk.has_answer(reply, last_step=number == self.max_steps):
+                    if not conversation.has_answer(reply, last_step=number == self.max_steps):
                         continue
                     try:
-                        return talk.answer(reply, wanted)
+                        return conversation.answer(reply, output_spec)
                     except InvalidOutput as error:
-                        if wanted is None or not retries or number == self.max_steps:
+                        if output_spec is None or not retries or number == self.max_steps:
                             raise
                         retries -= 1
-                        turn.add(correction(wanted, error))
+                        turn.add(correction_message(output_spec, error))
                 raise StepLimitReached(
                     f"Agent {self.name!r} had no answer after {self.max_steps} steps. "
-                    "Raise max_steps, or go on in the same session."
+                    "Raise max_steps, or run another turn in the same session to continue."
                 )
             except AgentkitError as error:
-                error.partial_output = talk.last_text
+                error.partial_output = conversation.last_text
                 raise
 
     @property
     def sessions(self) -> Sessions:
-        """Its sessions: on `sessions=`, or else on the store of `self.runtime`."""
-        return self._stores_on(self.runtime)[0]
+        """The agent's sessions, on the store given as `sessions=` or else on its runtime's."""
+        return self._stores_on(self.runtime).sessions
 
     @property
     def memory(self) -> Memory:
-        """What is remembered: on `memory=`, or else on the store of `self.runtime`."""
-        return self._stores_on(self.runtime)[1]
+        """The facts about users, on the store given as `memory=` or else on its runtime's."""
+        return self._stores_on(self.runtime).memory
 
     @overload
     async def run(
@@ -189,7 +279,27 @@ class LoopAgent(BaseAgent[OutputT]):
         history: History | None = None,
         **options: Unpack[RunOptions],
     ) -> Result[Any]:
-        """Take a turn. `history` begins the session with a conversation from elsewhere."""
+        """Run one turn of a session.
+
+        Without `session_id=`, or with an id that is new, this begins a session. To continue one,
+        pass the `session_id` of an earlier result, with the same `user_id` and `tenant_id`. The
+        turns of a session run one at a time, in order of arrival.
+
+        Args:
+            task: A prompt or a `Task`.
+            history: Earlier messages with which to begin a new session, as `ChatMessage` objects
+                or Chat Completions dicts. A call that has no result gets one, and a result that
+                has no call is dropped. The run starts with the lowest trust of these messages.
+                If the session already has a turn, the run fails with `UsageError`.
+            **options: See `agentkit.RunOptions`.
+
+        Returns:
+            The result. A failure or a pause is a `Result` too, and not an exception. `handle`
+            lists the errors with which a turn can fail.
+
+        Raises:
+            UsageError: An option or an item of `history` is not valid.
+        """
         reject_misspelled("A run", options)
         return await super().run(with_history(task, history), **options)
 
@@ -208,7 +318,20 @@ class LoopAgent(BaseAgent[OutputT]):
         history: History | None = None,
         **options: Unpack[RunOptions],
     ) -> Result[Any]:
-        """Do what `run` does, from a thread that has no event loop."""
+        """Run one turn as `run` does, from a thread that has no event loop.
+
+        Args:
+            task: A prompt or a `Task`.
+            history: Earlier messages with which to begin a new session, as in `run`.
+            **options: See `agentkit.RunOptions`.
+
+        Returns:
+            The result, as `run` returns it.
+
+        Raises:
+            UsageError: An option or an item of `history` is not valid, or an event loop is
+                running in this thread.
+        """
         reject_misspelled("A run", options)
         return super().run_sync(with_history(task, history), **options)
 
@@ -219,7 +342,23 @@ class LoopAgent(BaseAgent[OutputT]):
         history: History | None = None,
         **options: Unpack[RunOptions],
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
-        """Take a turn as `run` does, and read its events. Leaving the block early cancels it."""
+        """Run one turn as `run` does, and receive its events as they happen.
+
+        Leaving the `async with` block early cancels the turn. The session then keeps the text so
+        far, with a note that the answer was interrupted.
+
+        Args:
+            task: A prompt or a `Task`.
+            history: Earlier messages with which to begin a new session, as in `run`.
+            **options: See `agentkit.RunOptions`.
+
+        Returns:
+            An async context manager whose value iterates over the events. The last event has the
+            result.
+
+        Raises:
+            UsageError: An option or an item of `history` is not valid.
+        """
         reject_misspelled("A run", options)
         return super().stream(with_history(task, history), **options)
 
@@ -230,17 +369,43 @@ class LoopAgent(BaseAgent[OutputT]):
         history: History | None = None,
         **options: Unpack[RunOptions],
     ) -> Generator[Event, None, None]:
-        """Do what `stream` does, as an ordinary iterator. Dropping it early cancels the turn."""
+        """Run one turn as `stream` does, from a thread that has no event loop.
+
+        Args:
+            task: A prompt or a `Task`.
+            history: Earlier messages with which to begin a new session, as in `run`.
+            **options: See `agentkit.RunOptions`.
+
+        Returns:
+            A generator of the events. Closing or dropping it early cancels the turn.
+
+        Raises:
+            UsageError: An option or an item of `history` is not valid, or an event loop is
+                running in this thread.
+        """
         reject_misspelled("A run", options)
         return super().stream_sync(with_history(task, history), **options)
 
     def clone(self, *, tools: Iterable[ToolLike] | None = None) -> Self:
+        """Return an unstarted copy, as `BaseAgent.clone` does, with its own registry of skills.
+
+        Args:
+            tools: The copy's tools, if they are to be different.
+
+        Returns:
+            The copy. It has the same name, so on the same store it has the same sessions.
+
+        Raises:
+            UsageError: One of the tools has the name of a different tool of a skill.
+        """
         other = super().clone(tools=tools)
-        other.skills, other._opened = SkillRegistry(self.skills), None
-        other._check_tool_names()
+        other.skills = SkillRegistry(self.skills)
+        other._stores = None  # noqa: SLF001 - The copy is of this class, and opens its own stores.
+        _check_tool_names(other)
         return other
 
     def settings(self) -> Mapping[str, Any]:
+        """Return the options that shape the agent's behaviour, which `snapshot_id` includes."""
         models = self.model if isinstance(self.model, list | tuple) else [self.model]
         return {
             "builtins": self.builtins,
@@ -260,30 +425,28 @@ class LoopAgent(BaseAgent[OutputT]):
             "output": self.output_type and Task("schema", output_type=self.output_type).schema,
         }
 
-    def _wanted(self, task: Task[Any]) -> Task[Any] | None:
-        """What knows the schema of the answer and can parse it, unless the answer is text."""
+    def _output_spec(self, task: Task[Any]) -> Task[Any] | None:
+        """Return a task that has the answer's schema and can parse it, or None for plain text."""
         if task.output_schema is not None or task.output_type not in (None, str):
             return task
         if task.output_type is None and self.output_type is not None:
             return Task("answer", output_type=self.output_type)
         return None
 
-    def _stores_on(self, runtime: Runtime) -> tuple[Sessions, Memory]:
-        if self._opened is None or self._opened[0] is not runtime:
-            sessions, memory, embedder = self._given
-            stores = [
-                runtime.store if s is None else runtime.open_store(s) for s in (sessions, memory)
-            ]
-            self._opened = (
-                runtime,
-                Sessions(stores[0], self.name, runs=runtime.store),
-                Memory(
-                    stores[1], embedder=None if embedder is None else runtime.embedder(embedder)
-                ),
-            )
-        return self._opened[1:]
+    def _stores_on(self, runtime: Runtime) -> AgentStores:
+        stores = self._stores
+        if stores is None or stores.runtime is not runtime:
+            stores = self._stores = AgentStores(runtime, self.name, *self._store_options)
+        return stores
 
-    async def _report(
+    def _base_tools_for(self, tools: list[Tool]) -> BaseTools:
+        """Return the tools that a turn begins with. They are rebuilt only after a change."""
+        cached = self._base_tools
+        if cached is None or cached[0] != tools or cached[1] != self.builtins:
+            cached = self._base_tools = tools, self.builtins, base_tools(tools, self.builtins)
+        return cached[2]
+
+    async def _report_step(
         self,
         ctx: Context[Any],
         number: int,
@@ -291,6 +454,7 @@ class LoopAgent(BaseAgent[OutputT]):
         calls: Sequence[ToolCall],
         results: Sequence[ChatMessage],
     ) -> None:
+        """Call `on_step`, unless an earlier attempt of the run has reported this step."""
         first_time: list[bool] = []
         ctx.record("step", lambda: first_time.append(True))
         if first_time and self.on_step is not None:
@@ -305,28 +469,30 @@ class LoopAgent(BaseAgent[OutputT]):
             if inspect.isawaitable(outcome := self.on_step(step)):
                 await outcome
 
-    def _check_tool_names(self) -> None:
-        for skill in self.skills:
-            for tool in skill.tools:
-                own = self.tools.get(tool.name)
-                if own is not None and own.spec != tool.spec:
-                    raise UsageError(
-                        f"Skill {skill.name!r} has a tool {tool.name!r}, and agent {self.name!r} "
-                        "has another of that name. Rename one with name=."
-                    )
+
+def _check_tool_names(agent: LoopAgent[Any]) -> None:
+    for skill in agent.skills:
+        for tool in skill.tools:
+            own = agent.tools.get(tool.name)
+            if own is not None and own.spec != tool.spec:
+                raise UsageError(
+                    f"Skill {skill.name!r} has a tool {tool.name!r}, and agent {agent.name!r} "
+                    "has another of that name. Rename one with tool(function, name=...)."
+                )
 
 
-def _count(option: str, value: int, least: int = 1) -> int:
-    if type(value) is not int or value < least:
-        raise UsageError(f"{option} is a whole number from {least} up, not {value!r}.")
+def _check_count(option: str, value: int, minimum: int = 1) -> int:
+    if type(value) is not int or value < minimum:
+        raise UsageError(f"{option} must be an integer of at least {minimum}, but got {value!r}.")
     return value
 
 
-def _limit(option: str, value: int | None) -> int | None:
-    return None if value is None else _count(option, value)
+def _check_limit(option: str, value: int | None) -> int | None:
+    return None if value is None else _check_count(option, value)
 
 
 def _label(value: object) -> str:
+    """Return a name for a model or a function that is the same in every process."""
     if isinstance(value, str):
         return value
     return str(getattr(value, "name", None) or getattr(value, "__qualname__", type(value).__name__))

@@ -1,5 +1,10 @@
-"""The tools that every loop agent has. All agents share them, and find their own state by `ctx`."""
+"""The tools that every loop agent has.
 
+Making a tool is slow compared with making an agent, so all agents share these. The docstring of
+each tool is the description that models are sent.
+"""
+
+from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 
@@ -8,14 +13,16 @@ import anyio
 from agentkit import Context, Tool, ToolError, tool
 from agentkit.plugin import suggest
 from agentkit_loop._bundle import read_bundled
-from agentkit_loop._memory import Memory
 from agentkit_loop._prompt import render_skill
 from agentkit_loop._skill import Skill
+from agentkit_loop._stores import AgentStores
 
 if TYPE_CHECKING:
     from agentkit_loop._agent import LoopAgent
 
-_RECALLED = 8
+CURRENT_STORES: ContextVar[AgentStores] = ContextVar("agentkit_loop_stores")
+"""The stores of the turn whose tool calls are running. The memory tools read and write these."""
+_RECALL_LIMIT = 8
 
 
 @cache
@@ -31,15 +38,15 @@ def skill_tools() -> dict[str, Tool]:
 async def remember(key: str, value: str, ctx: Context[Any]) -> str:
     """Save a lasting fact about the user under a short key. The same key replaces it."""
     with ctx.span("create_memory", {"gen_ai.operation.name": "create_memory"}):
-        await _memory(ctx)._change_once(ctx, key, value)
+        await CURRENT_STORES.get().facts.change_once(ctx, key, value)
     return "Remembered."
 
 
 async def recall(query: str, ctx: Context[Any]) -> Any:
     """Search all that is remembered about the user, and get the best matches in full."""
     with ctx.span("search_memory", {"gen_ai.operation.name": "search_memory"}):
-        facts = await _memory(ctx).search(
-            query, user_id=ctx.user_id, tenant_id=ctx.tenant_id, limit=_RECALLED
+        facts = await CURRENT_STORES.get().memory.search(
+            query, user_id=ctx.user_id, tenant_id=ctx.tenant_id, limit=_RECALL_LIMIT
         )
     return [{"key": fact.key, "value": fact.value} for fact in facts] or "Nothing matches."
 
@@ -47,7 +54,7 @@ async def recall(query: str, ctx: Context[Any]) -> Any:
 async def forget(key: str, ctx: Context[Any]) -> str:
     """Delete the remembered fact that has this key."""
     with ctx.span("delete_memory", {"gen_ai.operation.name": "delete_memory"}):
-        found = await _memory(ctx)._change_once(ctx, key, None)
+        found = await CURRENT_STORES.get().facts.change_once(ctx, key, None)
     if not found:
         raise ToolError(f"No fact has the key {key!r:.200}. Use recall to find its key.")
     return "Forgotten."
@@ -55,12 +62,12 @@ async def forget(key: str, ctx: Context[Any]) -> str:
 
 async def load_skill(name: str, ctx: Context[Any]) -> str:
     """Get a skill's instructions and tools. Do so before a task that the skill covers."""
-    return await skill_text(_skill(ctx, name))
+    return await skill_text(_find_skill(ctx, name))
 
 
 def read_skill_file(skill: str, path: str, ctx: Context[Any], offset: int = 0) -> str:
     """Read a text file of a skill, by its path in the skill's folder, from a character offset."""
-    if (folder := _skill(ctx, skill).folder) is None:
+    if (folder := _find_skill(ctx, skill).folder) is None:
         raise ToolError(f"Skill {skill!r} has no files.")
     text, start = read_bundled(folder, path), max(offset, 0)
     end = start + max(1, (_agent(ctx).max_tool_output or len(text) * 2) // 2)
@@ -69,6 +76,7 @@ def read_skill_file(skill: str, path: str, ctx: Context[Any], offset: int = 0) -
 
 
 async def skill_text(skill: Skill) -> str:
+    """Render a skill. If that has to list a folder, it is done in a thread."""
     if skill.folder is None:
         return render_skill(skill)
     return await anyio.to_thread.run_sync(render_skill, skill)
@@ -78,11 +86,7 @@ def _agent(ctx: Context[Any]) -> "LoopAgent[Any]":
     return cast("LoopAgent[Any]", ctx.agent)
 
 
-def _memory(ctx: Context[Any]) -> Memory:
-    return _agent(ctx)._stores_on(ctx.runtime)[1]
-
-
-def _skill(ctx: Context[Any], name: str) -> Skill:
+def _find_skill(ctx: Context[Any], name: str) -> Skill:
     skills = _agent(ctx).skills
     if name not in skills:
         raise ToolError(f"There is no skill {name!r:.200}. {suggest(name, skills.names())}")

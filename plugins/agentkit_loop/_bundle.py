@@ -1,4 +1,4 @@
-"""The files in a skill's folder."""
+"""Lists and reads the files in a skill's folder, and never any file outside it."""
 
 import os
 from collections.abc import Iterator
@@ -15,11 +15,15 @@ def is_hidden(name: str) -> bool:
 
 
 def read_text(path: Path) -> str:
+    """Read a UTF-8 file, or raise a `SkillError` to which the caller adds the path."""
     try:
-        if not path.is_file():  # a pipe would block for ever
+        if not path.is_file():  # Reading a named pipe could block forever.
             raise SkillError("It is not a regular file.")
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise SkillError(f"It is past the limit of {MAX_FILE_BYTES:,} bytes.")
+        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            raise SkillError(
+                f"It is past the limit of {MAX_FILE_BYTES:,} bytes, with {size:,}. Split it into "
+                "smaller files."
+            )
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise SkillError(f"It is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
@@ -28,18 +32,18 @@ def read_text(path: Path) -> str:
 
 
 def bundled_files(folder: Path) -> Iterator[str]:
-    """The relative paths of the files that a model may read, other than the SKILL.md."""
+    """Yield the relative paths of the files that a model may read, apart from SKILL.md."""
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if not is_hidden(name))
         for name in sorted(files):
             path = Path(parent, name).relative_to(folder).as_posix()
-            if path.lower() != "skill.md" and _inside(folder, path):
+            if path.lower() != "skill.md" and _resolve_inside(folder, path):
                 yield path
 
 
 def read_bundled(folder: Path, path: str) -> str:
-    # One message for missing and for forbidden, so that it tells nothing of what is outside.
-    if (target := _inside(folder, path)) is None:
+    # A missing file and a forbidden one get the same message, so it reveals nothing about either.
+    if (target := _resolve_inside(folder, path)) is None:
         raise ToolError(f"The skill has no file {path!r:.200}. Give a path inside its folder.")
     try:
         return read_text(target)
@@ -47,11 +51,12 @@ def read_bundled(folder: Path, path: str) -> str:
         raise ToolError(f"The file {path!r} was not read. {error}") from None
 
 
-def _inside(folder: Path, path: str) -> Path | None:
+def _resolve_inside(folder: Path, path: str) -> Path | None:
+    """Return the real path of a file, or None if it is missing, hidden or outside the folder."""
     try:
         root = folder.resolve()
         target = (root / path).resolve(strict=True)
         parts = target.relative_to(root).parts
-    except (OSError, ValueError, RuntimeError):  # the last is a loop of links, before Python 3.13
+    except (OSError, ValueError, RuntimeError):  # Before 3.13, a symlink loop is a RuntimeError.
         return None
     return target if target.is_file() and not any(map(is_hidden, parts)) else None

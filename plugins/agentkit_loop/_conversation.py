@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -27,7 +26,13 @@ from agentkit import (
 )
 from agentkit_loop._compat import ReplyRules, json_text_in_0_1
 from agentkit_loop._errors import NoProgress
-from agentkit_loop._history import HISTORY, brought_in, opening_message, paired, sendable
+from agentkit_loop._history import (
+    HISTORY_KEY,
+    normalize_call,
+    opening_message,
+    pair_calls_with_results,
+    parse_history,
+)
 from agentkit_loop._output import json_text, parse_answer, without_thinking
 from agentkit_loop._prompt import build_system_prompt
 from agentkit_loop._replies import Problem, cut_off_error, find_problem
@@ -38,7 +43,8 @@ from agentkit_loop._window import MAX_SUMMARY_TOKENS
 if TYPE_CHECKING:
     from agentkit_loop._agent import LoopAgent
 
-_USABLE_SHARE = 0.75  # of the context window, since sizes are estimates and the answer needs room
+_USABLE_SHARE = 0.75
+"""The share of the context window to fill. Sizes are estimates, and the answer needs room too."""
 _MAX_OVERFLOWS = 3
 _MAX_REPEATED_ASKS = 2
 _NOT_FOR_SUMMARIES = ("tools", "tool_choice", "parallel_tool_calls", "response_format", "stop")
@@ -46,7 +52,7 @@ _INTERRUPTED = "\n\n[This answer was interrupted here.]"
 _IN_DOUBT = "\n[An action has an unknown outcome. Call no more tools, and tell the user so.]"
 
 
-async def resolved(value: Any, ctx: Context[Any]) -> Any:
+async def resolve_option(value: Any, ctx: Context[Any]) -> Any:
     """Return the value of an option that may be a sync or async function of the context."""
     if not callable(value) or hasattr(value, "complete"):
         return value
@@ -62,6 +68,7 @@ class Conversation:
         agent: "LoopAgent[Any]",
         ctx: Context[Any],
         turn: Turn,
+        toolbox: Toolbox,
         task: Task[Any],
         instructions: str,
         schema: Mapping[str, Any] | None,
@@ -71,7 +78,7 @@ class Conversation:
         self._turn = turn
         self._instructions = instructions
         self._schema = schema
-        self._toolbox = Toolbox(agent, ctx, turn)
+        self._toolbox = toolbox
         self._system = self._system_prompt()
         self._rules = ReplyRules(ctx)
         self._context_window: int | None = None
@@ -85,18 +92,23 @@ class Conversation:
         """What the next request says about an unusable reply. It never joins the history."""
         self._earlier_text = ""
         """The text of the paused parts that came before the last reply."""
-        self._seen: set[tuple[str, str, str]] = set()
+        self._seen_calls: set[tuple[str, str, str]] = set()
         self._repeats = self._checked_calls = 0
-        self._in_doubt: str | None = None
+        self._tool_in_doubt: str | None = None
         self.last_text: str | None = None
         self.calls: Sequence[ToolCall] = ()
         """The calls of the last reply that may run, as the history holds them."""
-        if HISTORY in task.data:
+        if HISTORY_KEY in task.data:
             if turn.base is not None:
                 raise UsageError(
-                    f"history= begins a session, and {ctx.session_id!r} has begun. Leave one out."
+                    f"history= can only begin a session, but session {ctx.session_id!r} has begun "
+                    "already. Leave out history= to continue it, or use a new session_id."
                 )
-            turn.add(*paired(brought_in(task.data[HISTORY]), turn.window.call_ids))
+            turn.add(
+                *pair_calls_with_results(
+                    parse_history(task.data[HISTORY_KEY]), turn.window.call_ids
+                )
+            )
         self._prompt = opening_message(task)
         turn.add(self._prompt)
 
@@ -104,13 +116,13 @@ class Conversation:
         """Return the model's next reply, and add it to the history if it can be used."""
         turn, agent = self._turn, self._agent
         model: Any = (
-            await resolved(agent.model, self._ctx) if callable(agent.model) else agent.model
+            await resolve_option(agent.model, self._ctx) if callable(agent.model) else agent.model
         )
         self._context_window = (
-            self._reported_window or agent.context_window or self._window_of(model)
+            self._reported_window or agent.context_window or self._context_window_of(model)
         )
         if self._context_window is not None:
-            await self._fit(model)
+            await self._fit_history(model)
         overflows = 0
         while True:
             request = self._request()
@@ -156,8 +168,8 @@ class Conversation:
         self._advice.append(ChatMessage("user", problem.advice))
         return False
 
-    def answer(self, reply: ModelResponse, wanted: Task[Any] | None) -> Any:
-        """Return the answer in `reply`: its text, or a value of the type that `wanted` has.
+    def answer(self, reply: ModelResponse, output_spec: Task[Any] | None) -> Any:
+        """Return the answer in `reply`: its text, or a value of the type that `output_spec` has.
 
         Raises:
             InvalidOutput: The answer does not fit the type.
@@ -165,40 +177,45 @@ class Conversation:
         if self._earlier_text:
             # The text before a pause may be the start of the answer, or only a remark.
             with suppress(InvalidOutput):
-                return self._parse(self._earlier_text + reply.text, wanted)
-        return self._parse(reply.text, wanted)
+                return self._parse(self._earlier_text + reply.text, output_spec)
+        return self._parse(reply.text, output_spec)
 
     async def run_tools(self, reply: ModelResponse) -> list[ChatMessage]:
+        """Run the calls of the last reply, add their results to the history, and return those.
+
+        Raises:
+            OutcomeUnknown: An earlier call has an unknown outcome, so no more calls may run.
+        """
         results: list[ChatMessage] = []
         try:
-            if self._in_doubt is not None:
+            if self._tool_in_doubt is not None:
                 refusal = "Not run, because an earlier action has an unknown outcome."
                 for call in self.calls:
                     results.append(
                         ChatMessage("tool", refusal, tool_call_id=call.id, is_error=True)
                     )
                 raise OutcomeUnknown(
-                    f"The outcome of tool {self._in_doubt!r} is unknown, and the model asked for "
-                    "more tools, which could repeat its effect. Check what happened first."
+                    f"The outcome of tool {self._tool_in_doubt!r} is unknown, and the model asked "
+                    "for more tools, which could repeat its effect. Check what happened first."
                 )
             await self._toolbox.run(reply, self.calls, results, self._result_limit())
-            made = self._ctx.calls
-            for record in made[self._checked_calls :]:
-                if record.in_doubt and self._in_doubt is None:
-                    self._in_doubt = record.tool
+            records = self._ctx.calls
+            for record in records[self._checked_calls :]:
+                if record.in_doubt and self._tool_in_doubt is None:
+                    self._tool_in_doubt = record.tool
                     last = results[-1]
                     results[-1] = dataclasses.replace(last, content=last.text + _IN_DOUBT)
-            self._checked_calls = len(made)
+            self._checked_calls = len(records)
         finally:
             self._turn.add(*results)
         return results
 
     def check_progress(self, reply: ModelResponse, results: Sequence[ChatMessage]) -> None:
         """Raise `NoProgress` after too many steps in a row with no new call and no new result."""
-        known = len(self._seen)
+        known = len(self._seen_calls)
         for call, result in zip(reply.tool_calls, results, strict=True):
-            self._seen.add((call.name, call.arguments, result.text))
-        self._repeats = self._repeats + 1 if len(self._seen) == known else 0
+            self._seen_calls.add((call.name, call.arguments, result.text))
+        self._repeats = self._repeats + 1 if len(self._seen_calls) == known else 0
         if self._repeats == self._agent.max_repeats:
             raise NoProgress(
                 f"Agent {self._agent.name!r} makes no progress: for {self._repeats} steps it only "
@@ -216,33 +233,34 @@ class Conversation:
         whole = dataclasses.replace(reply, text=text) if paused else reply
         problem = find_problem(whole, self._toolbox.tools, self._schema is not None)
         self._problem = problem if problem and self._rules.are_current() else None
-        self.calls = asked = () if self._problem else reply.tool_calls
+        self.calls = calls = () if self._problem else reply.tool_calls
         if self._problem:
             return
-        turn.answered = True
+        turn.has_usable_reply = True
         if paused or self._advice:
-            if reply.finish_reason == "length" or not (asked or reply.text.strip()):
+            if reply.finish_reason == "length" or not (calls or reply.text.strip()):
                 # The parts may hold a hosted call whose result is lost, so keep only their text.
                 paused = [ChatMessage("assistant", p.text) for p in paused if p.text.strip()]
             turn.add(*paused)
             self._paused, self._advice, self._repeated_asks = [], [], 0
-        if asked:
-            self.calls = [*map(sendable, asked, repeat(turn.window.call_ids))]
-        if asked or reply.text.strip():  # Providers refuse an empty message.
-            message = ChatMessage("assistant", reply.text)
-            message.tool_calls, message.provider_data = self.calls, reply.provider_data
+        if calls:
+            self.calls = [normalize_call(call, turn.window.call_ids) for call in calls]
+        if calls or reply.text.strip():  # Providers refuse an empty message.
+            data = reply.provider_data
             if self._context_window is not None:
-                message.provider_data = turn.window.with_scale(reply.provider_data)
-            turn.add(message)
+                data = turn.window.with_scale(data)
+            turn.add(
+                ChatMessage("assistant", reply.text, tool_calls=self.calls, provider_data=data)
+            )
 
-    def _parse(self, text: str, wanted: Task[Any] | None) -> Any:
-        answer = without_thinking(text, typed=wanted is not None)
-        if wanted is None:
+    def _parse(self, text: str, output_spec: Task[Any] | None) -> Any:
+        answer = without_thinking(text, typed=output_spec is not None)
+        if output_spec is None:
             return answer if answer == text or self._rules.are_current() else text
         as_json = json_text(answer)
         if as_json != json_text_in_0_1(text) and not self._rules.are_current():
             answer, as_json = text, json_text_in_0_1(text)
-        return parse_answer(wanted, answer, as_json)
+        return parse_answer(output_spec, answer, as_json)
 
     def _keep_partial_answer(self, pieces: Sequence[str]) -> None:
         """Keep what the user has read of an answer that was stopped."""
@@ -251,14 +269,16 @@ class Conversation:
             self._turn.add(ChatMessage("assistant", text + _INTERRUPTED))
 
     def _request(self) -> ModelRequest:
-        agent, request = self._agent, ModelRequest()  # Keywords would take twice as long.
-        request.system, request.messages = self._system, self._turn.window.messages.copy()
-        if self._advice or self._paused:
-            request.messages += self._advice + self._paused
-        request.tools, request.output_schema = self._toolbox.specs, self._schema
-        request.max_tokens, request.temperature = agent.max_tokens, agent.temperature
-        request.settings = agent.model_settings
-        return request
+        agent = self._agent
+        return ModelRequest(
+            system=self._system,
+            messages=[*self._turn.window.messages, *self._advice, *self._paused],
+            tools=self._toolbox.specs,
+            output_schema=self._schema,
+            max_tokens=agent.max_tokens,
+            temperature=agent.temperature,
+            settings=agent.model_settings,
+        )
 
     def _system_prompt(self) -> str:
         skills = self._agent.skills if "load_skill" in self._toolbox.tools else ()
@@ -266,7 +286,7 @@ class Conversation:
             return self._instructions
         return build_system_prompt(self._instructions, skills=skills, facts=self._turn.facts)
 
-    def _window_of(self, model: ModelChoice) -> int | None:
+    def _context_window_of(self, model: ModelChoice) -> int | None:
         first: Any = model[0] if isinstance(model, (list, tuple)) and model else model
         if isinstance(first, str):
             # A bad string is reported by the call itself, unless the run overrides the model.
@@ -284,7 +304,7 @@ class Conversation:
         return max(1, int(usable / self._turn.window.scale) - fixed)
 
     def _result_limit(self) -> int | None:
-        """Return the characters for one result. A step's results get at most half the window."""
+        """Return how many characters one result may have. Together they get half of the window."""
         limit, window = self._agent.max_tool_output, self._context_window
         if limit is None or window is None:
             return limit
@@ -299,7 +319,7 @@ class Conversation:
             self._reported_window = min(reported, self._context_window or reported)
             self._context_window = self._reported_window
             window.rescale(request, getattr(overflow, "input_tokens", 0))
-            return await self._fit(model)
+            return await self._fit_history(model)
         half = window.tokens // 2
         if await self._compact(model, half):
             return True
@@ -309,7 +329,7 @@ class Conversation:
             and window.shorten_results(half)
         )
 
-    async def _fit(self, model: ModelChoice) -> bool:
+    async def _fit_history(self, model: ModelChoice) -> bool:
         """Make the history fit the known window, and return whether it had to be changed."""
         compacted = await self._compact(model, self._history_limit())
         limit = None if self._agent.max_tool_output is None else self._history_limit()
@@ -318,23 +338,25 @@ class Conversation:
     async def _compact(self, model: ModelChoice, limit: int | None) -> bool:
         """Summarise the oldest messages if the history is past `limit`. Return whether it was."""
         ctx, turn, window = self._ctx, self._turn, self._turn.window
-        keep = ctx.record("keep", lambda: window.keepable(limit, self._prompt) if limit else 0)
+        keep = ctx.record(
+            "keep", lambda: window.messages_to_keep(limit, self._prompt) if limit else 0
+        )
         if not keep:
             return False
         why = f"About {window.tokens:,} tokens of history are past the limit of {limit or 0:,}."
         with ctx.span("compact", {"agentkit.reason": why}):
             loaded = [skill for skill in self._agent.skills if skill.name in turn.skills]
-            await window.fold(
+            await window.compact(
                 keep,
                 limit=limit or window.tokens,
                 # After an overflow, `limit` is only half of what was nearly small enough.
-                readable=self._history_limit() or window.tokens * 3 // 4,
+                max_input=self._history_limit() or window.tokens * 3 // 4,
                 prompt=self._prompt,
                 skills={skill.name: await self._toolbox.skill_text(skill) for skill in loaded},
                 call=partial(self._ask_for_summary, model),
             )
-            turn.folded = True
-            await turn.reindex()
+            turn.was_compacted = True
+            await turn.refresh_facts()
         self._system = self._system_prompt()
         return True
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from agentkit import ChatMessage
 from agentkit.plugin import from_json
-from agentkit_loop._memory import INDEX_FACTS, Line, preview
+from agentkit_loop._fact_store import INDEX_FACTS, IndexEntry, preview
 from agentkit_loop._window import Window
 
 
-def fact_update(window: Window, newest: Sequence[Line]) -> dict[str, Sequence[Line]]:
+def fact_update(window: Window, newest: Sequence[IndexEntry]) -> dict[str, Sequence[IndexEntry]]:
     """Compare the facts that a session's model has seen with the user's newest facts.
 
     A new fact is announced at the end of the conversation, which keeps the prefix that the provider
@@ -20,14 +20,14 @@ def fact_update(window: Window, newest: Sequence[Line]) -> dict[str, Sequence[Li
         announce, or neither.
     """
     index, shown = newest[:INDEX_FACTS], window.shown_facts()
-    if any(line not in newest for line in shown):
+    if any(entry not in newest for entry in shown):
         return {"memory": index}
-    if not (unseen := [line for line in index if line not in shown]):
+    if not (unseen := [entry for entry in index if entry not in shown]):
         return {}
     remembered = _remembered_in(window.messages)
     if any(remembered.get(key, value) != value for key, value, _ in unseen):
         return {"memory": index}
-    new_facts = [line for line in unseen if line[0] not in remembered]
+    new_facts = [entry for entry in unseen if entry[0] not in remembered]
     return {"new_facts": new_facts} if new_facts else {}
 
 

@@ -1,4 +1,4 @@
-"""The head of a SKILL.md: YAML where its author wrote YAML, and otherwise the text as typed."""
+"""Parses the frontmatter of a SKILL.md. A value that is not valid YAML is kept as plain text."""
 
 import re
 from textwrap import dedent
@@ -12,28 +12,39 @@ _TEXT_KEYS = ("name", "description")
 _OPENING = re.compile(r"\s*---+[^\S\n]*\n")
 _CLOSING = re.compile(r"^(?:---+|\.\.\.)[^\S\n]*$", re.MULTILINE)
 _ENTRY = re.compile(r"""(["']?)(\w[\w.-]*)\1[ \t]*:(.*)""")
-_COMMENT = re.compile(r"(?:^|\s)#(?:\s.*)?$")  # but "ticket #12" is text
+_COMMENT = re.compile(r"(?:^|\s)#(?:\s.*)?$")  # "ticket #12" is text, and has no comment.
 
 
 def split_frontmatter(text: str) -> tuple[dict[str, Any], str]:
-    """The fields and the body. Every scalar stays a string, so `1.10` and `no` are kept."""
+    """Return the fields and the body of a SKILL.md.
+
+    Every scalar stays a string, so values such as `1.10` and `no` are kept as they were written.
+
+    Raises:
+        SkillError: The frontmatter is missing, too long or malformed.
+    """
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     if (opening := _OPENING.match(text)) is None:
         raise SkillError("It does not begin with frontmatter. Its first line must be `---`.")
     if (closing := _CLOSING.search(text, opening.end())) is None:
         raise SkillError("Its frontmatter never ends. Add a line `---` before the instructions.")
-    head = text[opening.end() : closing.start()]
-    if len(head) > MAX_FRONTMATTER:
-        raise SkillError(f"Its frontmatter is past the limit of {MAX_FRONTMATTER:,} characters.")
-    fields = {key: _value(key, lines) for key, lines in _entries(dedent(head)).items()}
+    frontmatter = text[opening.end() : closing.start()]
+    if len(frontmatter) > MAX_FRONTMATTER:
+        raise SkillError(
+            f"Its frontmatter is past the limit of {MAX_FRONTMATTER:,} characters, with "
+            f"{len(frontmatter):,}. Move long text below the closing `---`."
+        )
+    fields = {
+        key: _parse_value(key, lines) for key, lines in _lines_by_key(dedent(frontmatter)).items()
+    }
     return fields, re.sub(r"\A\s*\n", "", text[closing.end() :]).rstrip()
 
 
-def _entries(head: str) -> dict[str, list[str]]:
-    """Each key is read alone, so that one value which is not YAML cannot spoil the others."""
+def _lines_by_key(frontmatter: str) -> dict[str, list[str]]:
+    """Group the lines by key, so that one value which is not YAML cannot affect the others."""
     entries: dict[str, list[str]] = {}
     lines: list[str] | None = None
-    for line in head.split("\n"):
+    for line in frontmatter.split("\n"):
         entry = _ENTRY.fullmatch(line)
         if entry and (entry[2].lower() in _TEXT_KEYS or not entry[3][:1].strip()):
             key = entry[2].lower() if entry[2].lower() in _TEXT_KEYS else entry[2]
@@ -45,11 +56,14 @@ def _entries(head: str) -> dict[str, list[str]]:
         elif lines is not None:
             lines.append(line)
         elif line.strip() and not line.lstrip().startswith("#"):
-            raise SkillError(f"The line {line!r:.60} of its frontmatter is not `key: value`.")
+            raise SkillError(
+                f"The line {line!r:.60} of its frontmatter is not `key: value`. Give it a key, or "
+                "move it below the closing `---`."
+            )
     return entries
 
 
-def _value(key: str, lines: list[str]) -> Any:
+def _parse_value(key: str, lines: list[str]) -> Any:
     plain = [_COMMENT.sub("", line).strip() for line in lines]
     if not plain[0] or plain[0][0] in "\"'>|[{":
         yaml = require("yaml", extra="loop")

@@ -1,4 +1,4 @@
-"""What the loop registers."""
+"""Registers the `loop` agent type and the `skills` command."""
 
 from typing import Any
 

@@ -80,27 +80,27 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def parse_answer(wanted: Task[Any], text: str, as_json: str) -> Any:
+def parse_answer(output_spec: Task[Any], text: str, as_json: str) -> Any:
     """Parse `as_json`, which is the JSON in `text`. If the type takes strings, `text` may do.
 
     Raises:
-        InvalidOutput: Neither of them fits the type or schema of `wanted`.
+        InvalidOutput: Neither of them fits the type or schema of `output_spec`.
     """
     try:
-        return wanted.parse(from_json(as_json))
+        return output_spec.parse(from_json(as_json))
     except DataError as error:
         failure = InvalidOutput(f"The output is not JSON. {error}")
     except InvalidOutput as error:
         failure = error
     if not (text := text.strip()).startswith(_JSON_STARTS):
         try:
-            return wanted.parse(text)
+            return output_spec.parse(text)
         except InvalidOutput:
             pass
     raise failure
 
 
-def correction(wanted: Task[Any], error: InvalidOutput) -> ChatMessage:
+def correction_message(output_spec: Task[Any], error: InvalidOutput) -> ChatMessage:
     """Return the message that shows a model its mistake and asks it to answer again."""
-    schema = to_json(wanted.schema).decode()
+    schema = to_json(output_spec.schema).decode()
     return ChatMessage("user", f"{error}\nAnswer again, with only JSON that fits: {schema}")

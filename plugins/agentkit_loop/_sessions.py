@@ -1,29 +1,33 @@
-"""Sessions on a store: a log of whole turns, and a small header that says where to read from."""
+"""Lists, reads and deletes the stored sessions of an agent."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from agentkit import Append, ChatMessage, Delete, Put, Store, Trust, Write
-from agentkit.plugin import (
-    current_context,
-    key_parts,
-    lowest_trust,
-    store_key,
-    suspend_on_store_error,
+from agentkit import ChatMessage, Delete, Store, Trust
+from agentkit.plugin import current_context, key_parts, store_key, suspend_on_store_error
+from agentkit_loop._history import pair_calls_with_results, with_trust
+from agentkit_loop._session_log import (
+    SUSPENDED_PREFIX,
+    Header,
+    SessionLog,
+    header_after,
+    latest_attempts,
+    suspended_turns_prefix,
 )
-from agentkit_loop._history import paired, with_trust
-from agentkit_loop._storage import Recent, is_atomic, pages
-from agentkit_loop._window import Window
-
-Header = dict[str, Any]
-Record = dict[str, Any]
-_WAITING = "waiting-"
+from agentkit_loop._storage import pages
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SessionInfo:
-    """A stored session. `trust` is the lowest of its turns."""
+    """A summary of one stored session, as `Sessions.list` returns it.
+
+    Attributes:
+        id: The session's id. Pass it as `session_id=` to continue the conversation.
+        turns: How many turns are stored. A turn is one prompt and all that followed from it.
+        created_at: When the first turn was stored, in seconds since the epoch.
+        updated_at: When the latest turn was stored, in seconds since the epoch.
+        trust: The lowest trust of any of its turns.
+    """
 
     id: str
     turns: int
@@ -33,17 +37,24 @@ class SessionInfo:
 
 
 class Sessions:
-    """The sessions of one agent on a store, by tenant and user.
+    """The stored conversations of one agent. `LoopAgent.sessions` returns an agent's.
 
-    `runs` is the runtime's store, if that is another. A turn that is paused waits there.
+    A session is identified by its tenant, its user, the agent's name and its id. Runs that have no
+    `user_id` all count as one user, whose id is None.
+
+    If the store fails inside a run, the run stops and stays open, so that it can be resumed.
+    Outside a run, the methods raise `StoreError`.
+
+    Args:
+        store: The store that holds the sessions.
+        agent: The name of the agent.
+        runs: The runtime's store, if it is not `store`. A turn is kept there while its run is
+            paused, so `list` and `delete` need it in order to find that turn.
     """
 
     def __init__(self, store: Store, agent: str, *, runs: Store | None = None) -> None:
-        self._store = store
-        self._atomic = is_atomic(store)
-        self._agent = store_key(agent)
-        self._runs = store if runs is None else runs
-        self._windows: Recent[tuple[Header, Window]] = Recent(128)
+        self._log = SessionLog(store, agent)
+        self._runtime_store = store if runs is None else runs
 
     async def messages(
         self, session_id: str, *, user_id: str | None, tenant_id: str | None = None
@@ -61,20 +72,24 @@ class Sessions:
         Returns:
             The messages, oldest first. An unknown session has none.
         """
+        key = self._key(tenant_id, user_id, session_id)
         async with suspend_on_store_error():
-            turns = _latest(await self._store.read(self._key(tenant_id, user_id, session_id)))
+            turns = latest_attempts(await self._log.store.read(key))
         ctx, messages = current_context(), []
         for turn in turns:
             trust = turn.get("trust", "trusted")
             if ctx is not None:
                 ctx.lower_trust(trust)
             messages += with_trust(map(ChatMessage.from_data, turn["messages"]), trust)
-        return paired(messages, set())
+        return pair_calls_with_results(messages, set())
 
     async def delete(
         self, session_id: str, *, user_id: str | None, tenant_id: str | None = None
     ) -> bool:
         """Erase a session, including any turn that is paused or was cancelled while paused.
+
+        The journals of its runs still hold its prompts, replies and tool calls, until
+        `Runtime.prune` erases them.
 
         Args:
             session_id: The session to erase.
@@ -85,65 +100,13 @@ class Sessions:
             Whether there was anything to erase.
         """
         key = self._key(tenant_id, user_id, session_id)
-        self._windows.take(key)
+        self._log.forget_window(key)
         async with suspend_on_store_error():
-            if waiting := await self._runs.list(waiting_prefix(key)):
-                await self._runs.commit([Delete(entry.key) for entry in waiting])
-            found = await self._store.get(key) is not None
-            await self._store.commit([Delete(key)])
-        return found or bool(waiting)
-
-    def _key(self, tenant_id: str | None, user_id: str | None, session_id: str) -> str:
-        return self._key_of(store_key(tenant_id, user_id), session_id)
-
-    def _key_of(self, owner: str, session_id: str) -> str:
-        return f"session/{owner}/{self._agent}/{store_key(session_id)}"
-
-    async def _read(self, key: str) -> tuple[Header | None, Window]:
-        """The session as it stands. The window is the caller's to change."""
-        if (entry := await self._store.get(key)) is None:
-            return None, Window()
-        header = entry.value
-        cached = self._windows.take(key)
-        if cached is not None and cached[0] == header and self._atomic:
-            return cached
-        turns = await self._store.read(key, start=header["start"])
-        for turn in turns:  # without atomic commits, the header's writer may have missed some
-            _mark(header, turn)
-        return _advanced(header, turns[header["turns"] - header["start"] :]), _window(turns)
-
-    async def _read_as_of(self, key: str, header: Header | None) -> Window:
-        """The window that an earlier `_read` gave, unless the session has been deleted."""
-        entry = header and await self._store.get(key)
-        if not header or not entry or entry.value["created"] != header["created"]:
-            return Window()
-        start = header["start"]
-        return _window(await self._store.read(key, start=start, limit=header["turns"] - start))
-
-    def _appending(
-        self, key: str, header: Header | None, turn: Record
-    ) -> tuple[Header, Sequence[Write]]:
-        """The header after a turn is added, and the writes that add it."""
-        after = _with_turn(header, turn)
-        expect = after["turns"] - 1 if self._atomic else None
-        return after, [Append(key, (turn,), expect=expect), Put(key, after)]
-
-    async def _merging(
-        self, key: str, base: Header | None, turn: Record
-    ) -> tuple[Header, Sequence[Write]]:
-        """`_appending`, when others may have been stored since `base`, and so may this turn."""
-        entry = await self._store.get(key)
-        stored = entry.value if entry else None
-        lives = base and stored and stored["created"] == base["created"]
-        since = base["turns"] if base and lives else 0
-        later = await self._store.read(key, start=since)
-        counted = stored["turns"] if stored else 0
-        header = _advanced(stored, later[max(0, counted - since) :])
-        if header and any(_covers(other, turn) for other in later):
-            return header, () if header is stored else [Put(key, header)]
-        if later or (base and not lives):  # its window lacks those, or holds what was erased
-            turn = {field: value for field, value in turn.items() if field != "window"}
-        return self._appending(key, header, turn)
+            if suspended := await self._runtime_store.list(suspended_turns_prefix(key)):
+                await self._runtime_store.commit([Delete(entry.key) for entry in suspended])
+            found = await self._log.store.get(key) is not None
+            await self._log.store.commit([Delete(key)])
+        return found or bool(suspended)
 
     async def list(
         self, *, user_id: str | None, tenant_id: str | None = None
@@ -163,22 +126,28 @@ class Sessions:
         prefix = self._key(tenant_id, user_id, "")
         found: dict[str, SessionInfo] = {}
         async with suspend_on_store_error():
-            # Waiting turns are read first, so that one which is stored meanwhile is not missed.
-            async for page in pages(self._runs, _WAITING + prefix):
+            # Suspended turns are read first, so that one which is stored meanwhile is not missed.
+            async for page in pages(self._runtime_store, SUSPENDED_PREFIX + prefix):
                 for entry in page:
                     session_id = key_parts(entry.key)[-2] or ""
-                    header = _with_turn(None, entry.value["turn"]) | {"turns": 0}
+                    header = header_after(None, entry.value["turn"]) | {"turns": 0}
                     found[session_id] = _session_info(session_id, header)
-            async for page in pages(self._store, prefix):
+            async for page in pages(self._log.store, prefix):
                 for entry in page:
                     session_id = key_parts(entry.key)[-1] or ""
                     found[session_id] = _session_info(session_id, entry.value)
         return sorted(found.values(), key=lambda session: -session.updated_at)
 
+    def _key(self, tenant_id: str | None, user_id: str | None, session_id: str) -> str:
+        return self._log.key(store_key(tenant_id, user_id), session_id)
 
-def waiting_prefix(key: str) -> str:
-    """Where the turns of a session wait while their runs are suspended."""
-    return f"{_WAITING}{key}/"
+
+class AgentSessions(Sessions):
+    """A view of the log that an agent's turns use, so that `delete` also clears their cache."""
+
+    def __init__(self, log: SessionLog, runtime_store: Store) -> None:
+        self._log = log
+        self._runtime_store = runtime_store
 
 
 def _session_info(session_id: str, header: Header) -> SessionInfo:
@@ -189,46 +158,3 @@ def _session_info(session_id: str, header: Header) -> SessionInfo:
         updated_at=header["updated"],
         trust=header.get("trust", "trusted"),
     )
-
-
-def _with_turn(header: Header | None, turn: Record) -> Header:
-    header = dict(header) if header else {"turns": 0, "start": 0, "created": turn["at"]}
-    if "window" in turn:
-        header["start"] = header["turns"]
-    _mark(header, turn)
-    if turn.get("named"):
-        header["named"] = True
-    header["turns"] += 1
-    header["updated"] = turn["at"]
-    return header
-
-
-def _mark(header: Header, turn: Record) -> None:
-    if "trust" in turn:
-        header["trust"] = lowest_trust(header.get("trust", "trusted"), turn["trust"])
-    if "skills" in turn:
-        header["skills"] = [*dict.fromkeys([*header.get("skills", ()), *turn["skills"]])]
-
-
-def _advanced(header: Header | None, turns: Sequence[Record]) -> Header | None:
-    """On a store that is not atomic, the log can be ahead of its header."""
-    for turn in turns:
-        header = _with_turn(header, turn)
-    return header
-
-
-def _covers(stored: Record, turn: Record) -> bool:
-    """A crash can give an interrupted turn a second try, which then takes its place."""
-    finishes = stored["status"] == "interrupted" and turn["status"] != "interrupted"
-    return stored["id"] == turn["id"] and not finishes
-
-
-def _latest(turns: Sequence[Record]) -> list[Record]:
-    return [*{turn["id"]: turn for turn in turns}.values()]
-
-
-def _window(turns: Sequence[Record]) -> Window:
-    window = Window()
-    for turn in _latest(turns):
-        window.restore(turn)
-    return window

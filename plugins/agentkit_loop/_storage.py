@@ -1,4 +1,4 @@
-"""What sessions and memory both need of a store that may not be the runtime's."""
+"""Helpers that sessions and memory share. Each may use a store other than the runtime's."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -8,9 +8,9 @@ from agentkit import Conflict, Entry, Store, Write
 from agentkit.plugin import Signal
 
 T = TypeVar("T")
-Change = Callable[[], Awaitable[tuple[T, Sequence[Write]]]]
-_PAGE = 1000
-_ATTEMPTS = 100
+Transaction = Callable[[], Awaitable[tuple[T, Sequence[Write]]]]
+_PAGE_SIZE = 1000
+_MAX_ATTEMPTS = 100
 
 
 def is_atomic(store: Store) -> bool:
@@ -18,37 +18,43 @@ def is_atomic(store: Store) -> bool:
 
 
 async def pages(store: Store, prefix: str) -> AsyncIterator[Sequence[Entry]]:
+    """Yield all entries whose keys start with `prefix`, one page at a time."""
     after = None
-    while page := await store.list(prefix, after=after, limit=_PAGE):
+    while page := await store.list(prefix, after=after, limit=_PAGE_SIZE):
         yield page
-        if len(page) < _PAGE:
+        if len(page) < _PAGE_SIZE:
             return
         after = page[-1].key
 
 
-async def commit(store: Store, change: Change[T]) -> T:
-    """`Context.transact` without the journal: `change` itself must see what is already done."""
+async def run_transaction(store: Store, transaction: Transaction[T]) -> T:
+    """Commit the writes that `transaction` returns, and call it again after a conflict.
+
+    Unlike `Context.transact`, this records nothing in the journal. A transaction that a replay may
+    repeat must therefore find out by itself whether its work is already done.
+    """
 
     async def attempt() -> T:
-        value, writes = await change()
+        value, writes = await transaction()
         if writes:
             await store.commit(writes)
         return value
 
-    for _ in range(_ATTEMPTS - 1):
+    for _ in range(_MAX_ATTEMPTS - 1):
         with suppress(Conflict):
             return await attempt()
     return await attempt()
 
 
-class Recent(Generic[T]):
-    """The values that were put last, up to a number."""
+class RecentCache(Generic[T]):
+    """A cache of limited size, which drops its oldest entry when it is full."""
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._values: dict[str, T] = {}
 
     def take(self, key: str) -> T | None:
+        """Remove the value from the cache and return it, or return None if there is none."""
         return self._values.pop(key, None)
 
     def put(self, key: str, value: T) -> None:
@@ -57,20 +63,20 @@ class Recent(Generic[T]):
             del self._values[next(iter(self._values))]
 
 
-class Gate:
-    """A lock that belongs to no event loop, and costs next to nothing when it is free."""
+class Lock:
+    """An async lock that is not tied to an event loop, and never yields when it is free."""
 
-    __slots__ = ("_opened",)
+    __slots__ = ("_released",)
 
     def __init__(self) -> None:
-        self._opened: Signal | None = None
+        self._released: Signal | None = None
 
     async def __aenter__(self) -> None:
-        while self._opened is not None:
-            await self._opened.wait()
-        self._opened = Signal()
+        while self._released is not None:
+            await self._released.wait()
+        self._released = Signal()
 
     async def __aexit__(self, *_: object) -> None:
-        opened, self._opened = self._opened, None
-        if opened is not None:
-            opened.notify()
+        released, self._released = self._released, None
+        if released is not None:
+            released.notify()

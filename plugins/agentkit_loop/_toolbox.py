@@ -1,9 +1,9 @@
-"""The tools that a model is offered in a turn, and what it is told of each call."""
+"""The tools that a model is offered in a turn, and the results that it is sent for its calls."""
 
 import dataclasses
 from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agentkit import (
     AgentkitError,
@@ -18,8 +18,8 @@ from agentkit import (
     UnknownTool,
 )
 from agentkit.plugin import from_json, suggest, to_json
-from agentkit_loop._builtins import memory_tools, skill_text, skill_tools
-from agentkit_loop._history import interrupted, valid_tool_name
+from agentkit_loop._builtins import CURRENT_STORES, memory_tools, skill_text, skill_tools
+from agentkit_loop._history import interrupted_result, valid_tool_name
 from agentkit_loop._prompt import skill_opening
 from agentkit_loop._skill import Skill, SkillRegistry, source_of
 from agentkit_loop._turn import Turn
@@ -27,9 +27,24 @@ from agentkit_loop._turn import Turn
 if TYPE_CHECKING:
     from agentkit_loop._agent import LoopAgent
 
-Offer = tuple[Mapping[str, Tool], Sequence[ToolSpec]]
 _EDITED = "[A person changed the arguments before approving this call. It ran with: {}]"
 _CUT_OFF = " The reply was cut off at the token limit, so the call was not run. Send less."
+
+
+class BaseTools(NamedTuple):
+    """The tools that a turn has before skills are added. Turns share it, and never change it."""
+
+    by_name: Mapping[str, Tool]
+    specs: Sequence[ToolSpec]
+
+
+def base_tools(tools: Sequence[Tool], builtins: bool) -> BaseTools:
+    """Combine an agent's tools with the memory tools. Its own tool wins if two have one name."""
+    by_name = {tool.name: tool for tool in tools}
+    if builtins:
+        for name, tool in memory_tools().items():
+            by_name.setdefault(name, tool)
+    return BaseTools(by_name, [tool.spec for tool in by_name.values()])
 
 
 class Toolbox:
@@ -39,16 +54,18 @@ class Toolbox:
     model sees that name: policies, approvals and records use the tool's real one.
     """
 
-    def __init__(self, agent: "LoopAgent[Any]", ctx: Context[Any], turn: Turn) -> None:
+    def __init__(
+        self, agent: "LoopAgent[Any]", ctx: Context[Any], turn: Turn, base: BaseTools
+    ) -> None:
         self._agent = agent
         self._ctx = ctx
         self._turn = turn
-        self._limit: LimitExceeded | None = None
+        self._limit_error: LimitExceeded | None = None
         self._aliases: dict[str, dict[str, str]] = {}
         """For each loaded skill, the names under which its clashing tools are offered."""
-        self._without_skills = _offered(agent, ctx.tools)
-        self.tools = self._without_skills[0]
-        self.specs = list(self._without_skills[1])
+        self._base = base
+        self.tools = base.by_name
+        self.specs = list(base.specs)
         if agent.skills:
             self._offer_skills()
 
@@ -61,66 +78,76 @@ class Toolbox:
         reply: ModelResponse,
         calls: Sequence[ToolCall],
         results: list[ChatMessage],
-        room: int | None,
+        max_length: int | None,
     ) -> None:
-        """Fill `results` with one message for each call, also when this is cancelled.
+        """Run the tool calls of a reply.
 
-        `calls` are those of `reply` as the history holds them. `room` is in characters.
+        Args:
+            reply: The reply, with its calls as the model wrote them.
+            calls: The same calls, as the history holds them.
+            results: Gets one message for each call, even if this method raises or is cancelled.
+            max_length: The most characters of each result that the model may see.
+
+        Raises:
+            LimitExceeded: A call reached a limit of the run.
         """
         done: dict[str, ChatMessage] = {}
+        token = CURRENT_STORES.set(self._turn.stores)
         try:
             if len(calls) == 1:
-                await self._call(reply, calls, room, done, 0, self._ctx)
+                await self._call(reply, calls, max_length, done, 0, self._ctx)
             else:
-                call = partial(self._call, reply, calls, room, done)
-                branches = [partial(call, at) for at in range(len(calls))]
+                call = partial(self._call, reply, calls, max_length, done)
+                branches = [partial(call, index) for index in range(len(calls))]
                 await self._ctx.gather(*branches, limit=self._agent.max_parallel_tools)
         finally:
-            for made in calls:
-                result = done.get(made.id) or interrupted(made.id)
-                loads = made.name == "load_skill" and not result.is_error
-                results.append(self._note_loaded(made, result, results) if loads else result)
-        if self._limit is not None:  # only now, so that it cut no sibling short
-            raise self._limit
+            CURRENT_STORES.reset(token)
+            for sent in calls:
+                result = done.get(sent.id) or interrupted_result(sent.id)
+                loads = sent.name == "load_skill" and not result.is_error
+                results.append(self._note_loaded(sent, result, results) if loads else result)
+        if self._limit_error is not None:  # It is raised last, so that the other calls finish.
+            raise self._limit_error
 
     async def _call(
         self,
         reply: ModelResponse,
         calls: Sequence[ToolCall],
-        room: int | None,
+        max_length: int | None,
         done: dict[str, ChatMessage],
-        at: int,
+        index: int,
         ctx: Context[Any],
     ) -> None:
-        asked, sent = reply.tool_calls[at], calls[at]
-        arguments = asked.arguments
-        if cut := reply.finish_reason == "length" and sent is calls[-1] and sent.arguments == "{}":
-            arguments = "{"  # nothing at all may be left of them, and that would pass for none
+        requested, sent = reply.tool_calls[index], calls[index]
+        arguments = requested.arguments
+        cut_off = reply.finish_reason == "length" and sent is calls[-1] and sent.arguments == "{}"
+        if cut_off:
+            # If all of the arguments were lost, the call would look valid. Make it fail to parse.
+            arguments = "{"
         failed, earlier_calls = True, len(ctx.calls)
         try:
             output = await ctx.call_tool(
-                self.tools.get(asked.name) or asked.name, arguments, call_id=sent.id
+                self.tools.get(requested.name) or requested.name, arguments, call_id=sent.id
             )
         except AgentkitError as error:
             if isinstance(error, LimitExceeded):
-                self._limit = self._limit or error
-            unknown = isinstance(error, UnknownTool) and asked.name not in self.tools
-            text = self._no_such(asked.name) if unknown else error.safe_message
-            text += _CUT_OFF if cut else ""
+                self._limit_error = self._limit_error or error
+            unknown = isinstance(error, UnknownTool) and requested.name not in self.tools
+            text = self._unknown_tool_message(requested.name) if unknown else error.safe_message
+            text += _CUT_OFF if cut_off else ""
         else:
             text, failed = _output_text(output), False
-        if room is not None and len(text) > room and asked.name != "load_skill":
-            text = _shortened(text, room)
+        if max_length is not None and len(text) > max_length and requested.name != "load_skill":
+            text = _shortened(text, max_length)
         # The call that has just ended is the last one in the list.
         if (
             len(ctx.calls) > earlier_calls
             and (edited := ctx.calls[-1].edited_arguments) is not None
         ):
             text = f"{_EDITED.format(_output_text(edited))}\n{text}"
-        result = done[sent.id] = ChatMessage("tool", text)
-        result.tool_call_id, result.is_error = sent.id, failed
+        done[sent.id] = ChatMessage("tool", text, tool_call_id=sent.id, is_error=failed)
 
-    def _no_such(self, name: str) -> str:
+    def _unknown_tool_message(self, name: str) -> str:
         for skill in self._agent.skills:
             if name in skill.tools:
                 return f"Tool {name!r} belongs to the skill {skill.name!r}. Load that first."
@@ -156,7 +183,7 @@ class Toolbox:
         """Offer the tools that load skills, and those of the loaded skills in order of loading."""
         skills = self._agent.skills
         # These are copies, since other turns and earlier requests hold the originals.
-        tools, specs = dict(self._without_skills[0]), list(self._without_skills[1])
+        tools, specs = dict(self._base.by_name), list(self._base.specs)
         if self._agent.builtins:
             for tool, spec in _skill_loaders(skills):
                 if tool.name not in tools:
@@ -200,18 +227,6 @@ def _spec_with_free_name(skill: Skill, tool: Tool, taken: Container[str]) -> Too
     return ToolSpec(alias, description, tool.parameters)
 
 
-def _offered(agent: "LoopAgent[Any]", tools: list[Tool]) -> Offer:
-    """What a turn begins with. Turns share it for as long as the agent's tools stay the same."""
-    known, builtins, offer = agent._offer
-    if known != tools or builtins != agent.builtins:
-        by_name = {tool.name: tool for tool in tools}
-        for name, tool in memory_tools().items() if agent.builtins else ():
-            by_name.setdefault(name, tool)
-        offer = by_name, [tool.spec for tool in by_name.values()]
-        agent._offer = tools, agent.builtins, offer
-    return offer
-
-
 def _output_text(output: object) -> str:
     try:
         return output if isinstance(output, str) else to_json(output).decode()
@@ -219,8 +234,8 @@ def _output_text(output: object) -> str:
         return repr(output)
 
 
-def _shortened(text: str, room: int) -> str:
-    """The end is kept too, since that is where logs and tracebacks say what happened."""
-    tail = room // 5
-    note = f"\n[... {len(text) - room:,} of {len(text):,} characters were cut here ...]\n"
-    return text[: room - tail] + note + text[len(text) - tail :]
+def _shortened(text: str, max_length: int) -> str:
+    """Cut out the middle of a text. The end is kept, since logs and tracebacks end in the cause."""
+    tail = max_length // 5
+    note = f"\n[... {len(text) - max_length:,} of {len(text):,} characters were cut here ...]\n"
+    return text[: max_length - tail] + note + text[len(text) - tail :]

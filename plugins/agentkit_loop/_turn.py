@@ -1,11 +1,14 @@
-"""One turn of a session: read once, however often its run is replayed, and stored whole, once."""
+"""One turn of a session.
+
+A turn sees the same history however often its run is replayed, and is stored whole in one commit.
+"""
 
 import logging
 import time
 from collections.abc import Sequence
 from functools import partial
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import anyio
 
@@ -14,73 +17,83 @@ from agentkit import (
     ChatMessage,
     Context,
     Delete,
+    NotFound,
     Put,
     SessionPaused,
     StoreError,
     Write,
 )
 from agentkit.plugin import new_id, store_key, suspend_on_store_error
+from agentkit_loop._fact_store import INDEX_FACTS
 from agentkit_loop._fact_updates import fact_update
-from agentkit_loop._memory import INDEX_FACTS, Fact, Memory
-from agentkit_loop._queue import Place, standing
-from agentkit_loop._sessions import Header, Record, Sessions, waiting_prefix
-from agentkit_loop._storage import Change, commit
+from agentkit_loop._memory import Fact
+from agentkit_loop._session_lock import SessionLock
+from agentkit_loop._session_log import Header, TurnRecord, suspended_turns_prefix
+from agentkit_loop._storage import Transaction, run_transaction
+from agentkit_loop._stores import AgentStores
 from agentkit_loop._window import Window
 
 T = TypeVar("T")
 log = logging.getLogger("agentkit")
-_GRACE = 10.0  # how long a cancelled turn may take to store itself
+_SAVE_TIMEOUT = 10.0
+"""How many seconds an interrupted turn may take to store itself."""
 
 
 class Turn:
-    """`async with Turn(...) as turn`. What is added inside is stored on the way out."""
+    """Loads a session, and stores the messages that are added inside `async with Turn(...)`."""
 
-    def __init__(self, ctx: Context[Any], sessions: Sessions, memory: Memory) -> None:
-        self._ctx = ctx
-        self._sessions = sessions
-        self._memory = memory
-        self._owner = store_key(ctx.tenant_id, ctx.user_id)
-        self._key = sessions._key_of(self._owner, ctx.session_id)
-        self._new = ctx.session_new
-        self._shares_store = sessions._store is ctx.runtime.store
-        self._stored: Header | None = None
-        self._messages: list[ChatMessage] = []
-        self._replayed = True
-        self._fact_update: Record = {}
-        """The fields `memory` or `new_facts`, if this turn changed the facts that are shown."""
+    window: Window
+    """The messages to send to the model. It is set when the block is entered."""
+
+    def __init__(self, ctx: Context[Any], stores: AgentStores) -> None:
+        self.stores = stores
         self.base: Header | None = None
-        """The session's header when the turn began."""
+        """The session's header when the turn began, or None if this is its first turn."""
         self.skills: list[str] = []
-        self.answered = False
-        self.folded = False
+        """The names of the skills that the session has loaded, in order."""
+        self.has_usable_reply = False
+        self.was_compacted = False
+        self._ctx = ctx
+        self._log = stores.session_log
+        self._owner = store_key(ctx.tenant_id, ctx.user_id)
+        self._key = self._log.key(self._owner, ctx.session_id)
+        self._is_new_session = ctx.session_new
+        self._uses_runtime_store = self._log.store is ctx.runtime.store
+        self._is_replay = True
+        """Whether an earlier attempt of the run began this turn. `_begin` sets it to False."""
+        self._new_header: Header | None = None
+        self._messages: list[ChatMessage] = []
+        self._fact_update: dict[str, Any] = {}
+        """The fields `memory` or `new_facts`, if this turn changed the facts that are shown."""
 
     async def __aenter__(self) -> Self:
         ctx = self._ctx
-        self._place = Place(ctx, self._key)
+        self._lock = SessionLock(ctx, self._key)
         try:
-            if not self._new:
-                await self._place.wait()
-            opening = await ctx.transact("session", self._open)
-            if "paused" in opening:
+            if not self._is_new_session:
+                await self._lock.acquire()
+            start = await ctx.transact("session", self._begin)
+            if "paused" in start:
                 raise SessionPaused(
-                    f"An earlier turn of session {ctx.session_id!r} waits for a person. "
-                    f"Answer and resume run {opening['paused']!r}, or cancel it."
+                    f"An earlier turn of session {ctx.session_id!r} is waiting for a person. "
+                    f"Answer and resume run {start['paused']!r}, or cancel it."
                 )
-            self._id, self.base = opening["id"], opening.get("header")
-            if self._replayed:
-                await self._place.wait()  # by now others may know the id of a new session
+            self._id, self.base = start["id"], start.get("header")
+            if self._is_replay:
+                # Even a new session needs the lock now, since others may have learned its id.
+                await self._lock.acquire()
                 async with suspend_on_store_error():
-                    self.window: Window = await self._sessions._read_as_of(self._key, self.base)
+                    self.window = await self._log.read_as_of(self._key, self.base)
         except BaseException:
-            await self._place.leave()
+            await self._lock.release()
             raise
         if self.base is not None:
             ctx.lower_trust(self.base.get("trust", "trusted"))
             self.skills += self.base.get("skills", ())
-        if "memory" in opening:
-            self._show_facts("memory", opening["memory"])
-        elif "new_facts" in opening:
-            self._show_facts("new_facts", opening["new_facts"])
+        if "memory" in start:
+            self._show_facts("memory", start["memory"])
+        elif "new_facts" in start:
+            self._show_facts("new_facts", start["new_facts"])
         return self
 
     async def __aexit__(
@@ -89,74 +102,87 @@ class Turn:
         try:
             if error is not None and (self._ctx.suspending or not isinstance(error, Exception)):
                 if not isinstance(error, GeneratorExit):
-                    await self._break_off()
-            # A prompt that no model would take must not spoil the turns that follow.
-            elif self.answered:
+                    await self._save_interrupted()
+            # A prompt that got no usable reply is not stored, since it could fail later turns too.
+            elif self.has_usable_reply:
                 try:
-                    await self._save(self._record("completed" if error is None else "failed"))
+                    await self._save(self._to_record("completed" if error is None else "failed"))
                 except anyio.get_cancelled_exc_class():
-                    await self._break_off()
+                    await self._save_interrupted()
                     raise
         finally:
-            await self._place.leave()
+            await self._lock.release()
 
     def add(self, *messages: ChatMessage) -> None:
+        """Add messages to the turn, and so to the next request."""
         self._messages += messages
         self.window.messages += messages
 
+    # The facts that the model is shown
+
     @property
     def facts(self) -> list[Fact]:
-        return [Fact(*line) for line in self.window.index]
+        """The facts that the system prompt lists."""
+        return [Fact(*entry) for entry in self.window.index]
 
-    async def reindex(self) -> None:
-        """Bring the memory index up to date. It changes the prompt's prefix."""
+    async def refresh_facts(self) -> None:
+        """Show the newest facts. This changes the system prompt, so the provider's cache misses."""
 
-        async def newest() -> tuple[Any, Sequence[Write]]:
-            return (await self._memory._index(self._owner))[:INDEX_FACTS], ()
+        async def read_newest() -> tuple[Any, Sequence[Write]]:
+            return (await self.stores.facts.read_index(self._owner))[:INDEX_FACTS], ()
 
-        self._show_facts("memory", await self._ctx.transact("index", newest))
+        self._show_facts("memory", await self._ctx.transact("index", read_newest))
 
-    def _show_facts(self, field: str, lines: Sequence[Any]) -> None:
-        self._fact_update = {field: lines}
+    def _show_facts(self, field: str, entries: Sequence[Any]) -> None:
+        self._fact_update = {field: entries}
         self.window.update_facts(self._fact_update)
-        for line in lines:
-            self._ctx.lower_trust(Fact(*line).trust)
+        for entry in entries:
+            self._ctx.lower_trust(Fact(*entry).trust)
 
-    async def _open(self) -> tuple[Record, Sequence[Write]]:
-        self._replayed = False
-        opening: Record = {"id": new_id()}
+    # Beginning the turn
+
+    async def _begin(self) -> tuple[dict[str, Any], Sequence[Write]]:
+        """Read the session, and return what a replay needs in order to see the same history."""
+        self._is_replay = False
+        start: dict[str, Any] = {"id": new_id()}
         header = None
-        if self._new:
+        if self._is_new_session:
             self.window = Window()
-        elif paused := await self._settle_waiting():
-            return {"paused": paused}, ()
+        elif paused_run := await self._settle_suspended_turns():
+            return {"paused": paused_run}, ()
         else:
-            header, self.window = await self._sessions._read(self._key)
-            opening["header"] = header
-        newest = await self._memory._index(self._owner)
+            header, self.window = await self._log.read(self._key)
+            start["header"] = header
+        newest = await self.stores.facts.read_index(self._owner)
         if header is not None:
-            opening |= fact_update(self.window, newest)
+            start |= fact_update(self.window, newest)
         elif newest:
-            opening["memory"] = newest[:INDEX_FACTS]
-        return opening, ()
+            start["memory"] = newest[:INDEX_FACTS]
+        return start, ()
 
-    async def _settle_waiting(self) -> str | None:
-        """Store the suspended turns that will never go on. Return a run that is paused, if any."""
-        runs = self._ctx.runtime.store
-        for entry in await runs.list(waiting_prefix(self._key)):
-            root, base, turn = (entry.value[field] for field in ("root", "base", "turn"))
-            if root == self._ctx.root_id:
+    async def _settle_suspended_turns(self) -> str | None:
+        """Add to the session each suspended turn whose run has ended, and so cannot finish it.
+
+        Returns:
+            The id of another run that is paused in this session, if there is one.
+        """
+        runtime_store = self._ctx.runtime.store
+        for entry in await runtime_store.list(suspended_turns_prefix(self._key)):
+            root_id, base, turn = (entry.value[field] for field in ("root", "base", "turn"))
+            if root_id == self._ctx.root_id:
                 continue
-            if (state := await standing(self._ctx, turn["run"])) == "paused":
-                return str(root)
-            if state == "over":
-                await self._store_unrecorded(base, turn)
-                await runs.commit([Delete(entry.key)])
+            if (state := await _run_state(self._ctx, turn["run"])) == "paused":
+                return str(root_id)
+            if state == "ended":
+                await self._merge_without_journal(base, turn)
+                await runtime_store.commit([Delete(entry.key)])
         return None
 
-    def _record(self, status: str) -> Record:
+    # Storing the turn
+
+    def _to_record(self, status: str) -> TurnRecord:
         ctx = self._ctx
-        record: Record = {
+        record: TurnRecord = {
             "id": self._id,
             "run": ctx.run_id,
             "at": time.time(),
@@ -169,72 +195,91 @@ class Turn:
             record["trust"] = ctx.trust
         if self.skills and (loaded := self.skills[len((self.base or {}).get("skills", ())) :]):
             record["skills"] = loaded
-        if self.folded and status != "interrupted":
+        if self.was_compacted and status != "interrupted":
             record["window"] = self.window.to_data()
         record.update(self._fact_update)
         return record
 
-    async def _save(self, record: Record) -> None:
-        change = self._adding if self._shares_store and not self._replayed else self._saving
-        await self._ctx.transact("turn", partial(change, record))
-        if (header := self._stored) is None:
+    async def _save(self, record: TurnRecord) -> None:
+        is_simple = self._uses_runtime_store and not self._is_replay
+        transaction = self._plan_append if is_simple else self._append_and_clean_up
+        await self._ctx.transact("turn", partial(transaction, record))
+        if (header := self._new_header) is None:  # An earlier attempt stored the turn.
             return
-        self._drop_if_unnamed(header)
-        if self.base and not self._replayed and header["turns"] == self.base["turns"] + 1:
-            self._sessions._windows.put(self._key, (header, self.window))
+        self._drop_with_run_if_unnamed(header)
+        if self.base and not self._is_replay and header["turns"] == self.base["turns"] + 1:
+            self._log.cache_window(self._key, header, self.window)
 
-    async def _adding(self, record: Record) -> tuple[None, Sequence[Write]]:
-        sessions = self._sessions
-        # It is called again only after a conflict. Where no commit conflicts, only a look can
-        # show that a sibling was stored first.
-        unsure = self._replayed or self._stored is not None
-        if unsure or (not sessions._atomic and self._place.shared):
-            self._stored, writes = await sessions._merging(self._key, self.base, record)
+    async def _plan_append(self, record: TurnRecord) -> tuple[None, Sequence[Write]]:
+        # This is called a second time only after a conflict. A store without atomic commits
+        # reports no conflict, so only reading it can show that another turn was stored first.
+        may_have_changed = self._is_replay or self._new_header is not None
+        if may_have_changed or (not self._log.is_atomic and self._lock.was_shared):
+            self._new_header, writes = await self._log.plan_merge(self._key, self.base, record)
         else:
-            self._stored, writes = sessions._appending(self._key, self.base, record)
+            self._new_header, writes = self._log.plan_append(self._key, self.base, record)
         return None, writes
 
-    async def _saving(self, record: Record) -> tuple[None, Sequence[Write]]:
-        """Add the turn to a store of its own, or to a session in which it has been waiting."""
-        writes: Sequence[Write] = ()
-        if self._shares_store:
-            _, writes = await self._adding(record)
-        else:
-            await self._commit(partial(self._adding, record))
-        return None, [*writes, Delete(self._waiting_key())] if self._replayed else writes
+    async def _append_and_clean_up(self, record: TurnRecord) -> tuple[None, Sequence[Write]]:
+        """Return the writes for the runtime's store. A separate session store is written at once.
 
-    async def _break_off(self) -> None:
-        """This is kept out of the journal, since a replay would not break off at the same point."""
+        After a replay, the writes also delete the copy that was kept while the run was suspended.
+        """
+        writes: Sequence[Write] = ()
+        if self._uses_runtime_store:
+            _, writes = await self._plan_append(record)
+        else:
+            await self._commit_without_journal(partial(self._plan_append, record))
+        return None, [*writes, Delete(self._suspended_key())] if self._is_replay else writes
+
+    async def _save_interrupted(self) -> None:
+        """Store a turn that was cancelled, or keep a copy of one whose run is being suspended.
+
+        This is not recorded in the journal, since a replay would not stop at the same point.
+        """
         if not self._messages:
             return
-        ctx, record = self._ctx, self._record("interrupted")
+        ctx, record = self._ctx, self._to_record("interrupted")
         try:
-            with anyio.fail_after(_GRACE, shield=True):
+            with anyio.fail_after(_SAVE_TIMEOUT, shield=True):
                 if ctx.suspending:
-                    waiting = {"root": ctx.root_id, "base": self.base, "turn": record}
-                    await ctx.runtime.store.commit([Put(self._waiting_key(), waiting)])
+                    suspended = {"root": ctx.root_id, "base": self.base, "turn": record}
+                    await ctx.runtime.store.commit([Put(self._suspended_key(), suspended)])
                     if not ctx.session_named:
-                        ctx.drop_with_run([Delete(self._waiting_key())])
+                        ctx.drop_with_run([Delete(self._suspended_key())])
                     return
-                header = await self._store_unrecorded(self.base, record)
-                if self._replayed:
-                    await ctx.runtime.store.commit([Delete(self._waiting_key())])
+                header = await self._merge_without_journal(self.base, record)
+                if self._is_replay:
+                    await ctx.runtime.store.commit([Delete(self._suspended_key())])
         except (StoreError, TimeoutError) as error:
             log.warning("The interrupted turn of run %r was not stored: %r", ctx.run_id, error)
             return
-        self._drop_if_unnamed(header)
+        self._drop_with_run_if_unnamed(header)
 
-    async def _store_unrecorded(self, base: Header | None, turn: Record) -> Header:
-        return await self._commit(partial(self._sessions._merging, self._key, base, turn))
+    async def _merge_without_journal(self, base: Header | None, turn: TurnRecord) -> Header:
+        transaction = partial(self._log.plan_merge, self._key, base, turn)
+        return await self._commit_without_journal(transaction)
 
-    async def _commit(self, change: Change[T]) -> T:
-        async with self._place.gate:
-            return await commit(self._sessions._store, change)
+    async def _commit_without_journal(self, transaction: Transaction[T]) -> T:
+        async with self._lock.write_lock:
+            return await run_transaction(self._log.store, transaction)
 
-    def _drop_if_unnamed(self, header: Header) -> None:
-        if self._shares_store and "named" not in header:
-            unchanged = Append(self._key, (), expect=header["turns"])
-            self._ctx.drop_with_run([unchanged, Delete(self._key)])
+    def _drop_with_run_if_unnamed(self, header: Header) -> None:
+        """If no caller has named the session, let a private store forget it along with the run."""
+        if self._uses_runtime_store and "named" not in header:
+            if_unchanged = Append(self._key, (), expect=header["turns"])
+            self._ctx.drop_with_run([if_unchanged, Delete(self._key)])
 
-    def _waiting_key(self) -> str:
-        return waiting_prefix(self._key) + str(self._id)
+    def _suspended_key(self) -> str:
+        return suspended_turns_prefix(self._key) + str(self._id)
+
+
+async def _run_state(ctx: Context[Any], run_id: str) -> Literal["paused", "open", "ended"]:
+    """Return whether a run is waiting for a person, can continue by itself, or has ended."""
+    try:
+        run = await ctx.runtime.inspect(run_id)
+    except NotFound:
+        return "ended"
+    if run.status == "running":  # A run releases its sessions just before it is stored as paused.
+        return "paused" if any(item.decision is None for item in run.questions) else "open"
+    return "paused" if run.status == "paused" else "ended"

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentkit import ChatMessage, ModelRequest, ModelResponse, Usage
 from agentkit.plugin import compaction_point, summarise
-from agentkit_loop._history import paired
+from agentkit_loop._history import pair_calls_with_results
 from agentkit_loop._memory import Fact
 from agentkit_loop._prompt import render_new_facts, skill_opening
 
@@ -21,10 +21,10 @@ _SCALE_KEY = "agentkit_loop.token_scale"
 
 
 class Window:
-    """The messages to send. After `fold`, the first one is a summary of those that are gone."""
+    """The messages to send. After `compact`, the first one summarises those that were removed."""
 
     __slots__ = (
-        "_measured",
+        "_counted_messages",
         "_notes",
         "_tokens",
         "call_ids",
@@ -44,7 +44,7 @@ class Window:
         """The memory index that the session's system prompt shows."""
         self._notes: list[tuple[ChatMessage, Sequence[Sequence[Any]]]] = []
         """The messages that announced facts since `index` was set, each with its facts."""
-        self._measured = self._tokens = 0
+        self._counted_messages = self._tokens = 0
 
     def restore(self, turn: Mapping[str, Any]) -> None:
         """Add a stored turn."""
@@ -52,7 +52,7 @@ class Window:
         if "window" in turn:
             self.summary, self.messages, self.call_ids = turn["window"]["summary"], [], set()
         stored = turn.get("window", turn)["messages"]
-        self.messages += paired(map(ChatMessage.from_data, stored), self.call_ids)
+        self.messages += pair_calls_with_results(map(ChatMessage.from_data, stored), self.call_ids)
         for message in stored:
             if message["role"] == "assistant":
                 self.scale = message.get("provider_data", {}).get(_SCALE_KEY, 1.0)
@@ -62,16 +62,16 @@ class Window:
         if "memory" in update:
             if self._notes:  # The new index takes their place.
                 self.messages, self._notes = self._without_notes(self.messages), []
-                self._measured = self._tokens = 0
+                self._counted_messages = self._tokens = 0
             self.index = update["memory"]
-        elif lines := update.get("new_facts"):
-            note = ChatMessage("user", render_new_facts(Fact(*line) for line in lines))
+        elif entries := update.get("new_facts"):
+            note = ChatMessage("user", render_new_facts(Fact(*entry) for entry in entries))
             self.messages.append(note)
-            self._notes.append((note, lines))
+            self._notes.append((note, entries))
 
     def shown_facts(self) -> list[Sequence[Any]]:
         """Return the facts of the index, and those that were announced after it."""
-        return [*self.index, *(line for _, lines in self._notes for line in lines)]
+        return [*self.index, *(entry for _, entries in self._notes for entry in entries)]
 
     def _without_notes(self, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
         notes = {id(note) for note, _ in self._notes}
@@ -82,9 +82,10 @@ class Window:
 
     @property
     def tokens(self) -> int:
-        if self._measured < len(self.messages):
-            self._tokens += _tokens(self.messages[self._measured :])
-            self._measured = len(self.messages)
+        """The estimated size of the messages, before `scale` is applied."""
+        if self._counted_messages < len(self.messages):
+            self._tokens += _estimate_tokens(self.messages[self._counted_messages :])
+            self._counted_messages = len(self.messages)
         return self._tokens
 
     def calibrate(self, request: ModelRequest, usage: Usage | None) -> None:
@@ -112,20 +113,22 @@ class Window:
         """
         if (excess := self.tokens - limit) <= 0:
             return False
-        sizes = {at: _tokens([self.messages[at]]) for at in self._newest_results()}
+        sizes = {
+            index: _estimate_tokens([self.messages[index]]) for index in self._newest_results()
+        }
         room, shortened = sum(sizes.values()) - excess, False
-        for done, at in enumerate(sorted(sizes, key=sizes.__getitem__)):
+        for rank, index in enumerate(sorted(sizes, key=sizes.__getitem__)):
             # The shortest come first, and leave what they do not need to the longer ones.
-            share = min(sizes[at], room // (len(sizes) - done))
+            share = min(sizes[index], room // (len(sizes) - rank))
             room -= share
-            text = self.messages[at].text
-            length = max(_SHORTEST_RESULT, len(text) * share // sizes[at] - 2 * len(_CUT_NOTE))
-            if share < sizes[at] and length + len(_CUT_NOTE) < len(text):
+            text = self.messages[index].text
+            length = max(_SHORTEST_RESULT, len(text) * share // sizes[index] - 2 * len(_CUT_NOTE))
+            if share < sizes[index] and length + len(_CUT_NOTE) < len(text):
                 tail = length // 5
                 cut = text[: length - tail] + _CUT_NOTE + text[-tail:]
-                self.messages[at] = replace(self.messages[at], content=cut)
+                self.messages[index] = replace(self.messages[index], content=cut)
                 shortened = True
-        self._measured = self._tokens = 0
+        self._counted_messages = self._tokens = 0
         return shortened
 
     def _newest_results(self) -> list[int]:
@@ -136,62 +139,70 @@ class Window:
         calls = self.messages[first - 1].tool_calls if first else ()
         ids = {call.id for call in calls if call.name != "load_skill"}
         return [
-            at
-            for at, message in enumerate(self.messages[first:], first)
+            index
+            for index, message in enumerate(self.messages[first:], first)
             if message.tool_call_id in ids and isinstance(message.content, str)
         ]
 
-    def keepable(self, limit: int, prompt: ChatMessage) -> int:
-        """Return how many of the newest messages `fold` should keep, or 0 if it is not needed."""
+    def messages_to_keep(self, limit: int, prompt: ChatMessage) -> int:
+        """Return how many of the newest messages `compact` should keep, or 0 to skip compaction."""
         if self.tokens <= limit:
             return 0
-        messages, first = self.messages, self.summary is not None
-        starts = [at for at in range(first, len(messages)) if messages[at].role != "tool"]
-        sizes = [_tokens(messages[a:b]) for a, b in pairwise([*starts, len(messages)])]
-        point = starts[compaction_point(sizes, limit=limit - _tokens(messages[:first]))]
-        gains = any(message is not prompt for message in messages[first:point])
-        return len(messages) - point if gains else 0
+        messages = self.messages
+        first = 0 if self.summary is None else 1
+        starts = [index for index in range(first, len(messages)) if messages[index].role != "tool"]
+        sizes = [_estimate_tokens(messages[a:b]) for a, b in pairwise([*starts, len(messages)])]
+        point = starts[compaction_point(sizes, limit=limit - _estimate_tokens(messages[:first]))]
+        is_worthwhile = any(message is not prompt for message in messages[first:point])
+        return len(messages) - point if is_worthwhile else 0
 
-    async def fold(
+    async def compact(
         self,
         keep: int,
         *,
         limit: int,
-        readable: int,
+        max_input: int,
         prompt: ChatMessage,
         skills: Mapping[str, str],
         call: Callable[[ModelRequest], Awaitable[ModelResponse]],
     ) -> None:
-        """Put a summary in place of the old messages. Loaded skills and `prompt` stay whole.
+        """Replace the old messages with a summary.
 
-        `readable` is how many tokens of the old messages the model that summarises can be sent.
+        Args:
+            keep: How many of the newest messages to keep.
+            limit: The number of tokens that the history should fit in.
+            max_input: How many tokens of the old messages may be sent in one request.
+            prompt: The turn's prompt, which is kept whole.
+            skills: The text of each loaded skill, by name. These are kept whole too.
+            call: Sends a request for a summary to the model.
         """
-        old, kept = self.messages[self.summary is not None : -keep], self.messages[-keep:]
+        first = 0 if self.summary is None else 1
+        old, kept = self.messages[first:-keep], self.messages[-keep:]
         # `summarise` counts four characters a token, so denser text needs lower limits.
         texts = [_as_text(message) for message in self._without_notes(old) if message is not prompt]
-        record = "".join(texts)
-        density = len(record.encode(errors="replace")) / len(record) if record else 1.0
+        transcript = "".join(texts)
+        density = len(transcript.encode(errors="replace")) / len(transcript) if transcript else 1.0
         summary_tokens = min(MAX_SUMMARY_TOKENS, limit // 8)
         self.summary = await summarise(
             texts,
             previous=self.summary or "",
             max_tokens=max(_MIN_SUMMARY_TOKENS, int(summary_tokens / density)),
-            max_input_tokens=max(_MIN_SUMMARY_TOKENS, int(readable / density)),
+            max_input_tokens=max(_MIN_SUMMARY_TOKENS, int(max_input / density)),
             call=call,
         )
         results = [message.text for message in kept if message.role == "tool"]
-        lead = [f"[Summary of the conversation so far]\n{self.summary}"]
-        lead += [
+        opening = [f"[Summary of the conversation so far]\n{self.summary}"]
+        opening += [
             text
             for name, text in skills.items()
             if not any(result.startswith(skill_opening(name)) for result in results)
         ]
         pinned = [message for message in old if message is prompt]
-        self.messages = [ChatMessage("user", "\n\n".join(lead)), *pinned, *kept]
-        self._measured = self._tokens = 0
+        self.messages = [ChatMessage("user", "\n\n".join(opening)), *pinned, *kept]
+        self._counted_messages = self._tokens = 0
 
 
-def _tokens(messages: Sequence[ChatMessage]) -> int:
+def _estimate_tokens(messages: Sequence[ChatMessage]) -> int:
     return ModelRequest(messages=messages).estimate_tokens()
 
 
