@@ -11,7 +11,7 @@ import anyio
 
 from agentkit import StoreError
 from agentkit.plugin import require, to_json
-from agentkit_cloudflare._pace import Allowance
+from agentkit_cloudflare._limits import CallLimiter
 
 if TYPE_CHECKING:
     import httpx
@@ -22,75 +22,82 @@ _KEYS_PER_READ = 100
 _KEYS_PER_WRITE = 10_000
 _REQUEST_BYTES = 90_000_000
 _ATTEMPTS = 4
-_LONGEST_WAIT = 10.0
+_MAX_WAIT_SECONDS = 10.0
 
 
-class Namespace:
-    """Calls run in threads, on one sync client, so that any event loop can make them."""
+class NamespaceClient:
+    """A client for one KV namespace.
+
+    It makes each call in a thread with a synchronous HTTP client, so any event loop can use it.
+    """
 
     def __init__(self, url: str, token: str, *, timeout: float, max_calls: int) -> None:
         self._url = url
         self._token = token
         self._timeout = timeout
-        self._allowance = Allowance(max_calls)
+        self._limiter = CallLimiter(max_calls)
         # By process id, because a forked child must not use or close its parent's connections.
         self._clients: dict[int, httpx.Client] = {}
 
-    async def names(self, prefix: str) -> list[str]:
+    async def list_keys(self, prefix: str) -> list[str]:
+        """Return every KV key that begins with `prefix`."""
         names: list[str] = []
         query: dict[str, Any] = {"prefix": prefix, "limit": _KEYS_PER_PAGE}
         while True:
             reply = await self._call("GET", "/keys", params=query)
-            with self._reading(reply) as body:
+            with self._parse_reply(reply) as body:
                 names += [key["name"] for key in body["result"]]
                 query["cursor"] = (body.get("result_info") or {}).get("cursor")
             if not query["cursor"]:  # An empty page does not mean that there are no more.
                 return names
 
-    async def texts(self, names: Sequence[str]) -> dict[str, str]:
+    async def read_values(self, names: Sequence[str]) -> dict[str, str]:
         """Return the value of each of these keys that exists."""
         found: dict[str, str] = {}
         for at in range(0, len(names), _KEYS_PER_READ):
-            found |= await self._some_texts(names[at : at + _KEYS_PER_READ])
+            found |= await self._read_batch(names[at : at + _KEYS_PER_READ])
         return found
 
     async def put(self, texts: Mapping[str, str]) -> None:
+        """Write the values, in as few calls as KV allows."""
         pairs = {name: to_json({"key": name, "value": text}) for name, text in texts.items()}
-        await self._change("PUT", "/bulk", pairs)
+        await self._write_all("PUT", "/bulk", pairs)
 
     async def delete(self, names: Iterable[str]) -> None:
-        await self._change("POST", "/bulk/delete", {name: to_json(name) for name in names})
+        """Delete the keys, in as few calls as KV allows."""
+        await self._write_all("POST", "/bulk/delete", {name: to_json(name) for name in names})
 
     def close(self) -> None:
+        """Close this process's connections."""
         if (client := self._clients.pop(os.getpid(), None)) is not None:
             client.close()
 
-    async def _some_texts(self, names: Sequence[str]) -> dict[str, str]:
+    async def _read_batch(self, names: Sequence[str]) -> dict[str, str]:
         reply = await self._call("POST", "/bulk/get", content=to_json({"keys": names}))
         if reply.status_code == 413:  # The values are too large for one reply.
             if half := len(names) // 2:
-                return await self._some_texts(names[:half]) | await self._some_texts(names[half:])
+                return await self._read_batch(names[:half]) | await self._read_batch(names[half:])
             reply = await self._call("GET", f"/values/{quote(names[0], safe='')}")
             if reply.is_success:
                 return {names[0]: reply.text}
-        with self._reading(reply) as body:
+        with self._parse_reply(reply) as body:
             return {k: text for k, text in body["result"]["values"].items() if text is not None}
 
-    async def _change(self, method: str, path: str, parts: Mapping[str, bytes]) -> None:
+    async def _write_all(self, method: str, path: str, parts: Mapping[str, bytes]) -> None:
         for names in _batches(parts):
             remaining = {name: parts[name] for name in names}
             retrying = self._retrying(retry_result=bool)
             failed: set[str] = await retrying(self._write_batch, method, path, remaining)
             if failed:
                 raise StoreError(
-                    f"Workers KV did not take {len(failed)} of {len(parts)} writes, such as "
-                    f"that of {min(failed)!r}. Others may have been applied."
+                    f"Workers KV refused {len(failed)} of {len(parts)} writes, including the one "
+                    f"to {min(failed)!r}. The other writes may have been applied."
                 )
 
     async def _write_batch(self, method: str, path: str, remaining: dict[str, bytes]) -> set[str]:
         """Send `remaining`, remove the successful writes from it, and return the failed keys."""
         content = b"[%b]" % b",".join(remaining.values())
-        with self._reading(await self._call(method, path, content=content)) as body:
+        with self._parse_reply(await self._call(method, path, content=content)) as body:
             failed = set((body["result"] or {}).get("unsuccessful_keys") or ())
         if failed & remaining.keys():
             for name in remaining.keys() - failed:
@@ -107,13 +114,13 @@ class Namespace:
         send: partial[httpx.Response] = partial(client.request, method, self._url + path, **options)
 
         async def attempt() -> "httpx.Response":
-            self._allowance.spend()
+            self._limiter.record_call()
             return await anyio.to_thread.run_sync(send, abandon_on_cancel=True)
 
         retrying = self._retrying(
             retry_result=lambda reply: reply.status_code == 429 or reply.is_server_error,
             retry_errors=(http.RequestError,),
-            least_wait=_retry_after,
+            min_wait=_retry_after,
         )
         try:
             return await retrying(attempt)
@@ -125,7 +132,7 @@ class Namespace:
         *,
         retry_result: Callable[[Any], bool],
         retry_errors: tuple[type[Exception], ...] = (),
-        least_wait: Callable[["RetryCallState"], float] = lambda state: 0,
+        min_wait: Callable[["RetryCallState"], float] = lambda state: 0,
     ) -> "AsyncRetrying":
         """Return a policy that waits 1, 2 and 4 seconds, and then gives the last outcome."""
         tenacity = require("tenacity", extra="cloudflare")
@@ -133,17 +140,17 @@ class Namespace:
         policy: AsyncRetrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(retry_errors)
             | tenacity.retry_if_result(retry_result),
-            wait=lambda state: max(backoff(state), least_wait(state)),
+            wait=lambda state: max(backoff(state), min_wait(state)),
             stop=lambda state: (
-                state.attempt_number >= _ATTEMPTS or state.upcoming_sleep > _LONGEST_WAIT
+                state.attempt_number >= _ATTEMPTS or state.upcoming_sleep > _MAX_WAIT_SECONDS
             ),
-            sleep=self._allowance.back_off,
+            sleep=self._limiter.back_off,
             retry_error_callback=lambda state: state.outcome.result(),
         )
         return policy
 
     @contextmanager
-    def _reading(self, reply: "httpx.Response") -> Iterator[Any]:
+    def _parse_reply(self, reply: "httpx.Response") -> Iterator[Any]:
         """Yield a reply's body. Raise `StoreError` for a refusal or a body of the wrong shape."""
         try:
             if reply.is_success and (body := reply.json())["success"]:
@@ -152,8 +159,8 @@ class Namespace:
         except (AttributeError, LookupError, TypeError, ValueError):
             pass
         message = " ".join(reply.text[:2000].replace(self._token, "[hidden]")[:500].split())
-        if asked := reply.headers.get("retry-after"):
-            message += f" (It asks for a wait of {asked} s.)"
+        if retry_after := reply.headers.get("retry-after"):
+            message += f" (The server asks for a wait of {retry_after} s.)"
         raise StoreError(f"Workers KV answered {reply.status_code}: {message}")
 
 
@@ -165,6 +172,7 @@ def _retry_after(state: "RetryCallState") -> float:
 
 
 def _batches(parts: Mapping[str, bytes]) -> Iterator[list[str]]:
+    """Split the keys into groups that each fit in one bulk request."""
     batch: list[str] = []
     size = 0
     for name, part in parts.items():

@@ -17,9 +17,10 @@ def register_stores() -> dict[str, Callable[[str], Store]]:
 
 
 def _from_url(url: str) -> Store:
-    if (found := _URL.fullmatch(url)) is None:  # the text is not shown: it may hold a token
+    if (found := _URL.fullmatch(url)) is None:
+        # The error does not quote the URL, because it may contain a token.
         raise UsageError(
-            "Write cloudflare-kv://ACCOUNT_ID/NAMESPACE_ID, with ?prefix= if you wish, and put "
-            "the token in CLOUDFLARE_API_TOKEN."
+            "This is not a valid Workers KV URL. Write cloudflare-kv://ACCOUNT_ID/NAMESPACE_ID, "
+            "optionally followed by ?prefix=TEXT, and put the token in CLOUDFLARE_API_TOKEN."
         )
     return KVStore(found[1], found[2], prefix=unquote(found[3] or ""))

@@ -1,4 +1,4 @@
-"""The Model Context Protocol, both ways: servers' tools for agents, and agents as a server."""
+"""Use an MCP server's tools in your agents, or offer your agents as an MCP server."""
 
 from agentkit_mcp._server import mcp_server
 from agentkit_mcp._tools import mcp_tools

@@ -1,4 +1,4 @@
-"""The connection to one server, which is made again when it has been lost."""
+"""The connection to one MCP server, which reconnects after it has been lost."""
 
 import logging
 import os
@@ -20,40 +20,50 @@ from mcp.client.streamable_http import streamable_http_client
 from agentkit import ToolError, UsageError
 
 log = logging.getLogger("agentkit")
-Opener = Callable[[], AbstractAsyncContextManager[Client]]
-_MAX_EVENT = 32 * 1024 * 1024  # the kernel's largest value, as both text and structured content
+ClientFactory = Callable[[], AbstractAsyncContextManager[Client]]
+# A result may carry the kernel's largest value twice, as text and as structured content.
+_MAX_EVENT_BYTES = 32 * 1024 * 1024
 
 
-def opener(
-    server: str | Sequence[str | os.PathLike[str]] | Opener,
+def client_factory(
+    server: str | Sequence[str | os.PathLike[str]] | ClientFactory,
     env: Mapping[str, str] | None,
     cwd: str | os.PathLike[str] | None,
     headers: Mapping[str, str] | None,
-) -> tuple[Opener, str]:
-    """How to connect, and a label without the parts of a URL or command that hold secrets."""
+) -> tuple[ClientFactory, str]:
+    """Return a function that makes a client for `server`, and the server's label for messages.
+
+    The label leaves out the parts of a URL or a command that may hold secrets.
+    """
     is_command = not (isinstance(server, str) or callable(server))
     if (headers and not isinstance(server, str)) or ((env or cwd) and not is_command):
-        raise UsageError("headers= goes with a URL, and env= and cwd= go with a command.")
+        raise UsageError(
+            "An option does not apply to this kind of server: headers= goes with a URL, "
+            "and env= and cwd= go with a command. Leave out the one that does not apply."
+        )
     if callable(server):
         return server, "The MCP server"
     if isinstance(server, str):
         if not server.startswith(("http://", "https://")):
             raise UsageError(
-                "An MCP server is an http:// or https:// URL, or a command as a list, "
+                "The server was given as a string that does not begin with http:// or https://. "
+                "Give a URL, or a command as a list, "
                 'such as ["python", "server.py"].'
             )
         host = urlsplit(server).netloc.rpartition("@")[2]
-        return partial(_over_http, server, headers), f"The MCP server at {host}"
+        return partial(_http_client, server, headers), f"The MCP server at {host}"
     if not server:
-        raise UsageError("The MCP server's command is empty.")
+        raise UsageError(
+            'The command for the MCP server is empty. Give one such as ["python", "server.py"].'
+        )
     command, *arguments = (os.fspath(part) for part in server)
     parameters = StdioServerParameters(
         command=command, args=arguments, env=dict(env or {}), cwd=os.fspath(cwd) if cwd else None
     )
-    return partial(_over_stdio, parameters), f"The MCP server {os.path.basename(command)!r}"
+    return partial(_stdio_client, parameters), f"The MCP server {os.path.basename(command)!r}"
 
 
-def _over_stdio(parameters: StdioServerParameters) -> Client:
+def _stdio_client(parameters: StdioServerParameters) -> Client:
     return Client(stdio_client(parameters, errlog=_stderr_for_child()))
 
 
@@ -71,45 +81,49 @@ def _stderr_for_child() -> Any:
 
 
 @asynccontextmanager
-async def _over_http(url: str, headers: Mapping[str, str] | None) -> AsyncIterator[Client]:
+async def _http_client(url: str, headers: Mapping[str, str] | None) -> AsyncIterator[Client]:
     status = 0
 
-    async def note(response: httpx2.Response) -> None:
+    async def record_status(response: httpx2.Response) -> None:
         nonlocal status
         status = response.status_code
 
-    # No limit on reading: the tool's own timeout is the limit.
+    # Reading has no timeout here, because each tool call has its own.
     timeout = httpx2.Timeout(30, read=None)
     async with httpx2.AsyncClient(
-        headers=headers, timeout=timeout, event_hooks={"response": [note]}
+        headers=headers, timeout=timeout, event_hooks={"response": [record_status]}
     ) as http:
         transport = streamable_http_client(
-            url, http_client=http, max_sse_event_size=_MAX_EVENT, keep_open_on_network_error=True
+            url,
+            http_client=http,
+            max_sse_event_size=_MAX_EVENT_BYTES,
+            keep_open_on_network_error=True,
         )
         try:
             async with Client(transport, validate_tool_results=False) as client:
                 yield client
         except Exception as error:
-            if status >= 400:  # the SDK's error does not say which
+            if status >= 400:  # The SDK's error does not include the status.
                 raise ConnectionError(f"HTTP {status}") from error
             raise
 
 
-def first_of(error: BaseException) -> BaseException:
+def describe_error(error: BaseException) -> str:
+    """Return an error's message on one line. For a group, describe its first error."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return error
-
-
-def cause_of(error: BaseException) -> str:
-    error = first_of(error)
     return " ".join(str(error).split()).rstrip(".")[:500] or type(error).__name__
 
 
 class Connection:
-    """The SDK's client must be entered and left in one task, so each has a task of its own."""
+    """Connects to a server on demand, and shares the client among tasks.
 
-    def __init__(self, connect: Opener, label: str, tasks: TaskGroup, timeout: float) -> None:
+    The SDK's client must be entered and exited in one task, so a background task holds it open.
+    """
+
+    def __init__(
+        self, connect: ClientFactory, label: str, tasks: TaskGroup, timeout: float
+    ) -> None:
         self.label = label
         self.validate_results = True
         """Whether to check results against their schema. A user's own client can turn it off."""
@@ -122,38 +136,42 @@ class Connection:
         self._closed = False
 
     async def client(self) -> Client:
+        """Return the connected client, connecting if necessary, or raise `ToolError`."""
         async with self._lock:
             if self._closed:
                 raise ToolError(
-                    f"{self.label} is closed: its `mcp_tools` block has ended,"
-                    f" or its runtime has closed."
+                    f"{self.label} is disconnected, because its `mcp_tools` block has ended or "
+                    "its runtime has closed. Use its tools only while that is open."
                 )
             if self._client is None:
                 self._release = anyio.Event()
                 try:
                     with anyio.fail_after(self._timeout):
-                        self._client = await self._tasks.start(self._hold, self._release)
+                        self._client = await self._tasks.start(self._keep_open, self._release)
                 except TimeoutError:
                     raise ToolError(
-                        f"{self.label} did not answer in {self._timeout:g} s."
+                        f"{self.label} did not answer in {self._timeout:g} s. "
+                        "If it is slow to start, raise connect_timeout."
                     ) from None
                 except Exception as error:
                     raise ToolError(
-                        f"{self.label} could not be reached: {cause_of(error)}."
+                        f"{self.label} could not be reached: {describe_error(error)}."
                     ) from error
             assert self._client is not None
             return self._client
 
     def drop(self, client: Client) -> None:
+        """Disconnect a client that has failed, unless it has already been replaced."""
         if self._client is client:
             self._client = None
             self._release.set()
 
     def close(self) -> None:
+        """Disconnect, and refuse to connect again."""
         self._closed = True
         self._release.set()
 
-    async def _hold(self, release: anyio.Event, *, task_status: TaskStatus[Client]) -> None:
+    async def _keep_open(self, release: anyio.Event, *, task_status: TaskStatus[Client]) -> None:
         client = None
         try:
             connecting = self._connect()
@@ -168,5 +186,5 @@ class Connection:
         except Exception as error:
             if client is None:
                 raise
-            log.warning("%s was lost: %s", self.label, cause_of(error))
+            log.warning("%s was disconnected: %s", self.label, describe_error(error))
             self.drop(client)

@@ -14,6 +14,6 @@ def register_servers() -> dict[str, Callable[..., Awaitable[None]]]:
 
 async def _serve(agents: Sequence[BaseAgent[Any]], address: str | None) -> None:
     require("mcp", extra="mcp")
-    from agentkit_mcp._listening import serve
+    from agentkit_mcp._transports import serve
 
     await serve(agents, address)

@@ -1,4 +1,4 @@
-"""Names that model providers accept, for tools that MCP allows wider ones."""
+"""Convert MCP tool names to the narrower set of names that model providers accept."""
 
 import re
 from collections import Counter
@@ -6,17 +6,21 @@ from collections.abc import Iterable
 
 from agentkit.plugin import digest
 
-_MAX_NAME = 64
-_FOREIGN = re.compile(r"[^A-Za-z0-9_-]")
+_MAX_NAME_LENGTH = 64
+_INVALID_CHARACTER = re.compile(r"[^A-Za-z0-9_-]")
 
 
 def tool_names(names: Iterable[str], prefix: str = "") -> dict[str, str]:
-    """A distinct name for each, whatever their order. One that is already fit stays as it is."""
-    plain = {name: _FOREIGN.sub("_", prefix + name) for name in names}
-    uses = Counter(plain.values())
+    """Map each name to a distinct valid one. The result does not depend on their order.
+
+    A name that is already valid is kept. One that is too long, or that clashes with another after
+    its characters are replaced, ends in a hash.
+    """
+    cleaned = {name: _INVALID_CHARACTER.sub("_", prefix + name) for name in names}
+    uses = Counter(cleaned.values())
     return {
         name: text
-        if 0 < len(text) <= _MAX_NAME and (uses[text] == 1 or text == prefix + name)
-        else f"{text[: _MAX_NAME - 9]}_{digest(name)[:8]}"
-        for name, text in plain.items()
+        if 0 < len(text) <= _MAX_NAME_LENGTH and (uses[text] == 1 or text == prefix + name)
+        else f"{text[: _MAX_NAME_LENGTH - 9]}_{digest(name)[:8]}"
+        for name, text in cleaned.items()
     }

@@ -1,4 +1,4 @@
-"""Agents as the tools of an MCP server."""
+"""AgentService agents as the tools of an MCP server."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -16,16 +16,18 @@ if TYPE_CHECKING:
     from mcp.server import Server, ServerRequestContext
 
 log = logging.getLogger("agentkit")
-OptionsOf = Callable[["ServerRequestContext[Any]"], RunOptions]
-_OWN = "mcp:"  # before every id that a client names, so that it cannot name the application's
-_ID = {"type": "string", "minLength": 1, "maxLength": 200}
+OptionsFactory = Callable[["ServerRequestContext[Any]"], RunOptions]
+# This goes before each id that a client chooses, so it cannot reach the application's own runs.
+_CLIENT_ID_PREFIX = "mcp:"
+_ID_SCHEMA = {"type": "string", "minLength": 1, "maxLength": 200}
 _PARAMETERS = {
     "type": "object",
     "properties": {
         "prompt": {"type": "string", "description": "What the agent is to do."},
         "data": {"type": "object", "description": "Structured input, if the task has any."},
-        "session_id": _ID | {"description": "Calls with the same id are one conversation."},
-        "run_id": _ID | {"description": "Only to go on with an unfinished call: the id it gave."},
+        "session_id": _ID_SCHEMA | {"description": "Calls with the same id are one conversation."},
+        "run_id": _ID_SCHEMA
+        | {"description": "Only to go on with an unfinished call: the id it gave."},
     },
     "required": ["prompt"],
     "additionalProperties": False,
@@ -33,17 +35,38 @@ _PARAMETERS = {
 
 
 def mcp_server(
-    agents: Iterable[BaseAgent[Any]], *, name: str = "agentkit", options: OptionsOf | None = None
+    agents: Iterable[BaseAgent[Any]],
+    *,
+    name: str = "agentkit",
+    options: OptionsFactory | None = None,
 ) -> "Server[Any]":
-    """The SDK's server with a tool for each agent, to mount in your own application.
+    """Create an MCP server with one tool for each agent, to mount in your own application.
 
-    `options` gives each run its user, budget or policy from the SDK's request context.
+    Each tool takes a `prompt`, and optionally `data`, a `session_id` that makes calls one
+    conversation, and the `run_id` of a paused or interrupted call to continue.
+
+    Args:
+        agents: The agents to offer. Start them on a runtime if their runs should be stored.
+        name: The name by which the server introduces itself to clients.
+        options: A function that takes the SDK's request context, and returns the `RunOptions` for
+            that call, such as its user, budget and policy.
+
+    Returns:
+        The SDK's `Server`. Its `streamable_http_app()` returns an ASGI application.
+
+    Raises:
+        UsageError: `agents` is empty.
+        MissingExtra: The `mcp` extra is not installed.
     """
-    return Offer(agents, options).server(name)
+    return AgentService(agents, options).create_server(name)
 
 
-class Offer:
-    def __init__(self, agents: Iterable[BaseAgent[Any]], options: OptionsOf | None = None) -> None:
+class AgentService:
+    """Answers an MCP server's requests by listing agents as tools and running them."""
+
+    def __init__(
+        self, agents: Iterable[BaseAgent[Any]], options: OptionsFactory | None = None
+    ) -> None:
         require("mcp", extra="mcp")
         named = {agent.name: agent for agent in agents}
         if not named:
@@ -51,15 +74,16 @@ class Offer:
         self._agents = {tool: named[name] for name, tool in tool_names(named).items()}
         self._options = options
         self._stopping = False
-        self._waits: set[anyio.CancelScope] = set()
+        self._active_calls: set[anyio.CancelScope] = set()
 
     def stop(self) -> None:
-        """Answer the calls in flight. Their runs are left to their runtime, and not cancelled."""
+        """Tell the clients of unfinished calls to try later, without cancelling their runs."""
         self._stopping = True
-        for wait in self._waits:
-            wait.cancel()
+        for scope in self._active_calls:
+            scope.cancel()
 
-    def server(self, name: str) -> "Server[Any]":
+    def create_server(self, name: str) -> "Server[Any]":
+        """Return an SDK server that passes its requests to this object."""
         from importlib.metadata import version
 
         from mcp.server import Server
@@ -67,11 +91,11 @@ class Offer:
         return Server(
             name,
             version=version("agentkit-platform"),
-            on_list_tools=self._list,
-            on_call_tool=self._call,
+            on_list_tools=self._list_tools,
+            on_call_tool=self._call_tool,
         )
 
-    async def _list(self, *_: object) -> "types.ListToolsResult":
+    async def _list_tools(self, *_: object) -> "types.ListToolsResult":
         from mcp import types
 
         return types.ListToolsResult(
@@ -81,7 +105,7 @@ class Offer:
             ]
         )
 
-    async def _call(
+    async def _call_tool(
         self, request: "ServerRequestContext[Any]", call: "types.CallToolRequestParams"
     ) -> "types.CallToolResult":
         from mcp import MCPError, types
@@ -89,41 +113,43 @@ class Offer:
         if (agent := self._agents.get(call.name)) is None:
             hint = suggest(call.name, self._agents)
             raise MCPError(types.INVALID_PARAMS, f"There is no tool {call.name[:200]!r}. {hint}")
-        fields = await self._answer(agent, call.arguments or {}, request)
+        fields = await self._handle_call(agent, call.arguments or {}, request)
         return types.CallToolResult.model_validate(fields)
 
-    async def _answer(
-        self, agent: BaseAgent[Any], given: dict[str, Any], request: "ServerRequestContext[Any]"
+    async def _handle_call(
+        self, agent: BaseAgent[Any], arguments: dict[str, Any], request: "ServerRequestContext[Any]"
     ) -> dict[str, Any]:
-        if problems := schema_errors(_PARAMETERS, given):
-            return _failure(f"Invalid arguments: {'; '.join(problems)}")
+        if problems := schema_errors(_PARAMETERS, arguments):
+            return _error_fields(f"Invalid arguments: {'; '.join(problems)}")
         try:
-            task: Task[Any] = Task(given["prompt"], data=given.get("data", {}))
+            task: Task[Any] = Task(arguments["prompt"], data=arguments.get("data", {}))
         except AgentkitError as error:
-            return _failure(f"Invalid arguments: {error}")
-        run_id = given.get("run_id") or new_id()
-        options = RunOptions(run_id=_OWN + run_id)
-        if "session_id" in given:
-            options["session_id"] = _OWN + given["session_id"]
+            return _error_fields(f"Invalid arguments: {error}")
+        run_id = arguments.get("run_id") or new_id()
+        options = RunOptions(run_id=_CLIENT_ID_PREFIX + run_id)
+        if "session_id" in arguments:
+            options["session_id"] = _CLIENT_ID_PREFIX + arguments["session_id"]
         try:
             if self._options is not None:
                 options |= self._options(request)
-            with anyio.CancelScope() as wait:
-                self._waits.add(wait)
+            with anyio.CancelScope() as scope:
+                self._active_calls.add(scope)
                 try:
                     result = await self._run(agent, task, options, request)
                 finally:
-                    self._waits.discard(wait)
-            if wait.cancelled_caught:
-                return _failure(f"The server stopped. Call again later with run_id {run_id!r}.")
-            fields = _outcome(result, run_id)
+                    self._active_calls.discard(scope)
+            if scope.cancelled_caught:
+                return _error_fields(
+                    f"The server stopped. Call again later with run_id {run_id!r}."
+                )
+            fields = _result_fields(result, run_id)
         except RunConflict:
-            return _failure(f"The run_id {run_id!r} belongs to another call. Leave it out.")
+            return _error_fields(f"The run_id {run_id!r} belongs to another call. Leave it out.")
         except Exception as error:
             log.error("The MCP call to %r could not be run", agent.name, exc_info=error)
-            return _failure(safe_message(error))
-        about = {"run_id": run_id, "status": result.status, "trace_id": result.trace_id}
-        return fields | {"_meta": {"agentkit": about}}
+            return _error_fields(safe_message(error))
+        metadata = {"run_id": run_id, "status": result.status, "trace_id": result.trace_id}
+        return fields | {"_meta": {"agentkit": metadata}}
 
     async def _run(
         self,
@@ -132,8 +158,9 @@ class Offer:
         options: RunOptions,
         request: "ServerRequestContext[Any]",
     ) -> Result[Any]:
-        if agent.state == "stopped":  # no open runtime could own the run
-            if current_context() is not None:  # a client in this process, whose run this joins
+        if agent.state == "stopped":  # There is no open runtime to submit the run to.
+            if current_context() is not None:
+                # The client is a run in this process. This becomes a delegation, which has no id.
                 options["run_id"] = None
             return await agent.run(task, **options)
         handle, calls = agent.runtime.submit(agent, task, **options), 0
@@ -150,21 +177,21 @@ class Offer:
 
 
 def _describe(agent: BaseAgent[Any]) -> str:
-    able = [f"- {c.name}: {c.description}".removesuffix(": ") for c in agent.capabilities]
-    return "\n".join([agent.description or f"Ask the agent {agent.name}.", *able])
+    capabilities = [f"- {c.name}: {c.description}".removesuffix(": ") for c in agent.capabilities]
+    return "\n".join([agent.description or f"Ask the agent {agent.name}.", *capabilities])
 
 
-def _outcome(result: Result[Any], run_id: str) -> dict[str, Any]:
+def _result_fields(result: Result[Any], run_id: str) -> dict[str, Any]:
     if result.error is not None:
         log.warning("Run %r failed: %s", result.run_id, result.error)
-        return _failure(safe_message(result.error))
+        return _error_fields(safe_message(result.error))
     if result.status == "paused":
-        return _failure(
-            "Not done yet: this waits for a person. Once they have answered, call again with the "
-            f"same arguments and run_id {run_id!r}."
+        return _error_fields(
+            "The task is not done yet, because it waits for a person. Once they have answered, "
+            f"call again with the same arguments and run_id {run_id!r}."
         )
     return result_of(result.output)
 
 
-def _failure(text: str) -> dict[str, Any]:
+def _error_fields(text: str) -> dict[str, Any]:
     return {**result_of(text), "isError": True}

@@ -13,21 +13,21 @@ from agentkit_models._finish import finish_reason, set_finish
 from agentkit_models._history import (
     EMPTY,
     Layout,
-    alternating,
     arguments_text,
     fit_call_id,
-    in_order,
+    ordered_parts,
     parse_arguments,
     parts_of,
     truncated_arguments,
+    with_alternating_roles,
 )
-from agentkit_models._model import Json, Reader, WireModel
+from agentkit_models._model import HTTPModel, Json, Reader
 from agentkit_models._prices import reported_cost
 from agentkit_models._providers import Provider
-from agentkit_models._schemas import anthropic_schema, tool_parameters, with_schema
+from agentkit_models._schemas import anthropic_schema, prompt_with_schema, tool_parameters
 
 _THINKING_BLOCKS = ("thinking", "redacted_thinking")
-_DELTAS = {
+_DELTA_FIELDS = {
     "text_delta": "text",
     "thinking_delta": "thinking",
     "signature_delta": "signature",
@@ -35,10 +35,12 @@ _DELTAS = {
 }
 
 
-class AnthropicMessages(WireModel):
+class AnthropicMessages(HTTPModel):
     """A model behind Anthropic's Messages API.
 
-    A request's `temperature` is not sent, since this version of the API refuses it.
+    A request's `temperature` is not sent, since this version of the API refuses it. If neither the
+    request nor `settings` limits the answer, the limit is 8,192 tokens. Prompt caching is turned on
+    when the provider is Anthropic itself.
     """
 
     _format = "anthropic"
@@ -63,7 +65,7 @@ class AnthropicMessages(WireModel):
             if enforced is not None:
                 body["output_config"] = {"format": {"type": "json_schema", "schema": enforced}}
             if enforced is None or self._format not in rules.native_schemas:
-                system = with_schema(system, schema)
+                system = prompt_with_schema(system, schema)
         if system:
             body["system"] = system
         if request.tools or extra_tools:
@@ -79,10 +81,12 @@ class AnthropicMessages(WireModel):
             body["cache_control"] = {"type": "ephemeral"}
         if stream:
             body["stream"] = True
-        body["messages"], prefix = self._turns(request.messages, rules, [system, body.get("tools")])
+        body["messages"], prefix = self._build_turns(
+            request.messages, rules, [system, body.get("tools")]
+        )
         return body, partial(_MessagesReader, prefix)
 
-    def _turns(
+    def _build_turns(
         self, messages: Sequence[ChatMessage], rules: Provider, preamble: object
     ) -> tuple[list[Json], str]:
         """Return the messages as alternating turns, and a fingerprint of all that is sent.
@@ -94,13 +98,13 @@ class AnthropicMessages(WireModel):
         id_style = "portable" if rules.call_ids == "any" else rules.call_ids
         prefix = blake2b(to_json(preamble), digest_size=10)
         turns: list[Json] = []
-        for message in alternating(messages) if rules.strict_roles else messages:
+        for message in with_alternating_roles(messages) if rules.strict_roles else messages:
             if message.role == "assistant":
-                own = self._own_data(message)
-                layout = own["layout"] if own.get("prefix") == prefix.hexdigest() else ()
-                role, blocks = "assistant", _answer(message, layout, id_style)
+                stored = self._provider_data(message)
+                layout = stored["layout"] if stored.get("prefix") == prefix.hexdigest() else ()
+                role, blocks = "assistant", _assistant_blocks(message, layout, id_style)
             elif message.role == "tool":
-                role, blocks = "user", [_result(message, id_style)]
+                role, blocks = "user", [_tool_result_block(message, id_style)]
             else:
                 role, blocks = "user", _blocks(message) or [{"type": "text", "text": EMPTY}]
             prefix.update(to_json(blocks))
@@ -111,9 +115,9 @@ class AnthropicMessages(WireModel):
         return turns, prefix.hexdigest()
 
 
-def _answer(message: ChatMessage, layout: Layout, id_style: str) -> list[Json]:
+def _assistant_blocks(message: ChatMessage, layout: Layout, id_style: str) -> list[Json]:
     blocks: list[Json] = []
-    for part in in_order(message, layout):
+    for part in ordered_parts(message, layout):
         match part:
             case "opaque", block:
                 blocks.append(block)
@@ -126,7 +130,7 @@ def _answer(message: ChatMessage, layout: Layout, id_style: str) -> list[Json]:
     return [] if all(block["type"] in _THINKING_BLOCKS for block in blocks) else blocks
 
 
-def _result(message: ChatMessage, id_style: str) -> Json:
+def _tool_result_block(message: ChatMessage, id_style: str) -> Json:
     call_id = fit_call_id(message.tool_call_id, id_style)
     result: Json = {"type": "tool_result", "tool_use_id": call_id}
     if blocks := _blocks(message):
@@ -153,6 +157,12 @@ def _image(image: Image) -> Json:
 
 
 class _MessagesReader:
+    """Reads one reply in the Messages format. `Reader` describes the methods.
+
+    Args:
+        prefix: The fingerprint of the request, which is stored with any thinking blocks.
+    """
+
     def __init__(self, prefix: str) -> None:
         self.done = False
         self._prefix = prefix
@@ -168,7 +178,7 @@ class _MessagesReader:
         if kind == "error" or event.get("error"):
             raise from_error_body(event)
         if kind == "content_block_delta":
-            if field := _DELTAS.get(event["delta"]["type"]):
+            if field := _DELTA_FIELDS.get(event["delta"]["type"]):
                 self._pieces[event["index"], field].append(piece := event["delta"][field])
                 return str(piece) if field == "text" else ""
         elif kind == "content_block_start":

@@ -5,13 +5,13 @@ from typing import Any
 
 from agentkit import ChatMessage, Image, ModelRequest, Text
 from agentkit_models._chat_reader import ChatReader
-from agentkit_models._history import NO_REPLY, alternating, fit_call_id, valid_arguments
-from agentkit_models._model import Json, Reader, WireModel
+from agentkit_models._history import NO_REPLY, fit_call_id, valid_arguments, with_alternating_roles
+from agentkit_models._model import HTTPModel, Json, Reader
 from agentkit_models._providers import Provider
-from agentkit_models._schemas import openai_format, tool_parameters, with_schema
+from agentkit_models._schemas import openai_format, prompt_with_schema, tool_parameters
 
 
-class OpenAICompatible(WireModel):
+class OpenAICompatible(HTTPModel):
     """A model on any server that speaks OpenAI's Chat Completions.
 
     Give it an address, as in `OpenAICompatible("qwen3", base_url="http://localhost:8000/v1")`,
@@ -46,9 +46,9 @@ class OpenAICompatible(WireModel):
             if (enforced := _response_format(schema, rules, bool(tools))) is not None:
                 body["response_format"] = enforced
             if enforced is None or self._format not in rules.native_schemas:
-                system = with_schema(system, schema)
+                system = prompt_with_schema(system, schema)
         body["messages"] = [{"role": "system", "content": system}] if system else []
-        body["messages"] += self._messages(alternating(request.messages), rules)
+        body["messages"] += self._messages(with_alternating_roles(request.messages), rules)
         if tools:
             body["tools"] = tools
         if request.temperature is not None:
@@ -82,12 +82,12 @@ class OpenAICompatible(WireModel):
         return sent
 
     def _assistant_message(self, message: ChatMessage, rules: Provider) -> Json:
-        own = self._own_data(message)
+        stored = self._provider_data(message)
         sent: Json = {
             "role": "assistant",
-            "content": own.get("thinking", "") + message.text,
+            "content": stored.get("thinking", "") + message.text,
             **(rules.assistant_fields or {}),
-            **own.get("fields", {}),
+            **stored.get("fields", {}),
         }
         if not message.tool_calls:
             return sent
@@ -99,7 +99,7 @@ class OpenAICompatible(WireModel):
             }
             for call in message.tool_calls
         ]
-        for call, extra in zip(calls, own.get("calls") or [rules.unsigned_call], strict=False):
+        for call, extra in zip(calls, stored.get("calls") or [rules.unsigned_call], strict=False):
             if extra:
                 call["extra_content"] = extra
         return sent

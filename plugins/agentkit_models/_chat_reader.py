@@ -5,7 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agentkit import ModelResponse, ToolCall, Usage
-from agentkit_models._failures import Failure, from_error_body, missing_answer, stream_cut_short
+from agentkit_models._failures import (
+    AttemptError,
+    from_error_body,
+    missing_answer,
+    stream_cut_short,
+)
 from agentkit_models._finish import REJECTED, SUCCESSFUL, finish_reason, set_finish
 from agentkit_models._history import arguments_text, parse_arguments
 from agentkit_models._model import Json
@@ -16,7 +21,9 @@ _SERVER_FAULTS = ("error", "insufficient_system_resource")
 
 
 @dataclass(slots=True)
-class _Call:
+class _PartialToolCall:
+    """A tool call whose fragments are still arriving."""
+
     id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)
@@ -24,15 +31,17 @@ class _Call:
 
 
 class ChatReader:
+    """Reads one reply in the Chat Completions format. `Reader` describes the methods."""
+
     def __init__(self) -> None:
         self.done = False
         self._reply: Json = {}
-        self._ending: Json = {}
-        self._began = False
+        self._final_choice: Json = {}
+        self._has_started = False
         self._texts: defaultdict[str, list[str]] = defaultdict(list)
         self._details: list[Json] = []
-        self._calls: list[_Call] = []
-        self._by_index: dict[int | None, _Call] = {}
+        self._calls: list[_PartialToolCall] = []
+        self._by_index: dict[int | None, _PartialToolCall] = {}
 
     def feed(self, event: Json | None) -> str:
         if event is None:
@@ -49,10 +58,13 @@ class ChatReader:
             return ""
         if choice.get("error"):
             raise from_error_body(choice)
-        self._began = True
+        self._has_started = True
         # A later chunk that says "stop" must not hide an earlier rejection.
-        if choice.get("finish_reason") and finish_reason(_ending(self._ending)[0]) in SUCCESSFUL:
-            self._ending = choice
+        if (
+            choice.get("finish_reason")
+            and finish_reason(_finish_of(self._final_choice)[0]) in SUCCESSFUL
+        ):
+            self._final_choice = choice
         delta = choice.get("delta") or {}
         for key in (*_REASONING, "refusal"):
             if isinstance(delta.get(key), str):
@@ -65,7 +77,7 @@ class ChatReader:
         return text or _text(delta.get("refusal"))
 
     def assembled(self) -> Json:
-        if not (self._began and (self.done or self._ending)):
+        if not (self._has_started and (self.done or self._final_choice)):
             raise stream_cut_short()
         message: Json = {key: "".join(pieces) for key, pieces in self._texts.items()}
         message["reasoning_details"] = self._details or None
@@ -77,7 +89,7 @@ class ChatReader:
             }
             for call in self._calls
         ]
-        return {**self._reply, "choices": [{**self._ending, "message": message}]}
+        return {**self._reply, "choices": [{**self._final_choice, "message": message}]}
 
     def read(self, reply: Json) -> ModelResponse:
         self._reply = reply
@@ -86,25 +98,25 @@ class ChatReader:
         choice = reply["choices"][0]
         if choice.get("error"):
             raise from_error_body(choice)
-        word, detail = _ending(choice)
+        word, detail = _finish_of(choice)
         if word in _SERVER_FAULTS:
             reason = choice.get("native_finish_reason") or word
-            raise Failure(f"the server broke off its answer ({reason})", transient=True)
+            raise AttemptError(f"the server broke off its answer ({reason})", transient=True)
         # Gemini leaves out the message of a reply that it filtered.
         message = (choice.get("message") or {}) if word else choice["message"]
         calls = message.get("tool_calls") or ()
-        own: Json = {}
+        provider_data: Json = {}
         reasoning = (*_REASONING, "reasoning_details")
         if fields := {key: message[key] for key in reasoning if message.get(key)}:
-            own["fields"] = fields
+            provider_data["fields"] = fields
         if any(extras := [call.get("extra_content") for call in calls]):
-            own["calls"] = extras
+            provider_data["calls"] = extras
         if message.get("refusal"):
             word, detail = "refusal", _text(message["refusal"])
         response = ModelResponse(
             _text(message.get("content") or message.get("refusal")),
             tool_calls=[_tool_call(call) for call in calls],
-            provider_data=own,
+            provider_data=provider_data,
             id=reply.get("id"),
             model=reply.get("model"),
         )
@@ -115,6 +127,10 @@ class ChatReader:
         return _usage(self._reply.get("usage") or {})
 
     def _add_fragment(self, fragment: Json) -> None:
+        """Add a streamed fragment to the tool call that it continues, or start a new call.
+
+        Servers differ in whether they send an index, an id and a name with each fragment.
+        """
         function = fragment.get("function") or {}
         index, call_id = fragment.get("index"), fragment.get("id") or ""
         name, arguments = function.get("name") or "", arguments_text(function.get("arguments"))
@@ -128,7 +144,7 @@ class ChatReader:
             if name != call.name or (complete and (arguments or not call_id)):
                 call = None
         if call is None:
-            self._calls.append(call := _Call())
+            self._calls.append(call := _PartialToolCall())
         self._by_index[index] = self._by_index[None] = call
         call.id = call.id or call_id
         call.name = call.name or name
@@ -136,7 +152,7 @@ class ChatReader:
         call.pieces.append(arguments)
 
     def _add_detail(self, detail: Json) -> None:
-        """OpenRouter streams one block of reasoning as many, and wants it back as one."""
+        """Join streamed pieces of reasoning, since OpenRouter expects each block back whole."""
         last = self._details[-1] if self._details else {}
         key = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(detail.get("type", ""))
         if key and all(last.get(same) == detail.get(same) for same in ("type", "index")):
@@ -146,7 +162,7 @@ class ChatReader:
             self._details.append(detail)
 
 
-def _ending(choice: Json) -> tuple[str | None, str | None]:
+def _finish_of(choice: Json) -> tuple[str | None, str | None]:
     """Return the provider's word for why a choice ended, and any detail that it added."""
     word = choice.get("finish_reason") or None
     # OpenRouter maps the upstream provider's reason to its own, and can map a failure to "stop".

@@ -7,14 +7,29 @@ from typing import Any, Unpack
 from agentkit import UsageError
 from agentkit.plugin import to_json
 from agentkit_models._endpoint import SHAPE_ERRORS, ConnectionOptions, Endpoint, check_options
-from agentkit_models._failures import Failure, missing_answer
+from agentkit_models._failures import AttemptError, missing_answer
 
 _MAX_BATCH = 2048
-_MAX_BATCH_BYTES = 300_000  # the limit is as many tokens, and no token is less than a byte
+# OpenAI allows 300,000 tokens in a request, and every token takes at least one byte.
+_MAX_BATCH_BYTES = 300_000
 
 
 class OpenAIEmbedder:
-    """An embedder on any server that speaks OpenAI's embeddings API."""
+    """An embedder on any server that has OpenAI's embeddings API.
+
+    Args:
+        name: The name of the embedding model at the provider.
+        dimensions: The length of each vector, for a model that can shorten them.
+        batch_size: The most texts to send in one request, from 1 to 2,048.
+        **options: The address, key and retries. See `ConnectionOptions`.
+
+    Attributes:
+        provider: The provider's name, or `"custom"` for an address that is not a known one.
+        base_url: The address that requests go to.
+
+    Raises:
+        UsageError: An option is unknown or has a bad value.
+    """
 
     def __init__(
         self,
@@ -37,9 +52,22 @@ class OpenAIEmbedder:
         self._batch_size = batch_size
 
     async def embed(self, texts: Sequence[str], /) -> list[list[float]]:
-        """One vector for each text, in order. Failures are `ModelError`."""
+        """Turn texts into vectors, in as many requests as it takes.
+
+        Args:
+            texts: The texts to embed.
+
+        Returns:
+            One vector for each text, in the same order.
+
+        Raises:
+            ModelError: A request failed, and retrying did not help.
+            UsageError: `texts` is a single string.
+        """
         if isinstance(texts, str):
-            raise UsageError("embed() takes a list of texts, not one string.")
+            raise UsageError(
+                "embed() takes a list of texts, but got one string. Write embed([text])."
+            )
         vectors: list[list[float]] = []
         for batch in self._batches(texts):
             vectors += await self._endpoint.retrying(partial(self._attempt, batch))
@@ -56,7 +84,7 @@ class OpenAIEmbedder:
             if batch and (len(batch) == self._batch_size or total + size > _MAX_BATCH_BYTES):
                 yield batch
                 batch, total = [], 0
-            batch.append(text or " ")  # an empty string is refused
+            batch.append(text or " ")  # Providers refuse an empty string.
             total += size
         if batch:
             yield batch
@@ -72,7 +100,7 @@ class OpenAIEmbedder:
             rows = sorted(reply["data"], key=lambda row: row.get("index") or 0)
             vectors = [list(map(float, row["embedding"])) for row in rows]
         except SHAPE_ERRORS as error:
-            raise Failure(f"the reply is not a list of embeddings ({error!r})") from None
+            raise AttemptError(f"the reply is not a list of embeddings ({error!r})") from None
         if len(vectors) != len(batch):
-            raise Failure(f"it sent {len(vectors)} vectors for {len(batch)} texts")
+            raise AttemptError(f"the server sent {len(vectors)} vectors for {len(batch)} texts")
         return vectors

@@ -1,4 +1,4 @@
-"""Turn what a server said about a failed attempt into a `Failure`."""
+"""Turn what a server said about a failed attempt into an `AttemptError`."""
 
 import re
 import time
@@ -42,7 +42,7 @@ _WAIT_IN_MESSAGE = re.compile(
 )
 
 
-class Failure(Exception):
+class AttemptError(Exception):
     """One failed attempt. Its message may quote a key, so it never leaves this package."""
 
     def __init__(
@@ -64,18 +64,19 @@ class Failure(Exception):
         """What the provider reported for this attempt and the failed ones before it."""
 
 
-def stream_cut_short() -> Failure:
-    return Failure("the stream ended before the answer did", transient=True)
+def stream_cut_short() -> AttemptError:
+    """Describe a stream that ended without its last event."""
+    return AttemptError("the stream ended before the answer did", transient=True)
 
 
-def from_status(status: int, headers: Mapping[str, str], body: bytes) -> Failure:
+def from_status(status: int, headers: Mapping[str, str], body: bytes) -> AttemptError:
     """Describe a reply whose status is not 2xx."""
     try:
         data = from_json(body)
     except DataError:
         data = body[:10_000].decode(errors="replace")
     if 300 <= status < 400:
-        data = "a redirect, which is not followed. Give the final address as base_url"
+        data = "the server sent a redirect, which is not followed. Pass its target as base_url"
     failure = from_error_body(data, status)
     if (seconds := _wait_in_headers(headers)) is not None:
         failure.retry_after = seconds
@@ -85,7 +86,7 @@ def from_status(status: int, headers: Mapping[str, str], body: bytes) -> Failure
     return failure
 
 
-def from_error_body(data: Any, status: int | None = None) -> Failure:
+def from_error_body(data: Any, status: int | None = None) -> AttemptError:
     """Describe an error object. `status` is None for one that came inside a 200."""
     if isinstance(data, list) and data:  # Gemini wraps its errors in a list.
         data = data[0]
@@ -105,7 +106,7 @@ def from_error_body(data: Any, status: int | None = None) -> Failure:
     labels = list(dict.fromkeys(code for code in codes if code and isinstance(code, str)))
     heading = " ".join(filter(None, [f"HTTP {status}" if status else "", ", ".join(labels)]))
 
-    failure = Failure(f"{heading}: {message}" if heading else message, status=status)
+    failure = AttemptError(f"{heading}: {message}" if heading else message, status=status)
     text = str(failure)[:2000]
     if MALFORMED_CALL in map(finish_reason, labels):
         failure.finish_reason = MALFORMED_CALL
@@ -117,11 +118,11 @@ def from_error_body(data: Any, status: int | None = None) -> Failure:
     return failure
 
 
-def missing_answer(data: Mapping[str, Any]) -> Failure:
+def missing_answer(data: Mapping[str, Any]) -> AttemptError:
     """Describe a 200 that lacks the answer. If it gives no reason, it is worth a retry."""
     if any(data.get(key) for key in ("error", "message", "detail", "msg")):
         return from_error_body(data)
-    return Failure(f"the reply holds no answer: {to_json(data).decode()}", transient=True)
+    return AttemptError(f"the reply contains no answer: {to_json(data).decode()}", transient=True)
 
 
 def _is_transient(status: int | None, text: str) -> bool:

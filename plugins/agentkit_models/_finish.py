@@ -1,11 +1,11 @@
-"""Why a reply ended: the providers' many words, mapped to the few that agents act on."""
+"""Translate each provider's reason for ending a reply into the few that agents act on."""
 
 from agentkit import ModelResponse
 
 MALFORMED_CALL = "malformed"
 """The model wrote a tool call that the provider could not parse, so asking again may help."""
 
-_WORDS = {
+_PROVIDER_WORDS = {
     "stop": "stop end_turn stop_sequence eos eos_token end complete completed done finished",
     "tool_calls": "tool_calls tool_call tool_use function_call",
     "length": "length max_tokens max_output_tokens model_length model_context_window_exceeded",
@@ -20,7 +20,7 @@ _WORDS = {
         "tool_use_failed output_parse_failed json_validate_failed"
     ),
 }
-_REASONS = {word: reason for reason, words in _WORDS.items() for word in words.split()}
+_REASONS = {word: reason for reason, words in _PROVIDER_WORDS.items() for word in words.split()}
 SUCCESSFUL = (None, "stop", "tool_calls")
 REJECTED = ("content_filter", "schema_enforcement_failed", MALFORMED_CALL)
 

@@ -37,6 +37,7 @@ def truncated_arguments(arguments: str) -> str:
 
 
 def arguments_text(arguments: Any) -> str:
+    """Return a call's arguments as JSON text, whether the server sent text, an object or null."""
     if arguments is None or isinstance(arguments, str):
         return arguments or ""
     return to_json(arguments).decode()
@@ -51,7 +52,7 @@ def fit_call_id(call_id: str | None, style: str) -> str | None:
     return call_id if _PORTABLE_ID.fullmatch(call_id or "") else f"call_{digest(call_id)}"
 
 
-def alternating(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+def with_alternating_roles(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
     """Return the messages with user and assistant taking turns, as many chat templates demand.
 
     A summary, a failed turn or an imported history can each break that order. Neighbours with
@@ -76,6 +77,7 @@ def alternating(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
 
 
 def parts_of(message: ChatMessage) -> Sequence[Text | Image]:
+    """Return a message's content as a sequence of parts, even if it is a plain string."""
     return [Text(message.content)] if isinstance(message.content, str) else message.content
 
 
@@ -92,7 +94,7 @@ Part = (
 )
 
 
-def in_order(message: ChatMessage, layout: Layout) -> Iterator[Part]:
+def ordered_parts(message: ChatMessage, layout: Layout) -> Iterator[Part]:
     """Yield an answer's parts in their original order.
 
     The text and the calls are taken from `message`, so an edit to them is kept.

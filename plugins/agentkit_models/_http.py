@@ -1,4 +1,4 @@
-"""HTTP: the only module that knows httpx."""
+"""Send HTTP requests over pooled connections. This is the only module that uses httpx."""
 
 import os
 import ssl
@@ -13,21 +13,21 @@ import httpx
 from anyio.lowlevel import RunVar
 from httpx_sse import EventSource
 
-from agentkit_models._failures import Failure, from_status
+from agentkit_models._failures import AttemptError, from_status
 
 _MIB = 1024 * 1024
-_MAX_REPLY = 16 * _MIB
-_MAX_STREAM = 128 * _MIB  # each token comes in a few hundred bytes of envelope
+_MAX_REPLY_BYTES = 16 * _MIB
+_MAX_STREAM_BYTES = 128 * _MIB  # Each streamed token is wrapped in a few hundred bytes of JSON.
 _CONNECT_SECONDS = 10.0
 _IDLE_SECONDS = 30.0
-_LINGER_SECONDS = 1.0
+_DRAIN_SECONDS = 1.0
 _ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=_IDLE_SECONDS)
 
 OnEvent = Callable[[str], bool]
 """Takes the data of a server-sent event, and says whether it was the last."""
 
 
-class Route:
+class HTTPTarget:
     """A URL that any event loop can send requests to."""
 
     def __init__(self, url: str, *, timeout: float | None, max_connections: int) -> None:
@@ -50,7 +50,7 @@ class Route:
         pools = _pools.get(None)
         if pools is None:
             pools = await _open_pools()
-        key = os.getpid(), self._pool_key  # a forked child may go on with its parent's loop
+        key = os.getpid(), self._pool_key  # A forked child must not use its parent's connections.
         if (pool := pools.get(key)) is None:
             pool = pools[key] = _Pool(self._url, self._pool_key[2])
         async with pool.slots:
@@ -58,9 +58,11 @@ class Route:
             try:
                 return await _receive(await transport.handle_async_request(request), on_event)
             except (httpx.RequestError, ssl.SSLError) as error:
-                words = f"{type(error).__name__} {error}".strip()
-                transient = "CERTIFICATE_VERIFY_FAILED" not in words
-                raise Failure(f"the connection failed: {words}", transient=transient) from None
+                reason = f"{type(error).__name__} {error}".strip()
+                transient = "CERTIFICATE_VERIFY_FAILED" not in reason
+                raise AttemptError(
+                    f"the connection failed: {reason}", transient=transient
+                ) from None
             finally:
                 pool.idle.append((anyio.current_time(), transport))
 
@@ -68,8 +70,8 @@ class Route:
 class _Pool:
     """One event loop's connections to one server.
 
-    httpx's own pool scans all its connections for each waiting request. So each connection gets
-    a pool to itself, and they are lent from a stack.
+    httpx's own pool scans all of its connections for each waiting request, which is slow when there
+    are many. So each connection has its own transport, and the idle ones are kept in a stack.
     """
 
     def __init__(self, url: httpx.URL, size: int) -> None:
@@ -78,7 +80,7 @@ class _Pool:
         proxies = {} if proxy_bypass(url.netloc.decode()) else getproxies()
         proxy = proxies.get(url.scheme) or proxies.get("all")
         self._proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
-        self._tls = _tls(url.scheme == "https")
+        self._tls = _ssl_context(url.scheme == "https")
 
     async def take(self) -> httpx.AsyncHTTPTransport:
         await self.close_idle(before=anyio.current_time() - _IDLE_SECONDS)
@@ -92,8 +94,8 @@ class _Pool:
 
 
 @cache
-def _tls(needed: bool) -> ssl.SSLContext:
-    """Loading the trusted roots takes tens of milliseconds, so it is done once, if at all."""
+def _ssl_context(needed: bool) -> ssl.SSLContext:
+    """Return a shared SSL context. Certificates are slow to load, so only HTTPS loads them."""
     return httpx.create_ssl_context() if needed else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
@@ -102,14 +104,18 @@ _closer: RunVar[AsyncGenerator[None, None] | None] = RunVar("agentkit_models.clo
 
 
 async def _open_pools() -> dict[Any, _Pool]:
-    """Nobody closes a model, but asyncio and trio both finish open generators as a loop ends."""
+    """Create this event loop's pools, and arrange for them to be closed when the loop ends.
+
+    Users do not close models. But asyncio and trio both close unfinished async generators when a
+    loop ends, so the clean-up is put in one.
+    """
     pools: dict[Any, _Pool] = {}
 
     async def close_with_the_loop() -> AsyncGenerator[None, None]:
         try:
             yield
         finally:
-            # These hold the loop, and would keep it from being collected.
+            # These refer to the event loop, and would keep it from being garbage collected.
             _pools.set(None)
             _closer.set(None)
             for (process, _), pool in pools.items():
@@ -123,18 +129,18 @@ async def _open_pools() -> dict[Any, _Pool]:
     return pools
 
 
-class _Bounded(httpx.AsyncByteStream):
+class _SizeLimitedStream(httpx.AsyncByteStream):
     """A body that cancels `scope` once it is past `limit` bytes."""
 
     def __init__(self, stream: Any, limit: int, scope: anyio.CancelScope) -> None:
         self._stream = stream
         self._scope = scope
-        self.room = limit
+        self.bytes_left = limit
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for chunk in self._stream:
-            self.room -= len(chunk)
-            if self.room < 0:
+            self.bytes_left -= len(chunk)
+            if self.bytes_left < 0:
                 self._scope.cancel()
             else:
                 yield chunk
@@ -144,15 +150,15 @@ class _Bounded(httpx.AsyncByteStream):
 
 
 async def _receive(response: httpx.Response, on_event: OnEvent | None) -> bytes | None:
-    # Reading is stopped by cancelling it, never by leaving the loop: that would abandon the
-    # generators inside httpx, and trio warns of those.
+    # To stop reading, cancel this scope. Breaking out of the `async for` would abandon async
+    # generators inside httpx, and trio warns about those.
     scope = anyio.CancelScope()
     if not (
         response.is_success and "text/event-stream" in response.headers.get("content-type", "")
     ):
         on_event = None
-    limit = _MAX_STREAM if on_event else _MAX_REPLY
-    response.stream = bounded = _Bounded(response.stream, limit, scope)
+    limit = _MAX_STREAM_BYTES if on_event else _MAX_REPLY_BYTES
+    response.stream = limited = _SizeLimitedStream(response.stream, limit, scope)
     body = None
     try:
         if on_event:
@@ -162,8 +168,8 @@ async def _receive(response: httpx.Response, on_event: OnEvent | None) -> bytes 
                 body = await response.aread()
     finally:
         await response.aclose()
-    if bounded.room < 0:
-        raise Failure(f"the reply is past the limit of {limit // _MIB} MiB")
+    if limited.bytes_left < 0:
+        raise AttemptError(f"the reply is past the limit of {limit // _MIB} MiB")
     if not response.is_success:
         raise from_status(response.status_code, response.headers, body or b"")
     return body
@@ -172,22 +178,23 @@ async def _receive(response: httpx.Response, on_event: OnEvent | None) -> bytes 
 async def _read_events(
     response: httpx.Response, on_event: OnEvent, scope: anyio.CancelScope
 ) -> None:
-    over = False
+    finished = False
     problem: Exception | None = None
     try:
         with scope:
             async for event in EventSource(response).aiter_sse():
-                if over or not event.data:
+                if finished or not event.data:
                     continue
                 try:
-                    over = on_event(event.data)
+                    finished = on_event(event.data)
                 except Exception as error:
-                    over, problem = True, error
+                    finished, problem = True, error
                     scope.cancel()
-                if over:  # the connection can be used again only if its body is read to the end
-                    scope.deadline = anyio.current_time() + _LINGER_SECONDS
+                if finished:
+                    # The connection can be reused only if the body is read to its end.
+                    scope.deadline = anyio.current_time() + _DRAIN_SECONDS
     except httpx.TransportError:
-        if not over:
+        if not finished:
             raise
     if problem is not None:
         raise problem

@@ -1,4 +1,4 @@
-"""What the three wire formats share: one call, from the request to a checked response."""
+"""The base class of the models, which takes a call from its request to a checked response."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -18,10 +18,10 @@ from agentkit import (
 )
 from agentkit.plugin import from_json, new_id, to_json
 from agentkit_models._endpoint import SHAPE_ERRORS, ConnectionOptions, Endpoint, check_options
-from agentkit_models._failures import Failure
+from agentkit_models._failures import AttemptError
 from agentkit_models._ollama import OllamaWindow
-from agentkit_models._prices import Listing
-from agentkit_models._providers import Provider, adjusted_for
+from agentkit_models._prices import PriceListing
+from agentkit_models._providers import Provider, adjust_for_refusal
 from agentkit_models._thinking import ThinkingFilter, split_thinking
 
 Json = dict[str, Any]
@@ -32,11 +32,26 @@ class ModelOptions(ConnectionOptions, total=False):
     """The options that every model takes."""
 
     settings: Mapping[str, Any]
-    """Fields for the body of every request."""
+    """Fields for the body of every request, such as `{"reasoning": {"effort": "low"}}`.
+
+    Any `tools` here are added to the agent's own. A token limit is sent under the name that the
+    provider reads, and cannot raise a limit that a budget has set.
+    """
     price: Price | None
+    """What the model's tokens cost. A budget in dollars refuses a model that has no price.
+
+    If `genai-prices` is installed, the default comes from its bundled catalogue. A price that you
+    give always decides the cost. Without one, a cost that OpenRouter reports is used.
+    """
     tier: Tier | None
+    """The model's class of cost and quality, for agents that choose among models."""
     latency: float | None
+    """The seconds that a call usually takes, for agents that choose among models."""
     context_window: int | None
+    """The size of the context window in tokens, which decides when a conversation is shortened.
+
+    If `genai-prices` is installed, the default comes from its bundled catalogue.
+    """
 
 
 class Reader(Protocol):
@@ -52,14 +67,14 @@ class Reader(Protocol):
         """Return the events so far in the form of a reply that was not streamed."""
 
     def read(self, reply: Json) -> ModelResponse:
-        """Convert a whole reply, or raise `Failure` if it holds no answer."""
+        """Convert a whole reply, or raise `AttemptError` if it contains no answer."""
 
     def usage(self) -> Usage | None:
         """Return the usage that the provider has reported so far, even if the reply failed."""
 
 
-class WireModel(ABC):
-    """A model behind HTTP. It holds no connection, so it does not need to be closed."""
+class HTTPModel(ABC):
+    """A model behind an HTTP API. Each subclass implements one API's request and reply format."""
 
     _format: ClassVar[str]
     _path: ClassVar[str]
@@ -67,13 +82,27 @@ class WireModel(ABC):
     _default_limit: ClassVar[int | None] = None
 
     def __init__(self, name: str, **options: Unpack[ModelOptions]) -> None:
+        """Describe a model. Nothing is sent until it is called.
+
+        Args:
+            name: The model's name at the provider.
+            **options: The address, key, price and so on. See `ModelOptions`.
+
+        Raises:
+            UsageError: An option is unknown or has a bad value.
+        """
         check_options(self, options, ModelOptions.__optional_keys__)
         self._endpoint = Endpoint(name, self._path, options, **self._connection)
         self.name = name
+        """The model's name at the provider."""
         self.provider = self._endpoint.address.provider
+        """The provider's name, or `"custom"` for an address that is not a known one."""
         self.base_url = self._endpoint.base_url
+        """The address that requests go to."""
         self.tier = options.get("tier")
+        """The tier that was given, or None."""
         self.latency = options.get("latency")
+        """The latency that was given, in seconds, or None."""
         self._rules = self._endpoint.rules
         self._settings = dict(options.get("settings") or {})
         limits = filter(None, map(self._settings.get, _LIMIT_FIELDS))
@@ -107,7 +136,10 @@ class WireModel(ABC):
         return self._listing.context_window if self._listing else None
 
     async def complete(self, request: ModelRequest, /) -> ModelResponse:
-        """Send `request` and wait for the whole reply.
+        """Send a request, and wait for the whole reply.
+
+        Args:
+            request: The conversation, the tools and the settings.
 
         Returns:
             The reply. If the provider rejected it, `finish_reason` says why, and it has no
@@ -122,9 +154,20 @@ class WireModel(ABC):
     async def stream(
         self, request: ModelRequest, on_text: Callable[[str], None], /
     ) -> ModelResponse:
-        """Like `complete`, but also call `on_text` with each piece of text as it arrives.
+        """Send a request, and report the reply's text as it arrives.
 
         Once some text has been delivered, a failure is not retried.
+
+        Args:
+            request: The conversation, the tools and the settings.
+            on_text: Called with each new piece of text.
+
+        Returns:
+            The whole reply, as `complete` returns it.
+
+        Raises:
+            ContextOverflow: The request does not fit the model's context window.
+            ModelError: The call failed.
         """
         return await self._call(request, on_text)
 
@@ -145,22 +188,25 @@ class WireModel(ABC):
         """Return the provider's name for the limit on output tokens."""
 
     @cached_property
-    def _listing(self) -> Listing | None:
-        return Listing.find(self.name, self.base_url)
+    def _listing(self) -> PriceListing | None:
+        return PriceListing.find(self.name, self.base_url)
 
-    def _own_data(self, message: ChatMessage) -> Json:
+    def _provider_data(self, message: ChatMessage) -> Json:
         """Return the data that this model, at this address, stored in `message`."""
         return (message.provider_data or {}).get(self._data_key) or {}
 
     async def _call(
         self, request: ModelRequest, on_text: Callable[[str], None] | None
     ) -> ModelResponse:
+        """Make a call. If a refusal reveals one of the server's rules, adjust and send it again."""
         if self._window_guard is not None:
             await self._window_guard.check(request)
         tried = [self._rules]
         while True:
             body, new_reader = self._build(request, tried[-1], on_text is not None)
-            exchange = _Exchange(self._endpoint, to_json(body), new_reader, on_text, self._priced)
+            exchange = _Exchange(
+                self._endpoint, to_json(body), new_reader, on_text, self._with_cost
+            )
             try:
                 response = await self._endpoint.retrying(
                     exchange.attempt, unless=exchange.has_delivered
@@ -168,7 +214,7 @@ class WireModel(ABC):
                 break
             except ModelError as error:
                 refused = error.status in (400, 422) and not exchange.has_delivered()
-                if not refused or (rules := adjusted_for(tried[-1], str(error))) in tried:
+                if not refused or (rules := adjust_for_refusal(tried[-1], str(error))) in tried:
                     raise
                 tried.append(rules)
         if len(tried) > 1:
@@ -189,7 +235,9 @@ class WireModel(ABC):
             if limits := [layer[field] for field in _LIMIT_FIELDS if field in layer]:
                 configured_limit = min(filter(None, limits), default=None)
         limit_field = self._limit_field(rules, settings)
-        body, new_reader = self._prepare(request, rules, _new_tools(request, extra_tools), stream)
+        body, new_reader = self._prepare(
+            request, rules, _without_duplicate_tools(request, extra_tools), stream
+        )
         _merge(body, {name: value for name, value in settings.items() if name not in _LIMIT_FIELDS})
         if "tools" not in body:  # Providers refuse these two fields in a request without tools.
             body.pop("tool_choice", None)
@@ -201,6 +249,7 @@ class WireModel(ABC):
         return body, new_reader
 
     def _finish(self, request: ModelRequest, response: ModelResponse) -> ModelResponse:
+        """Repair the reply's tool calls, and move any leading thinking out of its text."""
         if response.tool_calls:
             # Some servers number their calls from 0 in every reply.
             used = {call.id for message in request.messages for call in message.tool_calls}
@@ -210,16 +259,20 @@ class WireModel(ABC):
             last = response.tool_calls[-1]
             if response.finish_reason == "length" and not last.arguments:
                 last.arguments = "{"  # They were cut off before they began, and are not empty.
-        own = dict(response.provider_data or {})
-        shared = {"finish_detail": own.pop("finish_detail")} if "finish_detail" in own else {}
+        # Everything but the finish detail is stored under a key that only this model reads.
+        data = dict(response.provider_data or {})
+        shared = {"finish_detail": data.pop("finish_detail")} if "finish_detail" in data else {}
         thinking, response.text = split_thinking(response.text)
         if thinking and response.tool_calls:
-            own["thinking"] = thinking  # Some models need it back to go on with their work.
-        response.provider_data = ({self._data_key: own} if own else {}) | shared or None
+            data["thinking"] = thinking  # Some models need it back to go on with their work.
+        response.provider_data = ({self._data_key: data} if data else {}) | shared or None
         return response
 
-    def _priced(self, usage: Usage) -> Usage:
-        """Set the cost: by the user's price, else as the provider reported, else as listed."""
+    def _with_cost(self, usage: Usage) -> Usage:
+        """Fill in the cost from the user's price, the provider's report or the catalogue.
+
+        The first of these that is available is used.
+        """
         price, listing = self.price, vars(self).get("_listing")
         if listing is not None and price is listing.price:
             usage.usd = usage.usd or listing.cost(usage)
@@ -234,7 +287,7 @@ def _merge(target: Json, fields: Mapping[str, Any]) -> None:
         target[name] = {**target[name], **value} if both_objects else value
 
 
-def _new_tools(request: ModelRequest, tools: list[Json]) -> list[Json]:
+def _without_duplicate_tools(request: ModelRequest, tools: list[Json]) -> list[Json]:
     """Leave out each tool that is offered already, since providers refuse a repeated name."""
     names = {tool.name for tool in request.tools} if tools else set()
     new: list[Json] = []
@@ -255,13 +308,13 @@ class _Exchange:
         body: bytes,
         new_reader: Callable[[], Reader],
         on_text: Callable[[str], None] | None,
-        priced: Callable[[Usage], Usage],
+        with_cost: Callable[[Usage], Usage],
     ) -> None:
         self._endpoint = endpoint
         self._body = body
         self._new_reader = new_reader
         self._on_text = on_text
-        self._priced = priced
+        self._with_cost = with_cost
         self._delivered = False
         self._usage: Usage | None = None
 
@@ -273,7 +326,7 @@ class _Exchange:
         reader = self._new_reader()
         try:
             response = await self._receive(reader)
-        except Failure as failure:
+        except AttemptError as failure:
             failure.usage = self._add_usage(reader)
             raise
         response.usage = self._add_usage(reader)
@@ -286,7 +339,7 @@ class _Exchange:
             try:
                 text = reader.feed(None if data.strip() == "[DONE]" else from_json(data))
             except SHAPE_ERRORS as error:
-                raise _unreadable(error, data) from None
+                raise _unreadable_reply(error, data) from None
             self._deliver(thinking_filter.feed(text))
             return reader.done
 
@@ -294,7 +347,7 @@ class _Exchange:
         try:
             response = reader.read(reader.assembled() if whole is None else whole)
         except SHAPE_ERRORS as error:
-            raise _unreadable(error, to_json(whole).decode()) from None
+            raise _unreadable_reply(error, to_json(whole).decode()) from None
         if whole is not None:  # A server may ignore `stream`.
             self._deliver(thinking_filter.feed(response.text))
         self._deliver(thinking_filter.flush())
@@ -306,7 +359,7 @@ class _Exchange:
         except SHAPE_ERRORS:
             usage = None  # The kernel estimates it, which is better than losing the answer.
         if usage is not None:
-            usage = self._priced(usage)
+            usage = self._with_cost(usage)
             self._usage = usage if self._usage is None else self._usage + usage
         return self._usage
 
@@ -316,5 +369,5 @@ class _Exchange:
             self._on_text(text)
 
 
-def _unreadable(error: Exception, sent: str) -> Failure:
-    return Failure(f"the reply is not in this wire format ({error!r}). It sent: {sent}")
+def _unreadable_reply(error: Exception, sent: str) -> AttemptError:
+    return AttemptError(f"the reply is not in the format of this API ({error!r}). It sent: {sent}")

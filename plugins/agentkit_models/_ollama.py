@@ -16,8 +16,8 @@ from typing import Any
 from agentkit import ContextOverflow, ModelRequest
 from agentkit.plugin import to_json
 from agentkit_models._endpoint import SHAPE_ERRORS, Endpoint
-from agentkit_models._failures import Failure
-from agentkit_models._history import alternating
+from agentkit_models._failures import AttemptError
+from agentkit_models._history import with_alternating_roles
 
 log = logging.getLogger("agentkit")
 _DEFAULT_WINDOW = 4096
@@ -30,12 +30,12 @@ _DIGITS, _PUNCTUATION = string.digits.encode(), string.punctuation.encode()
 class OllamaWindow:
     """Keeps the requests to one Ollama model inside its context window."""
 
-    def __init__(self, name: str, endpoint: Endpoint, given: int | None) -> None:
+    def __init__(self, name: str, endpoint: Endpoint, configured_window: int | None) -> None:
         self._name = name
         self._endpoint = endpoint
-        self._given = given
-        self._found: int | None = None
-        self._expires = 0.0
+        self._configured_window = configured_window
+        self._cached_window: int | None = None
+        self._cache_expires_at = 0.0
         self._warned = False
 
     async def check(self, request: ModelRequest) -> None:
@@ -44,12 +44,14 @@ class OllamaWindow:
         The error has `context_window` and `input_tokens`, which let an agent shorten its request.
         """
         size = _estimate_tokens(request)
-        if size <= (self._given or _SMALLEST_WINDOW) * _SAFE_SHARE:
+        if size <= (self._configured_window or _SMALLEST_WINDOW) * _SAFE_SHARE:
             return
-        if (window := self._given or await self._window()) is None:
+        if (window := self._configured_window or await self._window()) is None:
             return
-        # A lone message cannot be shortened by its agent, so it gets the benefit of the doubt.
-        if size <= window * (_SAFE_SHARE if len(alternating(request.messages)) > 1 else 1):
+        # An agent cannot shorten a single message, so that may use the whole window.
+        if size <= window * (
+            _SAFE_SHARE if len(with_alternating_roles(request.messages)) > 1 else 1
+        ):
             return
         error = ContextOverflow(
             f"The request takes about {size:,} tokens, which is too much for the context window "
@@ -62,24 +64,24 @@ class OllamaWindow:
     async def _window(self) -> int | None:
         if self._name.endswith(("-cloud", ":cloud")) or self._endpoint.host == "ollama.com":
             return None  # Hosted models have their full window, and report an overflow.
-        if time.monotonic() >= self._expires:
+        if time.monotonic() >= self._cache_expires_at:
             try:
-                found = await self._ask()
-            except Failure as failure:
+                found = await self._query_window()
+            except AttemptError as failure:
                 if failure.status is None and failure.transient:
                     return None  # The server is down, which the call itself will report.
                 found = None
             except SHAPE_ERRORS:
                 found = None
-            self._found = found or self._assume()
-            self._expires = time.monotonic() + _CACHE_SECONDS
-        return self._found
+            self._cached_window = found or self._assumed_window()
+            self._cache_expires_at = time.monotonic() + _CACHE_SECONDS
+        return self._cached_window
 
-    async def _ask(self) -> int | None:
+    async def _query_window(self) -> int | None:
         if window := await self._window_if_loaded():
             return window
         # The window is chosen when the model is loaded. A request with no prompt only loads it.
-        with suppress(Failure):
+        with suppress(AttemptError):
             await self._call("/api/generate", {"model": self._name, "stream": False})
         if window := await self._window_if_loaded():
             return window
@@ -97,7 +99,7 @@ class OllamaWindow:
     async def _call(self, path: str, body: object = None) -> Any:
         return await self._endpoint.call_native(path, None if body is None else to_json(body))
 
-    def _assume(self) -> int:
+    def _assumed_window(self) -> int:
         configured = os.environ.get("OLLAMA_CONTEXT_LENGTH", "")
         window = (int(configured) if configured.isdecimal() else 0) or _DEFAULT_WINDOW
         if not self._warned:

@@ -1,4 +1,4 @@
-"""Prices and context windows from genai-prices, where it is installed."""
+"""Look up prices and context windows in genai-prices, if it is installed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from agentkit import Price, Usage
 
 
-class Listing:
-    """What the catalogue that ships with genai-prices says of one model. Nothing is fetched."""
+class PriceListing:
+    """One model's entry in the catalogue that ships with genai-prices. Nothing is downloaded."""
 
     def __init__(self, name: str, base_url: str) -> None:
         self._name = name
@@ -21,8 +21,10 @@ class Listing:
         self.context_window: int | None = found.model.context_window
 
     @classmethod
-    def find(cls, name: str, base_url: str) -> "Listing | None":
-        if not base_url.startswith("https://"):  # a local server is not worth the slow import
+    def find(cls, name: str, base_url: str) -> "PriceListing | None":
+        """Return a model's entry, or None if it has none or genai-prices is not installed."""
+        # A local server is never listed, so skip the slow import for it.
+        if not base_url.startswith("https://"):
             return None
         try:
             return cls(name, base_url)
@@ -30,10 +32,10 @@ class Listing:
             return None
 
     def cost(self, usage: Usage) -> float:
-        """Unlike `price`, this follows the rates that depend on a prompt's size or on the hour."""
+        """Return the cost in US dollars, using any rates that depend on prompt size or time."""
         try:
             return float(self._calculate(usage).total_price)
-        except ValueError:  # counts that do not add up are no reason to lose an answer
+        except ValueError:  # The token counts are inconsistent, which must not fail the call.
             return self.price.cost(usage)
 
     def _calculate(self, usage: Usage) -> Any:

@@ -153,7 +153,7 @@ _REVEALED_RULES: tuple[tuple[str, dict[str, Any]], ...] = (
 )
 
 
-def adjusted_for(provider: Provider, refusal: str) -> Provider:
+def adjust_for_refusal(provider: Provider, refusal: str) -> Provider:
     """Return `provider` with any rule that the text of a refused request reveals."""
     for pattern, rule in _REVEALED_RULES:
         if re.search(pattern, refusal, re.IGNORECASE):
@@ -168,14 +168,14 @@ class Address:
     provider: str
     url: SplitResult
     key_variables: tuple[str, ...]
-    """Empty for an address that the environment's keys were not meant for."""
+    """The variables to read the key from. There are none unless a key is meant for this address."""
 
     @property
     def needs_key(self) -> bool:
-        return self.url.scheme == "https" and _owner_of(self.url) is not None
+        return self.url.scheme == "https" and _provider_at(self.url) is not None
 
 
-def locate(provider: str | None, base_url: str | None, *, default: str) -> Address:
+def resolve_address(provider: str | None, base_url: str | None, *, default: str) -> Address:
     """Fill in whichever of `provider` and `base_url` is missing. If both are, use `default`."""
     named = PROVIDERS.get(provider or default, UNKNOWN)
     configured = _configured_url(named)
@@ -189,17 +189,20 @@ def locate(provider: str | None, base_url: str | None, *, default: str) -> Addre
             f"The provider {provider!r} is not a known one, so it needs a base_url. "
             f"{suggest(provider or '', PROVIDERS)}"
         )
-    url = _parse(base_url)
-    owner = _owner_of(url)
+    url = _parse_url(base_url)
+    known_provider = _provider_at(url)
     if not url.path:
-        url = url._replace(path=PROVIDERS.get(provider or owner or default, UNKNOWN).default_path)
-    variables = PROVIDERS[owner].key_variables if owner else ()
+        url = url._replace(
+            path=PROVIDERS.get(provider or known_provider or default, UNKNOWN).default_path
+        )
+    variables = PROVIDERS[known_provider].key_variables if known_provider else ()
     if configured and urlsplit(configured.lower())[:2] == url[:2]:
         variables += named.key_variables
-    return Address(provider or owner or "custom", url, variables)
+    return Address(provider or known_provider or "custom", url, variables)
 
 
-def _owner_of(url: SplitResult) -> str | None:
+def _provider_at(url: SplitResult) -> str | None:
+    """Return the name of the known provider that has this address, or None."""
     for name, provider in PROVIDERS.items():
         if provider.url and urlsplit(provider.url)[:2] == url[:2]:
             return name
@@ -220,7 +223,7 @@ def _configured_url(provider: Provider) -> str | None:
     return None
 
 
-def _parse(base_url: str) -> SplitResult:
+def _parse_url(base_url: str) -> SplitResult:
     # The errors do not quote the address. It may hold a password, or be a key in the wrong place.
     try:
         url = urlsplit(base_url.strip())
@@ -230,5 +233,7 @@ def _parse(base_url: str) -> SplitResult:
     if not valid:
         raise UsageError("base_url is not an HTTP address such as http://localhost:8000/v1.")
     if "@" in url.netloc:
-        raise UsageError("base_url holds a password. Pass api_key= or headers= instead.")
+        raise UsageError(
+            "base_url holds a password or a user name. Remove it, and pass api_key= or headers=."
+        )
     return url._replace(netloc=url.netloc.lower(), path=url.path.rstrip("/"), fragment="")

@@ -3,28 +3,34 @@
 from collections.abc import Callable, Iterator
 
 from agentkit import ChatMessage, ModelRequest, ModelResponse, Text, ToolCall, Usage
-from agentkit_models._failures import Failure, from_error_body, missing_answer, stream_cut_short
+from agentkit_models._failures import (
+    AttemptError,
+    from_error_body,
+    missing_answer,
+    stream_cut_short,
+)
 from agentkit_models._finish import SUCCESSFUL, finish_reason, set_finish
 from agentkit_models._history import (
-    alternating,
     arguments_text,
     fit_call_id,
-    in_order,
+    ordered_parts,
     truncated_arguments,
     valid_arguments,
+    with_alternating_roles,
 )
-from agentkit_models._model import Json, Reader, WireModel
+from agentkit_models._model import HTTPModel, Json, Reader
 from agentkit_models._prices import reported_cost
 from agentkit_models._providers import Provider
-from agentkit_models._schemas import openai_format, tool_parameters, with_schema
+from agentkit_models._schemas import openai_format, prompt_with_schema, tool_parameters
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
-class OpenAIResponses(WireModel):
+class OpenAIResponses(HTTPModel):
     """A model behind OpenAI's Responses API, which its current models need in order to use tools.
 
-    Nothing is stored at the provider: reasoning comes back encrypted and travels in the history.
+    Requests ask the provider not to store them. The model's reasoning is returned encrypted, and is
+    sent back as part of the conversation.
     """
 
     _format = "openai-responses"
@@ -37,7 +43,7 @@ class OpenAIResponses(WireModel):
         self, request: ModelRequest, rules: Provider, extra_tools: list[Json], stream: bool
     ) -> tuple[Json, Callable[[], Reader]]:
         id_style = "portable" if rules.call_ids == "any" else rules.call_ids
-        messages = alternating(request.messages)
+        messages = with_alternating_roles(request.messages)
         body: Json = {
             "model": self.name,
             "input": [item for message in messages for item in self._items(message, id_style)],
@@ -49,7 +55,7 @@ class OpenAIResponses(WireModel):
             if enforced is not None:
                 body["text"] = {"format": {"type": "json_schema", **enforced}}
             if enforced is None or self._format not in rules.native_schemas:
-                system = with_schema(system, schema)
+                system = prompt_with_schema(system, schema)
         if system:
             body["instructions"] = system
         if request.tools or extra_tools:
@@ -77,7 +83,7 @@ class OpenAIResponses(WireModel):
             call_id = fit_call_id(message.tool_call_id, id_style)
             yield {"type": "function_call_output", "call_id": call_id, "output": _content(message)}
         else:
-            for part in in_order(message, self._own_data(message).get("layout", ())):
+            for part in ordered_parts(message, self._provider_data(message).get("layout", ())):
                 match part:
                     case "opaque", item:
                         yield item
@@ -105,6 +111,8 @@ def _content(message: ChatMessage) -> str | list[Json]:
 
 
 class _ResponsesReader:
+    """Reads one reply in the Responses format. `Reader` describes the methods."""
+
     def __init__(self) -> None:
         self.done = False
         self._reply: Json = {}
@@ -134,7 +142,7 @@ class _ResponsesReader:
         self._reply = reply
         status = reply.get("status")
         if not reply.get("error") and status not in (None, "completed", "incomplete"):
-            raise Failure(f"the response ended with the status {status!r}", transient=True)
+            raise AttemptError(f"the response ended with the status {status!r}", transient=True)
         if reply.get("error") or reply.get("output") is None:
             raise missing_answer(reply)
         texts: list[str] = []

@@ -28,7 +28,7 @@ class _NotEnforceable(Exception):
     """The schema cannot be enforced without ruling out answers that it means to allow."""
 
 
-def with_schema(system: str, schema: Schema) -> str:
+def prompt_with_schema(system: str, schema: Schema) -> str:
     """Add the schema to a system prompt, for a provider that will not show it to the model."""
     ask = "Give your final answer as JSON that fits this JSON Schema, with no other text:"
     return f"{system}\n\n{ask}\n{to_json(schema).decode()}".lstrip()
@@ -38,7 +38,7 @@ def openai_format(schema: Schema) -> dict[str, Any] | None:
     """Return OpenAI's `json_schema` object, strict if possible, or None if it refuses the root."""
     if schema.get("type") != "object" or schema.keys() & _REFUSED_AT_ROOT:
         return None
-    strict = _closed(schema, require_all=True)
+    strict = _strict_schema(schema, require_all=True)
     nodes = list(_walk(strict)) if strict else []
     if (
         sum(len(node.get("properties", ())) for node, _ in nodes) > 5000
@@ -51,13 +51,13 @@ def openai_format(schema: Schema) -> dict[str, Any] | None:
 
 def anthropic_schema(schema: Schema) -> dict[str, Any] | None:
     """Return the schema as Anthropic can enforce it, or None if it is past Anthropic's limits."""
-    if (closed := _closed(schema, require_all=False)) is None:
+    if (strict := _strict_schema(schema, require_all=False)) is None:
         return None
     optional = unions = 0
-    for node, _ in _walk(closed):
+    for node, _ in _walk(strict):
         optional += len(node.get("properties", {}).keys() - node.get("required", ()))
         unions += "anyOf" in node or isinstance(node.get("type"), list)
-    return closed if optional <= 24 and unions <= 16 else None
+    return strict if optional <= 24 and unions <= 16 else None
 
 
 def tool_parameters(schema: Schema) -> Schema:
@@ -105,7 +105,7 @@ def _merged_properties(
 
 
 def _walk(node: Schema, depth: int = 0) -> Iterator[tuple[Schema, int]]:
-    """Yield each node of a closed schema, with the number of objects that enclose it."""
+    """Yield each node of a strict schema, with the number of objects that enclose it."""
     yield node, depth
     for child in node.get("properties", {}).values():
         yield from _walk(child, depth + 1)
@@ -113,19 +113,19 @@ def _walk(node: Schema, depth: int = 0) -> Iterator[tuple[Schema, int]]:
         yield from _walk(child, depth)
 
 
-def _closed(schema: Schema, *, require_all: bool) -> dict[str, Any] | None:
+def _strict_schema(schema: Schema, *, require_all: bool) -> dict[str, Any] | None:
     """Return the schema in the subset that constrained decoding takes, or None if it does not fit.
 
-    Objects are closed, and bounds move into descriptions. With `require_all`, every property
-    becomes required, so an optional one must be nullable or have a default.
+    Objects allow no additional properties, and bounds move into descriptions. With `require_all`,
+    every property becomes required, so an optional one must be nullable or have a default.
     """
     try:
-        return _close(schema, require_all)
+        return _strict_node(schema, require_all)
     except _NotEnforceable:
         return None
 
 
-def _close(node: Any, require_all: bool) -> dict[str, Any]:
+def _strict_node(node: Any, require_all: bool) -> dict[str, Any]:
     if not isinstance(node, Mapping):
         raise _NotEnforceable
     # A node must be either a union or a plain value. Providers refuse one that is both.
@@ -138,11 +138,11 @@ def _close(node: Any, require_all: bool) -> dict[str, Any]:
         if key in _KEPT:
             out[key] = value
         elif key == "properties":
-            out[key] = {name: _close(child, require_all) for name, child in value.items()}
+            out[key] = {name: _strict_node(child, require_all) for name, child in value.items()}
         elif key == "items":
-            out[key] = _close(value, require_all)
+            out[key] = _strict_node(value, require_all)
         elif key in ("anyOf", "oneOf"):
-            out["anyOf"] = [_close(child, require_all) for child in value]
+            out["anyOf"] = [_strict_node(child, require_all) for child in value]
         elif key not in _HINTS | _DROPPED and (key, value) != ("additionalProperties", False):
             raise _NotEnforceable
     if hints := {key: value for key, value in node.items() if key in _HINTS}:

@@ -7,26 +7,27 @@ class ThinkingFilter:
     """Takes a reply's text piece by piece, and gives back the part that is the answer."""
 
     def __init__(self) -> None:
-        self._held = ""
+        self._buffer = ""
         self._closing_tag: str | None = None
         self._after_thinking = False
         self._answering = False
 
     def feed(self, piece: str) -> str:
+        """Take the next piece of text, and return any text that is now known to be the answer."""
         if self._answering:
             return piece
-        self._held += piece
+        self._buffer += piece
         while True:
             if self._closing_tag is not None:
-                _, closed, rest = self._held.partition(self._closing_tag)
+                _, closed, rest = self._buffer.partition(self._closing_tag)
                 if not closed:
                     # Keep just enough to notice a tag that is split between two pieces.
-                    self._held = self._held[-len(self._closing_tag) :]
+                    self._buffer = self._buffer[-len(self._closing_tag) :]
                     return ""
-                self._held, self._closing_tag, self._after_thinking = rest, None, True
-            start = self._held.lstrip()
+                self._buffer, self._closing_tag, self._after_thinking = rest, None, True
+            start = self._buffer.lstrip()
             if opening := next((tag for tag in _TAGS if start.startswith(tag)), None):
-                self._held, self._closing_tag = start.removeprefix(opening), _TAGS[opening]
+                self._buffer, self._closing_tag = start.removeprefix(opening), _TAGS[opening]
             elif any(tag.startswith(start) for tag in _TAGS):
                 return ""
             else:
@@ -35,7 +36,7 @@ class ThinkingFilter:
 
     def flush(self) -> str:
         """Return the text that was held back in case it began a tag."""
-        held, self._held = self._held, ""
+        held, self._buffer = self._buffer, ""
         if self._closing_tag is not None:
             return ""
         return held.lstrip() if self._after_thinking else held

@@ -3,7 +3,7 @@ import os
 import anyio
 import pytest
 
-from agentkit_cloudflare import KVStore, _pace
+from agentkit_cloudflare import KVStore, _limits
 from tests.cloudflare.server import KV, TOKEN
 
 
@@ -25,8 +25,8 @@ def kv(monkeypatch):
     with KV() as server:
         monkeypatch.setenv("CLOUDFLARE_BASE_URL", server.url)
         monkeypatch.setenv("CLOUDFLARE_API_TOKEN", TOKEN)
-        monkeypatch.setattr(_pace, "monotonic", lambda: server.now)
-        monkeypatch.setattr(_pace, "sleep", sleep)
+        monkeypatch.setattr(_limits, "monotonic", lambda: server.now)
+        monkeypatch.setattr(_limits, "sleep", sleep)
         yield server
     assert server.breaches == []
 

@@ -113,7 +113,7 @@ async def test_only_the_keys_that_failed_are_written_again(kv, store):
     await store.commit([Put("a", 1), Put("b", 2)])
     assert {key: len(past) for key, past in kv.history.items()} == {"v:a": 1, "v:b": 1}
     kv.failing = {"v:c": 99}
-    with pytest.raises(StoreError, match="did not take 1 of 2 writes"):
+    with pytest.raises(StoreError, match="refused 1 of 2 writes"):
         await store.commit([Put("c", 1), Put("d", 1)])
     assert await store.get("c") is None
 

@@ -15,7 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from agentkit import Capability, FunctionAgent, Policy, Runtime, Task, UsageError
 from agentkit_mcp import mcp_server, mcp_tools
-from agentkit_mcp._listening import transport_security
+from agentkit_mcp._transports import transport_security
 from tests.cli.conftest import wait_until
 from tests.manual_runner import blocks_of
 from tests.mcp.test_tools import listens, use

@@ -1,4 +1,4 @@
-"""Serving on standard input and output, or on HTTP, until cancelled."""
+"""Serve agents on standard input and output, or over HTTP."""
 
 import logging
 import os
@@ -18,19 +18,21 @@ from mcp.server import Server
 from mcp.server.transport_security import TransportSecuritySettings
 
 from agentkit import BaseAgent, UsageError
-from agentkit_mcp._server import Offer
+from agentkit_mcp._server import AgentService
 
 log = logging.getLogger("agentkit")
 _LOCAL_NAMES = ("127.0.0.1", "localhost", "[::1]")
 
 
 async def serve(agents: Sequence[BaseAgent[Any]], address: str | None) -> None:
-    offer = Offer(agents)
-    server = offer.server("agentkit")
-    transport = _Stdio(server) if address is None else _Http(server, address)
+    """Serve on `address`, or on standard input and output if it is None, until cancelled."""
+    service = AgentService(agents)
+    server = service.create_server("agentkit")
+    transport = _StdioTransport(server) if address is None else _HTTPTransport(server, address)
 
     async def run() -> None:
-        # Shielded, so that no call is cancelled before the offer knows that it is stopping.
+        # Without the shield, calls would be cancelled before `service.stop()`, and would take
+        # their runs with them.
         with anyio.CancelScope(shield=True):
             await transport.run()
         tasks.cancel_scope.cancel()
@@ -40,11 +42,11 @@ async def serve(agents: Sequence[BaseAgent[Any]], address: str | None) -> None:
         try:
             await anyio.sleep_forever()
         finally:
-            offer.stop()
+            service.stop()
             transport.stop()
 
 
-class _Stdio:
+class _StdioTransport:
     def __init__(self, server: Server[Any]) -> None:
         self._server = server
         self._scope = anyio.CancelScope()
@@ -59,33 +61,38 @@ class _Stdio:
                     options = self._server.create_initialization_options()
                     await self._server.run(read, write, options)
                 finally:
-                    sys.stdout.flush()  # what agents printed, while it still goes to standard error
+                    # Flush what agents printed while it is still redirected to standard error.
+                    sys.stdout.flush()
 
 
 @contextmanager
 def _input_lines() -> Iterator[Any]:
-    """The SDK's own reader cannot be cancelled, so a quiet client would keep the server alive."""
+    """Yield a stream of the lines on standard input, which a daemon thread reads.
+
+    The SDK's own reader cannot be cancelled, so an idle client would keep the server from stopping.
+    """
     send, receive = anyio.create_memory_object_stream[str]()
-    token, wire = current_token(), os.dup(0)
+    token, original_stdin = current_token(), os.dup(0)
     source = open(os.dup(0), encoding="utf-8", errors="replace")  # noqa: SIM115
 
-    def pump() -> None:
-        with source, suppress(Exception):  # the server has stopped
+    def forward_lines() -> None:
+        with source, suppress(Exception):  # Sending fails once the server has stopped.
             try:
                 for line in source:
                     anyio.from_thread.run(send.send, line, token=token)
             finally:
                 anyio.from_thread.run_sync(send.close, token=token)
 
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)  # a tool's child process must not read the client's requests
-    threading.Thread(target=pump, name="agentkit-mcp-input", daemon=True).start()
+    # A tool's child process inherits standard input, and must not read the client's requests.
+    with open(os.devnull) as null_device:
+        os.dup2(null_device.fileno(), 0)
+    threading.Thread(target=forward_lines, name="agentkit-mcp-input", daemon=True).start()
     try:
         with send, receive:
             yield receive
     finally:
-        os.dup2(wire, 0)
-        os.close(wire)
+        os.dup2(original_stdin, 0)
+        os.close(original_stdin)
 
 
 def transport_security(host: str, bound: str) -> TransportSecuritySettings:
@@ -111,7 +118,7 @@ def transport_security(host: str, bound: str) -> TransportSecuritySettings:
     )
 
 
-class _Http(uvicorn.Server):
+class _HTTPTransport(uvicorn.Server):
     def __init__(self, server: Server[Any], address: str) -> None:
         host, _, port = address.rpartition(":")
         host = host.strip("[]") or "127.0.0.1"
@@ -124,7 +131,9 @@ class _Http(uvicorn.Server):
             raise UsageError(f"Cannot listen on {address}: {error.strerror}.") from None
         bound = self._socket.getsockname()[0]
         if not ip_address(bound).is_loopback:
-            log.warning("Whoever can reach %s can run these agents: there is no login.", address)
+            log.warning(
+                "Anyone who can reach %s can run these agents, because there is no login.", address
+            )
         app = server.streamable_http_app(transport_security=transport_security(host, bound))
         super().__init__(
             uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1)
@@ -132,7 +141,8 @@ class _Http(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # they are the application's
+        """Leave signals to the application, instead of installing uvicorn's handlers."""
+        yield
 
     def stop(self) -> None:
         self.should_exit = True
