@@ -17,7 +17,7 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
     def position(uri: str) -> tuple[int, bool, bool, int, str]:
         part = uri.partition("/")[0]
         rank = _PARTS.index(part) if part in _PARTS else len(_PARTS)
-        linked_at = contents.rfind(f"]({uri})")
+        linked_at = contents.rfind(f"]({uri}")
         is_generated = uri.startswith("reference/agentkit")
         return rank, is_generated, linked_at < 0, linked_at, uri.removesuffix(".md")
 
