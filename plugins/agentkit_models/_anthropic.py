@@ -41,6 +41,13 @@ class AnthropicMessages(HTTPModel):
     A request's `temperature` is not sent, since this version of the API refuses it. If neither the
     request nor `settings` limits the answer, the limit is 8,192 tokens. Prompt caching is turned on
     when the provider is Anthropic itself.
+
+    Args:
+        name: The model's name at the provider.
+        **options: The address, key, price and so on. See `ModelOptions`.
+
+    Raises:
+        UsageError: An option is unknown or has a bad value.
     """
 
     _format = "anthropic"

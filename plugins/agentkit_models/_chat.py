@@ -16,6 +16,13 @@ class OpenAICompatible(HTTPModel):
 
     Give it an address, as in `OpenAICompatible("qwen3", base_url="http://localhost:8000/v1")`,
     or a known provider, as in `OpenAICompatible("deepseek-flash", provider="deepseek")`.
+
+    Args:
+        name: The model's name at the provider.
+        **options: The address, key, price and so on. See `ModelOptions`.
+
+    Raises:
+        UsageError: An option is unknown or has a bad value.
     """
 
     _format = "openai-chat"

@@ -82,15 +82,6 @@ class HTTPModel(ABC):
     _default_limit: ClassVar[int | None] = None
 
     def __init__(self, name: str, **options: Unpack[ModelOptions]) -> None:
-        """Describe a model. Nothing is sent until it is called.
-
-        Args:
-            name: The model's name at the provider.
-            **options: The address, key, price and so on. See `ModelOptions`.
-
-        Raises:
-            UsageError: An option is unknown or has a bad value.
-        """
         check_options(self, options, ModelOptions.__optional_keys__)
         self._endpoint = Endpoint(name, self._path, options, **self._connection)
         self.name = name

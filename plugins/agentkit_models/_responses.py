@@ -31,6 +31,13 @@ class OpenAIResponses(HTTPModel):
 
     Requests ask the provider not to store them. The model's reasoning is returned encrypted, and is
     sent back as part of the conversation.
+
+    Args:
+        name: The model's name at the provider.
+        **options: The address, key, price and so on. See `ModelOptions`.
+
+    Raises:
+        UsageError: An option is unknown or has a bad value.
     """
 
     _format = "openai-responses"
