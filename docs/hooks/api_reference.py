@@ -90,6 +90,8 @@ def _directive(item: griffe.Alias | griffe.Class, documented: set[str]) -> str:
         if member.final_target.parent.path not in documented and not name.startswith("_")
     ]
     options = ["heading_level: 3", f"inherited_members: {inherited}"]
+    if item.is_class:  # Unlike a type alias's value, an attribute's is only internal code.
+        options.append("show_attribute_values: false")
     return f"::: {item.path}\n    options:" + "".join(f"\n      {line}" for line in options)
 
 
