@@ -1,9 +1,34 @@
+import tempfile
+
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from agentkit import Runtime
+from tests.entry_points import add_missing_entry_points
+from tests.postgres_server import pgbouncer_url, postgres_url, shared_pgbouncer, shared_postgres
+
+__all__ = ["pgbouncer_url", "postgres_url", "shared_pgbouncer", "shared_postgres"]
+
+
+def pytest_configure(config):
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    add_missing_entry_points(folder.name)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the combinations of `store_url` on PostgreSQL with trio, which asyncpg lacks."""
+
+    def is_possible(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        backend = parameters.get("anyio_backend", "asyncio")
+        name = backend if isinstance(backend, str) else backend[0]
+        return parameters.get("store_url") != "postgres" or name == "asyncio"
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_possible(item)])
+    items[:] = filter(is_possible, items)
 
 
 @pytest.fixture(params=["asyncio", "trio"])
@@ -11,9 +36,11 @@ def anyio_backend(request):
     return request.param
 
 
-@pytest.fixture(params=["memory", "sqlite"])
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
 def store_url(request, tmp_path):
-    """A store of each kind that needs no server."""
+    """The URL of an empty store, in memory, in SQLite and in PostgreSQL."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_url")
     if request.param == "memory":
         return "memory://"
     return f"sqlite:///{tmp_path}/agents.db?synchronous=normal"

@@ -8,6 +8,7 @@ import itertools
 import json
 import re
 import sys
+import tempfile
 import typing
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import typer
 
 import agentkit
 from agentkit._cli._app import _assemble
+from tests.entry_points import add_missing_entry_points
 
 LISTED = Path(__file__).with_name("api.json")
 PLUGINS = sorted(
@@ -134,7 +136,9 @@ def test_the_check_tells_a_break_from_an_addition(changed, breaks):
 
 
 if __name__ == "__main__":
-    listed, now = json.loads(LISTED.read_text()), surface()
+    with tempfile.TemporaryDirectory() as folder:
+        add_missing_entry_points(folder)
+        listed, now = json.loads(LISTED.read_text()), surface()
     if broken := [p for p, old in listed.items() if p not in now or narrowed(old, now[p])]:
         sys.exit(f"These would break users' programs: {', '.join(broken)}")
     lines = [f"{json.dumps(path)}: {json.dumps(now[path])}" for path in sorted(now)]

@@ -29,14 +29,17 @@ from tests.support import bank, jumping_clock
 TASK = "ship the web build"
 EVERYWHERE = pytest.mark.parametrize(
     ("anyio_backend", "place"),
-    [("asyncio", "memory"), ("trio", "memory"), ("trio", "sqlite"), ("asyncio", "redis")],
+    [
+        *(("asyncio", place) for place in ("memory", "redis", "postgres", "pgbouncer")),
+        *(("trio", place) for place in ("memory", "sqlite")),
+    ],
 )
 
 
 @pytest.fixture
 def urls(request, place, tmp_path):
-    if place == "redis":
-        return dict.fromkeys(("store", "bus"), request.getfixturevalue("redis_url"))
+    if place in ("redis", "postgres", "pgbouncer"):
+        return dict.fromkeys(("store", "bus"), request.getfixturevalue(f"{place}_url"))
     return {"store": f"sqlite:///{tmp_path}/a.db"} if place == "sqlite" else {}
 
 

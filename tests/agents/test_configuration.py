@@ -195,11 +195,11 @@ async def test_a_created_agent_and_its_clone_use_the_runtime_without_being_start
 
 
 def test_an_unknown_scheme_lists_the_built_in_ones_too():
-    with pytest.raises(NotFound, match="memory, redis.*sqlite"):
+    with pytest.raises(NotFound, match="memory, .*redis.*sqlite"):
         Runtime(store="xyz://")
     with pytest.raises(NotFound, match="Did you mean 'sqlite'"):
         Runtime(store="sqlite3:///agents.db")
-    with pytest.raises(NotFound, match="memory, redis"):
+    with pytest.raises(NotFound, match="memory, .*redis"):
         Runtime(bus="xyz://")
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from agentkit import MemoryBus, MemoryStore, SQLiteStore
 from agentkit.testing import BusConformance, StoreConformance
+from agentkit_postgres import PostgresBus, PostgresStore
 from agentkit_redis import RedisBus, RedisStore
 
 on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -30,6 +31,19 @@ class TestRedisStore(StoreConformance):
             yield store
 
 
+@pytest.fixture(params=["postgres_url", "pgbouncer_url"])
+def direct_or_pooled_url(request):
+    return request.getfixturevalue(request.param)
+
+
+@on_asyncio
+class TestPostgresStore(StoreConformance):
+    @pytest.fixture
+    async def store(self, direct_or_pooled_url):
+        async with aclosing(PostgresStore(direct_or_pooled_url)) as store:
+            yield store
+
+
 def patience(request):
     """Short only where the reader never reads, so that a slow machine fails nothing."""
     return 0.1 if "stalled" in request.node.name else 30
@@ -46,4 +60,13 @@ class TestRedisBus(BusConformance):
     @pytest.fixture
     async def bus(self, request, redis_url):
         async with aclosing(RedisBus(f"{redis_url}&patience={patience(request)}")) as bus:
+            yield bus
+
+
+@on_asyncio
+class TestPostgresBus(BusConformance):
+    @pytest.fixture
+    async def bus(self, request, direct_or_pooled_url):
+        url = f"{direct_or_pooled_url}&patience={patience(request)}"
+        async with aclosing(PostgresBus(url)) as bus:
             yield bus

@@ -5,17 +5,19 @@ from contextlib import aclosing
 import pytest
 
 from agentkit import Append, Delete, MemoryStore, Put, SQLiteStore, StoreError
+from agentkit_postgres import PostgresStore
 from agentkit_redis import RedisStore
 
 pytestmark = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
 
-@pytest.fixture(params=["memory", "sqlite", "redis"])
-async def store(request, tmp_path, redis_url):
+@pytest.fixture(params=["memory", "sqlite", "redis", "postgres"])
+async def store(request, tmp_path, redis_url, postgres_url):
     stores = {
         "memory": MemoryStore,
         "sqlite": lambda: SQLiteStore(tmp_path / "agents.db", synchronous="normal"),
         "redis": lambda: RedisStore(redis_url),
+        "postgres": lambda: PostgresStore(postgres_url),
     }
     async with aclosing(stores[request.param]()) as store:
         yield store

@@ -11,10 +11,12 @@ pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="This system can
 PRELUDE = """
 import asyncio, os, signal, sys, threading
 from agentkit import Append, Message, SQLiteStore
+from agentkit_postgres import PostgresBus, PostgresStore
 from agentkit_redis import RedisBus, RedisStore
 
 address = sys.argv[1]
-store = RedisStore(address) if address.startswith("redis:") else SQLiteStore(address)
+scheme = address.partition(":")[0]
+store = {"redis": RedisStore, "postgresql": PostgresStore}.get(scheme, SQLiteStore)(address)
 
 def fork(work):
     if pid := os.fork():
@@ -38,10 +40,10 @@ def run(program, address):
     return done.stdout.strip()
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
 def address(request, tmp_path):
-    if request.param == "redis":
-        return request.getfixturevalue("redis_url")
+    if request.param != "sqlite":
+        return request.getfixturevalue(f"{request.param}_url")
     return str(tmp_path / "agents.db")
 
 
@@ -95,9 +97,11 @@ print(sorted(asyncio.run(store.read("log"))) == list(range(-1, 310)))
     assert run(program, address) == "True"
 
 
-def test_a_redis_bus_works_on_an_event_loop_that_the_child_inherited(redis_url):
+@pytest.mark.parametrize("address", ["redis", "postgres"], indirect=True)
+def test_a_bus_works_on_an_event_loop_that_the_child_inherited(address):
     program = """
-bus, run = RedisBus(address), asyncio.new_event_loop().run_until_complete
+bus = RedisBus(address) if scheme == "redis" else PostgresBus(address)
+run = asyncio.new_event_loop().run_until_complete
 
 async def echo(text):
     async with bus.mailbox("jobs") as inbox:
@@ -108,4 +112,4 @@ run(echo("before"))
 join(fork(lambda: run(echo("child"))))
 run(echo("parent"))
 """
-    assert run(program, redis_url) == "before child parent"
+    assert run(program, address) == "before child parent"

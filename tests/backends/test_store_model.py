@@ -9,10 +9,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from agentkit import Append, Check, Conflict, Delete, MemoryStore, Put, SQLiteStore
+from agentkit_postgres import PostgresStore
 from agentkit_redis import RedisStore
 
 # Few keys, so that calls meet. They begin one another, or sort differently in UTF-16.
 KEYS = ["a", "a/", "a/b", "a/b\0", "a/%", "a/\uffff", "a/😀", "ab", "B/*"]
+# These differ only after the part that fits in an index of PostgreSQL.
+KEYS += ["a/" + "é" * 511 + end for end in ("", "a", "b", "c")]
 keys = st.sampled_from(KEYS)
 prefixes = st.sampled_from(["", "a/_", "b", *KEYS])
 limits = st.none() | st.integers(0, 3)
@@ -104,19 +107,21 @@ class StoreAndModel(RuleBasedStateMachine):
             self.run(self.store.aclose())
 
 
-@pytest.mark.parametrize("kind", ["memory", "sqlite", "redis"])
+@pytest.mark.parametrize("kind", ["memory", "sqlite", "redis", "postgres"])
 def test_a_store_behaves_as_the_model_does(kind, request, tmp_path):
     def empty_store():
         name = uuid.uuid4().hex
         if kind == "redis":
             return RedisStore(request.getfixturevalue("redis_url") + name)
+        if kind == "postgres":
+            return PostgresStore(request.getfixturevalue("postgres_url") + name)
         if kind == "sqlite":
             return SQLiteStore(tmp_path / name, synchronous="normal")
         return MemoryStore()
 
     seeded = settings(
         derandomize=True,
-        max_examples=15,
+        max_examples=5 if kind == "postgres" else 15,  # Each of its reconnections forks a server.
         stateful_step_count=30,
         deadline=None,
         suppress_health_check=list(HealthCheck),

@@ -95,6 +95,14 @@ async def models():
     assert "401" in await raises(ModelError, ask)
 
 
+async def postgres():
+    async def connect():  # The server speaks another protocol, but the client must load.
+        await Runtime().open_store(f"postgresql://{ADDRESS}/any?timeout=0.3").get("key")
+
+    assert ADDRESS in await raises(StoreError, connect)
+    assert "CREATE FUNCTION bus_send" in importlib.import_module("agentkit_postgres").schema_sql()
+
+
 async def redis():
     async def connect():  # the server speaks another protocol, but the client must load
         await Runtime().open_store(f"redis://{ADDRESS}?timeout=0.3").get("key")
@@ -144,7 +152,7 @@ async def cli():
     assert "contract-net" in done.stdout
 
 
-EXTRAS = [bdi, contract_net, blackboard, loop, models, redis, cloudflare, mcp, cli, otel]
+EXTRAS = [bdi, contract_net, blackboard, loop, models, postgres, redis, cloudflare, mcp, cli, otel]
 
 
 async def main(extra):

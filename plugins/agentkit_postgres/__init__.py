@@ -1,0 +1,10 @@
+"""A store and a bus on PostgreSQL.
+
+Use them with `Runtime(store="postgresql://host/database", bus="postgresql://host/database")`.
+"""
+
+from agentkit_postgres._bus import PostgresBus
+from agentkit_postgres._schema import schema_sql
+from agentkit_postgres._store import PostgresStore
+
+__all__ = ["PostgresBus", "PostgresStore", "schema_sql"]
