@@ -2,6 +2,7 @@
 
 from agentkit._agents._context import current_context, suspend_on_store_error
 from agentkit._agents._hosting import safe_message
+from agentkit._agents._output_types import describe_output_type, set_output_type
 from agentkit._agents._plugins import Hooks, hookimpl
 from agentkit._ports._store import key_parts, store_key
 from agentkit._recall._compaction import compaction_point, summarise
@@ -18,6 +19,7 @@ from agentkit._values._result import had_effect
 from agentkit._values._schema import schema_errors
 from agentkit._values._signal import Signal
 from agentkit._values._trust import lowest_trust
+from agentkit._values._type_names import load_output
 
 __all__ = [
     "Hit",
@@ -29,6 +31,7 @@ __all__ = [
     "ToolSource",
     "compaction_point",
     "current_context",
+    "describe_output_type",
     "digest",
     "dump_error",
     "from_json",
@@ -36,12 +39,14 @@ __all__ = [
     "hookimpl",
     "key_parts",
     "load_error",
+    "load_output",
     "lowest_trust",
     "new_id",
     "printable",
     "require",
     "safe_message",
     "schema_errors",
+    "set_output_type",
     "store_key",
     "suggest",
     "summarise",

@@ -35,6 +35,7 @@ from agentkit._values._json import to_data
 from agentkit._values._message import traceparent
 from agentkit._values._result import Result
 from agentkit._values._task import Task
+from agentkit._values._type_names import described_codec
 
 log = logging.getLogger("agentkit")
 _cached_return_codec: Callable[[Any], TypeCodec | None] = lru_cache(maxsize=1024)(return_codec)
@@ -173,7 +174,7 @@ class AgentInvocation:
             output = output.unwrap()
         if task.output_type is not None or task.output_schema is not None:
             output = task.parse(output)
-        codec = _output_codec(agent, task)
+        codec = _output_codec(agent, task, self.scope.state.output_type)
         try:
             self.output_data = to_data(output) if codec is None else codec.dump(output)
         except DataError as error:
@@ -198,6 +199,8 @@ class AgentInvocation:
             record["error"] = dump_error(self.error)
         if self._done_by != self._agent.name:
             record["by"] = self._done_by
+        if self.scope.state.output_type is not None:
+            record["output_type"] = self.scope.state.output_type
         if self.scope.state.trust != "trusted":
             record["trust"] = self.scope.state.trust
         return record
@@ -206,11 +209,12 @@ class AgentInvocation:
         """Take the outcome from what `outcome` returned in an earlier attempt."""
         self.output_data, self._done_by = record.get("out"), record.get("by", self._agent.name)
         self.error = load_error(record["error"]) if "error" in record else None
+        self.scope.state.output_type = record.get("output_type")
 
     def result(self) -> Result[Any]:
         scope, state = self.scope, self.scope.state
         if self.error is None:
-            output = typed_output(self._agent, self._task, self.output_data)
+            output = typed_output(self._agent, self._task, self.output_data, state.output_type)
         else:
             output = to_data(self.output_data)
         return Result(
@@ -274,21 +278,21 @@ class AgentInvocation:
             span.set_attribute("gen_ai.output.messages", answer)
 
 
-def typed_output(agent: Agent, task: Task[Any], data: object) -> Any:
+def typed_output(agent: Agent, task: Task[Any], data: object, described: Any = None) -> Any:
     """Return a stored output as its declared type, or as a copy if it has none."""
-    codec = _output_codec(agent, task)
+    codec = _output_codec(agent, task, described)
     return to_data(data) if codec is None else codec.load_or_keep(data)
 
 
-def _output_codec(agent: Agent, task: Task[Any]) -> TypeCodec | None:
-    """The declared type is the task's, or else the agent's, or else that of `handle`."""
+def _output_codec(agent: Agent, task: Task[Any], described: Any) -> TypeCodec | None:
+    """The type is the task's, or else the agent's, that of `handle`, or the one described."""
     if task.output_type is not None:
         return codec_for(task.output_type)
     if task.output_schema is not None:
         return None
     if agent.output_type is not None:
         return codec_for(agent.output_type)
-    return _cached_return_codec(type(agent).handle)
+    return _cached_return_codec(type(agent).handle) or described_codec(described)
 
 
 def _log_event(event: Event) -> None:

@@ -350,7 +350,8 @@ def failed_result(agent: str, run_id: str, error: Exception) -> Result[Any]:
 def _typed_result(stored: StoredRun, request: RunRequest) -> Result[Any]:
     result = stored.result()
     if result.ok and request.parent_id is None:
-        result.output = typed_output(request.agent, request.task, result.output)
+        described = stored.header["end"].get("output_type")
+        result.output = typed_output(request.agent, request.task, result.output, described)
     return result
 
 

@@ -29,7 +29,7 @@ log = logging.getLogger("agentkit")
 class InvocationState(UsageTotals):
     """The totals and the trust of one agent on one task, which all of its scopes share."""
 
-    __slots__ = ("added_tools", "agent", "trust")
+    __slots__ = ("added_tools", "agent", "output_type", "trust")
 
     def __init__(self, agent: Agent, trust: Trust, parent: "InvocationState | None") -> None:
         super().__init__(parent)
@@ -37,6 +37,8 @@ class InvocationState(UsageTotals):
         self.trust = trust
         self.added_tools: ToolRegistry | None = None
         """If the agent has sources of tools, this has their tools and the runtime's."""
+        self.output_type: Any = None
+        """The description of the output's type, if the agent has set one for this task."""
 
     def lower_trust(self, trust: Trust) -> None:
         if trust != "trusted":
