@@ -89,8 +89,12 @@ class BaseAgent(Generic[OutputT]):
         UsageError: The name is empty or too long, or an option is unknown or has a bad value.
     """
 
-    exclusive: ClassVar[bool] = False
-    """The agent keeps state, so only one started instance runs, and the others stand by."""
+    exclusive: ClassVar[bool | Literal["per-bus"]] = False
+    """The agent keeps state, so only one started instance runs, and the others stand by.
+
+    With "per-bus", an instance on a memory bus does not stand by for one on another bus, which
+    it could not reach.
+    """
     spawns: ClassVar[bool] = False
     """The agent starts background work, which `run` waits for if no runtime is open."""
     workflow: ClassVar[bool] = False

@@ -1,14 +1,17 @@
 """Hosts a started agent: its mailbox, its topics, its own tasks, and the lease on its name."""
 
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, Protocol
+from weakref import WeakKeyDictionary
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 from opentelemetry import context
 
+from agentkit._backends._memory_bus import MemoryBus
 from agentkit._calls._messaging import bus_span
 from agentkit._ports._bus import Bus
 from agentkit._ports._store import store_key
@@ -33,6 +36,8 @@ log = logging.getLogger("agentkit")
 HostState = Literal["stopped", "standby", "running", "draining"]
 _EXPECTS_A_REPLY = ("request", "achieve", "query")
 _DRAIN_POLL = 0.01
+# How many agents of each name are started on each bus that does not reach beyond this process.
+_started_on_memory_bus: WeakKeyDictionary[MemoryBus, Counter[str]] = WeakKeyDictionary()
 
 
 class HostedAgent(Agent, Protocol):
@@ -41,7 +46,7 @@ class HostedAgent(Agent, Protocol):
     topics: set[str]
 
     @property
-    def exclusive(self) -> bool: ...
+    def exclusive(self) -> bool | Literal["per-bus"]: ...
     async def on_start(self, tasks: TaskGroup) -> None: ...
     async def on_stop(self) -> None: ...
     async def on_message(self, message: Message) -> None: ...
@@ -83,6 +88,7 @@ class AgentHost:
         self._subscriptions: dict[str, anyio.CancelScope] = {}
         self._starter: TaskStatus[None] | None = None  # until `start` has returned
         self._stopped = Signal()
+        self._needs_lease = bool(agent.exclusive)
 
     @property
     def runtime(self) -> Any:
@@ -94,7 +100,7 @@ class AgentHost:
         context.attach(context.Context())  # so that it is not part of its starter's trace
         agent, state, self._starter = self._agent, agent_state(self._agent), task_status
         try:
-            with self._cancel_scope:
+            with self._cancel_scope, self._counted_on_bus():
                 if state.is_cleanup_due and not state.delegations:
                     await state.clean_up(agent)
                 await state.initialize(agent, self._services.agents_to_clean_up)
@@ -163,10 +169,28 @@ class AgentHost:
             self._starter.started()
             self._starter = None
 
+    @contextmanager
+    def _counted_on_bus(self) -> Iterator[None]:
+        started: Counter[str] = Counter()
+        if isinstance(self._bus, MemoryBus):
+            started = _started_on_memory_bus.setdefault(self._bus, started)
+        started[name := self._agent.name] += 1
+        try:
+            yield
+        finally:
+            started[name] -= 1
+            if not started[name]:
+                del started[name]
+
+    def _is_alone_on_bus(self) -> bool:
+        """Return whether it is certain that no other agent of this name is on this bus."""
+        bus = self._bus
+        return isinstance(bus, MemoryBus) and _started_on_memory_bus[bus][self._agent.name] == 1
+
     async def _serve_and_reconnect(self) -> None:
         while True:
             try:
-                await (self._serve_as_leader() if self._agent.exclusive else self._serve())
+                await (self._serve_as_leader() if self._needs_lease else self._serve())
             except* (BusError, StoreError) as outage:
                 if self._starter is not None:
                     raise
@@ -181,6 +205,9 @@ class AgentHost:
         lease: Lease | None = None
         if self._starter is not None:
             lease = await leases.acquire_unless_alive(name)
+            if lease is None and self._agent.exclusive == "per-bus" and self._is_alone_on_bus():
+                self._needs_lease = False  # the holder is on another bus, which it leads
+                return
         while lease is None:
             self.state = "standby"
             self._report_started()
