@@ -1,5 +1,6 @@
 """This module has the names that plugins need in addition to those in `agentkit`."""
 
+from agentkit._agents._base import has_default_timeout
 from agentkit._agents._context import current_context, suspend_on_store_error
 from agentkit._agents._hosting import safe_message
 from agentkit._agents._output_types import describe_output_type, set_output_type
@@ -36,6 +37,7 @@ __all__ = [
     "dump_error",
     "from_json",
     "had_effect",
+    "has_default_timeout",
     "hookimpl",
     "key_parts",
     "load_error",

@@ -23,7 +23,7 @@ from agentkit._agents._facts import AgentConfig, AgentInfo, AgentStats, fingerpr
 from agentkit._calls._delegation import delegate_with_listener
 from agentkit._guards._budget import Budget
 from agentkit._guards._policy import Policy
-from agentkit._runs._agent import AgentState, sources_of
+from agentkit._runs._agent import AgentState, agent_state, sources_of
 from agentkit._runs._config import RunConfig
 from agentkit._runs._manager import RunManager
 from agentkit._runs._options import RunOptions, apply_options, timeout_seconds
@@ -118,6 +118,7 @@ class BaseAgent(Generic[OutputT]):
         self.version: str = option("version", "0.1.0")
         self.description: str = option("description", "")
         self.tools = _as_registry(option("tools", ()))
+        is_timeout_given = "timeout" in options or hasattr(self, "timeout")
         self.timeout = timeout_seconds(
             option("timeout", None if self.workflow else _DEFAULT_TIMEOUT)
         )
@@ -132,6 +133,7 @@ class BaseAgent(Generic[OutputT]):
             tuple(options.get("capabilities", ())),
             options.get("snapshot_id"),
             has_cleanup=type(self).cleanup is not BaseAgent.cleanup,
+            is_timeout_given=is_timeout_given,
         )
 
     # For subclasses to override
@@ -362,6 +364,7 @@ class BaseAgent(Generic[OutputT]):
         """
         config = AgentConfig(**{"timeout": self.timeout, "debug": self.debug, **changes})  # type: ignore[arg-type]
         self.timeout, self.debug = timeout_seconds(config.timeout), config.debug
+        self._agentkit.is_timeout_given |= "timeout" in changes
 
     @property
     def snapshot_id(self) -> str:
@@ -400,6 +403,15 @@ class BaseAgent(Generic[OutputT]):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
+
+
+def has_default_timeout(agent: BaseAgent[Any]) -> bool:
+    """Return whether an agent's timeout is only the default, which a user's limit may replace.
+
+    Args:
+        agent: Any agent.
+    """
+    return agent.timeout == _DEFAULT_TIMEOUT and not agent_state(agent).is_timeout_given
 
 
 def manager_of(runtime: "Runtime") -> RunManager:

@@ -65,6 +65,8 @@ class AgentState:
     """The agent overrides `cleanup`, so a runtime that initializes it must remember it."""
     is_remote: bool = False
     """The agent stands in for one on the bus."""
+    is_timeout_given: bool = False
+    """The user chose the agent's timeout."""
     host: Any = None
     """The `AgentHost`, while the agent is started."""
     runtime: Any = None
@@ -85,6 +87,7 @@ class AgentState:
 
     def for_clone(self) -> "AgentState":
         state = AgentState(self.capabilities, self.snapshot_id, self.has_cleanup, self.is_remote)
+        state.is_timeout_given = self.is_timeout_given
         state.runtime = state.creator = self.creator
         return state
 
