@@ -31,7 +31,6 @@ EXEMPT = [
     "agentkit.plugin.safe_message",
     "agentkit_bdi.*",
     "agentkit_blackboard.*",
-    "agentkit_contractnet.*",
 ]
 
 

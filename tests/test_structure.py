@@ -36,6 +36,11 @@ def test_no_import_cycle_in_the_kernel_is_larger_than_ten_files():
     assert len(cycle) <= MAX_FILES_IN_A_CYCLE, sorted(cycle)
 
 
+def test_the_contract_net_has_no_import_cycle_and_touches_no_private_state():
+    assert len(largest_import_cycle("agentkit_contractnet")) == 1
+    assert private_accesses_per_1000_lines(KERNEL.parent / "plugins/agentkit_contractnet") == 0
+
+
 def test_the_kernel_has_at_most_five_private_accesses_in_a_thousand_lines():
     assert private_accesses_per_1000_lines(KERNEL) <= MAX_PRIVATE_ACCESSES_PER_1000_LINES
 

@@ -1,4 +1,4 @@
-"""The contract net: a coordinator announces tasks, workers bid, and the winner does the work."""
+"""Auctions: a coordinator announces tasks, workers bid for them, and the winner does the work."""
 
 from agentkit_contractnet._allocation import Bid
 from agentkit_contractnet._auction import NoWorker

@@ -1,4 +1,4 @@
-"""Which bid wins."""
+"""The rules that decide which bid wins."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,10 +6,19 @@ from typing import Any, Literal
 
 from agentkit import Task, UsageError
 
+_RIVALS_IN_A_REASON = 5
+
 
 @dataclass(frozen=True, slots=True)
 class Bid:
-    """A worker's offer. `load` is how many of this coordinator's tasks it has now."""
+    """A worker's offer to do a task. An `allocation` function chooses among these.
+
+    Attributes:
+        worker: The worker's id.
+        value: The number that the worker's `bid` function returned.
+        load: How many of this coordinator's tasks the worker has now, including any that are
+            waiting for it.
+    """
 
     worker: str
     value: float
@@ -20,27 +29,50 @@ Allocation = (
     Literal["best-bid", "first-claim", "no-repeat", "least-loaded"]
     | Callable[[Task[Any], Sequence[Bid]], Bid | str]
 )
-ORDERS: Mapping[str, Callable[[Bid, int], Any]] = {  # of a bid, and when its worker last won
-    "best-bid": lambda bid, won: (bid.value, bid.load, won, bid.worker),
-    "first-claim": lambda bid, won: 0,
-    "no-repeat": lambda bid, won: (won, bid.value, bid.worker),
-    "least-loaded": lambda bid, won: (bid.load, bid.value, won, bid.worker),
+
+SORT_KEYS: Mapping[str, Callable[[Bid, int], Any]] = {
+    "best-bid": lambda bid, last_won: (bid.value, bid.load, last_won, bid.worker),
+    "first-claim": lambda bid, last_won: 0,
+    "no-repeat": lambda bid, last_won: (last_won, bid.value, bid.worker),
+    "least-loaded": lambda bid, last_won: (bid.load, bid.value, last_won, bid.worker),
 }
+"""For each built-in rule, the key by which the lowest bid wins."""
 
 
 def allocate(
-    allocation: Allocation, task: Task[Any], bids: Sequence[Bid], last_won: Mapping[str, int]
+    allocation: Allocation, task: Task[Any], bids: Sequence[Bid], last_won: Callable[[str], int]
 ) -> tuple[Bid, str]:
-    """The winner among `bids`, which are in order of arrival, and why in one line."""
+    """Return the winning bid, and a sentence that says why it won.
+
+    Args:
+        allocation: The rule.
+        task: The task that is being auctioned.
+        bids: The bids, in order of arrival.
+        last_won: Returns a number for a worker, which is higher if it has won more recently.
+
+    Raises:
+        UsageError: An allocation function returned something other than one of the bids.
+    """
     if isinstance(allocation, str):
-        order = ORDERS[allocation]
-        winner = min(bids, key=lambda bid: order(bid, last_won.get(bid.worker, 0)))
+        rule: str = allocation
+        sort_key = SORT_KEYS[allocation]
+        winner = min(bids, key=lambda bid: sort_key(bid, last_won(bid.worker)))
     else:
-        chosen = allocation(task, bids)
-        if (found := next((bid for bid in bids if chosen in (bid, bid.worker)), None)) is None:
-            raise UsageError(f"allocation= must return one of its bids, not {chosen!r:.60}.")
-        winner = found
-    rivals = [f"{bid.worker} ({bid.value:g})" for bid in bids[:6] if bid is not winner][:5]
-    rule = allocation if isinstance(allocation, str) else "the allocation function"
-    over = f" over {', '.join(rivals)}" if rivals else ", unopposed"
-    return winner, f"{winner.worker} ({winner.value:g}) wins by {rule}{over}."
+        rule, winner = "the allocation function", _find_bid(allocation(task, bids), bids)
+    rivals = [bid for bid in bids if bid is not winner][:_RIVALS_IN_A_REASON]
+    ending = f" over {', '.join(map(_describe, rivals))}" if rivals else ", unopposed"
+    return winner, f"{_describe(winner)} wins by {rule}{ending}."
+
+
+def _find_bid(chosen: object, bids: Sequence[Bid]) -> Bid:
+    for bid in bids:
+        if chosen in (bid, bid.worker):
+            return bid
+    raise UsageError(
+        "The allocation function must return one of the bids that it was given, or the id of "
+        f"that bid's worker, but it returned {chosen!r:.60}."
+    )
+
+
+def _describe(bid: Bid) -> str:
+    return f"{bid.worker} ({bid.value:g})"

@@ -1,39 +1,108 @@
-"""Who has which task, how each ended, and when a wave of them is over."""
+"""A coordinator's record of its tasks: which are open, who has each, and how each ended."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any
 
 from agentkit import Result, Runtime
-from agentkit_contractnet._wire import call_back, remember
+from agentkit.plugin import Signal
+from agentkit_contractnet._callbacks import run_callback
+from agentkit_contractnet._recent import RecentItems, size_of
+from agentkit_contractnet._wave import Wave
 
 OnAllComplete = Callable[[Mapping[str, Result[Any]]], object]
+_MAX_RESULT_BYTES = 32 * 2**20
+
+
+@dataclass(slots=True)
+class _OpenTask:
+    fingerprint: str | None
+    paused_run_id: str | None = None
 
 
 class Ledger:
+    """Keeps the record, and calls `on_all_complete` whenever no task is left open."""
+
     def __init__(self, on_all_complete: OnAllComplete | None) -> None:
-        self.open: dict[str, str | None] = {}  # each with the id of its run, once that has paused
-        self.owners: dict[str, str] = {}
-        self.results: dict[str, Result[Any]] = {}
+        self.task_paused = Signal()
         self._on_all_complete = on_all_complete
-        self._wave: dict[str, Result[Any]] = {}
+        self._open: dict[str, _OpenTask] = {}
+        self._owners: RecentItems[str] = RecentItems()
+        self._finished: RecentItems[None] = RecentItems()
+        self._results: RecentItems[Result[Any]] = RecentItems(_MAX_RESULT_BYTES)
+        self._wave = Wave()
+
+    @property
+    def owners(self) -> Mapping[str, str]:
+        return self._owners.view()
+
+    @property
+    def results(self) -> Mapping[str, Result[Any]]:
+        return self._results.view()
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self._finished) and not self._open
+
+    def has_finished(self, task_id: str) -> bool:
+        return task_id in self._finished
+
+    def is_open(self, task_id: str) -> bool:
+        return task_id in self._open
+
+    def is_open_as(self, task_id: str, fingerprint: str) -> bool:
+        """Return whether the task that is open under this id is the one with this fingerprint."""
+        return task_id in self._open and self._open[task_id].fingerprint == fingerprint
+
+    def open(self, task_id: str, fingerprint: str | None) -> None:
+        """Note that a task is in progress. Only a streamed task has a fingerprint."""
+        self._open[task_id] = _OpenTask(fingerprint)
+
+    def note_owner(self, task_id: str, worker: str) -> None:
+        self._owners.add(task_id, worker)
+
+    def note_paused(self, task_id: str, run_id: str) -> None:
+        self._open.setdefault(task_id, _OpenTask(None)).paused_run_id = run_id
+        self.task_paused.notify()
+
+    def paused_tasks(self) -> dict[str, str]:
+        """Return the id of each paused task's run, by task id."""
+        return {key: task.paused_run_id for key, task in self._open.items() if task.paused_run_id}
+
+    def is_paused(self, task_id: str) -> bool:
+        return task_id in self._open and self._open[task_id].paused_run_id is not None
 
     async def close(
-        self, task_id: str, result: Result[Any], runtime: Runtime, *, again: bool
-    ) -> bool:
-        """Accept an open task's result. With `again` it is an old one, and joins no wave."""
-        if self.open.pop(task_id, False) is False:
-            return False
-        remember(self.results, task_id, result)
-        if self._on_all_complete is not None:
-            if not again:
-                self._wave[task_id] = result
-            if self._wave and not self.open:
-                wave, self._wave = self._wave, {}
-                finish = partial(call_back, self._on_all_complete, wave)
-                if iscoroutinefunction(self._on_all_complete):
-                    runtime.start_soon(finish)  # or it would count against the last task's timeout
-                else:
-                    await finish()
-        return True
+        self,
+        task_id: str,
+        result: Result[Any] | None,
+        runtime: Runtime,
+        *,
+        output_type: Any = None,
+        is_repeat: bool = False,
+    ) -> None:
+        """Close an open task.
+
+        Args:
+            task_id: The task.
+            result: How it ended, or None to leave any earlier result of this id as it is.
+            runtime: Where an async `on_all_complete` runs.
+            output_type: The description of the output's type, if it has one.
+            is_repeat: The result has been reported before, so it joins no wave.
+        """
+        del self._open[task_id]
+        if result is not None:
+            self._finished.add(task_id, None)
+            if self._on_all_complete is not None and not is_repeat:
+                self._wave.add(task_id, result, output_type)
+            for evicted in self._results.add(task_id, result, size_of(result)):
+                self._wave.move_to_disk(evicted)
+        if self._wave and not self._open:
+            wave, self._wave = self._wave, Wave()
+            report = partial(run_callback, self._on_all_complete, wave.for_callback())
+            if iscoroutinefunction(self._on_all_complete):
+                runtime.start_soon(report)  # Otherwise it would use up the last task's timeout.
+            else:
+                await report()

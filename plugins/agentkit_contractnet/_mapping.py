@@ -1,84 +1,93 @@
-"""Many tasks through one agent, a bounded number at a time."""
+"""Runs many tasks, a bounded number at a time, and gives their results in order."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
 import anyio
+from anyio.abc import TaskGroup
 
 from agentkit import Result, Task, UsageError
 from agentkit.plugin import Signal
 
 Tasks = Iterable[str | Task[Any]] | AsyncIterable[str | Task[Any]]
+RunTask = Callable[[Any], Awaitable[Result[Any]]]
 
 
-class _Results:
-    def __init__(self) -> None:
-        self.done: dict[int, Result[Any] | Exception | None] = {}  # None marks the end
-        self.read = 0
-        self.arrival, self.room = Signal(), Signal()
+class _OrderedResults:
+    """Begins tasks as its reader makes room, and iterates over their results."""
 
-    def put(self, position: int, outcome: Result[Any] | Exception | None) -> None:
-        self.done[position] = outcome
-        self.arrival.notify()
+    def __init__(self, run: RunTask, limit: int, group: TaskGroup) -> None:
+        self._run = run
+        self._limit = limit
+        self._group = group
+        self._outcomes: dict[int, Result[Any] | Exception | None] = {}  # None marks the end.
+        self._begun = self._read = 0
+        self._arrival = Signal()
+        self._room = Signal()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Result[Any]:
-        while self.read not in self.done:
-            await self.arrival.wait()
-        if (outcome := self.done[self.read]) is None:
+        while self._read not in self._outcomes:
+            await self._arrival.wait()
+        if (outcome := self._outcomes[self._read]) is None:
             raise StopAsyncIteration
-        del self.done[self.read]
-        self.read += 1
-        self.room.notify()
+        del self._outcomes[self._read]
+        self._read += 1
+        self._room.notify()
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
-
-@asynccontextmanager
-async def mapped(
-    run: Callable[[Any], Awaitable[Result[Any]]], tasks: Tasks, limit: int
-) -> AsyncIterator[AsyncIterator[Result[Any]]]:
-    if limit < 1 or isinstance(tasks, str):
-        raise UsageError("map() takes a collection of tasks, and a limit of at least 1.")
-    results, begun = _Results(), 0
-
-    async def one(position: int, task: str | Task[Any]) -> None:
-        try:
-            results.put(position, await run(task))
-        except Exception as error:
-            results.put(position, error)
-
-    async def begin(task: str | Task[Any]) -> None:
-        nonlocal begun
-        group.start_soon(one, begun, task)
-        begun += 1
-        while begun - results.read >= limit:
-            await results.room.wait()
-
-    async def feed() -> None:
+    async def begin_all(self, tasks: Tasks) -> None:
+        """Begin each task. If the source raises, the reader gets that after the earlier results."""
         try:
             if isinstance(tasks, AsyncIterable):
                 async for task in tasks:
-                    await begin(task)
+                    await self._begin(task)
             else:
                 for task in tasks:
-                    await begin(task)
+                    await self._begin(task)
         except Exception as error:
-            results.put(begun, error)
-            results.put(begun + 1, None)
-        else:
-            results.put(begun, None)
+            self._put(self._begun, error)
+            self._begun += 1
+        self._put(self._begun, None)
 
+    async def _begin(self, task: str | Task[Any]) -> None:
+        self._group.start_soon(self._run_task, self._begun, task)
+        self._begun += 1
+        while self._begun - self._read >= self._limit:
+            await self._room.wait()
+
+    async def _run_task(self, position: int, task: str | Task[Any]) -> None:
+        try:
+            self._put(position, await self._run(task))
+        except Exception as error:
+            self._put(position, error)
+
+    def _put(self, position: int, outcome: Result[Any] | Exception | None) -> None:
+        self._outcomes[position] = outcome
+        self._arrival.notify()
+
+
+@asynccontextmanager
+async def map_tasks(
+    run: RunTask, tasks: Tasks, limit: int
+) -> AsyncIterator[AsyncIterator[Result[Any]]]:
+    """Implement `Coordinator.map`, which documents it."""
+    if isinstance(tasks, str):
+        raise UsageError(f"map() takes a collection of tasks. Write [{tasks!r:.60}].")
+    if limit < 1:
+        raise UsageError(f"The limit of map() must be at least 1, but got {limit!r}.")
     failure = None
     async with anyio.create_task_group() as group:
-        group.start_soon(feed)
+        results = _OrderedResults(run, limit, group)
+        group.start_soon(results.begin_all, tasks)
         try:
             yield results
-        except Exception as error:  # raised below, so that no group wraps it
+        except Exception as error:  # It is raised below, so that no exception group wraps it.
             failure = error
         group.cancel_scope.cancel()
     if failure is not None:

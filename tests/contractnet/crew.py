@@ -21,3 +21,8 @@ def worker(name, price=1, *, takes=0, fails=False, net="pool", log=None, offers=
 
 def inform(sender, content):
     return Message("inform", sender=sender, content=content)
+
+
+async def all_results(pool, tasks, **options):
+    async with pool.map(tasks, **options) as results:
+        return [result async for result in results]

@@ -3,13 +3,8 @@ import pytest
 
 from agentkit import Capability, FunctionAgent, NoRoute, Runtime, RunTimeout, Task, UsageError
 from agentkit_contractnet import Coordinator, NoWorker, Worker
-from tests.contractnet.crew import worker
+from tests.contractnet.crew import all_results, worker
 from tests.support import jumping_clock
-
-
-async def all_results(pool, tasks, **options):
-    async with pool.map(tasks, **options) as results:
-        return [result async for result in results]
 
 
 @pytest.mark.parametrize("coordinator_first", [True, False])

@@ -180,3 +180,62 @@ async def test_a_worker_with_other_topics_is_refused_at_its_start(runtime):
     with pytest.raises(UsageError, match="its coordinator's topics= and prefixes="):
         await runtime.start(worker("van"))
     assert pool.workers == []
+
+
+@pytest.mark.parametrize("max_bidders", [None, 1])
+async def test_the_only_worker_is_tried_again_after_a_passing_fault(runtime, max_bidders):
+    faults = [ConnectionError("once"), ConnectionError("twice")]
+
+    async def work():
+        if faults:
+            raise faults.pop()
+        return "done"
+
+    pool = Coordinator("pool", attempts=3, max_bidders=max_bidders, bid_window=60)
+    await runtime.start(pool, Worker(FunctionAgent(work), net="pool"), worker("unwilling", None))
+    assert (await pool.run("go")).output == "done"
+
+
+async def test_workers_that_have_all_failed_take_turns(runtime):
+    log, pool = [], Coordinator("pool", attempts=5, bid_window=60)
+    await runtime.start(pool, *(worker(name, ord(name), fails=True, log=log) for name in "ab"))
+    assert (str((await pool.run("go")).error), "".join(log)) == ("a broke down", "ababa")
+
+
+async def test_the_only_worker_repeats_an_effect_only_if_a_person_approves(runtime):
+    pay, paid = bank()
+    await runtime.start(pool := Coordinator("pool"), payer("a", 1, pay, then=RuntimeError("late")))
+    paused = await pool.run("go")
+    assert paid == [1]
+    await runtime.approve(paused.pending[0].id)
+    assert ((await runtime.resume(paused.run_id)).status, paid) == ("paused", [1, 1])
+
+
+@jumping_clock
+@pytest.mark.parametrize(
+    ("kind", "options", "ends_after"),
+    [
+        ("step", {}, 60),
+        ("step", {"timeout": 600}, 300),
+        ("step", {"timeout": None}, 300),
+        ("step", {"timeout": 100}, 100),
+        ("agent", {}, 60),
+        ("agent", {"timeout": 600}, 300),
+        ("agent with a timeout", {"timeout": 600}, 60),
+    ],
+)
+async def test_a_workers_timeout_outranks_only_the_default_of_its_agent(kind, options, ends_after):
+    async def slow(task, state=None):
+        await anyio.sleep(300)
+        return "done"
+
+    work = {
+        "step": {"step": slow},
+        "agent": {"agent": FunctionAgent(slow)},
+        "agent with a timeout": {"agent": FunctionAgent(slow, timeout=60)},
+    }
+    async with Runtime() as runtime:
+        van = Worker(**work[kind], name="van", net="pool", **options)
+        await runtime.start(pool := Coordinator("pool", attempts=1), van)
+        result = await pool.run("go")
+    assert (result.duration, result.ok) == (ends_after, ends_after == 300)

@@ -73,7 +73,7 @@ async def test_a_streamed_task_that_is_handed_on_is_done_once_and_has_its_result
 @jumping_clock
 @pytest.mark.parametrize(
     ("names", "attempts", "tried", "said"),
-    [("az", 3, "az", "z: go"), ("a", 3, "a", "a broke down"), ("abz", 2, "ab", "b broke down")],
+    [("az", 3, "az", "z: go"), ("a", 3, "aaa", "a broke down"), ("abz", 2, "ab", "b broke down")],
 )
 async def test_a_task_that_is_handed_on_keeps_its_failed_attempts(names, attempts, tried, said):
     log = []
