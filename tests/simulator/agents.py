@@ -167,6 +167,8 @@ class Agents:
         return body
 
     def build_auction(self, node, **options):
+        options["max_bidders"] = node.get("max_bidders")
+        options["wait_for_best"] = node.get("wait_for_best", False)
         return Coordinator(node.name, lease=REMOTE_LEASE, **options)
 
     def build_workers(self, node):

@@ -150,6 +150,8 @@ class Generator:
         self.nesting_left -= 1
         workers = tuple(self.hosts() or (0,) for _ in range(self.random.choice([2, 2, 3])))
         timeout = self.chance(0.15) and 0.5
+        options["max_bidders"] = self.random.choice([None, None, 1, 2])
+        options["wait_for_best"] = self.chance(0.35)
         return self.node("auction", [self.agent()], workers=workers, timeout=timeout, **options)
 
     def orchestrator(self, **options):
