@@ -194,40 +194,10 @@ async def routing():
 
 
 async def auction():
-    """Tasks a second by the wall clock, with the coordinator and its workers in one process.
+    """Tasks a second, and how evenly the workers share them. See auctions.py."""
+    from tests.benchmarks.auctions import measure_all
 
-    The window is long, so that every auction hears every bid however busy the process is.
-    """
-    import tempfile
-    from pathlib import Path
-
-    from agentkit import FunctionAgent, Runtime
-    from agentkit_contractnet import Coordinator, Worker
-    from tests.redis_server import RedisServer
-
-    async def shout(prompt):
-        return prompt.upper()
-
-    async def rate(url, workers, count):
-        async with Runtime(store=url, bus=url) as runtime:
-            pool = Coordinator(f"pool{workers}", allocation="best-bid", bid_window=10)
-            crew = [FunctionAgent(shout, name=f"w{n}") for n in range(workers)]
-            await runtime.start(
-                pool, *(Worker(w, net=pool.name, bid=lambda task: 1, concurrency=4) for w in crew)
-            )
-            tasks, began = [f"task {n}" for n in range(count)], time.perf_counter()
-            async with pool.map(tasks) as results:
-                outputs = [result.unwrap() async for result in results]
-            assert sorted(outputs) == sorted(task.upper() for task in tasks)
-            return round(count / (time.perf_counter() - began))
-
-    rates = {}
-    with tempfile.TemporaryDirectory() as folder, RedisServer(Path(folder)) as redis:
-        for place, url, count in ("in memory", "memory://", 1000), ("on Redis", redis.url, 300):
-            for workers in (1, 10, 100):
-                title = f"Tasks a second {place}, workers: {workers}"
-                rates[title] = await rate(url, workers, count)
-    return {"rates": rates}
+    return {"rates": await measure_all()}
 
 
 if __name__ == "__main__":
