@@ -261,8 +261,6 @@ async def test_the_kernel_takes_a_timedelta_for_every_duration(tmp_path):
     [
         lambda: Goal("patrol", deadline=MINUTE),
         lambda: BDIAgent("a").plans.every(MINUTE),
-        lambda: Coordinator("pool", bid_window=MINUTE),
-        lambda: Coordinator("pool", lease=MINUTE),
         lambda: Metacognition(max_idle=MINUTE),
         lambda: Metacognition(deadline=MINUTE),
         lambda: OpenAICompatible("m", base_url="http://127.0.0.1:1/v1", timeout=MINUTE),

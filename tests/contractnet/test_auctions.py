@@ -1,3 +1,5 @@
+from datetime import timedelta
+
 import anyio
 import pytest
 
@@ -276,3 +278,8 @@ async def test_a_large_net_holds_no_more_auctions_at_once_than_it_can_hear():
         tasks.start_soon(look)
         results = await all_results(pool, map(str, range(30)))
     assert {result.agent for result in results} == {"w99"}
+
+
+def test_durations_may_be_timedeltas():
+    pool = Coordinator("pool", bid_window=timedelta(seconds=1.5), lease=timedelta(minutes=1))
+    assert pool.snapshot_id == Coordinator("pool", bid_window=1.5, lease=60.0).snapshot_id
