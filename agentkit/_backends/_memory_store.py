@@ -1,11 +1,12 @@
 """A store that keeps its data in the process's memory."""
 
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from agentkit._ports._store import Append, Delete, Entry, Put, Write, decode_record
 from agentkit._values._errors import Conflict
+from agentkit._values._json import to_json
 
 
 class MemoryStore:
@@ -75,6 +76,24 @@ class MemoryStore:
                 if values.pop(key, None) is not None:
                     self._remove_from_index(key)
         return self._revision
+
+    async def log_keys(self) -> AsyncIterator[str]:
+        """Yield the key of every log, in no particular order. See `Store`."""
+        for key in [*self._logs]:
+            yield key
+
+    async def import_entries(self, entries: Sequence[Entry], *, revision: int) -> None:
+        """Write values with the versions that another store gave them.
+
+        Args:
+            entries: The values to write, in one step and unconditionally.
+            revision: The other store's latest revision. Later commits get higher ones.
+        """
+        encoded = {entry.key: (to_json(entry.value), entry.version) for entry in entries}
+        for key in encoded.keys() - self._values.keys():
+            self._add_to_index(key)
+        self._values |= encoded
+        self._revision = max(self._revision, revision)
 
     async def aclose(self) -> None:
         """Do nothing, since this store has no connections. The data stays."""

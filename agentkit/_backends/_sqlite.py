@@ -3,22 +3,24 @@
 import math
 import os
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from agentkit._backends._sqlite_database import decompress, error_code
+from agentkit._backends._sqlite_database import Import, decompress, error_code
 from agentkit._backends._sqlite_thread import Commit, DatabaseThread, Query
 from agentkit._ports._store import Entry, Write, decode_record
 from agentkit._values._durations import in_seconds
 from agentkit._values._errors import StoreError, UsageError
+from agentkit._values._json import to_json
 
 # Another program may have replaced the data with text or a number, hence the casts.
 _SELECT_ENTRIES = "SELECT key, CAST(data AS BLOB), version FROM entries"
 _SELECT_ITEMS = "SELECT CAST(data AS BLOB) FROM items"
+_LOG_KEYS_PER_QUERY = 1000
 _HINTS = {
     sqlite3.SQLITE_NOTADB: "It is not a SQLite database. Name another file.",
     sqlite3.SQLITE_FULL: "The disk is full, so nothing was written. Free some space and try again.",
@@ -100,6 +102,28 @@ class SQLiteStore:
         """Return the time by SQLite's clock, in seconds since the epoch."""
         rows = await self._select("SELECT (julianday('now') - julianday('1970-01-01')) * 86400")
         return float(rows[0][0])
+
+    async def log_keys(self) -> AsyncIterator[str]:
+        """Yield the key of every log, in no particular order. See `Store`."""
+        first = ""
+        while rows := await self._select(
+            "SELECT DISTINCT key FROM items WHERE key >= ? ORDER BY key LIMIT ?",
+            first,
+            _LOG_KEYS_PER_QUERY,
+        ):
+            for (key,) in rows:
+                yield key
+            first = rows[-1][0] + "\0"
+
+    async def import_entries(self, entries: Sequence[Entry], *, revision: int) -> None:
+        """Write values with the versions that another store gave them.
+
+        Args:
+            entries: The values to write, in one step and unconditionally.
+            revision: The other store's latest revision. Later commits get higher ones.
+        """
+        rows = [(entry.key, entry.version, to_json(entry.value)) for entry in entries]
+        await self._run(Commit(Import(rows, revision)))
 
     async def aclose(self) -> None:
         """Wait for the commits in progress, then close the file. Any later call reopens it."""

@@ -4,6 +4,7 @@ import os
 import sqlite3
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from agentkit._ports._store import Append, Delete, Put, Write
@@ -22,8 +23,17 @@ MIGRATIONS: Sequence[Sequence[str]] = (
 """Step n takes a file from format n to n + 1. Add new steps, and never change an old one."""
 
 _MAX_UNCOMPRESSED_BYTES = 256
+_PUT_ENTRY = "REPLACE INTO entries VALUES (?, ?, ?)"
 _LOG_LENGTH = "SELECT coalesce(max(position) + 1, 0) FROM items WHERE key = ?"
 _APPEND_ITEM = f"INSERT INTO items VALUES (?, ({_LOG_LENGTH}), ?)"
+
+
+@dataclass(frozen=True, slots=True)
+class Import:
+    """Values that keep their versions, and the revision that later commits must exceed."""
+
+    rows: Sequence[tuple[str, int, bytes]]
+    revision: int
 
 
 class Database:
@@ -42,7 +52,7 @@ class Database:
         """Run a query and return all of its rows."""
         return self._connect().execute(query, parameters).fetchall()
 
-    def commit(self, commits: Sequence[Sequence[Write]]) -> list[int | Conflict]:
+    def commit(self, commits: Sequence[Sequence[Write] | Import]) -> list[int | Conflict]:
         """Make several commits in one transaction, so that they share one sync to disk.
 
         Returns:
@@ -54,8 +64,12 @@ class Database:
         with connection:
             before = revision = connection.execute("SELECT value FROM revision").fetchone()[0]
             for writes in commits:
-                conflict = _find_conflict(connection, writes)
-                if conflict is None:
+                conflict = None
+                if isinstance(writes, Import):
+                    rows = [(key, version, _compress(data)) for key, version, data in writes.rows]
+                    connection.executemany(_PUT_ENTRY, rows)
+                    revision = max(revision, writes.revision)
+                elif (conflict := _find_conflict(connection, writes)) is None:
                     revision = _apply(connection, writes, revision)
                 outcomes.append(revision if conflict is None else conflict)
             if revision != before:
@@ -162,9 +176,7 @@ def _apply(connection: sqlite3.Connection, writes: Sequence[Write], last_revisio
         key = write.key
         if isinstance(write, Put):
             revision = last_revision + 1
-            connection.execute(
-                "REPLACE INTO entries VALUES (?, ?, ?)", (key, revision, _compress(write.data))
-            )
+            connection.execute(_PUT_ENTRY, (key, revision, _compress(write.data)))
         elif isinstance(write, Append):
             for item in write.data:
                 connection.execute(_APPEND_ITEM, (key, key, _compress(item)))

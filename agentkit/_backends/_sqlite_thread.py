@@ -22,7 +22,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 from anyio.lowlevel import current_token
 
-from agentkit._backends._sqlite_database import Database, is_locked
+from agentkit._backends._sqlite_database import Database, Import, is_locked
 from agentkit._ports._store import Write
 
 # The most commits in one transaction. This limits how long other processes wait for the lock.
@@ -66,7 +66,7 @@ class Query(Job):
 class Commit(Job):
     """A commit, whose result is its revision."""
 
-    def __init__(self, writes: Sequence[Write]) -> None:
+    def __init__(self, writes: Sequence[Write] | Import) -> None:
         super().__init__()
         self.writes = writes
 

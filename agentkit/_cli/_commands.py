@@ -7,6 +7,7 @@ from agentkit._cli._plugins import plugins
 from agentkit._cli._run import run
 from agentkit._cli._runs import runs
 from agentkit._cli._serve import serve
+from agentkit._cli._store import store
 from agentkit._cli._trace import trace
 from agentkit.plugin import hookimpl
 
@@ -16,3 +17,4 @@ def register_commands(app: typer.Typer) -> None:
     for command in (run, chat, serve, trace, plugins):
         app.command()(command)
     app.add_typer(runs, name="runs")
+    app.add_typer(store, name="store")

@@ -138,6 +138,14 @@ class Store(Protocol):
     A store that has a clock of its own may also define `async def now(self) -> float`, which
     returns that clock's time in seconds since the epoch. Processes on different machines then
     measure leases by it, so it does not matter if their own clocks disagree.
+
+    `agentkit store copy` needs two more optional methods, which the built-in stores have:
+
+    - `log_keys()` is an async iterator over the keys of all logs that have items, in any order.
+    - `async def import_entries(self, entries, *, revision)` writes each `Entry` with the version
+      that it already has. Every later commit must get a revision that is higher than `revision`.
+
+    The command also takes `commit([])` on a durable store to return its latest revision.
     """
 
     async def get(self, key: str) -> Entry | None:

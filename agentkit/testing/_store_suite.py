@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import anyio
 
-from agentkit import Append, Check, Conflict, Delete, Put, Store, Write
+from agentkit import Append, Check, Conflict, Delete, Entry, Put, Store, Write
 
 _VALUES: list[object] = [
     *(None, True, False, 0, -1, 2**53 + 1, 0.1 + 0.2, "", "12", 'é "🙂"\n\0'),
@@ -33,7 +33,7 @@ class StoreConformance:
     Subclass this in a pytest module, and provide a fixture named `store` that returns an empty
     store. The tests are async, so mark the subclass for anyio's pytest plugin, or set `anyio_mode`.
     The tests of conditional and concurrent writes are skipped if the store has `atomic = False`,
-    and the test of its clock is skipped if it has no `now` method.
+    and the test of an optional method is skipped if the store lacks that method.
     """
 
     async def test_what_was_never_written_is_absent(self, store: Store) -> None:
@@ -140,14 +140,32 @@ class StoreConformance:
         assert await _value(store, "t/a") == 1
 
     async def test_its_clock_counts_seconds_since_the_epoch(self, store: Store) -> None:
-        now = getattr(store, "now", None)
-        if now is None:
-            _skip("The store has no now() method.")
+        now = _optional_method(store, "now")
         first = await now()
         await anyio.sleep(0.02)
         assert first < await now()
         # The server's clock may be wrong, but a wrong unit or epoch is off by far more than a day.
         assert abs(first - time.time()) < 24 * 3600
+
+    async def test_it_can_name_every_log(self, store: Store) -> None:
+        log_keys = _optional_method(store, "log_keys")
+        keys = ["", *_KEYS, *(f"u/{n}" for n in range(1100))]
+        await store.commit([*(Append(key, [1, 2]) for key in keys), Put("t/a", 1)])
+        await store.commit([Put("value", 1), Append("empty", []), Append("gone", [1])])
+        await store.commit([Delete("gone")])
+        assert sorted([key async for key in log_keys()]) == sorted(keys)
+
+    async def test_imported_values_keep_their_versions(self, store: Store) -> None:
+        import_entries = _optional_method(store, "import_entries")
+        await store.commit([Put("t/b", "old"), Append("t/b", [1])])
+        assert await _keys(store, "t/") == ["t/b"]
+        entries, revision = [Entry("t/a", {"é": 1}, 7), Entry("t/b", None, 2**52)], 2**52 + 5
+        await import_entries(entries, revision=revision)
+        await import_entries([], revision=1)
+        assert list(await store.list("t/")) == entries
+        assert list(await store.read("t/b")) == [1]
+        assert await store.commit([]) >= revision
+        assert await store.commit([Put("t/a", 2, expect=7)]) > revision
 
     async def test_a_put_can_expect_absence_or_a_version(self, store: Store) -> None:
         _skip_unless_atomic(store)
@@ -243,6 +261,12 @@ class StoreConformance:
 def _skip_unless_atomic(store: Store) -> None:
     if not getattr(store, "atomic", True):
         _skip("The store has atomic = False.")
+
+
+def _optional_method(store: Store, name: str) -> Any:
+    if not hasattr(store, name):
+        _skip(f"The store has no {name}() method.")
+    return getattr(store, name)
 
 
 def _skip(reason: str) -> NoReturn:

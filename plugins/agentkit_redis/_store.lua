@@ -76,3 +76,18 @@ function operations.commit()
   return revision
 end
 
+-- Arguments: a cursor and a pattern. Returns the next cursor, and some keys that match.
+function operations.scan()
+  return call('SCAN', ARGV[3], 'MATCH', ARGV[4], 'COUNT', 1000)
+end
+
+-- Arguments: the least that the revision may be, and then pairs of a key and its stored value.
+function operations.import()
+  local revision = call('GET', P .. 'revision') or '0'
+  call('SET', P .. 'revision', integer(math.max(tonumber(revision), tonumber(ARGV[3]))))
+  for at = 4, #ARGV, 2 do
+    call('SET', P .. 'value:' .. ARGV[at], ARGV[at + 1])
+    call('ZADD', P .. 'keys', 0, ARGV[at])
+  end
+end
+

@@ -1,9 +1,11 @@
 """A store on Redis. Each method makes one call to `_store.lua`."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from agentkit import Append, Conflict, Entry, Put, StoreError, Write
+from agentkit.plugin import to_json
 from agentkit_redis._link import Argument, Link
 from agentkit_redis._url import parse_url
 
@@ -72,6 +74,32 @@ class RedisStore:
     async def now(self) -> float:
         """Return the time by the Redis server's clock, in seconds since the epoch."""
         return int(await self._link.call("now")) / 1e6
+
+    async def log_keys(self) -> AsyncIterator[str]:
+        """Yield the key of every log, in no particular order. See `Store`."""
+        start = f"{self._link.prefix}log:"
+        pattern = re.sub(r"([*?\[\]\\])", r"\\\1", start) + "*"
+        cursor = b"0"
+        seen: set[bytes] = set()
+        while True:
+            cursor, names = await self._link.call("scan", cursor, pattern)
+            for name in set(names) - seen:  # Redis may return a name more than once.
+                seen.add(name)
+                yield name.decode().removeprefix(start)
+            if cursor == b"0":
+                return
+
+    async def import_entries(self, entries: Sequence[Entry], *, revision: int) -> None:
+        """Write values with the versions that another store gave them.
+
+        Args:
+            entries: The values to write, in one step and unconditionally.
+            revision: The other store's latest revision. Later commits get higher ones.
+        """
+        arguments: list[Argument] = [revision]
+        for entry in entries:
+            arguments += (entry.key, b"%d,%b" % (entry.version, to_json(entry.value)))
+        await self._link.call("import", *arguments)
 
     async def aclose(self) -> None:
         """Close this event loop's connection. Any later call reconnects."""

@@ -1,4 +1,5 @@
 import inspect
+import re
 
 import anyio
 import pytest
@@ -11,7 +12,8 @@ from tests.cloudflare.server import HANG_UP, MIB, TOKEN, Refusal
 CONFORMANCE = [
     name
     for name, test in vars(StoreConformance).items()
-    if name.startswith("test_") and "_need_atomic" not in inspect.getsource(test)
+    if name.startswith("test_")
+    and not re.search(r'_skip_unless_atomic|"log_keys"|"import_entries"', inspect.getsource(test))
 ]
 
 
