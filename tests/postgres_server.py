@@ -216,6 +216,7 @@ auth_file = users
 pool_mode = transaction
 default_pool_size = 3
 server_round_robin = 1
+server_login_retry = 0.2
 """
         return [find_program("pgbouncer", "pgbouncer"), self.write("pgbouncer.ini", settings)]
 
