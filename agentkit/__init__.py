@@ -19,6 +19,7 @@ from agentkit._ports._store import Append, Check, Delete, Entry, Put, Store, Wri
 from agentkit._runs._handle import RunHandle
 from agentkit._runs._options import RunOptions
 from agentkit._storage._headers import RunInfo
+from agentkit._storage._schedules import ScheduleInfo
 from agentkit._tools._registry import ToolRegistry
 from agentkit._tools._tool import Tool, tool
 from agentkit._tracing._configure import configure_tracing
@@ -63,6 +64,7 @@ from agentkit._values._errors import (
     RunPaused,
     RunTimeout,
     SessionPaused,
+    SignalTimeout,
     StoreError,
     ToolCrashed,
     ToolError,
@@ -78,12 +80,14 @@ from agentkit._values._events import (
     ToolCallEvent,
     ToolResultEvent,
 )
+from agentkit._values._limits import Queue, RateLimit
 from agentkit._values._message import Message, Performative
 from agentkit._values._pending import Approver, Decision, Pending
 from agentkit._values._result import CallRecord, Result
 from agentkit._values._task import Capability, Task
 from agentkit._values._trust import Trust
 from agentkit._values._usage import Price, Usage
+from agentkit._values._waits import Wait
 
 __all__ = [
     "AgentConfig",
@@ -144,6 +148,8 @@ __all__ = [
     "Price",
     "Proceed",
     "Put",
+    "Queue",
+    "RateLimit",
     "Rejected",
     "RemoteError",
     "ReplayDiverged",
@@ -158,7 +164,9 @@ __all__ = [
     "RunTimeout",
     "Runtime",
     "SQLiteStore",
+    "ScheduleInfo",
     "SessionPaused",
+    "SignalTimeout",
     "Store",
     "StoreError",
     "StreamingModel",
@@ -182,6 +190,7 @@ __all__ = [
     "UnknownTool",
     "Usage",
     "UsageError",
+    "Wait",
     "Write",
     "configure_tracing",
     "format_trace",

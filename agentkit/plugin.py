@@ -12,10 +12,12 @@ from agentkit._tools._registry import ToolLike
 from agentkit._tools._source import ToolSource
 from agentkit._tools._tool import ToolOptions
 from agentkit._tracing._tree import printable
+from agentkit._values._clock import wall_time
 from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import suggest
 from agentkit._values._extras import require
 from agentkit._values._json import digest, from_json, new_id, to_data, to_json
+from agentkit._values._owner import Owner
 from agentkit._values._result import had_effect
 from agentkit._values._schema import schema_errors
 from agentkit._values._signal import Signal
@@ -25,6 +27,7 @@ from agentkit._values._type_names import load_output
 __all__ = [
     "Hit",
     "Hooks",
+    "Owner",
     "SearchIndex",
     "Signal",
     "ToolLike",
@@ -55,4 +58,5 @@ __all__ = [
     "suspend_on_store_error",
     "to_data",
     "to_json",
+    "wall_time",
 ]

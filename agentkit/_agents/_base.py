@@ -134,6 +134,7 @@ class BaseAgent(Generic[OutputT]):
             options.get("snapshot_id"),
             has_cleanup=type(self).cleanup is not BaseAgent.cleanup,
             is_timeout_given=is_timeout_given,
+            has_on_cancelled=type(self).on_cancelled is not BaseAgent.on_cancelled,
         )
 
     # For subclasses to override

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
+from datetime import datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, Unpack, cast, overload
 
@@ -18,6 +19,7 @@ from agentkit._calls._questions import ask
 from agentkit._calls._steps import Charge, RecordedValue, RecordedWait, Spend, Step
 from agentkit._calls._store_access import RunStore, Transaction, TransactionFunction, recorded_read
 from agentkit._calls._tool_chain import Arguments, ToolInvocation
+from agentkit._calls._waits import SignalWait, Sleep
 from agentkit._guards._budget import Budget
 from agentkit._ports._model import Embedder, ModelChoice, model_name
 from agentkit._ports._store import Store, Write
@@ -159,7 +161,7 @@ class Context(InjectedContext, Generic[DepsT]):
     @property
     def activity(self) -> int | None:
         """A count that grows whenever a call of the run ends, or None while one is in progress."""
-        return self._scope.run.activity(self._scope.enclosing_calls)
+        return self._scope.run.ended_calls(self._scope.enclosing_calls)
 
     @property
     def budgets(self) -> Sequence[Budget]:
@@ -314,6 +316,55 @@ class Context(InjectedContext, Generic[DepsT]):
         """
         key = self._scope.next_key(f"ask:{kind}")
         return await ask(self._scope, key, kind, reason, arguments=arguments)
+
+    # Timers and signals
+
+    async def sleep(self, duration: float | timedelta | datetime) -> None:
+        """Wait for some time, or until a moment. The wait outlasts restarts.
+
+        A sleep that is longer than the runtime's `max_inline_sleep` pauses the run. Any open
+        runtime that has the agent started resumes it when the time has come. Time in which all
+        branches of the run wait does not count towards its timeouts.
+
+        Args:
+            duration: Seconds, a `timedelta`, or a `datetime` that has a time zone.
+
+        Raises:
+            UsageError: The duration is negative, the `datetime` has no time zone, or this is
+                inside a tool that is not idempotent.
+        """
+        await self._scope.perform(Sleep(self._scope, duration))
+
+    @overload
+    async def wait_for_signal(
+        self, name: str, *, timeout: float | timedelta | None = None, output_type: type[T]
+    ) -> T: ...
+    @overload
+    async def wait_for_signal(
+        self, name: str, *, timeout: float | timedelta | None = None, output_type: Any = None
+    ) -> Any: ...
+    async def wait_for_signal(
+        self, name: str, *, timeout: float | timedelta | None = None, output_type: Any = None
+    ) -> Any:
+        """Consume the next signal of this name that `Runtime.signal` sends to the root run.
+
+        The signal may have been sent already. Otherwise the run pauses until it arrives.
+
+        Args:
+            name: The signal's name.
+            timeout: How long to wait. A signal that is stored before this deadline is returned,
+                however late the run resumes. By default there is no limit.
+            output_type: A type that pydantic can validate, to which the payload is converted.
+
+        Returns:
+            The signal's payload. The run's trust is lowered to that of the signal.
+
+        Raises:
+            SignalTimeout: No signal was stored before the deadline.
+            InvalidOutput: The payload does not fit `output_type`. The signal counts as consumed.
+            UsageError: The timeout is negative, or this is inside a tool that is not idempotent.
+        """
+        return await self._scope.perform(SignalWait(self._scope, name, timeout, output_type))
 
     # Guards
 
@@ -568,7 +619,7 @@ class Context(InjectedContext, Generic[DepsT]):
 
         Use it around a wait for another branch of the run, which may itself wait for a person.
         """
-        return self._scope.run.allow_pause(self._scope.enclosing_calls)
+        return self._scope.run.activity.waiting(self._scope.enclosing_calls)
 
     def span(
         self, name: str, attributes: Mapping[str, Any] | None = None

@@ -17,6 +17,7 @@ from agentkit._ports._bus import Bus
 from agentkit._ports._store import store_key
 from agentkit._remote._replies import RECONNECT_DELAY, TASK_PROTOCOL, send_reply
 from agentkit._remote._serving import TaskServer
+from agentkit._remote._task_slots import TaskSlots
 from agentkit._runs._agent import Agent, agent_state
 from agentkit._runs._background import CURRENT_CONTEXT
 from agentkit._runs._manager import RunManager
@@ -60,6 +61,7 @@ class AgentHost:
         manager: The manager of the runtime's runs.
         bus: The runtime's bus.
         server: Runs the tasks that arrive.
+        max_concurrent: The most tasks to take from the bus at once, or None for any number.
         on_running: Called whenever the agent begins to run, for example after standing by.
         on_stopped: Called once it has stopped for good.
     """
@@ -71,6 +73,7 @@ class AgentHost:
         bus: Bus,
         server: TaskServer,
         *,
+        max_concurrent: int | None,
         on_running: Callable[[], None],
         on_stopped: Callable[[], None],
     ) -> None:
@@ -80,6 +83,7 @@ class AgentHost:
         self._services = manager.services
         self._bus = bus
         self._server = server
+        self._slots = TaskSlots(bus, agent.name, max_concurrent)
         self._on_running = on_running
         self._on_stopped = on_stopped
         self._cancel_scope = anyio.CancelScope()
@@ -260,7 +264,8 @@ class AgentHost:
         tasks.begin_work()
         try:
             if message.protocol == TASK_PROTOCOL:
-                await self._server.accept(agent, message)
+                if await self._slots.make_room_for(message):
+                    await self._server.accept(agent, message, self._slots)
             elif message.traceparent is None:
                 await agent.on_message(message)
             else:

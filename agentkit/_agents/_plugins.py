@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import warnings
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -15,9 +16,11 @@ from agentkit._ports._store import Store
 from agentkit._tools._registry import ToolLike
 from agentkit._values._errors import NotFound, UsageError, suggest
 from agentkit._values._events import Observer
+from agentkit._values._owner import Owner
 
 if TYPE_CHECKING:
     from agentkit._agents._base import BaseAgent
+    from agentkit._agents._runtime import Runtime
 
 log = logging.getLogger("agentkit")
 GROUP = "agentkit"
@@ -69,6 +72,22 @@ class Hooks:
     @_hookspec
     def register_commands(self, app: Any) -> None:
         """Add commands to `app`, the `typer.Typer` of the `agentkit` command."""
+
+    @_hookspec
+    def register_erasers(self) -> "Iterable[Callable[[Runtime, Owner], Awaitable[None]]] | None":
+        """Return async functions that delete what the plugin has stored for a user or a tenant.
+
+        `Runtime.erase` calls `await erase(runtime, owner)` after it has ended the owner's runs.
+        The function must be safe to call again after an interruption.
+        """
+
+    @_hookspec
+    def register_pruners(self) -> "Iterable[Callable[[Runtime, float], Awaitable[None]]] | None":
+        """Return async functions that delete the plugin's idle sessions.
+
+        `Runtime.prune(sessions=True)` calls `await prune(runtime, idle_since)`, with a time in
+        seconds since the epoch. The function must keep every session that has an open run.
+        """
 
     @_hookspec
     def register_tools(self) -> Iterable[ToolLike] | None:
@@ -139,6 +158,16 @@ class Plugins:
             answers = getattr(self.manager.hook, hook)()[::-1]
             self._registries[hook] = {k: v for answer in answers for k, v in answer.items()}
         return self._registries[hook]
+
+    def functions(self, hook: str) -> list[Callable[..., Awaitable[None]]]:
+        """Return the functions that all plugins register, and warn of any plugin that is broken."""
+        found = [function for answer in getattr(self.manager.hook, hook)() for function in answer]
+        for name, error in self.broken.items():
+            message = (
+                f"The data of the plugin {name!r} is left alone, since it did not load: {error}"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return found
 
     def find(self, hook: str, name: str, what: str, built_in: Sequence[str] = ()) -> Any:
         """Return what a hook registers under a name.

@@ -1,13 +1,12 @@
 """The runtime: a store, a bus, plugins, and the agents that are started on them."""
 
 import inspect
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 from types import TracebackType
-from typing import Any, NamedTuple, ParamSpec, Self, TypeVar, Unpack, cast, overload
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar, Unpack, cast, get_args, overload
 
 import anyio
 from anyio.lowlevel import EventLoopToken
@@ -35,31 +34,43 @@ from agentkit._ports._store import Store
 from agentkit._remote._replies import ReplyMailbox
 from agentkit._remote._serving import TaskServer
 from agentkit._runs._agent import agent_state
-from agentkit._runs._auto_resume import AutoResumer
 from agentkit._runs._background import CURRENT_CONTEXT
 from agentkit._runs._config import AnyMiddleware, RunConfig, inherited_part
+from agentkit._runs._erasure import erase_runs
+from agentkit._runs._following import wait_for_run
 from agentkit._runs._handle import RunHandle, start_in_background
 from agentkit._runs._manager import RunManager
 from agentkit._runs._options import ResumeOptions, RunOptions, timeout_seconds
 from agentkit._runs._recovery import Recovery
 from agentkit._runs._services import Services
 from agentkit._runs._streaming import EventStream
-from agentkit._storage._headers import RunInfo, RunStatus, run_info
+from agentkit._runs._supervisor import Supervisor
+from agentkit._storage._headers import RunInfo, RunStatus, run_info, signal_buffer
 from agentkit._storage._leases import Leases
+from agentkit._storage._listing import list_runs
+from agentkit._storage._rate_limits import RateLimits
 from agentkit._storage._records import questions_in
 from agentkit._storage._repository import RunRepository
+from agentkit._storage._schedules import ScheduleInfo
 from agentkit._storage._shared_budgets import BudgetAccounts
 from agentkit._tools._registry import ToolRegistry
 from agentkit._tracing._telemetry import TelemetrySource
-from agentkit._values._durations import in_seconds
+from agentkit._values._clock import wall_time
+from agentkit._values._durations import check_duration, check_moment, in_seconds
 from agentkit._values._errors import UsageError
 from agentkit._values._events import Event, Observer
 from agentkit._values._forking import reset_in_child
 from agentkit._values._json import to_data
+from agentkit._values._limits import Queue, check_count, check_name
 from agentkit._values._message import Message, traceparent
-from agentkit._values._pending import Decision, Pending
+from agentkit._values._owner import Owner
+from agentkit._values._pending import Decision, Pending, PendingKind
 from agentkit._values._result import Result
 from agentkit._values._task import Task, as_task
+from agentkit._values._timing import check_timing
+from agentkit._values._trust import Trust
+from agentkit._values._usage import Usage
+from agentkit._values._waits import WaitKind
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -77,6 +88,9 @@ class _Settings(NamedTuple):
     tools: ToolRegistry
     middleware: tuple[AnyMiddleware, ...]
     observers: tuple[Observer, ...]
+    max_inline_sleep: float
+    auto_recover: bool
+    deps_factory: Callable[[RunInfo], Any] | None
 
 
 class Runtime:
@@ -97,6 +111,14 @@ class Runtime:
         meter_provider: Where metrics go. By default it is the global provider.
         lease: How many seconds this process may be silent before others can take its runs.
         keep_runs: How many finished runs `memory://` keeps.
+        max_inline_sleep: `Context.sleep` waits in place for up to this many seconds. A longer
+            sleep pauses its run.
+        auto_recover: Also resume, in the background, the started agents' runs that have lost their
+            process or whose questions were answered. Timers and signals need no such option.
+        deps_factory: A sync or async function that builds `deps` from a `RunInfo`. It is called
+            when a run is resumed in the background or by `recover`, and this process does not
+            have the `deps` that the run was given. It is not called for a run that was given
+            none, if the runtime has `deps`.
 
     Raises:
         UsageError: A URL is malformed, or the store cannot commit atomically.
@@ -114,7 +136,12 @@ class Runtime:
         meter_provider: metrics.MeterProvider | None = None,
         lease: float | timedelta = 6.0,
         keep_runs: int = 1000,
+        max_inline_sleep: float | timedelta = 5.0,
+        auto_recover: bool = False,
+        deps_factory: Callable[[RunInfo], Any] | None = None,
     ) -> None:
+        if deps_factory is not None and not callable(deps_factory):
+            raise UsageError(f"deps_factory must be a function, but got {deps_factory!r:.60}.")
         self._plugins = Plugins(plugins)
         self._to_close: list[Store | Bus] = []
         self._made_by_name: dict[tuple[str, str], Any] = {}
@@ -138,6 +165,9 @@ class Runtime:
             tools=ToolRegistry(plugin_tools),
             middleware=(*middleware, *plugin_middleware),
             observers=tuple(observers),
+            max_inline_sleep=check_duration(max_inline_sleep, "max_inline_sleep"),
+            auto_recover=auto_recover,
+            deps_factory=deps_factory,
         )
         self._blocking_entry = BlockingEntry(self)
         self._assemble()
@@ -165,9 +195,14 @@ class Runtime:
             find_event_loop=self._find_event_loop,
             new_context=Context,
             runtime=self,
+            rate_limits=RateLimits(self.store, leases.clock),
+            max_inline_sleep=settings.max_inline_sleep,
+            auto_recover=settings.auto_recover,
+            deps_factory=settings.deps_factory,
+            queue_changed=lambda lane: self._supervisor.queue_changed(lane),
         )
         self._manager = RunManager(self._services, self.remote)
-        self._auto_resumer = AutoResumer(self._manager)
+        self._supervisor: Supervisor = Supervisor(self._manager)
         self._mailbox = ReplyMailbox(self._manager, self.bus)
         self._server = TaskServer(self._manager, self._mailbox)
 
@@ -196,13 +231,13 @@ class Runtime:
         if tasks.group is not None:
             raise UsageError("This runtime is already open.")
         if self.durable:
-            await self.store.get("open")  # a store that cannot work says so now
+            await self._repository.headers.check_format()  # a store that cannot work says so now
         self._task_group = await anyio.create_task_group().__aenter__()
         tasks.open(self._task_group)
         self._manager.open()
         self._services.connections.open()
         self._task_group.start_soon(self._manager.close_when_cancelled)
-        self._task_group.start_soon(self._auto_resumer.watch_for_answers)
+        self._supervisor.start()
         if self.durable:
             self._task_group.start_soon(self._services.leases.keep_alive)
         return self
@@ -318,14 +353,25 @@ class Runtime:
         """The started agents."""
         return cast("list[BaseAgent[Any]]", self._manager.agents)
 
-    async def start(self, *agents: BaseAgent[Any]) -> None:
+    async def start(self, *agents: BaseAgent[Any], max_concurrent: int | None = None) -> None:
         """Start agents, in order, and return once each is reachable or is standing by.
+
+        A started agent takes tasks from the bus and from queues. Its paused runs are resumed here
+        when their timers are due or their signals arrive.
+
+        Args:
+            *agents: The agents.
+            max_concurrent: The most tasks that each of them takes from the bus at once in this
+                process. Further tasks wait in its mailbox, where other processes can take them.
 
         Raises:
             UsageError: The runtime is not open, or an agent is started on another runtime.
         """
         if (group := self._services.tasks.group) is None:
             raise UsageError("Open the runtime first: `async with Runtime() as runtime`.")
+        if max_concurrent is not None:
+            check_count(max_concurrent, "max_concurrent")
+        await self._repository.headers.make_current()
         for agent in agents:
             if not isinstance(agent, BaseAgent) or agent_state(agent).is_remote:
                 raise UsageError(f"{agent!r} is not an agent that can be started.")
@@ -340,14 +386,14 @@ class Runtime:
                 self._manager,
                 self.bus,
                 self._server,
-                on_running=partial(self._auto_resumer.adopt_runs_of, agent),
+                max_concurrent=max_concurrent,
+                on_running=self._supervisor.agents_changed,
                 on_stopped=partial(self._forget, agent),
             )
             self._manager.add_agent(agent)
-            with self._auto_resumer.held_back():
+            with self._supervisor.resumer.held_back():
                 await group.start(host.serve)
-        if self.durable:
-            await self._auto_resumer.resume_answered()
+        self._supervisor.agents_changed()
 
     async def stop(self, agent: BaseAgent[Any], *, drain: bool | float | timedelta = False) -> None:
         """Stop an agent, and cancel its runs.
@@ -409,6 +455,7 @@ class Runtime:
         cause: Context[Any] | Message | None = None,
         auto_resume: bool = False,
         stream: bool = True,
+        queue: Queue | None = None,
         **options: Unpack[RunOptions],
     ) -> RunHandle[Any]:
         """Begin a run in the background, which goes on whatever becomes of its caller.
@@ -419,9 +466,11 @@ class Runtime:
             cause: The context or the message that led to this run. The run takes its user,
                 policy, budget and trust, and is linked to it in the trace.
             auto_resume: Resume the run in the background once it has paused and been answered.
-                This runtime does that, or one that starts the agent later, as after a restart.
+                Any open runtime that has the agent started does that, also after a restart.
                 A run that was given `deps` or a model object is resumed only by this runtime.
             stream: Whether the handle keeps the run's events.
+            queue: The run waits in this queue until there is a place for it. It then begins in
+                any process that has the agent started, and its timeout begins too.
             **options: The options of any run.
 
         Returns:
@@ -436,7 +485,7 @@ class Runtime:
         elif cause is not None:
             config.restore(inherited_part(cause.terms or {}))
         request = self._manager.new_request(agent, as_task(task), options, config)
-        request.auto_resume = auto_resume
+        request.auto_resume, request.queue = auto_resume, _checked_queue(queue)
         if cause is not None:
             request.trust = cause.trust
             request.cause_id = cause.run_id if isinstance(cause, Context) else None
@@ -487,18 +536,180 @@ class Runtime:
         """
         return await self._manager.cancel(run_id)
 
+    async def signal(
+        self,
+        run_id: str,
+        name: str,
+        payload: object = None,
+        *,
+        key: str | None = None,
+        trust: Trust = "trusted",
+    ) -> None:
+        """Send a signal to a run, from any process.
+
+        The signal is stored, so it may arrive before the run calls `Context.wait_for_signal`.
+        Signals of one name are consumed in order, each of them once.
+
+        Args:
+            run_id: The root run. Its delegates and child runs can consume the signal too.
+            name: The name that the run waits for.
+            payload: JSON data of up to 1 MiB, which `wait_for_signal` returns.
+            key: Identifies this delivery, such as a webhook's event id. A later signal to the run
+                with the same key is ignored.
+            trust: How far the payload can be trusted. It lowers the trust of the run that reads it.
+
+        Raises:
+            NotFound: The run does not exist or has ended.
+            DataError: The payload is not JSON or is too large, or the run already has 1,000
+                signals that it has not consumed.
+            UsageError: `name`, `key` or `trust` is not valid.
+        """
+        check_name(name, "A signal's name")
+        if key is not None:
+            check_name(key, "A signal's key")
+        _check_choice(trust, Trust, "trust")
+        await self._repository.signals.send(run_id, name, payload, key=key, trust=trust)
+        self._supervisor.something_is_due()
+
+    async def wait(self, run_id: str, *, timeout: float | timedelta | None = None) -> Result[Any]:
+        """Wait until a run has ended or needs a person, in whichever process it goes on.
+
+        If the run is ready to go on and its agent is in this runtime, this resumes it. That
+        includes a run whose questions were answered, and one that has lost its process.
+
+        Args:
+            run_id: The run.
+            timeout: How long to wait. By default there is no limit.
+
+        Returns:
+            The run's result. It is `paused` only if the run waits for a person.
+
+        Raises:
+            NotFound: There is no such run.
+            TimeoutError: The time ran out. The run is not affected.
+        """
+        seconds = None if timeout is None else check_duration(timeout, "timeout")
+        return await wait_for_run(self._manager, self._supervisor.resumer, run_id, seconds)
+
+    # Schedules
+
+    async def schedule(
+        self,
+        name: str,
+        agent: BaseAgent[Any],
+        task: str | Task[Any],
+        *,
+        cron: str | None = None,
+        timezone: str | None = None,
+        every: float | timedelta | None = None,
+        queue: Queue | None = None,
+        **options: Unpack[RunOptions],
+    ) -> None:
+        """Store a schedule, or update the one that has this name.
+
+        Each time slot starts one run, in any process that has the agent started. A slot is skipped
+        while the previous run is unfinished. After downtime, only the latest missed slot runs.
+
+        Args:
+            name: Identifies the schedule. The id of each run is this name, `@`, and the slot.
+            agent: The agent.
+            task: A prompt or a `Task`.
+            cron: A cron expression such as `"0 3 * * *"`. Give either this or `every`.
+            timezone: The time zone of `cron`, such as `"Europe/Oslo"`. The default is UTC.
+            every: The interval between slots. The first slot is one interval from now.
+            queue: A queue that each run waits in.
+            **options: The options of any run, except those that cannot be stored: `run_id`,
+                `deps`, `approver` and a model that is not given by its name.
+
+        Raises:
+            UsageError: The timing or an option is not valid.
+        """
+        check_name(name, "A schedule's name")
+        timing = check_timing(cron, timezone, every, now=wall_time())
+        given = {option for option, value in options.items() if value is not None}
+        given -= {"model"} if isinstance(options.get("model"), str) else set()
+        if refused := given & {"run_id", "deps", "approver", "model"}:
+            raise UsageError(
+                f"A schedule cannot store the option {min(refused)!r}. Give a model by its name, "
+                "an approver to the agent, and deps to the runtime."
+            )
+        request = self._manager.new_request(agent, as_task(task), options, RunConfig())
+        request.queue = _checked_queue(queue)
+        await self._repository.schedules.put(name, request.new_header(0), timing)
+        self._supervisor.something_is_due()
+
+    async def schedules(self) -> list[ScheduleInfo]:
+        """Return the stored schedules, in order of name."""
+        return await self._repository.schedules.all()
+
+    async def unschedule(self, name: str) -> None:
+        """Remove a schedule. A run that it has already started goes on.
+
+        Args:
+            name: The schedule's name.
+
+        Raises:
+            NotFound: There is no such schedule.
+        """
+        await self._repository.schedules.remove(name)
+
+    # Looking at stored runs, and deleting them
+
     async def runs(
-        self, *, status: RunStatus | None = None, agent: str | None = None, limit: int | None = 100
+        self,
+        *,
+        status: RunStatus | None = None,
+        agent: str | None = None,
+        user_id: str | None = None,
+        tenant_id: str | None = None,
+        session_id: str | None = None,
+        waiting_for: WaitKind | None = None,
+        roots_only: bool = False,
+        limit: int | None = 100,
+        after: str | None = None,
     ) -> list[RunInfo]:
-        """List stored runs, newest first. A damaged one is skipped with a warning.
+        """List a page of stored runs, newest first. A damaged one is skipped with a warning.
+
+        With at most one filter besides `tenant_id`, the cost of a page does not depend on how many
+        runs are stored. The `result` of each is None: use `inspect` for that.
 
         Args:
             status: List only runs with this status.
             agent: List only runs of the agent with this name.
+            user_id: List only this user's runs.
+            tenant_id: List only this tenant's runs.
+            session_id: List only the runs of this session.
+            waiting_for: List only paused runs that wait for a `person`, a `timer` or a `signal`.
+            roots_only: Leave out child runs, whose usage and calls their roots include.
             limit: The most to list, or None for all.
+            after: The id of the last run of the previous page.
+
+        Returns:
+            The runs. A page that has fewer than `limit` is the last one.
+
+        Raises:
+            UsageError: `status`, `waiting_for` or `limit` is not valid.
+            NotFound: The run `after` does not exist.
         """
-        found = await self._repository.newest(status=status, agent=agent, limit=limit)
-        return [run_info(run_id, header) for run_id, header in found]
+        _check_choice(status, RunStatus, "status")
+        _check_choice(waiting_for, WaitKind, "waiting_for")
+        filters = {
+            "status": status,
+            "agent": agent,
+            "user_id": user_id,
+            "session_id": session_id,
+            "waiting_for": waiting_for,
+            "is_root": roots_only or None,
+        }
+        found = await list_runs(
+            self.store,
+            self._repository.headers,
+            filters,
+            tenant_id=tenant_id,
+            limit=_checked_limit(limit),
+            after=after,
+        )
+        return [run_info(run.run_id, run.header) for run in found]
 
     async def inspect(self, run_id: str) -> RunInfo:
         """Return a run with its result, or its totals so far, and every question that it asked.
@@ -515,27 +726,127 @@ class Runtime:
             for item in questions_in(stored.records.values())
         ]
         info.result = stored.result()
+        if info.parent_id is None:
+            info.signals = await self._repository.signals.history(
+                signal_buffer(run_id, stored.header)
+            )
         if not stored.is_finished:
             info.result.pending = [item for item in info.questions if item.decision is None]
         return info
 
-    async def prune(self, *, older_than: float | timedelta) -> int:
-        """Delete finished runs, whose ids can then be used again. Sessions and memory stay.
+    async def usage(
+        self,
+        *,
+        tenant_id: str | None = None,
+        user_id: str | None = None,
+        agent: str | None = None,
+        model: str | None = None,
+        since: datetime | float | None = None,
+        until: datetime | float | None = None,
+    ) -> Usage:
+        """Add up the model calls and charges on this store, of open and of pruned runs too.
+
+        It reads one small entry for each call in the period, so give `since` on a large store.
+
+        Args:
+            tenant_id: Count only this tenant's usage.
+            user_id: Count only this user's usage.
+            agent: Count only the calls that the agent of this name made itself.
+            model: Count only the calls of the model that has this `name`.
+            since: Count from this moment: an aware `datetime`, or seconds since the epoch.
+            until: Count up to this moment, which is not included.
+
+        Returns:
+            The total.
+
+        Raises:
+            UsageError: `since` or `until` has no time zone.
+        """
+        start = None if since is None else check_moment(since, "since")
+        end = None if until is None else check_moment(until, "until")
+        await self._repository.headers.make_current()
+        filters = {"tenant_id": tenant_id, "user_id": user_id, "agent": agent, "model": model}
+        return await self._repository.usage.total(filters, start, end)
+
+    async def prune(self, *, older_than: float | timedelta, sessions: bool = False) -> int:
+        """Delete finished runs, whose ids can then be used again. Memory and `usage` stay.
 
         Args:
             older_than: Delete only runs that ended more than this many seconds ago.
+            sessions: Also delete the sessions and boards that have been idle for that long and
+                have no open run.
 
         Returns:
             How many runs were deleted.
         """
-        return await self._repository.prune(time.time() - in_seconds(older_than))
+        before = await self._services.leases.clock.wall_time() - in_seconds(older_than)
+        count = await self._repository.prune(before)
+        for prune in self._plugins.functions("register_pruners") if sessions else ():
+            await prune(self, before)
+        return count
+
+    async def erase(self, *, tenant_id: str | None = None, user_id: str | None = None) -> int:
+        """Cancel the open runs of a user or a tenant, and delete all of their data from the store.
+
+        That covers runs, pending items, signals, schedules and usage, and what plugins keep, such
+        as sessions, memory and boards. If it is interrupted, call it again.
+
+        Args:
+            tenant_id: The tenant. Without `user_id`, all of its users are erased.
+            user_id: The user. Without `tenant_id`, this is a user who has no tenant.
+
+        Returns:
+            How many runs were deleted.
+
+        Raises:
+            UsageError: Neither id was given.
+        """
+        if not all(isinstance(each, str | None) and each != "" for each in (tenant_id, user_id)):
+            raise UsageError(f"An id must be a string, but got {tenant_id=} and {user_id=}.")
+        if tenant_id is None and user_id is None:
+            raise UsageError("erase() needs tenant_id, user_id, or both.")
+        owner = Owner(tenant_id, user_id)
+        count = await erase_runs(self._manager, owner)
+        for erase in self._plugins.functions("register_erasers"):
+            await erase(self, owner)
+        return count
 
     # Pending items
 
-    async def pending(self, *, run_id: str | None = None) -> list[Pending]:
-        """List the items that wait for a person, oldest first, of one run or of all runs."""
-        items = await self._repository.pending_items.unanswered()
-        return [item for item in items if run_id in (None, item.run_id)]
+    async def pending(
+        self,
+        *,
+        run_id: str | None = None,
+        kind: PendingKind | None = None,
+        user_id: str | None = None,
+        tenant_id: str | None = None,
+        limit: int | None = None,
+        after: str | None = None,
+    ) -> list[Pending]:
+        """List the items that wait for a person, oldest first.
+
+        Args:
+            run_id: List only the items of this root run.
+            kind: List only items of this kind.
+            user_id: List only the items of this user's runs.
+            tenant_id: List only the items of this tenant's runs.
+            limit: The most to list. By default, all are listed.
+            after: The id of the last item of the previous page.
+
+        Returns:
+            The items that have neither been answered nor expired.
+
+        Raises:
+            UsageError: `kind` or `limit` is not valid.
+            NotFound: The item `after` does not exist.
+        """
+        _check_choice(kind, PendingKind, "kind")
+        return await self._repository.pending_items.unanswered(
+            {"run_id": run_id, "user_id": user_id, "kind": kind},
+            tenant_id=tenant_id,
+            limit=_checked_limit(limit),
+            after=after,
+        )
 
     async def approve(
         self, id: str, *, by: str | None = None, arguments: Mapping[str, Any] | None = None
@@ -555,7 +866,7 @@ class Runtime:
             UsageError: It has been answered already, or `arguments` do not fit the tool. In the
                 second case the item stays open.
         """
-        decision = Decision(action="approve", at=time.time(), by=by, arguments=to_data(arguments))
+        decision = Decision(action="approve", at=wall_time(), by=by, arguments=to_data(arguments))
         return await self._answer(id, decision)
 
     async def reject(self, id: str, *, by: str | None = None, reason: str | None = None) -> Pending:
@@ -576,7 +887,7 @@ class Runtime:
             NotFound: There is no such item.
             UsageError: It has been answered already.
         """
-        decision = Decision(action="reject", at=time.time(), by=by, reason=reason)
+        decision = Decision(action="reject", at=wall_time(), by=by, reason=reason)
         return await self._answer(id, decision)
 
     async def resolve(self, id: str, output: object, *, by: str | None = None) -> Pending:
@@ -594,12 +905,12 @@ class Runtime:
             NotFound: There is no such item.
             UsageError: It has been answered already, or it is not in doubt.
         """
-        decision = Decision(action="resolve", at=time.time(), by=by, output=to_data(output))
+        decision = Decision(action="resolve", at=wall_time(), by=by, output=to_data(output))
         return await self._answer(id, decision)
 
     async def _answer(self, item_id: str, decision: Decision) -> Pending:
         item = await self._repository.pending_items.answer(item_id, decision)
-        await self._auto_resumer.resume_if_automatic(item.run_id)
+        self._supervisor.something_is_due()
         return item
 
     # What plugins register
@@ -678,3 +989,22 @@ class Runtime:
                 rest
             )
         return self._made_by_name[hook, text]
+
+
+def _check_choice(value: object, choices: object, what: str) -> None:
+    """Raise `UsageError` unless the value is None or one of those in a `Literal` type."""
+    if value is not None and value not in get_args(choices):
+        allowed = ", ".join(map(repr, get_args(choices)))
+        raise UsageError(f"{what} must be one of {allowed}, but got {value!r}.")
+
+
+def _checked_limit(limit: int | None) -> int | None:
+    if limit is not None and not (isinstance(limit, int) and limit >= 0):
+        raise UsageError(f"limit must be a whole number from 0 up, or None, but got {limit!r}.")
+    return limit
+
+
+def _checked_queue(queue: Queue | None) -> Queue | None:
+    if not isinstance(queue, Queue | None):
+        raise UsageError(f"queue= takes a Queue(name, concurrency=...), but got {queue!r:.60}.")
+    return queue

@@ -60,12 +60,15 @@ def may_need_approval(scope: Scope, tool: Tool) -> bool:
     return bool(is_guarded) or scope.run.journal.has_unreplayed
 
 
-async def get_approval(scope: Scope, call: ValidatedCall, *, has_begun: bool) -> ValidatedCall:
+async def get_approval(
+    scope: Scope, call: ValidatedCall, call_id: str, *, has_begun: bool
+) -> ValidatedCall:
     """Get approval if the call needs it, and return it, or a new call if it was edited.
 
     Args:
         scope: The call's own scope.
         call: The call.
+        call_id: The id that the call has in events.
         has_begun: An earlier attempt began the call, so it is too late to void the approval.
 
     Raises:
@@ -86,6 +89,7 @@ async def get_approval(scope: Scope, call: ValidatedCall, *, has_begun: bool) ->
         tool=tool.name,
         arguments=call.arguments,
         schema=tool.parameters,
+        call_id=call_id,
     )
     if decision.action != "approve":
         why = f": {decision.reason}" if decision.reason else "."
@@ -109,6 +113,8 @@ async def _why_approval_is_needed(scope: Scope, call: ValidatedCall) -> str | No
     if callable(is_needed):
         label = f"The approval rule of {tool.name!r}"
         is_needed = await _run_guard(label, is_needed, call.values, scope.new_context())
+    if is_needed and isinstance(is_needed, str):
+        return is_needed
     return f"Tool {tool.name!r} needs approval." if is_needed else None
 
 

@@ -37,7 +37,8 @@ class Delegation(Operation[Result[Any]]):
         key = caller.next_key(f"{agent.name}:{digest([task.prompt, task.data, task.capability])}")
         state = InvocationState(agent, caller.state.trust, caller.state)
         config = with_agent_defaults(config, agent)
-        super().__init__(Scope(caller.run, key, config, state, caller.enclosing_calls), key)
+        scope = Scope(caller.run, key, config, state, caller.enclosing_calls, caller.inside_tool)
+        super().__init__(scope, key)
         self._caller = caller
         self._agent = agent
         self._review = review

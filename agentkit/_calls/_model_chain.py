@@ -12,6 +12,7 @@ from opentelemetry.trace import SpanKind
 from agentkit._calls._middleware import Call, run_middleware
 from agentkit._calls._output_limit import OutputLimit
 from agentkit._calls._responses import dump_response, load_response, normalize_response
+from agentkit._calls._waits import wait_for_rate_limit
 from agentkit._guards._budget import Amount
 from agentkit._guards._reservation import Reservation
 from agentkit._ports._model import Model, ModelChoice, model_name
@@ -32,6 +33,7 @@ from agentkit._values._errors import (
 )
 from agentkit._values._events import TextEvent
 from agentkit._values._json import digest, load_dataclass
+from agentkit._values._limits import RateLimit
 from agentkit._values._usage import Usage, dump_usage
 
 _INTERRUPTED = "interrupted-model"
@@ -72,6 +74,7 @@ class ModelInvocation(Operation[ModelResponse]):
         self._has_emitted_text = False
         self._reservation: Reservation | None = None
         self._usage: Usage | None = None  # of every model that was asked
+        self._usage_by_model: list[tuple[str, Usage]] = []
         self._response: ModelResponse | None = None
 
     # The record
@@ -99,6 +102,8 @@ class ModelInvocation(Operation[ModelResponse]):
             fields["usage"] = dump_usage(self._usage)
             if scope.config.budgets:
                 scope.run.charge(scope.config.budgets, Amount.of(self._usage), self.key)
+            for position, (name, usage) in enumerate(self._usage_by_model):
+                scope.log_usage(name, dump_usage(usage), self.key, position)
         super().save(fields)
 
     def failure(self, error: Exception) -> Record:
@@ -263,6 +268,9 @@ class ModelInvocation(Operation[ModelResponse]):
 
     async def _complete(self, model: Model, request: ModelRequest) -> ModelResponse:
         """Call the model itself, and count its usage."""
+        if isinstance(limit := getattr(model, "rate_limit", None), RateLimit):
+            calls = (*self.scope.enclosing_calls, f"model {id(self)}")
+            await wait_for_rate_limit(self.scope, limit, calls)
         stream = getattr(model, "stream", None) if self.scope.config.streaming else None
         pieces: list[str] = []
         try:
@@ -294,6 +302,7 @@ class ModelInvocation(Operation[ModelResponse]):
             usage = Usage(request.estimate_tokens(), answer.estimate_tokens(), estimated=True)
         if not usage.usd and (price := getattr(model, "price", None)) is not None:
             usage = usage + Usage(usd=price.cost(usage))
+        self._usage_by_model.append((model_name(model), usage))
         self._usage = usage if self._usage is None else self._usage + usage
 
     def _receive_text(self, text: str, pieces: list[str]) -> None:

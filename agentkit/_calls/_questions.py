@@ -1,14 +1,15 @@
 """Asking a person, or the run's approver."""
 
 import inspect
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from agentkit._runs._failures import as_failure
 from agentkit._runs._scope import Operation, Scope
+from agentkit._runs._waiting import wait
 from agentkit._storage._records import Record
+from agentkit._values._clock import wall_time
 from agentkit._values._errors import PolicyDenied, UsageError
 from agentkit._values._json import digest, load_dataclass, to_data
 from agentkit._values._pending import Approver, Decision, Pending, PendingKind, load_pending
@@ -23,10 +24,11 @@ async def ask(
     tool: str | None = None,
     arguments: Mapping[str, Any] | None = None,
     schema: Mapping[str, Any] | None = None,
+    call_id: str | None = None,
     enclosing_calls: Sequence[str] | None = None,
 ) -> Decision:
     """Return the answer from the journal, the store or the approver. With none, the run pauses."""
-    run, config, now = scope.run, scope.config, time.time()
+    run, config, now = scope.run, scope.config, scope.run.services.leases.clock.estimate()
     timeouts = [p.approval_timeout for p in config.policies if p.approval_timeout is not None]
     item = Pending(
         id=digest([run.id, run.started_at, key]),
@@ -41,10 +43,13 @@ async def ask(
         user_id=config.user_id,
         tenant_id=config.tenant_id,
         schema=to_data(schema),
+        call_id=call_id,
+        session_id=config.session_id,
     )
     question = Question(scope, key, item)
-    if (decision := await scope.perform(question)) is None:
-        await run.wait([question.item], enclosing_calls or scope.enclosing_calls)
+    decision = await scope.perform(question)
+    while decision is None:  # this ends only in a pause or a cancellation
+        await wait(run, enclosing_calls or scope.enclosing_calls, (), [question.item])
     return decision
 
 
@@ -86,14 +91,14 @@ class Question(Operation[Decision | None]):
         if decision is not None:
             return fields | {"decision": to_data(decision)}
         run.note_question(self.item)
-        await self.commit(fields, [] if stored else [items.add(self.item)])
+        await self.commit(fields, [] if stored else items.add(self.item))
         return None
 
     async def _store_answer(self, decision: Decision) -> Decision | None:
         """Answer a listed item, and return the answer that counts. A person may have been first."""
         items = self.scope.run.services.repository.pending_items
         with suppress(UsageError):
-            await items.answer(self.item.id, decision, check=False)
+            await items.answer(self.item.id, decision, by_person=False)
         answered = await items.find(self.item.id)
         return None if answered is None else answered.decision
 
@@ -111,7 +116,7 @@ async def _ask_approver(approver: Approver, item: Pending) -> Decision:
         if as_failure(raised) is None:
             raise
         raise PolicyDenied(f"The approver raised {type(raised).__name__}.") from raised
-    decision = Decision(action="reject", at=time.time(), by="approver")
+    decision = Decision(action="reject", at=wall_time(), by="approver")
     if isinstance(verdict, Mapping):
         decision.action, decision.arguments = "approve", to_data(verdict)
     elif verdict is True:

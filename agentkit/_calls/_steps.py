@@ -71,7 +71,7 @@ class RecordedWait(Operation[Any]):
         self._wait = wait
 
     async def execute(self) -> Record:
-        with self.scope.run.allow_pause(self.scope.enclosing_calls):
+        with self.scope.run.activity.waiting(self.scope.enclosing_calls):
             return {"abandoned": to_data(await self.scope.run.suspend_on_outage(self._wait()))}
 
     def value(self) -> Any:
@@ -90,6 +90,7 @@ class Spend(Operation[None]):
     def execute_now(self) -> Record:
         run, budgets, amount = self.scope.run, self.scope.config.budgets, Amount.of(self._usage)
         run.charge(budgets, amount, self.key)
+        self.scope.log_usage(None, dump_usage(self._usage), self.key)
         for budget in budgets:
             if budget.key is not None:  # show it in the budget even before it is stored
                 set_spent(budget, spent_of(budget) + amount)

@@ -8,12 +8,12 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from agentkit._calls._clearance import ValidatedCall, get_approval, may_need_approval, validate_call
 from agentkit._calls._middleware import Call, run_middleware
 from agentkit._calls._questions import ask
+from agentkit._calls._waits import wait_for_rate_limit
 from agentkit._runs._background import CURRENT_CONTEXT
 from agentkit._runs._failures import as_failure
 from agentkit._runs._scope import Operation, Scope
@@ -79,7 +79,9 @@ class ToolInvocation(Operation[Any]):
         self.has_hooks = caller.run.telemetry is not None or bool(caller.config.observers)
         key = caller.next_key(self._record_name(self._arguments))
         enclosing_calls = (*caller.enclosing_calls, key)
-        super().__init__(Scope(caller.run, key, caller.config, caller.state, enclosing_calls), key)
+        inside_tool = caller.inside_tool if self._tool and self._tool.idempotent else self._name
+        scope = Scope(caller.run, key, caller.config, caller.state, enclosing_calls, inside_tool)
+        super().__init__(scope, key)
 
     # Identifying the call
 
@@ -190,7 +192,9 @@ class ToolInvocation(Operation[Any]):
         return self._ctx
 
     async def _get_approval(self, call: ValidatedCall) -> ValidatedCall:
-        approved = await get_approval(self.scope, call, has_begun=self._has_begun)
+        approved = await get_approval(
+            self.scope, call, self._public_id(), has_begun=self._has_begun
+        )
         if approved is not call:
             self._edited_arguments = approved.arguments
         return approved
@@ -212,6 +216,7 @@ class ToolInvocation(Operation[Any]):
             f"Tool {tool.name!r} began and left no outcome. It may or may not have had its effect.",
             tool=tool.name,
             arguments=self.record.get("used", self._arguments),
+            call_id=self._public_id(),
             enclosing_calls=self.scope.enclosing_calls,
         )
         if decision.action == "reject":
@@ -273,6 +278,8 @@ class ToolInvocation(Operation[Any]):
     async def _run(self, call: ValidatedCall) -> Any:
         """Run the tool's function, and return its output as JSON data."""
         await self.scope.run.admit(self._caller.path, f"call {call.tool.name}")
+        if call.tool.rate_limit is not None:
+            await wait_for_rate_limit(self.scope, call.tool.rate_limit, self.scope.enclosing_calls)
         if function_of(call.tool).is_async:
             return await self._record_and_run(call, None)
         # The call has not begun, and its timeout does not run, until a thread is free.
@@ -300,7 +307,7 @@ class ToolInvocation(Operation[Any]):
             was_called = True
             if tool.timeout is None:
                 return await self._call_function(call, thread)
-            with anyio.move_on_after(tool.timeout):
+            with self.scope.run.activity.timeout(tool.timeout):
                 return await self._call_function(call, thread)
             too_slow = f"Tool {tool.name!r} did not finish in {tool.timeout:g} s"
             if tool.idempotent or (thread is not None and not thread.started):
@@ -345,7 +352,7 @@ class ToolInvocation(Operation[Any]):
             "gen_ai.operation.name": "execute_tool",
             "gen_ai.tool.name": self._name,
             "gen_ai.tool.type": "function",
-            "gen_ai.tool.call.id": self._event_fields()["call_id"],
+            "gen_ai.tool.call.id": self._public_id(),
         }
         if self._tool is not None:
             attributes["gen_ai.tool.description"] = self._tool.description
@@ -376,9 +383,12 @@ class ToolInvocation(Operation[Any]):
         return {
             "agent": self.scope.state.agent.name,
             "run_id": run.root_id,
-            "call_id": self._call_id or digest([run.id, self.key]),
+            "call_id": self._public_id(),
             "tool": self._name,
         }
+
+    def _public_id(self) -> str:
+        return self._call_id or digest([self.scope.run.id, self.key])
 
 
 def _output_as_data(tool: Tool, output: object) -> Any:

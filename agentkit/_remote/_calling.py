@@ -1,6 +1,7 @@
 """The caller's side of a child run."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,29 +12,34 @@ from agentkit._calls._questions import Question, ask
 from agentkit._guards._budget import Amount
 from agentkit._remote._child_budget import ChildBudget
 from agentkit._remote._replies import (
+    BUSY,
     CANCEL_PROTOCOL,
     TASK_PROTOCOL,
     Conversation,
+    LocalTask,
     ReplyMailbox,
     send_reply,
 )
 from agentkit._runs._agent import Agent
 from agentkit._runs._manager import RunManager
-from agentkit._runs._run import RunRequest, withdrawal_error
+from agentkit._runs._request import RunRequest
+from agentkit._runs._run import withdrawal_error
 from agentkit._runs._scope import Operation, Scope
+from agentkit._runs._waiting import outcome_of, wait
 from agentkit._storage._headers import FINAL_STATUSES
 from agentkit._storage._records import (
     Record,
     UsageTotals,
     child_totals,
     is_unfinished_child,
-    questions_in,
 )
+from agentkit._storage._signals import StoredSignal
 from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import (
     AgentLost,
     AgentStopped,
     BusError,
+    Conflict,
     DataError,
     MailboxFull,
     OutcomeUnknown,
@@ -48,6 +54,7 @@ from agentkit._values._message import Message
 from agentkit._values._pending import Pending, load_pending
 from agentkit._values._result import Result, had_effect
 from agentkit._values._task import Task
+from agentkit._values._waits import StoredWait
 
 
 class _NoResult(Exception):
@@ -97,6 +104,8 @@ class RemoteCall(Operation[Record]):
         self._beat = min(lease, run.services.leases.ttl) / 4
         self._budget = ChildBudget(scope, self._id)
         self._decisions: dict[str, Any] = {}  # the answers to the child's questions
+        self._child_waits: list[StoredWait] = []  # what the child last paused on
+        self._outcomes: dict[str, StoredSignal | None] = {}  # of the waits among those that ended
         self._child_address: str | None = None  # of the runtime that took the task
 
     async def result(self) -> Any:
@@ -126,8 +135,9 @@ class RemoteCall(Operation[Record]):
             if self.record:
                 await self._continue_earlier_attempt()
             while "end" not in self.record:
-                if paused_on := await self._run_child():
-                    await self._wait_for_answers(paused_on)
+                items = await self._run_child()
+                if "end" not in self.record:
+                    await self._wait_with_child(items)
         except BaseException:
             if is_unfinished_child(self.record) and not self._run.suspending:
                 await self._withdraw(timed_out=anyio.current_time() >= self._deadline)
@@ -140,7 +150,7 @@ class RemoteCall(Operation[Record]):
         self._budget.count(Amount.of(UsageTotals.of([self.record]).usage))
         relayed = [r for r in run.journal.take_under(self.key).values() if "item" in r]
         self._decisions = {r["item"]["id"]: r["decision"] for r in relayed if "decision" in r}
-        run.begin_call()
+        run.activity.begin_call()
         try:
             header = await run.suspend_on_outage(run.services.repository.find_header(self._id))
             if header is not None and header["status"] in FINAL_STATUSES:
@@ -148,17 +158,35 @@ class RemoteCall(Operation[Record]):
                 await run.suspend_on_outage(self._end_from_store(ended))
                 return
         finally:
-            run.end_call()
+            run.activity.end_call()
         await self._relay([load_pending(r["item"]) for r in relayed if "decision" not in r])
 
-    # Questions
+    # Waiting on behalf of the child
 
-    async def _wait_for_answers(self, items: list[Pending]) -> None:
-        """Return if the child has a new answer to go on with, and otherwise pause the run."""
+    async def _wait_with_child(self, items: list[Pending]) -> None:
+        """Return once the child has something new to go on with. The run may pause meanwhile."""
         new_items = [item for item in items if item.id not in self._decisions]
         unanswered = await self._relay(new_items)
-        if len(unanswered) == len(new_items):
-            await self._run.wait(unanswered or items, self.scope.enclosing_calls)
+        if len(unanswered) < len(new_items):
+            return
+        waits = [each for each in self._child_waits if each["kind"] != "person"]
+        while not await self._end_waits(waits):
+            calls = self.scope.enclosing_calls
+            await wait(self._run, calls, waits, unanswered if waits else unanswered or items)
+
+    async def _end_waits(self, waits: list[StoredWait]) -> bool:
+        """Note the outcomes of the child's timers and signals, and return whether there are any."""
+        run, self._outcomes = self._run, {}
+        run.activity.begin_call()
+        try:
+            for each in waits:
+                while each["id"] not in self._outcomes and (outcome := await outcome_of(run, each)):
+                    with suppress(Conflict):
+                        await run.commit(outcome.writes)
+                        self._outcomes[each["id"]] = outcome.signal
+        finally:
+            run.activity.end_call()
+        return bool(self._outcomes)
 
     async def _relay(self, items: list[Pending]) -> list[Pending]:
         """Make the child's questions the caller's too, and return those that have no answer."""
@@ -191,14 +219,15 @@ class RemoteCall(Operation[Record]):
     async def _run_child(self) -> list[Pending]:
         """Have the child run until it ends or pauses, and return the items that it paused on."""
         run = self._run
-        run.begin_call()
+        run.activity.begin_call()
         try:
             await run.admit(self.scope.path, f"call the remote agent {self._name!r}")
+            self._deadline = anyio.current_effective_deadline()  # waiting may have moved it
             await self._mailbox.open()
             if is_first := not self.record:
                 self.save({"child": self._id, "to": self._name})
             await run.flush()
-            answer: Result[Any] | Agent | None
+            answer: Result[Any] | LocalTask | None
             try:
                 with self._mailbox.expect_replies(self._id, self._name, is_task=True) as replies:
                     answer = await self._send_until_answered(replies, is_first)
@@ -206,13 +235,19 @@ class RemoteCall(Operation[Record]):
                 if (answer := await run.suspend_on_outage(self._read_pause(no_result))) is None:
                     await run.suspend_on_outage(self._end_from_store(no_result.reason))
                     return []
-            result = answer if isinstance(answer, Result) else await self._run_here(answer)
+            if isinstance(answer, Result):
+                result = answer
+            else:
+                try:
+                    result = await self._run_here(answer.agent)
+                finally:
+                    answer.on_finished()
             self._child_address = None
             self._record_result(result)
             await self._budget.release()
             return list(result.pending)
         finally:
-            run.end_call()
+            run.activity.end_call()
 
     def _task_message(self) -> Message:
         run, config = self._run, self.scope.config
@@ -228,6 +263,9 @@ class RemoteCall(Operation[Record]):
             "shared_beat": True,
             "stream": config.streaming,
             "decisions": self._decisions,
+            "outcomes": self._outcomes,
+            "signals": run.signal_buffer,
+            "inside_tool": self.scope.inside_tool,
             "share": share,
         }
         return Message(
@@ -242,11 +280,11 @@ class RemoteCall(Operation[Record]):
 
     async def _send_until_answered(
         self, conversation: Conversation, is_first: bool
-    ) -> Result[Any] | Agent:
+    ) -> Result[Any] | LocalTask:
         """Send the task, and send it again whenever its agent falls silent.
 
         Returns:
-            The child's result, or the agent itself if it is in this runtime.
+            The child's result, or the task itself if its agent is in this runtime.
 
         Raises:
             _NoResult: The agent was lost, or it replied with something other than a result.
@@ -272,7 +310,9 @@ class RemoteCall(Operation[Record]):
                     if (reply := await _next_reply(conversation, patience)) is None:
                         break
                     heard_at, patience = anyio.current_time(), self._beat * 3
-                    if holds_slot:
+                    if isinstance(reply, Message) and reply.content == BUSY:
+                        window.last_confirmed_at = heard_at
+                    elif holds_slot:
                         holds_slot, window.last_confirmed_at = False, heard_at
                         window.slots.release()
                     if not isinstance(reply, Message):
@@ -298,6 +338,7 @@ class RemoteCall(Operation[Record]):
         """Return the result if the reply has one, or None if the caller should go on waiting."""
         content = reply.content if isinstance(reply.content, dict) else {}
         if "result" in content:
+            self._child_waits = content.get("waits", [])
             return Result.from_data(content["result"])
         for event in content.get("events", ()):
             self.scope.emit(load_event(event))
@@ -325,11 +366,13 @@ class RemoteCall(Operation[Record]):
         request = RunRequest(agent, self._task, config, self._id, agent.timeout)
         request.trust, request.meter = self.scope.state.trust, self._budget.meter
         request.parent, request.parent_id, request.root_id = run, run.id, run.root_id
-        request.parent_deadline = self._deadline
+        request.parent_deadline, request.inside_tool = self._deadline, self.scope.inside_tool
+        request.signal_buffer, request.given_outcomes = run.signal_buffer, self._outcomes
         child = self._manager.new_run(request)
         result = await self._manager.execute(child)
         if result.error is not None and child.was_interrupted_by(result.error):
             await run.abort(result.error, resumable=True)
+        self._child_waits = [*child.waits.values()]
         return result
 
     def _failed(self, error: Exception) -> Result[Any]:
@@ -359,10 +402,8 @@ class RemoteCall(Operation[Record]):
         header = await repository.find_header(self._id) if is_too_large else None
         if header is None or header["status"] != "paused":
             return None
-        stored = await repository.load(self._id, header)
-        result, questions = stored.result(), questions_in(stored.records.values())
-        result.pending = [item for item in questions if item.id in header["pending"]]
-        return result
+        self._child_waits = header["waits"]
+        return (await repository.load(self._id, header)).result()
 
     async def _withdraw(self, *, timed_out: bool) -> None:
         """Stop the child, or keep it from starting, because the caller no longer wants it."""
@@ -427,7 +468,7 @@ class RemoteCall(Operation[Record]):
             await send_reply(self._mailbox.bus, notice)
 
 
-async def _next_reply(conversation: Conversation, timeout: float) -> Message | Agent | None:
+async def _next_reply(conversation: Conversation, timeout: float) -> Message | LocalTask | None:
     with anyio.move_on_after(timeout):
         return await conversation.replies.get()
     return None

@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import anyio
@@ -23,10 +24,19 @@ from agentkit._values._signal import Signal, UnboundedQueue
 log = logging.getLogger("agentkit")
 TASK_PROTOCOL = "agentkit.task"
 CANCEL_PROTOCOL = "agentkit.cancel"
+BUSY = {"busy": True}
+"""The content of a reply which says that a task is still in the mailbox of a live agent."""
 RECONNECT_DELAY = 1.0
 """Seconds between tries to reopen a mailbox after the bus has failed."""
 _MAX_UNCONFIRMED_TASKS = 128
 _MAILBOX_CAPACITY = 100_000  # a burst of tasks is answered by a burst of replies
+
+
+class LocalTask(NamedTuple):
+    """Tells a caller that its task has reached an agent of its own runtime, so it runs the task."""
+
+    agent: Agent
+    on_finished: Callable[[], object]
 
 
 class Conversation:
@@ -37,8 +47,7 @@ class Conversation:
     def __init__(self, receiver: str, *, is_task: bool) -> None:
         self.receiver = receiver
         self.is_task = is_task
-        self.replies: UnboundedQueue[Message | Agent] = UnboundedQueue()
-        """If a task reaches an agent of this same runtime, that agent is put here instead."""
+        self.replies: UnboundedQueue[Message | LocalTask] = UnboundedQueue()
 
 
 class TaskWindow:
@@ -100,6 +109,9 @@ class ReplyMailbox:
             yield conversation
         finally:
             del self._conversations[conversation_id]
+            for unread in conversation.replies.items:
+                if isinstance(unread, LocalTask):
+                    unread.on_finished()
 
     async def request(self, receiver: str, message: Message, timeout: float | None) -> Message:
         """Send a message and return its reply, or raise `RunTimeout`."""
@@ -108,7 +120,7 @@ class ReplyMailbox:
         with self.expect_replies(conversation_id, receiver) as conversation:
             asking = replace(message, conversation_id=conversation_id, reply_to=self.address)
             await self.bus.send(receiver, asking)
-            reply: Message | Agent | None = None
+            reply: Message | LocalTask | None = None
             if timeout is None:
                 reply = await conversation.replies.get()
             else:

@@ -1,25 +1,29 @@
 """The agent's side of a task that arrives over the bus.
 
 A task's content has `task` and `run_id`. One that another agent sends also has `parent`, `root`,
-`timeout`, `beat`, `shared_beat`, `stream`, `decisions` and `share`. These are the replies:
+`timeout`, `beat`, `shared_beat`, `stream`, `decisions`, `share`, `signals`, `outcomes` and
+`inside_tool`. These are the replies:
 
+- `confirm` with `busy`, while the task waits in the mailbox of an agent that has no room for it.
 - `confirm` with `address`, once the run is stored, and again every `beat` seconds. With
   `shared_beat`, one such message names the caller's other tasks in `also`.
 - `inform` with `events`, or with `budget` to ask for a larger share.
-- At the end, `inform` or `failure` with `result`. If there is no result, `failure` with `error`,
-  and with `stopped` if the run is still open.
+- At the end, `inform` or `failure` with `result` and `waits`. If there is no result, `failure`
+  with `error`, and with `stopped` if the run is still open.
 """
 
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import anyio
 
 from agentkit._guards._budget import Amount, budget_state
 from agentkit._remote._child_budget import GrantedAccount
-from agentkit._remote._replies import ReplyMailbox, send_reply
+from agentkit._remote._replies import LocalTask, ReplyMailbox, send_reply
+from agentkit._remote._task_slots import TaskSlots
 from agentkit._runs._agent import Agent
 from agentkit._runs._config import RunConfig
 from agentkit._runs._manager import RunManager
@@ -46,7 +50,7 @@ class TaskServer:
         self._in_progress: dict[Hashable, ServedTask] = {}
         self._heartbeats: dict[Hashable, dict[ServedTask, None]] = {}
 
-    async def accept(self, agent: Agent, message: Message) -> None:
+    async def accept(self, agent: Agent, message: Message, slots: TaskSlots) -> None:
         """Start the task's run, and return once it is stored, so that the task cannot be lost.
 
         Raises:
@@ -57,7 +61,7 @@ class TaskServer:
             if (conversation := self._mailbox.find(message.conversation_id)) is None:
                 return  # the caller has given up
             if conversation.is_task:  # the caller is here, and runs the child in its own task
-                conversation.replies.put(agent)
+                conversation.replies.put(LocalTask(agent, slots.take()))
                 return
         try:
             served = ServedTask(self._manager, self._mailbox, agent, message)
@@ -66,11 +70,11 @@ class TaskServer:
         if (earlier := self._in_progress.get(served.identity)) is not None:
             await earlier.confirm()  # the caller sent it again, and needs only one result
             return
-        self._manager.services.tasks.start_soon(lambda: self._serve(served))
+        self._manager.services.tasks.start_soon(partial(self._serve, served, slots.take()))
         self._in_progress[served.identity] = served
         await served.wait_until_stored()
 
-    async def _serve(self, served: "ServedTask") -> None:
+    async def _serve(self, served: "ServedTask", free_slot: Callable[[], object]) -> None:
         if served.beat and (group := self._manager.services.tasks.group) is not None:
             if served.heartbeat_group not in self._heartbeats:
                 self._heartbeats[served.heartbeat_group] = {}
@@ -79,6 +83,7 @@ class TaskServer:
         try:
             await served.run(on_finished=lambda: self._in_progress.pop(served.identity))
         finally:
+            free_slot()
             self._heartbeats.get(served.heartbeat_group, {}).pop(served, None)
 
     async def _send_heartbeats(self, group: Hashable, interval: float) -> None:
@@ -136,11 +141,16 @@ class ServedTask:
         )
         request.trust, request.trace_parent = message.trust, message.traceparent
         request.parent_id, request.root_id = content.get("parent"), content.get("root")
+        request.signal_buffer, request.inside_tool = (
+            content.get("signals"),
+            content.get("inside_tool"),
+        )
+        request.given_outcomes = outcomes = content.get("outcomes", {})
         request.in_background, request.on_stored = True, self._on_stored
         self._run = manager.new_run(request)
 
         caller = (message.reply_to, self.conversation_id)
-        self.identity = (caller, self._run.id, listener is not None, *self._decisions)
+        self.identity = (caller, self._run.id, listener is not None, *self._decisions, *outcomes)
         """It is the same for a task that the same caller has sent again."""
         self.heartbeat_group = (
             message.reply_to if content.get("shared_beat") else caller,
@@ -187,13 +197,12 @@ class ServedTask:
         try:
             for item_id, decision in self._decisions.items():
                 with suppress(UsageError):  # a store that is shared with the caller has it already
-                    await pending_items.answer(item_id, decision, check=False)
+                    await pending_items.answer(item_id, decision, by_person=False)
             result = await self._manager.execute(self._run)
             if self._run.was_interrupted_by(result.error):
                 return None
-            reply = self._reply(
-                "failure" if result.error else "inform", {"result": result.to_data()}
-            )
+            content = {"result": result.to_data(), "waits": [*self._run.waits.values()]}
+            reply = self._reply("failure" if result.error else "inform", content)
         except StoreError:
             return None
         except Exception as error:

@@ -63,6 +63,8 @@ class AgentState:
     """The id that the user gave, if any."""
     has_cleanup: bool
     """The agent overrides `cleanup`, so a runtime that initializes it must remember it."""
+    has_on_cancelled: bool
+    """The agent overrides `on_cancelled`, so a runtime must remember its paused runs."""
     is_remote: bool = False
     """The agent stands in for one on the bus."""
     is_timeout_given: bool = False
@@ -86,8 +88,14 @@ class AgentState:
     _initializing: Signal | None = None
 
     def for_clone(self) -> "AgentState":
-        state = AgentState(self.capabilities, self.snapshot_id, self.has_cleanup, self.is_remote)
-        state.is_timeout_given = self.is_timeout_given
+        state = AgentState(
+            self.capabilities,
+            self.snapshot_id,
+            self.has_cleanup,
+            self.has_on_cancelled,
+            self.is_remote,
+            self.is_timeout_given,
+        )
         state.runtime = state.creator = self.creator
         return state
 

@@ -1,7 +1,8 @@
 """A runtime's background tasks, and whether it has any work in progress."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -62,6 +63,15 @@ class BackgroundTasks:
         self._in_progress -= 1
         self._ended += 1
         self._work_ended.notify()
+
+    @contextmanager
+    def not_working(self) -> Iterator[None]:
+        """Do not count the caller's work as being in progress during a block."""
+        self.end_work()
+        try:
+            yield
+        finally:
+            self.begin_work()
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
         """Wait for a condition that can become true only when some work ends."""

@@ -6,7 +6,8 @@ from typing import Any, Generic, Self
 from typing_extensions import TypeVar
 
 from agentkit._runs._manager import RunManager, failed_result
-from agentkit._runs._run import RunRequest, run_cancelled
+from agentkit._runs._request import RunRequest
+from agentkit._runs._run import run_cancelled
 from agentkit._values._errors import AgentStopped
 from agentkit._values._events import Event, ResultEvent
 from agentkit._values._result import Result
@@ -65,7 +66,7 @@ class RunHandle(Generic[T]):
             yield ResultEvent(agent=agent, run_id=self.run_id, result=await self.result())
 
     def cancel(self) -> None:
-        """Cancel the run if it is running here. To cancel a paused run, use `Runtime.cancel`."""
+        """Cancel the run if it is queued or is running here. Otherwise use `Runtime.cancel`."""
         self._run.stop(run_cancelled(self.run_id), resumable=False)
 
     async def _wait_until_stored(self) -> Self:
@@ -77,7 +78,7 @@ class RunHandle(Generic[T]):
 
     async def _execute(self) -> None:
         try:
-            self._outcome = await self._manager.execute(self._run)
+            self._outcome = await self._manager.execute(self._run, is_counted=True)
         except Exception as error:
             self._outcome = error
         finally:

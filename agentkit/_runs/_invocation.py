@@ -139,6 +139,8 @@ class AgentInvocation:
         time_limit: AbstractContextManager[object] = cancel_scope or nullcontext()
         ctx = self.scope.new_context()
         token = CURRENT_CONTEXT.set(ctx)
+        if cancel_scope is not None:
+            run.activity.add_timeout(cancel_scope)
         try:
             with time_limit:
                 if run.cancel_scope.cancel_called:
@@ -163,6 +165,8 @@ class AgentInvocation:
                 log.error("Agent %r raised", agent.name, exc_info=raised)
         finally:
             CURRENT_CONTEXT.reset(token)
+            if cancel_scope is not None:
+                run.activity.remove_timeout(cancel_scope)
             self.duration = run.now() - began
 
     def _accept_output(self, output: Any) -> None:

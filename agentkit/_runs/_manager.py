@@ -1,5 +1,6 @@
 """Starts, resumes and cancels the runs of one runtime."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, is_dataclass
@@ -13,14 +14,18 @@ from agentkit._runs._agent import Agent, agent_state
 from agentkit._runs._config import AnyMiddleware, RunConfig
 from agentkit._runs._invocation import AgentInvocation, typed_output, with_agent_defaults
 from agentkit._runs._options import ResumeOptions, RunOptions, apply_options, timeout_seconds
-from agentkit._runs._run import Run, RunRequest, run_cancelled
+from agentkit._runs._request import RunRequest
+from agentkit._runs._run import NeedsPlace, Run, run_cancelled
 from agentkit._runs._scope import InvocationState, Scope, notify_observers
 from agentkit._runs._services import Services
-from agentkit._storage._headers import FINAL_STATUSES, RunHeader, RunStatus, StoredRun
+from agentkit._runs._waiting_line import WaitingLine
+from agentkit._storage._header_store import StoredHeader
+from agentkit._storage._headers import FINAL_STATUSES, RunHeader, RunStatus, StoredRun, run_info
 from agentkit._values._errors import AgentStopped, LeaseLost, NotFound, StoreError, UsageError
 from agentkit._values._events import Observer, PausedEvent, ResultEvent
 from agentkit._values._result import Result
 from agentkit._values._task import Task
+from agentkit._values._waits import public_waits
 
 _MAX_REMEMBERED = 10_000
 _interceptors: list[tuple[AnyMiddleware, ModelChoice | None]] = []
@@ -42,9 +47,10 @@ class _OpenRun:
     """What a resume in this process can use, and the store cannot hold."""
 
     agent: Agent
-    task: Task[Any] | None
+    task: Task[Any]
     config: RunConfig
-    auto_resume: bool
+    is_essential: bool
+    """The run cannot go on in the background, or its agent cannot hear of its end, without this."""
 
 
 class RunManager:
@@ -57,11 +63,13 @@ class RunManager:
 
     def __init__(self, services: Services, remote_agent: Callable[[str], Agent]) -> None:
         self.services = services
+        self.waiting_line = WaitingLine(services)
         self._remote_agent = remote_agent
         self._agents: dict[str, list[Agent]] = {}
         self._attempts: dict[Run, None] = {}  # including those that have no lease yet
         self._live: dict[str, Run] = {}
         self._open_runs: dict[str, _OpenRun] = {}
+        self._agents_with_open_runs: dict[str, Agent] = {}  # so that `resume` works after a stop
         self._attempt_listeners: list[Callable[[Run], None]] = []
         self._shutdown_error: AgentStopped | None = None
         self._is_closing = False
@@ -72,6 +80,11 @@ class RunManager:
     @property
     def agents(self) -> list[Agent]:
         return [agent for same_name in self._agents.values() for agent in same_name]
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether any agent is started here, or any open run is remembered."""
+        return bool(self._agents or self._open_runs)
 
     def agents_named(self, name: str) -> Sequence[Agent]:
         return self._agents.get(name, ())
@@ -113,7 +126,9 @@ class RunManager:
     def new_run(self, request: RunRequest) -> Run:
         return Run(self.services, request)
 
-    async def execute(self, run: Run, *, wait: bool = True) -> Result[Any]:
+    async def execute(
+        self, run: Run, *, wait: bool = True, is_counted: bool = False
+    ) -> Result[Any]:
         """Make one attempt at a run: run it, or wait for whoever does, or read its result.
 
         If the store fails or the runtime closes, the result has that error and the run stays open.
@@ -122,6 +137,7 @@ class RunManager:
             run: The attempt.
             wait: Whether to wait if another process is running it. If not, the result's error
                 is `LeaseLost`.
+            is_counted: The calling task already counts as work in progress.
 
         Raises:
             RunConflict: The id belongs to a run with another agent, task, user or tenant.
@@ -135,7 +151,8 @@ class RunManager:
         ):
             run.stop_for_shutdown(self._shutdown_error)
         self._attempts[run] = None
-        tasks.begin_work()
+        if not is_counted:
+            tasks.begin_work()
         try:
             if request.in_background:
                 # A plain cancellation would make the agent clean up as if the run were over.
@@ -147,8 +164,10 @@ class RunManager:
             del self._attempts[run]
             for listener in self._attempt_listeners:
                 listener(run)
-            tasks.end_work()
-        if request.config.observers and request.parent_id is None:
+            if not is_counted:
+                tasks.end_work()
+        was_given_up = request.only_if is not None and run.status is None
+        if request.config.observers and run.is_root and not was_given_up:
             _announce(run, result)
         return result
 
@@ -159,15 +178,26 @@ class RunManager:
     async def _claim_and_invoke(self, run: Run, wait: bool) -> Result[Any]:
         request = run.request
         try:
-            finished = await run.claim(wait=wait)
+            try:
+                finished = await run.claim(wait=wait)
+            except NeedsPlace as queued:
+                finished = await self._claim_in_turn(run, queued.stored)
         except (StoreError, AgentStopped) as error:
             run.leave_open(error)
             return failed_result(request.agent.name, run.id, error)
-        self._open_runs.pop(run.id, None)
+        if finished is None or finished.is_finished:
+            self._open_runs.pop(run.id, None)
         if finished is not None:
             return _typed_result(finished, request)
         config = with_agent_defaults(request.config, request.agent)
-        scope = Scope(run, "", config, InvocationState(request.agent, run.trust, None))
+        scope = Scope(
+            run,
+            "",
+            config,
+            InvocationState(request.agent, run.trust, None),
+            (),
+            request.inside_tool,
+        )
         invocation = AgentInvocation(scope, request.task)
         self._live[run.id] = run
         try:
@@ -190,6 +220,23 @@ class RunManager:
                     return _typed_result(stored, request)
         return _live_result(run, invocation, status)
 
+    async def _claim_in_turn(self, run: Run, stored: StoredHeader) -> StoredRun | None:
+        """Claim a run when its queue has a place for it, or return how it went elsewhere."""
+        repository = self.services.repository
+        self._remember(run)
+        while True:
+            has_queued = await self.waiting_line.wait_for_place(run, stored)
+            if run.suspending and run.stop_error is not None:
+                raise run.stop_error
+            if run.stop_error is not None:
+                await repository.cancel(run.id, run.stop_error)
+            try:
+                return await run.claim(wait=True)
+            except NeedsPlace as queued:
+                stored = queued.stored
+            if has_queued and stored.header["status"] == "paused":
+                return await repository.load(run.id, stored.header)
+
     async def _close(self, run: Run, invocation: AgentInvocation, status: RunStatus) -> None:
         """Store how the attempt ended. If the store fails, that becomes the attempt's error."""
         request = run.request
@@ -211,10 +258,8 @@ class RunManager:
         if status in FINAL_STATUSES and run.left_open_by is None:
             succeeded = status == "completed"
             agent_state(request.agent).count_run(succeeded=succeeded, duration=invocation.duration)
-        elif request.parent_id is None:
-            config = request.config
-            kept = RunConfig(deps=config.deps, budgets=config.budgets, model=config.model)
-            self._remember(run.id, _OpenRun(request.agent, request.task, kept, run.auto_resume))
+        elif run.is_root:
+            self._remember(run)
 
     # Resuming
 
@@ -230,10 +275,8 @@ class RunManager:
         if isinstance(model := options.get("model"), str):
             self.services.find_model(model)  # a misspelling must not fail the run
         repository = self.services.repository
-        header = await repository.get_header(run_id)
         # A child run can only be resumed by its caller.
-        while "parent" in header and header["status"] not in FINAL_STATUSES:
-            header = await repository.get_header(run_id := header["parent"])
+        run_id, header, _ = await repository.headers.get_root(run_id)
         if header["status"] not in FINAL_STATUSES or self.agent_for(run_id, header) is not None:
             request = self.resume_request(run_id, header, options, listener)
             return await self.execute(self.new_run(request))
@@ -250,12 +293,15 @@ class RunManager:
         listener: Observer | None = None,
     ) -> RunRequest:
         """Return the request that resumes a stored run, or raise `NotFound` if it has no agent."""
-        if (agent := self.agent_for(run_id, header)) is None:
+        agent = self.agent_for(run_id, header)
+        if agent is None and not self.agents_named(header["agent"]):
+            agent = self._agents_with_open_runs.get(header["agent"])
+        if agent is None:
             raise NotFound(
                 f"Run {run_id!r} needs the agent {header['agent']!r}. Start it on this runtime."
             )
         known = self._open_runs.get(run_id)
-        task = (known and known.task) or Task.from_data(header["task"])
+        task = known.task if known else Task.from_data(header["task"])
         config = known.config.copy() if known else RunConfig()
         config.user_id = header["terms"].get("user_id")
         config.tenant_id = header["terms"].get("tenant_id")
@@ -265,6 +311,35 @@ class RunManager:
         request = self.new_request(agent, task, given, config, listener)
         request.is_resume = True
         return request
+
+    async def unattended_request(self, run_id: str, header: RunHeader) -> RunRequest:
+        """Return the request for a resume that no caller supplies with `deps`."""
+        request, factory = self.resume_request(run_id, header), self.services.deps_factory
+        needs_deps = "deps" in header.get("needs", ()) or self.services.deps is None
+        if factory is not None and needs_deps and request.config.deps is None:
+            deps = factory(run_info(run_id, header))
+            request.config.deps = await deps if inspect.isawaitable(deps) else deps
+            request.has_built_deps = True
+        return request
+
+    def missing_objects(self, run_id: str, needs: Sequence[str]) -> list[str]:
+        """Return which of the objects that a run was given this process cannot supply."""
+        config = known.config if (known := self._open_runs.get(run_id)) else RunConfig()
+        is_supplied = {
+            "deps": config.deps is not None or self.services.deps_factory is not None,
+            "model": config.model is not None or any(model for _, model in _interceptors),
+        }
+        return [name for name in needs if not is_supplied[name]]
+
+    async def stored_result(
+        self, run_id: str, header: RunHeader, task: Task[Any] | None
+    ) -> Result[Any]:
+        """Return a run's result from the store, with a typed output if its agent is here."""
+        result = (await self.services.repository.load(run_id, header)).result()
+        if result.ok and (agent := self.agent_for(run_id, header)) is not None:
+            task = task or Task.from_data(header["task"])
+            result.output = typed_output(agent, task, result.output)
+        return result
 
     def agent_for(self, run_id: str, header: RunHeader) -> Agent | None:
         """Return the agent of this runtime that can go on with a stored run, if there is one."""
@@ -276,20 +351,43 @@ class RunManager:
             return known.agent
         return next((agent for agent in started if agent.state != "standby"), None)
 
-    def adopt(self, run_id: str, agent: Agent) -> None:
-        """Make `agent` responsible for a run that paused in another process."""
-        if run_id not in self._open_runs:
-            self._remember(run_id, _OpenRun(agent, None, RunConfig(), auto_resume=True))
+    # The open runs that are remembered here
+
+    @property
+    def remembers_any(self) -> bool:
+        return bool(self._open_runs)
+
+    def remembers(self, run_id: str) -> bool:
+        return run_id in self._open_runs
+
+    def remembered_task(self, run_id: str) -> Task[Any] | None:
+        known = self._open_runs.get(run_id)
+        return None if known is None else known.task
 
     def inherit_open_runs(self, parent: Self) -> None:
         """After a fork, remember the paused runs that the parent process could resume."""
         self._open_runs = parent._open_runs
+        self._agents_with_open_runs = parent._agents_with_open_runs
 
-    def _remember(self, run_id: str, run: _OpenRun) -> None:
-        self._open_runs[run_id] = run
-        # Other processes may finish the runs that paused here, and we would never hear of it.
+    def _remember(self, run: Run) -> None:
+        """Keep what a resume could not get from the store or the started agents, if anything."""
+        request, config = run.request, run.request.config
+        agent, state = request.agent, agent_state(request.agent)
+        wants_news = state.has_on_cancelled or "on_cancelled" in vars(agent)
+        is_essential = bool(request.objects_given()) or wants_news or state.is_remote
+        is_useful = (
+            any(budget.key is None for budget in config.budgets)
+            or request.task.output_type is not None
+            or self.agents_named(agent.name) != [agent]
+        )
+        if not (is_essential or is_useful):
+            self._agents_with_open_runs[agent.name] = agent
+            return
+        deps = None if request.has_built_deps else config.deps
+        kept = RunConfig(deps=deps, budgets=config.budgets, model=config.model)
+        self._open_runs[run.id] = _OpenRun(agent, request.task, kept, is_essential)
         if self.services.durable and len(self._open_runs) > _MAX_REMEMBERED:
-            ids = (each_id for each_id, each in self._open_runs.items() if not each.auto_resume)
+            ids = (each_id for each_id, each in self._open_runs.items() if not each.is_essential)
             self._open_runs.pop(next(ids, ""), None)
 
     # Stopping
@@ -318,6 +416,17 @@ class RunManager:
             live.stop(error, resumable=False)
         if (known := self._open_runs.pop(run_id, None)) is not None:
             await known.agent.on_cancelled(run_id)
+
+    async def note_ended_elsewhere(self, run_id: str) -> None:
+        """Act on the news that a run has ended, perhaps in another process."""
+        self.waiting_line.note_change(run_id)
+        if run_id not in self._open_runs:
+            return
+        header = await self.services.repository.find_header(run_id)
+        if header is None or header["status"] == "cancelled":
+            await self.note_cancelled(run_id, run_cancelled(run_id))
+        elif header["status"] in FINAL_STATUSES:
+            self._open_runs.pop(run_id, None)
 
     def open(self) -> None:
         self._shutdown_error = None
@@ -357,11 +466,12 @@ def _typed_result(stored: StoredRun, request: RunRequest) -> Result[Any]:
 
 def _live_result(run: Run, invocation: AgentInvocation, status: RunStatus) -> Result[Any]:
     result, output = invocation.result(), invocation.output
-    result.duration += run.elapsed_before
+    result.duration += run.elapsed_before - run.activity.time_stood_still
     if invocation.error is not None:
         return result
     if status == "paused":
         result.status, result.output, result.pending = "paused", None, run.pending
+        result.waiting_for = public_waits(run.waits.values())
     elif run.request.parent_id is not None:
         result.output = invocation.output_data  # the caller of a child run gets JSON data
     elif output is not invocation.output_data and _carries_its_type(output):

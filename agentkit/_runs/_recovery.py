@@ -1,21 +1,31 @@
 """Resuming the open runs that have lost their process or have been answered."""
 
 import logging
+from contextlib import suppress
 from typing import Any
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from agentkit._runs._manager import RunManager, failed_result
-from agentkit._runs._run import Run, RunRequest, run_cancelled
-from agentkit._storage._headers import FINAL_STATUSES, RunHeader
+from agentkit._runs._request import RunRequest
+from agentkit._runs._resumer import MAX_CONCURRENT_RESUMES, Resumer
+from agentkit._runs._run import Run, run_cancelled
+from agentkit._storage._headers import (
+    FINAL_STATUSES,
+    REASONS,
+    RunHeader,
+    is_due,
+    is_running,
+    run_key,
+)
+from agentkit._storage._index import UNATTENDED, listing_prefix, summary_of
 from agentkit._storage._leases import StoredLease
-from agentkit._storage._repository import run_key
-from agentkit._values._errors import AgentStopped, LeaseLost, StoreError
+from agentkit._storage._scanning import scan_all
+from agentkit._values._errors import AgentStopped, DamagedRecord, LeaseLost, StoreError
 from agentkit._values._result import Result
 
 log = logging.getLogger("agentkit")
-MAX_CONCURRENT_RECOVERIES = 100
 
 
 class Recovery:
@@ -25,7 +35,7 @@ class Recovery:
         self._manager = manager
         self._repository = manager.services.repository
         self._leases = manager.services.leases
-        self._limiter = anyio.CapacityLimiter(MAX_CONCURRENT_RECOVERIES)
+        self._limiter = anyio.CapacityLimiter(MAX_CONCURRENT_RESUMES)
         self._in_progress: dict[Run, None] = {}
         self._results: list[Result[Any]] = []
 
@@ -56,12 +66,12 @@ class Recovery:
 
     async def _find_ready_runs(self) -> dict[str, tuple[str, RunHeader]]:
         """Return the open root runs that an agent here can go on with, by their leases' names."""
-        unanswered = {item.id for item in await self._repository.pending_items.unanswered()}
-        ready = {}
-        for run_id, header in await self._repository.open_runs():
+        await self._repository.headers.make_current()
+        ready, now = {}, await self._leases.clock.wall_time()
+        async for run_id, header in self._repository.open_runs():
             if header["status"] in FINAL_STATUSES:
                 await self._finish_cancelling(run_id)
-            elif header["status"] == "paused" and unanswered.issuperset(header["pending"]):
+            elif not is_running(header) and not any(is_due(why, now, header) for why in REASONS):
                 continue
             elif "parent" not in header and self._manager.agent_for(run_id, header) is not None:
                 ready[run_key(run_id)] = run_id, header
@@ -91,7 +101,7 @@ class Recovery:
         async with self._limiter:
             await checkpoint_if_cancelled()
             try:
-                await self._execute(self._manager.resume_request(run_id, header))
+                await self._execute(await self._manager.unattended_request(run_id, header))
             except Exception as error:
                 log.warning("Run %r could not be recovered: %s", run_id, error)
                 self._results.append(failed_result(header["agent"], run_id, error))
@@ -118,3 +128,34 @@ class Recovery:
                     await self._leases.delete_if_dead(abandoned, wait=False)
         except StoreError as error:
             log.warning("Abandoned leases could not be deleted: %s", error)
+
+
+async def resume_lost_runs(manager: RunManager, resumer: Resumer) -> None:
+    """Look once for running runs that no live process holds, and resume them in the background.
+
+    Without `auto_recover`, that covers only runs from queues and schedules. Those have no caller
+    who could recover them, and would hold up later runs for ever.
+    """
+    services, repository = manager.services, manager.services.repository
+    await repository.headers.make_current()
+    prefix = UNATTENDED
+    if services.auto_recover:
+        prefix = listing_prefix("runs-by", "status", "running")
+        await repository.finish_interrupted_cancellations()
+    candidates = {
+        run_key(entry.value): entry.value
+        for entry in reversed(await scan_all(services.store, prefix))
+        if manager.live_run(entry.value) is None and not resumer.is_resuming(entry.value)
+    }
+    for leases in (await services.leases.held_by_others()).values() if candidates else ():
+        held = [lease for lease in leases if lease.name in candidates]
+        if held and not await services.leases.delete_if_dead(held, wait=False):
+            for lease in held:
+                del candidates[lease.name]
+    for run_id in candidates.values():
+        with suppress(DamagedRecord):  # the listings name it
+            header = await repository.find_header(run_id)
+            if header is None or "parent" in header or manager.live_run(run_id) is not None:
+                continue
+            if resumer.can_resume(summary_of(run_id, header)):
+                await resumer.start_when_there_is_room(run_id, is_running)

@@ -1,13 +1,9 @@
 """One attempt at a run, from taking its lease to storing how it ended."""
 
 import asyncio
-import math
-import time
-from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled, current_token
@@ -15,24 +11,29 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled, current_token
 from agentkit._guards._budget import Amount, Budget
 from agentkit._guards._reservation import SpendMeter
 from agentkit._ports._store import Write
-from agentkit._runs._agent import Agent, agent_state
-from agentkit._runs._background import let_other_tasks_start
-from agentkit._runs._config import RunConfig
+from agentkit._runs._activity import Activity
+from agentkit._runs._request import RunRequest
 from agentkit._runs._services import Services
+from agentkit._storage._header_store import StoredHeader
 from agentkit._storage._headers import (
     FINAL_STATUSES,
     TRACE_RECORD,
     RunHeader,
     RunStatus,
     StoredRun,
+    is_running,
+    run_key,
+    signal_buffer,
+    wake_times,
 )
 from agentkit._storage._journal import Journal, journal_too_large
 from agentkit._storage._leases import Lease, lease_lost
-from agentkit._storage._records import Record, questions_in
-from agentkit._storage._repository import run_key
+from agentkit._storage._records import Record, questions_in, read_records
+from agentkit._storage._repository import Claim
 from agentkit._storage._shared_budgets import charge_write
 from agentkit._values._errors import (
     Conflict,
+    NotFound,
     ReplayDiverged,
     RunCancelled,
     RunConflict,
@@ -42,42 +43,18 @@ from agentkit._values._errors import (
 )
 from agentkit._values._json import new_id, same_data
 from agentkit._values._pending import Pending
-from agentkit._values._signal import Signal
-from agentkit._values._task import Task
-from agentkit._values._trust import Trust, lowest_trust
+from agentkit._values._trust import lowest_trust
+from agentkit._values._waits import StoredWait, wait_for_person
 
 T = TypeVar("T")
-_CATCH_UP_TIME = 2.0  # how long a replay waits for concurrent code to reach its records
+CATCH_UP_TIME = 2.0  # how long a replay waits for concurrent code to reach its records
 
 
-@dataclass(slots=True)
-class RunRequest:
-    """What somebody asks to have run."""
+class NeedsPlace(Exception):
+    """The run belongs to a queue, and cannot be claimed until it has a place there."""
 
-    agent: Agent
-    task: Task[Any]
-    config: RunConfig
-    run_id: str | None
-    timeout: float | None
-    trust: Trust = "trusted"
-    is_resume: bool = False
-    in_background: bool = False
-    """No caller waits for the run, so it is shielded from cancellation. To interrupt it, its
-    owner calls `Run.stop_for_shutdown`, and it stays open."""
-    auto_resume: bool = False
-    on_stored: Callable[[], None] | None = None
-    """Called once the store has the run."""
-    cause_id: str | None = None
-    trace_link: str | None = None
-    """The span that caused this run, in another trace."""
-    # The remaining fields are for a child run.
-    parent_id: str | None = None
-    root_id: str | None = None
-    trace_parent: str | None = None
-    parent: "Run | None" = None
-    """The caller, if it runs the child in its own task."""
-    parent_deadline: float = math.inf
-    meter: SpendMeter | None = None
+    def __init__(self, stored: StoredHeader) -> None:
+        self.stored = stored
 
 
 class Run:
@@ -92,6 +69,7 @@ class Run:
         self.request = request
         self.id = request.run_id or new_id()
         self.root_id = request.root_id or self.id
+        self.is_root = request.parent_id is None
         self.journal = Journal(services.store, self.id, durable=services.durable)
         self.telemetry = services.telemetry.current()
         self.cancel_scope = anyio.CancelScope()
@@ -111,7 +89,10 @@ class Run:
         """The trace context of the run's first attempt, if that was an earlier one."""
         if request.config.session_id is None:
             request.config.session_id = new_id()
-        self._header = self._new_header()
+        self._header = request.new_header(services.leases.clock.estimate())
+        self._is_stored = request.is_resume
+        self._claim: Claim
+        self.queue_lane: str | None = None
         self._meter = request.meter
         # Stopping
         self._stop_error: Exception | None = None
@@ -121,14 +102,13 @@ class Run:
         self._lease_wait: anyio.CancelScope | None = None
         self._other_cancel_scopes: list[anyio.CancelScope] = []
         # Calls and waits
-        self._active_calls = 0
-        self._ended_calls = 0
-        self._waiting_calls: Counter[str] | None = None
-        self._calls_changed = Signal()
+        self.activity = Activity(self.now)
+        self.waits: dict[str, StoredWait] = {}
+        """Everything that the run is waiting for, by id."""
         self.pending: list[Pending] = []
         """The items that the run is waiting for."""
-        self._asked: list[str] = []
-        self._withdrawn: list[str] = []
+        self._asked: list[Pending] = []
+        self._withdrawn: list[Pending] = []
         self._after_replay: dict[str, list[Callable[[], object]]] = {}
         self._budgets_to_update: list[Budget] = []
 
@@ -138,8 +118,9 @@ class Run:
         return self._header["started"]
 
     @property
-    def auto_resume(self) -> bool:
-        return self._header.get("auto", False)
+    def signal_buffer(self) -> str:
+        """The id of the signals that are sent to this run's root."""
+        return self.request.signal_buffer or signal_buffer(self.id, self._header)
 
     @property
     def meter(self) -> SpendMeter:
@@ -160,57 +141,36 @@ class Run:
 
         Raises:
             RunConflict: The id belongs to a run with another agent, task, user or tenant.
-            LeaseLost: Another process is running it, and `wait` is false.
+            LeaseLost: Another process is running it, and `wait` is false. Or the run no longer
+                passes the request's `only_if`.
+            NeedsPlace: The run must wait in its queue first.
             AgentStopped: The runtime closed first.
         """
-        if not self.request.is_resume and (lease := await self._create()) is not None:
-            self._begin(lease, {})
-            return None
         repository, leases = self.services.repository, self.services.leases
-        header = await self._read_header()
-        if header is None or header["status"] not in FINAL_STATUSES:
-            if header is not None and self.request.on_stored is not None:
-                self.request.on_stored()
+        if not repository.headers.is_current:
+            await repository.headers.make_current()
+        if not self._is_stored and (claim := await self._create()) is not None:
+            self._begin(claim, {})
+            return None
+        stored = await self._read_header()
+        if stored is None or stored.header["status"] not in FINAL_STATUSES:
             lease = await self._acquire_lease(wait)
             try:
-                header = await self._read_header()  # its last owner may have finished it
-                if header is None or header["status"] not in FINAL_STATUSES:
-                    self._begin(lease, await self._reopen(lease, header))
-                    return None
+                stored = await self._reopen(lease)  # its last owner may have finished it
             except BaseException:
                 await leases.release(lease)
                 raise
+            if stored is None:
+                return None
             await leases.release(lease)
-        return await repository.load(self.id, header)
+        return await repository.load(self.id, stored.header)
 
-    def _new_header(self) -> RunHeader:
-        request = self.request
-        header: RunHeader = {
-            "agent": request.agent.name,
-            "task": request.task.to_data(),
-            "terms": request.config.dump(),
-            "status": "running",
-            "started": time.time(),
-            "timeout": request.timeout,
-        }
-        if request.trust != "trusted":
-            header["trust"] = request.trust
-        if isinstance(request.config.model, str):
-            header["model"] = request.config.model
-        if request.parent_id is not None:
-            header["parent"] = request.parent_id
-        if request.cause_id is not None:
-            header["cause"] = request.cause_id
-        if request.auto_resume:
-            header["auto"] = True
-            if request.config.deps is not None or not isinstance(request.config.model, str | None):
-                header["has_objects"] = True
-        if agent_state(request.agent).is_remote:
-            header["remote"] = True
-        return header
-
-    async def _create(self) -> Lease | None:
+    async def _create(self) -> Claim | None:
         repository, is_new_id = self.services.repository, self.request.run_id is None
+        if "queue" in self._header:
+            if (stored := await repository.create_queued(self.id, self._header)) is not None:
+                self._check_can_begin(stored)
+            return None
         try:
             return await repository.create(self.id, self._header, is_new_id=is_new_id)
         except anyio.get_cancelled_exc_class():
@@ -222,20 +182,37 @@ class Run:
                         await repository.cancel(self.id, run_cancelled(self.id))
             raise
 
-    async def _read_header(self) -> RunHeader | None:
+    async def _read_header(self) -> StoredHeader | None:
         """Return the stored header, after checking that it is of the run that was asked for."""
-        stored, given = await self.services.repository.find_header(self.id), self._header
-        if stored is None or stored.get("placeholder"):
+        stored, only_if = await self.services.repository.headers.find(self.id), self.request.only_if
+        if only_if is not None and (stored is None or not only_if(stored.header)):
+            raise lease_lost(run_key(self.id))
+        if stored is None and (self._is_stored or "queue" in self._header):
+            raise NotFound(f"Run {self.id!r} has been deleted from the store.")
+        if stored is None or stored.header.get("placeholder"):
             return stored
+        found, given = stored.header, self._header
         for what, is_same in (
-            ("agent", stored["agent"] == given["agent"]),
-            ("task", same_data(stored["task"], given["task"])),
-            ("user", stored["terms"].get("user_id") == given["terms"].get("user_id")),
-            ("tenant", stored["terms"].get("tenant_id") == given["terms"].get("tenant_id")),
+            ("agent", found["agent"] == given["agent"]),
+            ("task", same_data(found["task"], given["task"])),
+            ("user", found["terms"].get("user_id") == given["terms"].get("user_id")),
+            ("tenant", found["terms"].get("tenant_id") == given["terms"].get("tenant_id")),
         ):
             if not is_same:
                 raise RunConflict(f"Run id {self.id!r} was used with another {what}. Use a new id.")
+        if found["status"] not in FINAL_STATUSES:
+            self._check_can_begin(stored)
         return stored
+
+    def _check_can_begin(self, stored: StoredHeader) -> None:
+        """Tell the caller that the run is stored, and raise `NeedsPlace` if it has none."""
+        self._is_stored = True
+        if "queue" in stored.header:
+            self.queue_lane = stored.header["queue"]["lane"]
+        if self.request.on_stored is not None:
+            self.request.on_stored()
+        if "queue" in stored.header and not is_running(stored.header):
+            raise NeedsPlace(stored)
 
     async def _acquire_lease(self, wait: bool) -> Lease:
         leases, key = self.services.leases, run_key(self.id)
@@ -246,27 +223,37 @@ class Run:
                     return lease
         raise self._closing_error or lease_lost(key)
 
-    async def _reopen(self, lease: Lease, stored: RunHeader | None) -> dict[str, Record]:
-        """Restore what the run began with, mark it as running, and return its journal."""
-        if stored is not None:
-            config = self.request.config
-            # A child run gets its budgets and its time anew from its caller.
-            is_child = self.request.parent_id is not None
-            config.restore(stored["terms"] | {"budgets": []} if is_child else stored["terms"])
-            config.model = config.model or stored.get("model")
-            stored["model"] = config.model if isinstance(config.model, str) else None
-            stored["status"], stored["updated"] = "running", time.time()
-            self._header = stored
-            self.trust = lowest_trust(self.trust, stored.get("trust", "trusted"))
-            if not is_child:
-                self.timeout, self.elapsed_before = stored["timeout"], stored.get("elapsed", 0.0)
-        repository = self.services.repository
-        return await repository.reopen(self.id, self._header, lease, exists=stored is not None)
+    async def _reopen(self, lease: Lease) -> StoredHeader | None:
+        """Mark the run as running and begin the attempt, or return its header if it has ended."""
+        repository, is_restored = self.services.repository, False
+        while True:
+            stored, header = await self._read_header(), self._header
+            if stored is not None:
+                if stored.header["status"] in FINAL_STATUSES:
+                    return stored
+                if not is_restored:
+                    is_restored = True
+                    self._restore(stored.header)
+                header = self.request.reopened(stored.header, self.services.leases.clock.estimate())
+            if (claim := await repository.reopen(self.id, stored, header, lease)) is not None:
+                self._begin(claim, await read_records(self.services.store, run_key(self.id)))
+                return None
 
-    def _begin(self, lease: Lease, records: dict[str, Record]) -> None:
+    def _restore(self, stored: RunHeader) -> None:
+        """Take over the configuration, the trust and the time that the run began with."""
+        config = self.request.config
+        # A child run gets its budgets and its time anew from its caller.
+        config.restore(stored["terms"] if self.is_root else stored["terms"] | {"budgets": []})
+        config.model = config.model or stored.get("model")
+        self.trust = lowest_trust(self.trust, stored.get("trust", "trusted"))
+        if self.is_root:
+            self.timeout, self.elapsed_before = stored["timeout"], stored.get("elapsed", 0.0)
+
+    def _begin(self, claim: Claim, records: dict[str, Record]) -> None:
+        self._claim, self._header, lease = claim, claim.stored.header, claim.lease
         if records:
             self.first_span = records.pop(TRACE_RECORD, {}).get("parent")
-            self._asked = [item.id for item in questions_in(records.values())]
+            self._asked = questions_in(records.values())
         self.journal.begin(lease, records)
         if self.services.durable:
             lease.on_lost = lambda: self.stop(lease_lost(lease.key), resumable=True)
@@ -278,6 +265,11 @@ class Run:
         """Whether the run is unwinding in order to go on later."""
         parent = self.request.parent
         return self._is_suspended or (parent is not None and parent.suspending)
+
+    @property
+    def stop_error(self) -> Exception | None:
+        """Why the run was stopped, unless that was for a pause."""
+        return self._stop_error
 
     def stop(self, error: Exception | None, *, resumable: bool) -> None:
         """Unwind the run. If it is stopped more than once, the first reason counts.
@@ -416,7 +408,7 @@ class Run:
         while (skipped := journal.first_skipped(path)) is not None:
             if journal.unreplayed_count < left:
                 left, waited = journal.unreplayed_count, 0.0
-            if waited >= _CATCH_UP_TIME:
+            if waited >= CATCH_UP_TIME:
                 await self.abort(self._diverged(skipped, f"went on to {action}"), resumable=False)
             await anyio.sleep(delay)
             waited, delay = waited + delay, min(0.1, delay * 2 + 0.0005)
@@ -480,58 +472,32 @@ class Run:
 
     # Calls and waits
 
-    def begin_call(self) -> None:
-        """Note that a call is in progress. The run cannot pause until it ends."""
-        self._active_calls += 1
-
-    def end_call(self) -> None:
-        self._active_calls -= 1
-        self._ended_calls += 1
-        if self._waiting_calls is not None:
-            self._calls_changed.notify()
-
-    def activity(self, enclosing_calls: Sequence[str]) -> int | None:
+    def ended_calls(self, enclosing_calls: Sequence[str]) -> int | None:
         """Return how many calls have ended, or None if any is active besides the enclosing ones."""
-        is_busy = self._active_calls > len(enclosing_calls) or self.pending
-        return None if is_busy else self._ended_calls
-
-    @contextmanager
-    def allow_pause(self, enclosing_calls: Sequence[str]) -> Iterator[None]:
-        """Let the run pause during this block, even though the block is inside these tool calls."""
-        if self._waiting_calls is None:
-            self._waiting_calls = Counter()
-        self._waiting_calls.update(enclosing_calls)
-        self._calls_changed.notify()
-        try:
-            yield
-        finally:
-            if enclosing_calls and not self.suspending:
-                self._waiting_calls -= Counter(enclosing_calls)
+        is_busy = self.activity.active_calls > len(enclosing_calls) or self.waits
+        return None if is_busy else self.activity.ended_calls
 
     def note_question(self, item: Pending) -> None:
         """Note that an item is listed in the store, so that it is withdrawn when the run ends."""
-        self._asked.append(item.id)
+        self._asked.append(item)
 
-    async def wait(self, items: Sequence[Pending], enclosing_calls: Sequence[str]) -> NoReturn:
-        """Wait for something outside the run. Once all of its branches are waiting, it pauses."""
+    @contextmanager
+    def waiting_for(self, waits: Sequence[StoredWait], items: Sequence[Pending]) -> Iterator[None]:
+        """List what a branch waits for during a block. If the run pauses, it stays listed."""
+        waits = [*waits, *map(wait_for_person, items)]
+        self.waits |= {wait["id"]: wait for wait in waits}
         self.pending += items
         try:
-            with self.allow_pause(enclosing_calls):
-                while True:
-                    while self._has_working_calls():
-                        await self._calls_changed.wait()
-                    ended = self._ended_calls
-                    await let_other_tasks_start()
-                    if self._ended_calls == ended and not self._has_working_calls():
-                        self.stop(None, resumable=True)
-                        await anyio.sleep_forever()
-        finally:
+            yield
+        except BaseException:
             if not self.suspending:  # the waiting code was cancelled, so nobody needs an answer
+                self._withdrawn += items
+            raise
+        finally:
+            if not self.suspending:
                 self.pending = [item for item in self.pending if item not in items]
-                self._withdrawn += [item.id for item in items]
-
-    def _has_working_calls(self) -> bool:
-        return self._active_calls > len(self._waiting_calls or ())
+                for wait in waits:
+                    self.waits.pop(wait["id"], None)
 
     @asynccontextmanager
     async def hold_lease(self, name: str, enclosing_calls: Sequence[str]) -> AsyncIterator[None]:
@@ -540,19 +506,19 @@ class Run:
 
         @contextmanager
         def while_waiting() -> Iterator[None]:
-            self.end_call()
+            self.activity.end_call()
             try:
-                with self.allow_pause(enclosing_calls):
+                with self.activity.waiting(enclosing_calls):
                     yield
             finally:
-                self.begin_call()
+                self.activity.begin_call()
 
-        self.begin_call()
+        self.activity.begin_call()
         try:
             acquiring = leases.acquire(name, in_order=True, while_waiting=while_waiting)
             lease = await self.suspend_on_outage(acquiring)
         finally:
-            self.end_call()
+            self.activity.end_call()
         self.journal.require_lease(lease)
         try:
             yield
@@ -594,19 +560,23 @@ class Run:
             await repository.cancel_child(self.id, record, error, self.journal.ownership())
 
     async def _store_ending(self, status: RunStatus, outcome: Record, duration: float) -> None:
-        repository, header = self.services.repository, self._header
+        repository, header = self.services.repository, self._header.copy()
         self.status = header["status"] = status
         self._is_stopping = True
-        header["updated"], header["elapsed"] = time.time(), self.elapsed_before + duration
+        header["updated"] = self.services.leases.clock.estimate()
+        header["elapsed"] = self.elapsed_before + duration - self.activity.time_stood_still
         if status in FINAL_STATUSES:
             header["end"] = outcome
             withdrawn = self._asked
         else:
             waited_for = header["pending"] = [item.id for item in self.pending]
-            withdrawn = [item_id for item_id in self._withdrawn if item_id not in waited_for]
+            withdrawn = [item for item in self._withdrawn if item.id not in waited_for]
+        if status == "paused":
+            header["waits"] = [*self.waits.values()]
+            header["wake"] = wake_times(header["waits"], header["updated"])
         is_finished = False
         try:
-            await self.journal.close(repository, header, withdrawn)
+            await self.journal.close(repository, self._claim, header, withdrawn)
             is_finished = status in FINAL_STATUSES
         finally:
             if not is_finished and self._meter is not None and self.request.meter is None:

@@ -15,6 +15,7 @@ from agentkit._runs._failures import as_failure
 from agentkit._runs._run import Run, withdrawal_error
 from agentkit._storage._journal import journal_too_large
 from agentkit._storage._records import Record, UsageTotals, is_unfinished_child
+from agentkit._storage._usage import UsageRow, usage_entry
 from agentkit._tools._registry import ToolRegistry
 from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import Conflict
@@ -140,9 +141,19 @@ class Scope:
         config: The configuration that holds inside it.
         state: The totals and trust of the agent that it belongs to.
         enclosing_calls: The keys of the tool calls that it is inside.
+        inside_tool: The name of one of those tools that is not idempotent, if there is one.
     """
 
-    __slots__ = ("_counts", "config", "enclosing_calls", "model_calls", "path", "run", "state")
+    __slots__ = (
+        "_counts",
+        "config",
+        "enclosing_calls",
+        "inside_tool",
+        "model_calls",
+        "path",
+        "run",
+        "state",
+    )
 
     def __init__(
         self,
@@ -151,12 +162,14 @@ class Scope:
         config: RunConfig,
         state: InvocationState,
         enclosing_calls: tuple[str, ...] = (),
+        inside_tool: str | None = None,
     ) -> None:
         self.run = run
         self.path = path
         self.config = config
         self.state = state
         self.enclosing_calls = enclosing_calls
+        self.inside_tool = inside_tool
         self.model_calls: list[Any] = []
         """The model calls that are in progress in this scope."""
         self._counts: dict[str, int] = {}
@@ -183,7 +196,14 @@ class Scope:
         """Open a scope inside this one. The caller must call its `leave` when it is done."""
         path = self.next_key(name)
         self.run.journal.enter_scope(path)
-        return Scope(self.run, path, config or self.config, self.state, self.enclosing_calls)
+        return Scope(
+            self.run,
+            path,
+            config or self.config,
+            self.state,
+            self.enclosing_calls,
+            self.inside_tool,
+        )
 
     def leave(self) -> None:
         self.run.leave_scope(self.path)
@@ -194,6 +214,16 @@ class Scope:
 
     def emit(self, event: Event) -> None:
         notify_observers(self.config.observers, event)
+
+    def log_usage(self, model: str | None, usage: list[Any], key: str, position: int = 0) -> None:
+        """Count usage for `Runtime.usage`, in the same commit as the record `key`."""
+        run, services, config = self.run, self.run.services, self.config
+        now, agent = services.leases.clock.estimate(), self.state.agent.name
+        row = UsageRow(now, config.tenant_id, config.user_id, agent, model, usage)
+        if services.durable:
+            run.journal.add_usage(key, usage_entry(row, [run.id, key, position]))
+        else:
+            services.repository.usage.add(row)
 
     # Recording and replaying
 
@@ -211,7 +241,7 @@ class Scope:
             if operation.has_inner_records:
                 journal.enter_scope(operation.key)
         if operation.blocks_pause:
-            run.begin_call()
+            run.activity.begin_call()
         ended_with: BaseException | None = None
         try:
             if operation.has_hooks:
@@ -240,7 +270,7 @@ class Scope:
             if was_replaying and operation.has_inner_records:
                 journal.leave_scope(operation.key)
             if operation.blocks_pause:
-                run.end_call()
+                run.activity.end_call()
             if operation.has_hooks:
                 await operation.on_end(ended_with)
         return operation.value()

@@ -12,7 +12,9 @@ from agentkit._runs._agent import Agent
 from agentkit._runs._background import BackgroundTasks
 from agentkit._runs._config import AnyMiddleware
 from agentkit._runs._connections import SourceConnections
+from agentkit._storage._headers import RunInfo
 from agentkit._storage._leases import Leases
+from agentkit._storage._rate_limits import RateLimits
 from agentkit._storage._repository import RunRepository
 from agentkit._storage._shared_budgets import BudgetAccounts
 from agentkit._tools._registry import ToolRegistry
@@ -43,6 +45,12 @@ class Services:
     """Makes the public `Context` for a `Scope`."""
     runtime: Any
     """The public `Runtime`, which the kernel only hands on to users."""
+    rate_limits: RateLimits
+    max_inline_sleep: float
+    auto_recover: bool
+    deps_factory: Callable[[RunInfo], Any] | None
+    queue_changed: Callable[[str | None], None]
+    """Has the dispatcher look at one lane of a queue, or at all lanes."""
     tasks: BackgroundTasks = field(default_factory=BackgroundTasks)
     connections: SourceConnections = field(default_factory=SourceConnections)
     model_maximums: dict[str, int] = field(default_factory=dict)

@@ -1,20 +1,40 @@
 """A run's header: the stored value that says what the run is and what state it is in."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NotRequired, TypedDict
 
-from agentkit._storage._records import Record, UsageTotals
+from agentkit._ports._store import Entry, store_key
+from agentkit._storage._records import Record, UsageTotals, questions_in
 from agentkit._values._error_codec import load_error
+from agentkit._values._errors import DamagedRecord
+from agentkit._values._json import digest
 from agentkit._values._pending import Pending
 from agentkit._values._result import Result
 from agentkit._values._task import Task
 from agentkit._values._trust import Trust
+from agentkit._values._waits import StoredWait, Wait, public_waits
 
-RunStatus = Literal["running", "paused", "completed", "failed", "cancelled"]
+RunStatus = Literal["queued", "running", "paused", "completed", "failed", "cancelled"]
+WakeReason = Literal["event", "answer"]
+"""An event is a timer or a signal. Any runtime acts on one, but only some act on an answer."""
+REASONS: tuple[WakeReason, ...] = ("event", "answer")
 FINAL_STATUSES = frozenset({"completed", "failed", "cancelled"})
 TRACE_RECORD = "/trace"
 """The key of the record that holds the first attempt's span, which later attempts continue."""
+
+
+class QueueEntry(TypedDict):
+    """The queue that a run belongs to."""
+
+    name: str
+    lane: str
+    concurrency: int
+    since: float
+    """When the run last joined the queue."""
+    place: NotRequired[int]
+    """The number of the place that it has while it is running."""
 
 
 class RunHeader(TypedDict):
@@ -38,12 +58,21 @@ class RunHeader(TypedDict):
     """The run that submitted this one."""
     auto: NotRequired[bool]
     """The run is resumed in the background when its questions are answered."""
-    has_objects: NotRequired[bool]
-    """Such a run was given `deps` or a model object, which only its own process has."""
+    needs: NotRequired[list[str]]
+    """Which of `deps` and `model` the run was given as objects, which cannot be stored."""
+    version: NotRequired[str]
+    """The version of the agent that began the run."""
+    queue: NotRequired[QueueEntry]
+    schedule: NotRequired[str]
+    """The name of the schedule that started the run."""
     remote: NotRequired[bool]
     """The agent is a stand-in from `Runtime.remote`."""
     pending: NotRequired[list[str]]
     """The ids of the items that a paused run waits for."""
+    waits: NotRequired[list[StoredWait]]
+    """Everything that a paused run waits for."""
+    wake: NotRequired[dict[WakeReason, float]]
+    """When the run is due to go on, for each reason."""
     end: NotRequired[Record]
     """The outcome of a finished run."""
     placeholder: NotRequired[bool]
@@ -52,18 +81,29 @@ class RunHeader(TypedDict):
 
 @dataclass(slots=True, kw_only=True)
 class RunInfo:
-    """A stored run. One that is `running` may have lost its process: see `Runtime.recover`.
+    """A stored run. `Runtime.runs` lists them, and `Runtime.inspect` describes one in full.
 
     Attributes:
         run_id: The run's id.
-        agent: The name of the agent that the run was started on.
-        status: The run's stored status.
-        task: The task that the run was given.
+        agent: The name of its agent.
+        status: Its state. A run that is `running` may have lost its process: see
+            `Runtime.recover`.
+        task: What the agent was asked to do.
         user_id: The user that the run is for.
         tenant_id: The tenant that the run is for.
         session_id: The session that the run belongs to.
-        started_at: When the run began, in seconds since the epoch.
-        updated_at: When its stored state last changed, in seconds since the epoch.
+        parent_id: The run that started this one, by calling a remote agent or awarding a task.
+        started_at: When it was submitted, in seconds since the epoch.
+        updated_at: When it was last resumed, paused or ended, in seconds since the epoch.
+        result: The result, or an unfinished run's totals so far. Only `Runtime.inspect` sets it.
+        questions: Everything that people were asked, with their decisions. Only
+            `Runtime.inspect` sets it.
+        waiting_for: What a paused run is waiting for.
+        error: Why the run failed or was cancelled.
+        version: The `version` of the agent that began the run. Release 0.1 did not record it.
+        queue: The name of the queue that the run was submitted to, if any.
+        signals: The signals that were sent to the run, in order. Each is a dict with `name`,
+            `payload`, `trust`, `at` and `consumed`. Only `Runtime.inspect` sets it.
     """
 
     run_id: str
@@ -74,17 +114,19 @@ class RunInfo:
     tenant_id: str | None
     session_id: str | None
     parent_id: str | None
-    """The run that started this one, by calling a remote agent or awarding a task."""
     started_at: float
     updated_at: float
     result: Result[Any] | None = None
-    """The result, or an unfinished run's totals so far. Only `Runtime.inspect` sets it."""
     questions: Sequence[Pending] = ()
-    """Everything that people were asked, with their decisions. Only `Runtime.inspect` sets it."""
+    waiting_for: Sequence[Wait] = ()
+    error: Exception | None = None
+    version: str | None = None
+    queue: str | None = None
+    signals: Sequence[dict[str, Any]] = ()
 
 
 def run_info(run_id: str, header: RunHeader) -> RunInfo:
-    config = header["terms"]
+    config, end = header["terms"], header.get("end", {})
     return RunInfo(
         run_id=run_id,
         agent=header["agent"],
@@ -96,10 +138,59 @@ def run_info(run_id: str, header: RunHeader) -> RunInfo:
         parent_id=header.get("parent"),
         started_at=header["started"],
         updated_at=header.get("updated") or header["started"],
+        waiting_for=public_waits(waits_in(header)),
+        error=load_error(end["error"]) if "error" in end else None,
+        version=header.get("version"),
+        queue=header["queue"]["name"] if "queue" in header else None,
     )
 
 
-def is_header(value: Any) -> bool:
+def run_key(run_id: str) -> str:
+    """Return the key whose value is the run's header, and whose log is its journal."""
+    return "run/" + store_key(run_id)
+
+
+def signal_buffer(run_id: str, header: RunHeader) -> str:
+    """Return the id of a root run's signals, which a later run with the same id does not share."""
+    return digest([run_id, header["started"]])
+
+
+def is_running(header: RunHeader) -> bool:
+    return header["status"] == "running"
+
+
+def is_due(reason: WakeReason, now: float, header: RunHeader) -> bool:
+    """Return whether a run is paused, or is yet to begin, and has this reason to go on."""
+    is_waiting = header["status"] == "paused" or (
+        header["status"] == "queued" and "queue" not in header
+    )
+    # The index of what is due has the time in whole microseconds.
+    return is_waiting and header.get("wake", {}).get(reason, math.inf) <= now + 2e-6
+
+
+def waits_in(header: RunHeader) -> list[StoredWait]:
+    return header.get("waits", []) if header["status"] == "paused" else []
+
+
+def wake_times(waits: Sequence[StoredWait], now: float) -> dict[WakeReason, float]:
+    """Return when a run that pauses now is due to go on, if nothing arrives for it."""
+    times: dict[WakeReason, float] = {}
+    for wait in waits:
+        if wait["until"] is not None:
+            reason: WakeReason = "answer" if wait["kind"] == "person" else "event"
+            times[reason] = max(now, min(wait["until"], times.get(reason, wait["until"])))
+    return times
+
+
+def header_in(entry: Entry) -> RunHeader:
+    """Return a stored value as a header, or raise `DamagedRecord`."""
+    if not _is_header(entry.value):
+        raise DamagedRecord(entry.key, "it is not the header of a run")
+    header: RunHeader = entry.value
+    return header
+
+
+def _is_header(value: Any) -> bool:
     """Return whether a stored value has the fields that every header has."""
     types: dict[str, Any] = {
         "agent": str,
@@ -131,6 +222,7 @@ class StoredRun:
         """Return the result, with its output as JSON data. An unfinished run counts as paused."""
         header, totals = self.header, UsageTotals.of(self.records.values())
         end, span = header.get("end", {}), self.records.get(TRACE_RECORD)
+        questions = questions_in(self.records.values()) if header["status"] == "paused" else []
         status: Literal["completed", "failed", "paused"] = "paused"
         if self.is_finished:
             status = "completed" if header["status"] == "completed" else "failed"
@@ -146,5 +238,7 @@ class StoredRun:
             calls=totals.calls,
             duration=header.get("elapsed", 0.0),
             trust=end.get("trust", "trusted"),
+            pending=[item for item in questions if item.id in header["pending"]],
+            waiting_for=public_waits(waits_in(header)),
             trace_id=span["parent"].split("-")[1] if span else None,
         )

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 import anyio
 
 from agentkit._ports._store import Append, Check, Store, Write
-from agentkit._storage._headers import RunHeader
+from agentkit._storage._headers import RunHeader, run_key
 from agentkit._storage._leases import Lease, lease_lost
 from agentkit._storage._records import Record, is_unfinished_child, read_records
-from agentkit._storage._repository import RunRepository, run_key
+from agentkit._storage._repository import Claim, RunRepository
 from agentkit._values._errors import Conflict, DataError
+from agentkit._values._pending import Pending
 
 MAX_RECORDS = 250_000
 MAX_BYTES = 256 * 1024 * 1024
@@ -39,7 +40,6 @@ class Journal:
 
     def __init__(self, store: Store, run_id: str, *, durable: bool) -> None:
         self._store = store
-        self._run_id = run_id
         self._key = run_key(run_id)
         self._durable = durable
         self._leases: list[Lease] = []  # the run's own comes first
@@ -56,6 +56,7 @@ class Journal:
         self._queued: list[tuple[str, Record]] = []
         self._queued_charges: dict[str, Sequence[Write]] = {}  # by the key of their record
         self._unconfirmed_charges: dict[str, Sequence[Write]] = {}
+        self._queued_usage: list[tuple[str, Write]] = []  # each with the key of its record
         self._unfinished_children: dict[str, Record] = {}
         # Replaying
         self._required: dict[str, Record] = {}
@@ -132,6 +133,13 @@ class Journal:
     def first_unreplayed(self) -> str | None:
         return next(iter(self._required), None)
 
+    def has_unreplayed_wait(self) -> bool:
+        """Return whether the replay has yet to reach a wait or a child run that is still open."""
+        return any(
+            ("wait" in record and "signal" not in record) or is_unfinished_child(record)
+            for record in self._required.values()
+        )
+
     # Writing
 
     @property
@@ -159,6 +167,10 @@ class Journal:
         """Queue charges to keyed budgets, to be written exactly once, with the record `key`."""
         self._queued_charges[key] = charges
         self.needs_flush = True
+
+    def add_usage(self, key: str, entry: Write) -> None:
+        """Queue an entry of the usage log, to be written with the record `key`."""
+        self._queued_usage.append((key, entry))
 
     def require_lease(self, lease: Lease) -> None:
         """Make every commit from now on fail if `lease` has been lost."""
@@ -203,7 +215,11 @@ class Journal:
         return revision
 
     async def close(
-        self, repository: RunRepository, header: RunHeader, withdrawn_items: Sequence[str]
+        self,
+        repository: RunRepository,
+        claim: Claim,
+        header: RunHeader,
+        withdrawn_items: Sequence[Pending],
     ) -> None:
         """Store the queued records with the run's last commit, which releases its lease."""
         if self._unconfirmed_charges:
@@ -212,8 +228,12 @@ class Journal:
                 each for each in self._queued if each[0] not in self._unconfirmed_charges
             ]
         writes = [write for each in self._queued_charges.values() for write in each]
-        writes += map(repository.pending_items.withdraw, withdrawn_items)
-        await repository.end_attempt(self._run_id, header, self._leases[0], self._queued, writes)
+        writes += [
+            entry for key, entry in self._queued_usage if key not in self._unconfirmed_charges
+        ]
+        for item in withdrawn_items:
+            writes += repository.pending_items.withdraw(item)
+        await repository.end_attempt(claim, header, self._queued, writes)
 
     async def _commit(self, writes: Sequence[Write], record: tuple[str, Record] | None) -> int:
         if not (self._queued or record or writes):
@@ -222,14 +242,18 @@ class Journal:
             await self._confirm_charges()
         queued, self._queued = self._queued, []
         charges, self._queued_charges = self._queued_charges, {}
+        usage, self._queued_usage = self._queued_usage, []
         batch = queued if record is None else [*queued, record]
         append = Append(self._key, [batch])
         try:
             charge_writes = [write for each in charges.values() for write in each]
-            revision = await self._commit_if_owner([append, *charge_writes, *writes])
+            revision = await self._commit_if_owner(
+                [append, *charge_writes, *(entry for _, entry in usage), *writes]
+            )
         except BaseException as error:
             # Writing a record twice is harmless, but writing a charge twice is not.
             self._queued[:0] = queued
+            self._queued_usage += usage
             is_refused = isinstance(error, Conflict)
             (self._queued_charges if is_refused else self._unconfirmed_charges).update(charges)
             raise

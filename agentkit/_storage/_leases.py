@@ -238,21 +238,25 @@ class Leases:
 
     # Releasing leases
 
-    async def release(self, lease: Lease, writes: Sequence[Write] = ()) -> None:
+    async def release(
+        self, lease: Lease, writes: Sequence[Write] = (), *, after_conflict: Sequence[Write] = ()
+    ) -> None:
         """Give up a lease, in one commit with `writes`.
 
-        If the store fails, the heartbeat releases the lease later.
+        If the store fails, the heartbeat releases the lease later. If `writes` conflict, the
+        commit is made with `after_conflict` instead.
 
         Raises:
             LeaseLost: There are `writes`, and the lease had been taken over. Nothing was written.
             StoreError: There are `writes`, and the store failed.
         """
         try:
-            if lease.version:
-                with anyio.CancelScope(shield=True):
-                    await self._commit_with_deferred([_deletion(lease), *writes])
-            elif writes:
-                await self._store.commit(writes)
+            try:
+                await self._commit_release(lease, writes)
+            except Conflict as conflict:
+                if conflict.key == lease.key or not after_conflict:
+                    raise
+                await self._commit_release(lease, after_conflict)
         except Conflict as conflict:
             if conflict.key != lease.key:
                 self._failed_releases[lease] = None
@@ -264,6 +268,13 @@ class Leases:
                 raise
         finally:
             self._hand_over(lease)
+
+    async def _commit_release(self, lease: Lease, writes: Sequence[Write]) -> None:
+        if lease.version:
+            with anyio.CancelScope(shield=True):
+                await self._commit_with_deferred([_deletion(lease), *writes])
+        elif writes:
+            await self._store.commit(writes)
 
     def defer_release(self, lease: Lease) -> None:
         """Give up a lease in the commit of the next `release`, which saves a sync to disk.

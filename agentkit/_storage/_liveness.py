@@ -7,10 +7,12 @@ from typing import Literal
 import anyio
 
 from agentkit._ports._store import Check, Store
+from agentkit._values._clock import wall_time
 from agentkit._values._signal import Signal
 
 Liveness = Literal["alive", "silent", "dead"]
 _MEASURE_EVERY = 2.0
+_RESOLUTION = 0.002  # SQLite's clock counts whole milliseconds
 
 
 def heartbeat_key(holder: str) -> str:
@@ -23,6 +25,7 @@ class StoreClock:
     def __init__(self, store: Store) -> None:
         self._read: Callable[[], Awaitable[float]] | None = getattr(store, "now", None)
         self._offset = 0.0
+        self._certain_offset = 0.0  # the part of it that no slow reply can explain
         self._measured_at = -_MEASURE_EVERY
         self._measuring: Signal | None = None
 
@@ -35,6 +38,15 @@ class StoreClock:
         """Return the time in seconds since the epoch."""
         return await self.offset() + time.time()
 
+    async def wall_time(self) -> float:
+        """Return the time by which timers and signals go. A test's clock moves it too."""
+        await self.offset()
+        return self.estimate()
+
+    def estimate(self) -> float:
+        """Return `wall_time` without asking the store, from the latest measurement."""
+        return wall_time() + self._certain_offset
+
     async def offset(self) -> float:
         """Return how far the store's clock is ahead of this machine's."""
         while self._read is not None and abs(time.time() - self._measured_at) >= _MEASURE_EVERY:
@@ -43,9 +55,11 @@ class StoreClock:
                 continue
             done = self._measuring = Signal()
             try:
-                store_time = await self._read()
+                asked_at, store_time = time.time(), await self._read()
                 self._measured_at = time.time()
                 self._offset = store_time - self._measured_at
+                most = store_time + _RESOLUTION - asked_at
+                self._certain_offset = max(self._offset - _RESOLUTION, min(0.0, most))
                 break
             finally:
                 self._measuring = None

@@ -8,6 +8,7 @@ format, so a new kind of record must not use them for anything else:
 - `calls`: the tool calls of a child run.
 - `item`: a question to a person.
 - `child`: the id of a child run. Once the child has ended, the record also has `end`.
+- `wait`: a timer or a wait for a signal. Once it is over, the record also has `signal`.
 - `optional`: a replay may skip the record.
 """
 

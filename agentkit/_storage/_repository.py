@@ -1,24 +1,25 @@
-"""Stored runs. This is the only code that writes run headers and the index of open runs."""
+"""Stored runs: beginning and ending their attempts, and reading, cancelling and deleting them."""
 
-import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
-from agentkit._ports._store import (
-    Append,
-    Check,
-    Delete,
-    Entry,
-    Put,
-    Store,
-    Write,
-    key_parts,
-    store_key,
+from agentkit._ports._store import Append, Check, Delete, Put, Store, Write, store_key
+from agentkit._storage._header_store import HeaderStore, StoredHeader, id_in, open_key
+from agentkit._storage._headers import (
+    FINAL_STATUSES,
+    RunHeader,
+    StoredRun,
+    header_in,
+    run_key,
+    signal_buffer,
+    waits_in,
 )
-from agentkit._storage._headers import FINAL_STATUSES, RunHeader, RunStatus, StoredRun, is_header
+from agentkit._storage._index import INDEXES
 from agentkit._storage._leases import Lease, Leases, lease_lost
 from agentkit._storage._pending_items import PendingItems
+from agentkit._storage._queues import Queues
 from agentkit._storage._records import (
     Record,
     UsageTotals,
@@ -27,104 +28,145 @@ from agentkit._storage._records import (
     questions_in,
     read_records,
 )
-from agentkit._storage._scanning import scan, scan_all, warn_skipped
+from agentkit._storage._scanning import Cursor, scan_all, warn_skipped
+from agentkit._storage._schedules import Schedules
+from agentkit._storage._signals import Signals
+from agentkit._storage._usage import UsageLog
 from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import Conflict, DamagedRecord, NotFound
+from agentkit._values._pending import Pending
 from agentkit._values._result import CallRecord
 
 CancelListener = Callable[[str, Exception], Awaitable[None]]
+CANCELLING = "cancelling/"
+"""Has an entry for each cancelled run whose children and questions are not yet dealt with."""
 
 
-def run_key(run_id: str) -> str:
-    """Return the key whose value is the run's header, and whose log is its journal."""
-    return "run/" + store_key(run_id)
+class Claim(NamedTuple):
+    """An attempt's hold on a run: the lease, and the header that the attempt stored under it."""
 
-
-def _open_key(run_id: str) -> str:
-    """Return the key that exists while the run is open, so that recovery reads no finished runs."""
-    return "open/" + store_key(run_id)
+    lease: Lease
+    stored: StoredHeader
 
 
 class RunRepository:
-    """Creates, updates, lists, cancels and deletes stored runs.
-
-    A private store is in this process's memory, so no crash can leave it behind. The header of
-    a new run is therefore not written to it until somebody looks, or the attempt ends.
+    """Creates, updates, cancels and deletes stored runs, and holds the parts that go with them.
 
     Args:
         store: Where the runs are kept.
-        leases: The leases of this runtime. A run's header is changed only under the run's lease,
-            except by `cancel`.
-        private: Whether the store is private to this runtime.
+        leases: The leases of this runtime. A running run's header is changed only under the run's
+            lease, except to cancel the run or to note that it has news.
+        private: Whether the store is in this runtime's memory, where no other can reach it.
         keep_runs: How many finished runs a private store keeps.
     """
 
     def __init__(self, store: Store, leases: Leases, *, private: bool, keep_runs: int) -> None:
-        self.pending_items = PendingItems(store)
+        self.headers = headers = HeaderStore(store, leases.clock, private=private)
+        self.pending_items = PendingItems(store, headers, leases.clock)
+        self.signals = Signals(store, headers, leases.clock)
+        self.queues = Queues(store, headers, leases.clock)
+        self.schedules = Schedules(store, headers, self.queues, leases.clock)
+        self.usage = UsageLog(store)
         self._store = store
         self._leases = leases
         self._private = private
         self._keep_runs = keep_runs
         self._cancel_listeners: list[CancelListener] = []
-        # These three are used only on a private store.
-        self._unwritten: dict[str, RunHeader] = {}
-        self._finished: deque[tuple[str, Sequence[str]]] = deque()  # with their items' ids
+        # These two are used only on a private store.
+        self._finished: deque[tuple[str, Sequence[Pending]]] = deque()  # with their questions
         self._erase_with_run: dict[str, list[Sequence[Write]]] = {}
 
     # Beginning and ending an attempt
 
-    async def create(self, run_id: str, header: RunHeader, *, is_new_id: bool) -> Lease | None:
+    async def create(self, run_id: str, header: RunHeader, *, is_new_id: bool) -> Claim | None:
         """Store a new run and take its lease. Return None if the id is in use.
 
         `is_new_id` says that the id was generated just now, so no stored run can have it.
         """
         key = run_key(run_id)
         if self._private and is_new_id and (lease := self._leases.acquire_locally(key)):
-            self._unwritten[run_id] = header
-            return lease
-        return await self._leases.acquire_if_free(key, _creation(run_id, header))
+            self.headers.postpone_creation(run_id, header)
+        else:
+            lease = await self._leases.acquire_if_free(key, self.headers.creation(run_id, header))
+        return None if lease is None else Claim(lease, StoredHeader(run_id, header, lease.version))
+
+    async def create_queued(self, run_id: str, header: RunHeader) -> StoredHeader | None:
+        """Store a new run at the end of its queue. Return None if the id is in use."""
+        header = self.queues.join(header)
+        try:
+            version = await self._store.commit(self.headers.creation(run_id, header))
+        except Conflict:
+            return None
+        return StoredHeader(run_id, header, version)
 
     async def reopen(
-        self, run_id: str, header: RunHeader, lease: Lease, *, exists: bool
-    ) -> dict[str, Record]:
-        """Store a run as running under a lease that was just taken, and return its journal."""
-        writes = [Put(run_key(run_id), header)] if exists else _creation(run_id, header)
+        self, run_id: str, old: StoredHeader | None, header: RunHeader, lease: Lease
+    ) -> Claim | None:
+        """Store a run as running under a lease that was just taken.
+
+        Returns:
+            None if its header is no longer `old`, in which case nothing was written.
+        """
+        if old is None:
+            writes = self.headers.creation(run_id, header)
+        else:
+            writes = self.headers.change(run_id, old.header, header, expect=old.version)
         try:
-            await self._store.commit([lease.still_held(), *writes])
+            version = await self._store.commit([lease.still_held(), *writes])
         except Conflict as conflict:
-            raise lease_lost(conflict.key) from None
-        return await read_records(self._store, run_key(run_id))
+            if conflict.key == lease.key:
+                raise lease_lost(conflict.key) from None
+            return None
+        return Claim(lease, StoredHeader(run_id, header, version))
 
     async def end_attempt(
         self,
-        run_id: str,
+        claim: Claim,
         header: RunHeader,
-        lease: Lease,
         records: Sequence[tuple[str, Record]],
         writes: Sequence[Write],
     ) -> None:
         """Store the header, the last records and `writes`, and release the lease, in one commit."""
-        key, is_open = run_key(run_id), header["status"] not in FINAL_STATUSES
-        is_indexed = self._unwritten.pop(run_id, None) is None
-        last: list[Write] = [Append(key, [records]), *writes] if records else [*writes]
-        if is_open and not is_indexed:
-            last.append(Put(_open_key(run_id), run_id))
-        elif is_indexed and not is_open:
-            last.append(Delete(_open_key(run_id)))
-        await self._leases.release(lease, [*last, Put(key, header)])
+        headers, (run_id, _, version) = self.headers, claim.stored
+        old: RunHeader | None = claim.stored.header
+        is_open = header["status"] not in FINAL_STATUSES
+        last: list[Write] = [Append(run_key(run_id), [records]), *writes] if records else [*writes]
+        if headers.cancel_postponed_creation(run_id):
+            old = None
+            last += [Put(open_key(run_id), run_id)] if is_open else []
+        else:
+            last += [] if is_open else [Delete(open_key(run_id))]
+            if self._private and (stored := await headers.find(run_id)) is not None:
+                _, old, version = stored  # its leases have no versions to go by
+                version = -1 if "wake" in old else version
+        if header["status"] != "paused":
+            await self._leases.release(claim.lease, last + headers.change(run_id, old, header))
+            return
+        # A signal or an answer that came during the attempt has changed the header's version.
+        await self._leases.release(
+            claim.lease,
+            last + headers.change(run_id, old, header, expect=version),
+            after_conflict=last + headers.change(run_id, old, self._due_at_once(header)),
+        )
+
+    def _due_at_once(self, header: RunHeader) -> RunHeader:
+        due, now = header.copy(), self._leases.clock.estimate()
+        due["wake"] = {**header.get("wake", {})}
+        for wait in waits_in(header):
+            if wait["kind"] != "timer":
+                due["wake"]["answer" if wait["kind"] == "person" else "event"] = now
+        return due
 
     # Reading
 
     async def find_header(self, run_id: str) -> RunHeader | None:
         """Return a run's header, or None if there is no such run."""
-        entry = await self._get(run_id)
-        return None if entry is None else _header_in(entry)
+        stored = await self.headers.find(run_id)
+        return None if stored is None else stored.header
 
     async def get_header(self, run_id: str) -> RunHeader:
         """Return a run's header, or raise `NotFound`."""
-        if (header := await self.find_header(run_id)) is None:
-            raise NotFound(f"There is no run {run_id!r} on this store.")
-        return header
+        return (await self.headers.get(run_id)).header
 
     async def load(self, run_id: str, header: RunHeader) -> StoredRun:
         """Read a run's journal, with the totals of its unfinished child runs brought up to date."""
@@ -147,62 +189,18 @@ class RunRepository:
             totals.calls.append(CallRecord("a remote call", {}, status="unknown", agent=agent))
         return child_totals(totals.usage, totals.steps, totals.calls)
 
-    async def newest(
-        self, *, status: RunStatus | None, agent: str | None, limit: int | None
-    ) -> list[tuple[str, RunHeader]]:
-        """Return the ids and headers of the newest runs that match."""
-        if status in ("running", "paused"):
-            runs = self._filter(await self.open_runs(), status, agent)
-            return _newest_first(runs)[:limit]
-        found: list[tuple[str, RunHeader]] = []
-        async for page in self._all_runs():
-            found = _newest_first([*found, *self._filter(page, status, agent)])[:limit]
-        return found
-
-    async def open_runs(self) -> list[tuple[str, RunHeader]]:
-        """Return the runs in the index of open runs, skipping damaged ones with a warning.
+    async def open_runs(self) -> AsyncIterator[tuple[str, RunHeader]]:
+        """Yield the runs in the index of open runs, skipping damaged ones with a warning.
 
         That includes any cancelled run whose cancellation was interrupted.
         """
-        await self._write_unwritten()
-        runs = []
-        for mark in await scan_all(self._store, "open/"):
+        await self.headers.write_postponed()
+        async for mark in Cursor(self._store, "open/"):
             try:
-                if (header := await self.find_header(run_id := _id_in(mark))) is not None:
-                    runs.append((run_id, header))
+                if (header := await self.find_header(run_id := id_in(mark))) is not None:
+                    yield run_id, header
             except DamagedRecord as error:
                 warn_skipped(error)
-        return runs
-
-    async def _all_runs(self) -> AsyncIterator[list[tuple[str, RunHeader]]]:
-        await self._write_unwritten()
-        async for entries in scan(self._store, "run/"):
-            page = []
-            for entry in entries:
-                try:
-                    page.append((_id_in(entry), _header_in(entry)))
-                except DamagedRecord as error:
-                    warn_skipped(error)
-            yield page
-
-    @staticmethod
-    def _filter(
-        runs: Iterable[tuple[str, RunHeader]], status: RunStatus | None, agent: str | None
-    ) -> list[tuple[str, RunHeader]]:
-        return [
-            (run_id, header)
-            for run_id, header in runs
-            if status in (None, header["status"]) and agent in (None, header["agent"])
-        ]
-
-    async def _get(self, run_id: str) -> Entry | None:
-        if (header := self._unwritten.pop(run_id, None)) is not None:
-            await self._store.commit(_creation(run_id, header))
-        return await self._store.get(run_key(run_id))
-
-    async def _write_unwritten(self) -> None:
-        for run_id in list(self._unwritten):
-            await self._get(run_id)
 
     # Cancelling
 
@@ -240,7 +238,7 @@ class RunRepository:
         )
         if header is None or header["status"] != "cancelled":
             return False
-        if has_ended_now or await self._store.get(_open_key(run_id)):
+        if has_ended_now or await self._store.get(open_key(run_id)):
             await self._finish_cancelling(run_id, header)
         return has_ended_now
 
@@ -248,7 +246,9 @@ class RunRepository:
         self, parent_id: str, record: Record, error: Exception, conditions: Sequence[Check] = ()
     ) -> None:
         """Cancel the child run of a record, whose task may still be waiting in a mailbox."""
-        placeholder = _placeholder(record.get("to", ""), "The task was cancelled before it began.")
+        placeholder = self._placeholder(
+            record.get("to", ""), "The task was cancelled before it began."
+        )
         placeholder["parent"] = parent_id
         await self.cancel(record["child"], error, placeholder=placeholder, conditions=conditions)
 
@@ -260,47 +260,93 @@ class RunRepository:
         conditions: Sequence[Check],
     ) -> tuple[RunHeader | None, bool]:
         key = run_key(run_id)
+        await self.headers.make_current()
         while True:
+            writes: list[Write] = [Delete("lease/" + key), Put(_cancelling_key(run_id), run_id)]
             version: int | None
             try:
-                entry = await self._get(run_id)
-                header = placeholder if entry is None else _header_in(entry)
-                version = 0 if entry is None else entry.version
+                stored = await self.headers.find(run_id)
+                old, version = (None, 0) if stored is None else stored[1:]
+                header = old or placeholder
             except DamagedRecord:
-                header, version = _placeholder("", "The run's header was damaged."), None
+                old, version = None, None
+                header = self._placeholder("", "The run's header was damaged.")
+                writes += await self._search_indexes(run_id)
             if header is None or header["status"] in FINAL_STATUSES:
                 return header, False
             header = header.copy()
-            header["status"], header["updated"] = "cancelled", time.time()
+            header["status"], header["updated"] = "cancelled", self._leases.clock.estimate()
             header["end"] = {"error": dump_error(error)}
-            ending = Put(key, header, expect=version)
+            writes += self.headers.change(run_id, old, header, expect=version)
             try:
-                await self._store.commit([*conditions, ending, Delete("lease/" + key)])
+                await self._store.commit([*conditions, *writes])
             except Conflict as conflict:
                 if conflict.key != key:
                     raise lease_lost(conflict.key) from None
             else:
                 return header, True
 
+    async def _search_indexes(self, run_id: str) -> list[Write]:
+        """Return the deletions of a run's index entries, when its header cannot say which."""
+        return [
+            Delete(entry.key)
+            for prefix in INDEXES
+            async for entry in Cursor(self._store, prefix)
+            if run_id == (entry.value.get("run") if isinstance(entry.value, dict) else entry.value)
+        ]
+
     async def _finish_cancelling(self, run_id: str, header: RunHeader) -> None:
         """Cancel the run's children, withdraw its questions, and remove it from the index."""
         error = load_error(header["end"]["error"])
         records = await self._readable_records(run_id)
         if records is None:  # the journal is damaged, so search for what belongs to the run
-            items = [i.id for i in await self.pending_items.unanswered() if i.run_id == run_id]
-            open_runs = await self.open_runs()
-            records = [{"child": child} for child, h in open_runs if h.get("parent") == run_id]
+            items = await self.pending_items.unanswered({"run_id": run_id})
+            records = [
+                {"child": id_} async for id_, h in self.open_runs() if h.get("parent") == run_id
+            ]
         else:
-            items = [item.id for item in questions_in(records)]
+            items = questions_in(records)
         for record in records:
             if is_unfinished_child(record):
                 await self.cancel_child(run_id, record, error)
-        withdrawals = map(self.pending_items.withdraw, items)
-        await self._store.commit([*withdrawals, Delete(_open_key(run_id))])
+        writes = [write for item in items for write in self.pending_items.withdraw(item)]
+        writes += Delete(open_key(run_id)), Delete(_cancelling_key(run_id))
+        while True:
+            with suppress(Conflict):
+                await self._store.commit(writes + await self._waking_of_root(header))
+                break
         if not self._leases.is_held_here(run_key(run_id)):  # otherwise its attempt does this
             await self.note_finished(run_id, items)
         for listener in self._cancel_listeners:
             await listener(run_id, error)
+
+    async def _waking_of_root(self, header: RunHeader) -> list[Write]:
+        """If a cancelled child had paused its root, return the writes that let the root go on."""
+        if "parent" not in header or not header.get("waits"):
+            return []
+        try:
+            root = await self.headers.get_root(header["parent"])
+        except (DamagedRecord, NotFound):
+            return []
+        if root.header["status"] != "paused":
+            return []
+        has_only_questions = all(wait["kind"] == "person" for wait in header["waits"])
+        return await self.headers.waking(root, "answer" if has_only_questions else "event")
+
+    async def finish_interrupted_cancellations(self) -> None:
+        for entry in await scan_all(self._store, CANCELLING):
+            if (header := await self.find_header(entry.value)) is not None:
+                await self._finish_cancelling(entry.value, header)
+
+    def _placeholder(self, agent: str, description: str) -> RunHeader:
+        return RunHeader(
+            agent=agent,
+            task={"prompt": description},
+            terms={},
+            status="running",
+            started=self._leases.clock.estimate(),
+            placeholder=True,
+        )
 
     async def _readable_records(self, run_id: str) -> list[Record] | None:
         """Return a run's records, or None if its journal is damaged."""
@@ -313,19 +359,25 @@ class RunRepository:
 
     async def prune(self, ended_before: float) -> int:
         """Delete the runs that ended before a time, and return how many there were."""
+        await self.headers.make_current()
         count = 0
-        async for page in self._all_runs():
-            for run_id, header in page:
-                if header["status"] not in FINAL_STATUSES or header["updated"] > ended_before:
-                    continue
-                if await self._is_needed_by_open_run(header):
-                    continue
-                if header["status"] == "cancelled" and await self._store.get(_open_key(run_id)):
-                    await self._finish_cancelling(run_id, header)
-                items = questions_in(await self._readable_records(run_id) or ())
-                await self._erase(run_id, [item.id for item in items])
+        async for entry in Cursor(self._store, "run/"):
+            try:
+                header = header_in(entry)
+            except DamagedRecord as error:
+                warn_skipped(error)
+                continue
+            has_ended = header["status"] in FINAL_STATUSES and header["updated"] <= ended_before
+            if has_ended and not await self._is_needed_by_open_run(header):
+                await self.delete(id_in(entry), header)
                 count += 1
         return count
+
+    async def delete(self, run_id: str, header: RunHeader) -> None:
+        """Delete a finished run, with its journal, questions and signals."""
+        if header["status"] == "cancelled" and await self._store.get(open_key(run_id)):
+            await self._finish_cancelling(run_id, header)
+        await self._delete(run_id, header, questions_in(await self._readable_records(run_id) or ()))
 
     async def _is_needed_by_open_run(self, header: RunHeader) -> bool:
         """If the run were gone, a replay of the run that started it would start it again."""
@@ -342,50 +394,31 @@ class RunRepository:
         if self._private:
             self._erase_with_run.setdefault(run_id, []).append(deletions)
 
-    async def note_finished(self, run_id: str, item_ids: Sequence[str]) -> None:
+    async def note_finished(self, run_id: str, items: Sequence[Pending]) -> None:
         """Note that a run has ended. A private store then forgets its oldest finished run."""
         if not self._private:
             return
-        self._finished.append((run_id, item_ids))
-        if len(self._finished) > self._keep_runs:
-            oldest_id, oldest_items = self._finished.popleft()
-            await self._erase(oldest_id, oldest_items)
-            for deletions in self._erase_with_run.pop(oldest_id, ()):
-                with suppress(Conflict):  # the data has been used since, so it stays
-                    await self._store.commit(deletions)
+        self._finished.append((run_id, items))
+        if len(self._finished) <= self._keep_runs:
+            return
+        oldest_id, oldest_items = self._finished.popleft()
+        has_more_keys = self.headers.has_listings or self.signals.has_stored
+        header = await self.find_header(oldest_id) if has_more_keys else None
+        await self._delete(oldest_id, header, oldest_items)
+        for deletions in self._erase_with_run.pop(oldest_id, ()):
+            with suppress(Conflict):  # the data has been used since, so it stays
+                await self._store.commit(deletions)
 
-    async def _erase(self, run_id: str, item_ids: Iterable[str]) -> None:
-        writes: list[Write] = [Delete(run_key(run_id))]
-        for item_id in item_ids:
-            writes += self.pending_items.erase(item_id)
+    async def _delete(
+        self, run_id: str, header: RunHeader | None, items: Iterable[Pending]
+    ) -> None:
+        writes = self.headers.deletion(run_id, header)
+        for item in items:
+            writes += self.pending_items.erase(item)
+        if header is not None:
+            writes += await self.signals.deletion(signal_buffer(run_id, header))
         await self._store.commit(writes)
 
 
-def _creation(run_id: str, header: RunHeader) -> list[Put]:
-    return [Put(run_key(run_id), header, expect=0), Put(_open_key(run_id), run_id)]
-
-
-def _placeholder(agent: str, description: str) -> RunHeader:
-    return RunHeader(
-        agent=agent,
-        task={"prompt": description},
-        terms={},
-        status="running",
-        started=time.time(),
-        placeholder=True,
-    )
-
-
-def _id_in(entry: Entry) -> str:
-    return key_parts(entry.key)[1] or ""
-
-
-def _header_in(entry: Entry) -> RunHeader:
-    if not is_header(entry.value):
-        raise DamagedRecord(entry.key, "it is not the header of a run")
-    header: RunHeader = entry.value
-    return header
-
-
-def _newest_first(runs: list[tuple[str, RunHeader]]) -> list[tuple[str, RunHeader]]:
-    return sorted(runs, key=lambda run: -run[1]["started"])
+def _cancelling_key(run_id: str) -> str:
+    return CANCELLING + store_key(run_id)

@@ -23,6 +23,7 @@ from agentkit._tools._snapshot import description_hashed_as
 from agentkit._tools._threads import run_in_thread
 from agentkit._values._chat import ToolSpec
 from agentkit._values._errors import UsageError, suggest
+from agentkit._values._limits import RateLimit
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,7 +32,7 @@ ContextT = TypeVar("ContextT", bound=InjectedContext)
 FunctionT = TypeVar("FunctionT", covariant=True, default=Any)
 
 _VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-Approval = bool | Callable[[dict[str, Any], Any], bool | Awaitable[bool]]
+Approval = bool | Callable[[dict[str, Any], Any], bool | str | Awaitable[bool | str]]
 
 
 class ToolOptions(TypedDict, total=False):
@@ -41,7 +42,8 @@ class ToolOptions(TypedDict, total=False):
     """Whether a person must approve a call. The default is False.
 
     It may be a sync or async function that takes the validated arguments and the `Context`, and
-    returns whether this call needs approval.
+    returns whether this call needs approval. A string that is not empty counts as True, and is
+    shown to the person as the `reason` of the pending item.
     """
     idempotent: bool
     """Whether running the tool twice has the same effect as running it once.
@@ -60,6 +62,8 @@ class ToolOptions(TypedDict, total=False):
     idempotent. The time of a sync tool starts when it gets a thread. A thread cannot be stopped,
     so such a function keeps running after its timeout.
     """
+    rate_limit: RateLimit | None
+    """Limits how often the tool is called, in all processes on the runtime's store together."""
     metadata: Mapping[str, Any]
     """Data of your own, which the library does not read."""
 
@@ -88,6 +92,7 @@ class Tool(Generic[FunctionT]):
         untrusted: Whether a call makes the run untrusted.
         sensitive: Whether the tool needs approval when the run is untrusted.
         timeout: How many seconds a call may take, or None if there is no limit.
+        rate_limit: The limit on how often it is called, if there is one.
         metadata: Data of your own, which the library does not read.
 
     Raises:
@@ -99,6 +104,7 @@ class Tool(Generic[FunctionT]):
     untrusted = False
     sensitive = False
     timeout: float | None = None
+    rate_limit: RateLimit | None = None
     metadata: Mapping[str, Any] = {}
 
     def __init__(
@@ -126,6 +132,8 @@ class Tool(Generic[FunctionT]):
         vars(self).update(options)
         if "timeout" in options:
             self.timeout = _timeout_in_seconds(name, options["timeout"])
+        if not isinstance(self.rate_limit, RateLimit | None):
+            raise UsageError(f"rate_limit= takes a RateLimit, but got {self.rate_limit!r}.")
         self.name = name
         self.description = description
         self.parameters: Mapping[str, Any] = self._function.parameters.schema
@@ -334,8 +342,8 @@ def tool(
         function: A sync or async function, or a `Tool` to copy with other options.
         name: The name that a model calls it by. The default is the function's name.
         description: Tells a model what the tool does. The default is the docstring.
-        **options: `approval`, `idempotent`, `untrusted`, `sensitive`, `timeout` and `metadata`,
-            which `agentkit.plugin.ToolOptions` describes.
+        **options: Such as `approval`, `idempotent` and `timeout`.
+            `agentkit.plugin.ToolOptions` describes them all.
 
     Returns:
         The tool, or a decorator that makes one if `function` is left out.

@@ -10,6 +10,7 @@ AgentkitError
 │   ├── BudgetExceeded
 │   └── DepthExceeded
 ├── RunTimeout
+├── SignalTimeout
 ├── RunCancelled
 │   └── AgentStopped
 ├── RunPaused               Result.unwrap() raises it for a paused run.
@@ -101,6 +102,10 @@ class RunTimeout(_Explained, TimeoutError):
     """The deadline passed and the work was cancelled."""
 
 
+class SignalTimeout(_Explained, TimeoutError):
+    """The signal that `Context.wait_for_signal` waited for did not arrive in time."""
+
+
 class RunCancelled(_Explained):
     """The run was cancelled."""
 
@@ -110,11 +115,11 @@ class AgentStopped(RunCancelled):
 
 
 class RunPaused(_Explained):
-    """The run has no output yet, because it waits for a person."""
+    """The run has no output yet, because it waits for a person, a timer or a signal."""
 
 
 class SessionPaused(_Explained):
-    """An earlier turn of this session waits for a person."""
+    """An earlier turn of this session is paused."""
 
 
 class ReplayDiverged(AgentkitError):

@@ -56,6 +56,8 @@ class Pending:
         tenant_id: The tenant that the run is for.
         decision: The answer, once there is one.
         schema: For an approval, the JSON Schema that the tool's arguments must fit.
+        call_id: The id that the tool call has in events, if the question is about one.
+        session_id: The session of the agent that asked.
     """
 
     id: str
@@ -71,6 +73,8 @@ class Pending:
     tenant_id: str | None = None
     decision: Decision | None = None
     schema: dict[str, Any] | None = None
+    call_id: str | None = None
+    session_id: str | None = None
 
 
 def load_pending(data: Mapping[str, Any]) -> Pending:

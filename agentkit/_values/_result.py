@@ -12,6 +12,7 @@ from agentkit._values._json import load_dataclass, to_data
 from agentkit._values._pending import Pending, load_pending
 from agentkit._values._trust import Trust
 from agentkit._values._usage import Usage
+from agentkit._values._waits import Wait
 
 T = TypeVar("T", default=Any)
 _JSON_FIELDS = ("status", "agent", "run_id", "session_id", "steps", "duration", "trust", "trace_id")
@@ -66,7 +67,7 @@ class Result(Generic[T]):
     """The outcome of a run or a delegation. Its totals include the work that it delegated.
 
     Attributes:
-        status: Whether the run completed, failed, or paused to wait for an answer.
+        status: Whether the run completed, failed, or paused to wait for something.
         output: The agent's answer. After a failure, it is what the agent had so far, or None.
         agent: The name of the agent that did the work. For an orchestrator or a coordinator, this
             is the agent that it chose.
@@ -80,6 +81,7 @@ class Result(Generic[T]):
         trust: The lowest trust of anything that the run has read.
         pending: The items that a paused run waits for.
         trace_id: The id of the run's OpenTelemetry trace, if it was traced.
+        waiting_for: Everything that a paused run waits for: people, timers and signals.
     """
 
     status: Literal["completed", "failed", "paused"]
@@ -95,6 +97,7 @@ class Result(Generic[T]):
     trust: Trust = "trusted"
     pending: Sequence[Pending] = ()
     trace_id: str | None = None
+    waiting_for: Sequence[Wait] = ()
 
     @property
     def ok(self) -> bool:
@@ -117,7 +120,12 @@ class Result(Generic[T]):
             raise self.error
         if self.status == "paused":
             waits = "; ".join(f"{item.id} ({item.reason})" for item in self.pending)
-            raise RunPaused(f"Run {self.run_id!r} waits for a person: {waits}")
+            if self.pending:
+                raise RunPaused(f"Run {self.run_id!r} waits for a person: {waits}")
+            raise RunPaused(
+                f"Run {self.run_id!r} waits for a timer or a signal. "
+                "Use `await runtime.wait(run_id)` to get its result."
+            )
         return self.output
 
     def to_data(self) -> dict[str, Any]:
@@ -129,6 +137,7 @@ class Result(Generic[T]):
             "usage": to_data(self.usage),
             "calls": [to_data(call) for call in self.calls],
             "pending": to_data(self.pending),
+            "waiting_for": to_data(self.waiting_for),
         }
 
     @staticmethod
@@ -148,4 +157,5 @@ class Result(Generic[T]):
             usage=load_dataclass(Usage, data["usage"]),
             calls=[load_dataclass(CallRecord, call) for call in data["calls"]],
             pending=[load_pending(item) for item in data["pending"]],
+            waiting_for=[Wait(**wait) for wait in data.get("waiting_for", ())],
         )

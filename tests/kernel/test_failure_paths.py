@@ -242,7 +242,7 @@ async def test_a_run_that_asyncio_cancels_in_its_first_commit_is_cancelled_for_g
     class Slow(MemoryStore):
         async def commit(self, writes):
             revision = await super().commit(writes)
-            if not landed.is_set():
+            if not landed.is_set() and any(write.key == "run/r" for write in writes):
                 landed.set()
                 await anyio.sleep_forever()
             return revision
