@@ -20,15 +20,6 @@ ROOT = Path(__file__).parent.parent
 # EXEMPTIONS: public names whose docstrings are not complete yet, as shell-style patterns.
 # Remove an entry when its docstrings are written, and never add one.
 EXEMPT = [
-    "agentkit.AgentOptions.*",
-    "agentkit.BaseAgent.*",
-    "agentkit.Context.*",
-    "agentkit.RunHandle.run_id",
-    "agentkit.RunOptions.*",
-    "agentkit.Runtime.*",
-    "agentkit.plugin.Hooks.register_commands",
-    "agentkit.plugin.hookimpl",
-    "agentkit.plugin.safe_message",
     "agentkit_bdi.*",
     "agentkit_blackboard.*",
 ]

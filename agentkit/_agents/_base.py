@@ -54,17 +54,20 @@ class AgentOptions(TypedDict, total=False):
     """The keyword options that every agent takes."""
 
     version: str
-    """Is put on the agent's spans."""
+    """Is put on the agent's spans and stored with its runs. It is "0.1.0" by default."""
     description: str
     """What the agent does. Routers, auctions and models choose by it."""
     tools: Iterable[ToolLike | ToolSource]
     """Functions, `Tool`s and sources of tools such as MCP servers, or a `ToolRegistry` to share."""
     capabilities: Iterable[Capability]
+    """The kinds of task that the agent says it can do. Routers and auctions choose by them."""
     timeout: float | timedelta | None
     """Seconds after which a task is cancelled. It is 60 by default."""
     budget: Budget | Sequence[Budget] | None
-    """Limits each run separately, or all of them together if it has a key."""
+    """Limits each run separately, or all of them together if it has a key. It holds in addition
+    to the run's own budgets."""
     policy: Policy | Sequence[Policy] | None
+    """Restricts the tool calls of the agent and its delegates, as the run's own policy does too."""
     approver: Approver | None
     """Answers approvals in runs that were given no approver."""
     debug: bool
@@ -74,8 +77,12 @@ class AgentOptions(TypedDict, total=False):
 
 
 class _ConfigChanges(TypedDict, total=False):
+    """The settings that `BaseAgent.configure` can change."""
+
     timeout: float | timedelta | None
+    """Seconds after which a task is cancelled, or None for no limit."""
     debug: bool
+    """Whether to log each event of a run."""
 
 
 class BaseAgent(Generic[OutputT]):
@@ -84,6 +91,16 @@ class BaseAgent(Generic[OutputT]):
     Args:
         name: Identifies the agent in stored runs, on the bus and in traces.
         **options: See `AgentOptions`. A subclass may give their defaults as class attributes.
+
+    Attributes:
+        version: The version that is put on the agent's spans and stored with its runs.
+        description: What the agent does.
+        tools: The agent's tools. You can add to them at any time.
+        timeout: Seconds after which a task is cancelled, or None for no limit.
+        debug: Whether each event of a run is logged.
+        budget: The agent's own budgets.
+        policy: The agent's own policies.
+        approver: Answers approvals in runs that were given no approver.
 
     Raises:
         UsageError: The name is empty or too long, or an option is unknown or has a bad value.
@@ -160,18 +177,29 @@ class BaseAgent(Generic[OutputT]):
         """Called when the agent stops, or when a runtime that delegated to it closes."""
 
     async def on_start(self, tasks: TaskGroup) -> None:
-        """Called once the mailbox is open. Whatever is started in `tasks` ends with the agent."""
+        """Called once the mailbox is open. Whatever is started in `tasks` ends with the agent.
+
+        Args:
+            tasks: A task group for the agent's background work.
+        """
 
     async def on_stop(self) -> None:
         """Called after the agent's runs and tasks have ended."""
 
     async def on_cancelled(self, run_id: str) -> None:
-        """Called when a run that paused here is cancelled, and so will never be resumed."""
+        """Called when a run that paused here is cancelled, and so will never be resumed.
+
+        Args:
+            run_id: The run that was cancelled.
+        """
 
     async def on_message(self, message: Message) -> None:
         """Called with each message that is not a task, in order.
 
         If this raises and the sender expects a reply, the sender gets a `failure`.
+
+        Args:
+            message: The message, from the agent's mailbox or from one of its topics.
         """
         raise UsageError(f"Agent {self.name!r} takes tasks, and no {message.performative} message.")
 
@@ -209,6 +237,13 @@ class BaseAgent(Generic[OutputT]):
     def run_sync(self, task: Task[T], **options: Unpack[RunOptions]) -> Result[T]: ...
     def run_sync(self, task: str | Task[Any], **options: Unpack[RunOptions]) -> Result[Any]:
         """Do what `run` does, from a thread that has no event loop.
+
+        Args:
+            task: A prompt or a `Task`.
+            **options: See `RunOptions`.
+
+        Returns:
+            The result. A failure or a pause is a `Result` too, and not an exception.
 
         Raises:
             UsageError: This thread has an event loop, or an option is wrong.
@@ -319,13 +354,21 @@ class BaseAgent(Generic[OutputT]):
         return "stopped" if (host := self._agentkit.host) is None else host.state
 
     async def subscribe(self, topic: str) -> None:
-        """Get a topic's messages in `on_message`, from now on and after every start."""
+        """Get a topic's messages in `on_message`, from now on and after every start.
+
+        Args:
+            topic: The topic's name.
+        """
         self.topics.add(topic)
         if (host := self._agentkit.host) is not None:
             await host.subscribe(topic)
 
     def unsubscribe(self, topic: str) -> None:
-        """Stop getting a topic's messages."""
+        """Stop getting a topic's messages.
+
+        Args:
+            topic: The topic's name. If the agent has not subscribed to it, nothing happens.
+        """
         self.topics.discard(topic)
         if (host := self._agentkit.host) is not None:
             host.unsubscribe(topic)
@@ -359,6 +402,9 @@ class BaseAgent(Generic[OutputT]):
 
     def configure(self, **changes: Unpack[_ConfigChanges]) -> None:
         """Change `timeout` or `debug` for the runs that begin from now on.
+
+        Args:
+            **changes: The new `timeout`, the new `debug`, or both.
 
         Raises:
             UsageError: The timeout is not a positive duration or None.

@@ -233,6 +233,10 @@ class Context(InjectedContext, Generic[DepsT]):
         """Embed texts inside a span, and return one vector for each.
 
         The vectors are not recorded, so record whatever you decide from them.
+
+        Args:
+            embedder: The embedder. `Runtime.embedder` makes one from a name.
+            texts: The texts to embed.
         """
         if (telemetry := self._scope.run.telemetry) is None:
             return await embedder.embed(texts)
@@ -373,6 +377,13 @@ class Context(InjectedContext, Generic[DepsT]):
 
         The charge is stored before the run's next call. Await the result to store it now.
 
+        Args:
+            tokens: The tokens that were used. They are counted as input tokens.
+            usd: The money that was spent, in US dollars.
+
+        Returns:
+            An object that you may await to store the charge at once.
+
         Raises:
             UsageError: An amount is negative or infinite.
         """
@@ -380,11 +391,18 @@ class Context(InjectedContext, Generic[DepsT]):
         return Charge(self._scope.run)
 
     def lower_trust(self, trust: Trust) -> None:
-        """Say that the agent has read something that has this level of trust."""
+        """Say that the agent has read something that has this level of trust.
+
+        Args:
+            trust: The level. If the agent's trust is already lower, nothing changes.
+        """
         self._scope.state.lower_trust(trust)
 
     def check_url(self, url: str) -> None:
         """Check a URL that is not among a tool's arguments, such as the target of a redirect.
+
+        Args:
+            url: The URL that the tool is about to use.
 
         Raises:
             PolicyDenied: A policy does not allow the URL's host.
@@ -471,6 +489,13 @@ class Context(InjectedContext, Generic[DepsT]):
 
         If the function finds that what it read has changed meanwhile, it can raise `Conflict`,
         and it is called again.
+
+        Args:
+            name: Identifies the read in the journal.
+            read: An async function that takes no arguments.
+
+        Returns:
+            What `read` returned, in this attempt or an earlier one.
         """
         value: T = await recorded_read(self._scope, name, read)
         return value
@@ -479,6 +504,9 @@ class Context(InjectedContext, Generic[DepsT]):
         """Stop the run and leave it open, because a store that it uses directly has failed.
 
         No agent can catch this. The run's caller gets `error`, and can resume the run later.
+
+        Args:
+            error: The error that the store raised.
         """
         await self._scope.run.abort(error, resumable=True)
 
@@ -487,11 +515,18 @@ class Context(InjectedContext, Generic[DepsT]):
 
         Runs get it in the order in which they asked. It is not re-entrant, and a pause releases
         it. If it is lost because the process stalls, the run's writes fail.
+
+        Args:
+            name: The name of the lock.
         """
         return self._scope.run.hold_lease(name, self._scope.enclosing_calls)
 
     def drop_with_run(self, writes: Sequence[Write]) -> None:
-        """Commit these deletions, unless they conflict, when `memory://` forgets this run."""
+        """Commit these deletions, unless they conflict, when `memory://` forgets this run.
+
+        Args:
+            writes: The deletions. On any other store they are ignored.
+        """
         self._scope.run.services.repository.erase_with_run(self.run_id, writes)
 
     # Messages
@@ -501,6 +536,10 @@ class Context(InjectedContext, Generic[DepsT]):
 
         The message carries the run's user, policy, budget and trust.
 
+        Args:
+            receiver: The name of a started agent, or of another mailbox.
+            message: What to send.
+
         Raises:
             BusError: The message could not be delivered.
         """
@@ -509,13 +548,22 @@ class Context(InjectedContext, Generic[DepsT]):
     async def publish(self, topic: str, message: Message) -> None:
         """Publish a message to every subscriber of `topic`. A replay does not publish it again.
 
+        Args:
+            topic: The topic's name.
+            message: What to publish.
+
         Raises:
             BusError: The bus failed, or a subscriber has stalled.
         """
         await self._scope.perform(Sending(self._scope, topic, message, self.runtime.bus.publish))
 
     async def request(self, receiver: str, message: Message) -> Message:
-        """Send a message as `send` does, and return the reply. A replay returns the same reply."""
+        """Send a message as `send` does, and return the reply. A replay returns the same reply.
+
+        Args:
+            receiver: The name of a started agent, or of another mailbox.
+            message: What to send.
+        """
         sending = Sending(self._scope, receiver, message, self.runtime.request)
         return cast(Message, await self._scope.perform(sending))
 
@@ -611,6 +659,9 @@ class Context(InjectedContext, Generic[DepsT]):
         """Have `callback` called just before the next call in this scope that is not replayed.
 
         It can look at what changed during a pause, and cancel the work before it has an effect.
+
+        Args:
+            callback: A sync function that takes no arguments.
         """
         self._scope.run.call_after_replay(self._scope.path, callback)
 
@@ -627,6 +678,10 @@ class Context(InjectedContext, Generic[DepsT]):
         """Open an OpenTelemetry span: `with ctx.span(name)`. It is free if nothing is recording.
 
         Attributes whose value is None are left out.
+
+        Args:
+            name: The span's name.
+            attributes: The span's attributes.
         """
         if (telemetry := self._scope.run.telemetry) is None:
             return UNTRACED

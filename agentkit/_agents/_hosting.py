@@ -290,5 +290,8 @@ def safe_message(error: BaseException) -> str:
     """Return what a model or an outside caller may be told about an error.
 
     The text of an arbitrary exception may hold secrets, so for those it is only the class name.
+
+    Args:
+        error: Any exception.
     """
     return error.safe_message if isinstance(error, AgentkitError) else type(error).__name__

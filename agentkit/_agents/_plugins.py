@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("agentkit")
 GROUP = "agentkit"
 hookimpl = pluggy.HookimplMarker(GROUP)
+"""A decorator that marks a function as a plugin's implementation of one of the `Hooks`."""
 _hookspec = pluggy.HookspecMarker(GROUP)
 
 
@@ -71,7 +72,11 @@ class Hooks:
 
     @_hookspec
     def register_commands(self, app: Any) -> None:
-        """Add commands to `app`, the `typer.Typer` of the `agentkit` command."""
+        """Add commands to `app`, the `typer.Typer` of the `agentkit` command.
+
+        Args:
+            app: The application, whose `command` decorator adds a command.
+        """
 
     @_hookspec
     def register_erasers(self) -> "Iterable[Callable[[Runtime, Owner], Awaitable[None]]] | None":

@@ -341,6 +341,9 @@ class Runtime:
     def start_soon(self, work: Callable[[], Awaitable[object]]) -> None:
         """Run an async function in the background, outside any run. `idle` waits for it.
 
+        Args:
+            work: An async function that takes no arguments. If it raises, the error is logged.
+
         Raises:
             UsageError: The runtime is not open.
         """
@@ -439,6 +442,11 @@ class Runtime:
     ) -> Message:
         """Send a message and return its reply, which is a `failure` if the receiver stops.
 
+        Args:
+            receiver: The name of a started agent, or of another mailbox.
+            message: What to send.
+            timeout: How long to wait for the reply. By default there is no limit.
+
         Raises:
             BusError: The message could not be delivered.
             RunTimeout: No reply came in `timeout` seconds.
@@ -511,6 +519,10 @@ class Runtime:
         """Resume a run and read its events: `async with runtime.stream(run_id) as events`.
 
         Calls that are replayed make no events. Leaving the block early cancels the run.
+
+        Args:
+            run_id: The run to resume.
+            **options: `deps`, `approver` and `model`, as `resume` takes them.
         """
         return EventStream(partial(self._manager.resume, run_id, options))
 
@@ -527,6 +539,9 @@ class Runtime:
 
     async def cancel(self, run_id: str) -> bool:
         """End a run and its child runs for good, in any process that shares this store.
+
+        Args:
+            run_id: The run, which may be queued, running or paused.
 
         Returns:
             False if the run had already ended.
@@ -713,6 +728,9 @@ class Runtime:
 
     async def inspect(self, run_id: str) -> RunInfo:
         """Return a run with its result, or its totals so far, and every question that it asked.
+
+        Args:
+            run_id: The run.
 
         Raises:
             NotFound: There is no such run.
@@ -920,6 +938,11 @@ class Runtime:
 
         Even before it is started, the agent runs on this runtime, with its store and its plugins.
 
+        Args:
+            kind: The name under which a plugin registers the type.
+            *args: The arguments of that type, beginning with the agent's name.
+            **options: The options of that type.
+
         Raises:
             NotFound: No plugin registers that type.
         """
@@ -932,6 +955,9 @@ class Runtime:
     def model(self, model: Model | str) -> Model:
         """Return the model that a string such as `"ollama:qwen3"` names. It is made only once.
 
+        Args:
+            model: A model's name. A `Model` is returned as it is.
+
         Raises:
             NotFound: No plugin registers the part before the colon.
         """
@@ -942,6 +968,9 @@ class Runtime:
     def embedder(self, embedder: Embedder | str) -> Embedder:
         """Return the embedder that a string such as `"local"` names. It is made only once.
 
+        Args:
+            embedder: An embedder's name. An `Embedder` is returned as it is.
+
         Raises:
             NotFound: No plugin registers the part before the colon.
         """
@@ -950,7 +979,11 @@ class Runtime:
         return embedder
 
     def open_store(self, store: Store | str) -> Store:
-        """Return the store at a URL. It is made only once, and is closed with the runtime."""
+        """Return the store at a URL. It is made only once, and is closed with the runtime.
+
+        Args:
+            store: A URL. A `Store` is returned as it is, and is not closed with the runtime.
+        """
         if not isinstance(store, str):
             return store
         if ("store", store) not in self._made_by_name:

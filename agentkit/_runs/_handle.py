@@ -35,6 +35,7 @@ class RunHandle(Generic[T]):
         self._manager = manager
         self._run = manager.new_run(request)
         self.run_id = self._run.id
+        """The id with which to inspect, signal, resume or cancel the run."""
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self._wait_until_stored().__await__()

@@ -18,7 +18,7 @@ class ResumeOptions(TypedDict, total=False):
     """The options that cannot be stored, and which a resume therefore takes again."""
 
     deps: Any
-    """Your own objects, which agents and tools get as `ctx.deps`."""
+    """Your own objects, which agents and tools get as `ctx.deps`. They are never stored."""
     approver: Approver | None
     """A function that answers approvals at once, so that the run does not pause."""
     model: ModelOverride | None
@@ -29,16 +29,24 @@ class RunOptions(ResumeOptions, total=False):
     """The keyword options of `run`, `stream`, `submit` and `delegate`."""
 
     run_id: str | None
-    """Names the run. Running the same id again resumes that run, or returns its result."""
+    """Names the run. Running the same id again resumes that run, or returns its result. Work
+    inside a run cannot have an id of its own."""
     user_id: str | None
+    """The user that the run is for. Sessions, memory and boards are kept apart by user."""
     tenant_id: str | None
+    """The tenant that the run is for. Sessions, memory and boards are kept apart by tenant."""
     session_id: str | None
+    """The conversation that the run continues. A run that is given none gets a new one."""
     audit_id: str | None
+    """An id of your own, which is stored with the run and put on its spans."""
     metadata: Mapping[str, Any] | None
+    """JSON data of your own, which is stored with the run and is `ctx.metadata`."""
     timeout: float | timedelta | None
     """Replaces the agent's own timeout. A delegate never outlasts its caller."""
     budget: Budget | Sequence[Budget] | None
+    """Limits what the run and all of its delegates spend, in addition to the agents' budgets."""
     policy: Policy | Sequence[Policy] | None
+    """Restricts the tool calls of the run and its delegates, as the agents' policies do too."""
 
 
 def apply_options(config: RunConfig, options: RunOptions) -> None:

@@ -218,9 +218,8 @@ async def test_runs_can_be_listed_inspected_cancelled_and_pruned(store_url):
         assert (await runtime.pending(), await runtime.prune(older_than=0)) == ([], 2)
         with pytest.raises(NotFound):
             await runtime.inspect("b")
-        assert [
-            entry.key for entry in await runtime.store.list("") if "alive" not in entry.key
-        ] == []
+        keys = [entry.key for entry in await runtime.store.list("")]
+        assert [key for key in keys if not key.startswith(("alive/", "meta/"))] == []
 
 
 async def test_memory_forgets_old_finished_runs_but_never_a_paused_one():
