@@ -24,6 +24,7 @@ async def erase_runs(manager: RunManager, owner: Owner) -> int:
         for run_id in reversed(open_ids):
             with suppress(NotFound):
                 await manager.cancel(run_id)
+    await repository.finish_interrupted_cancellations()
     run_ids = await _runs_of(manager, owner)
     for run_id in run_ids:
         if (header := await repository.find_header(run_id)) is not None:

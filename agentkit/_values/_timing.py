@@ -1,14 +1,12 @@
 """The time slots of a schedule."""
 
 import math
+from collections.abc import Iterator
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from agentkit._values._durations import check_duration
 from agentkit._values._errors import UsageError
-
-if TYPE_CHECKING:
-    from cronsim import CronSim
 
 _SEARCH_BACK = (60, 3600, 86_400, 32 * 86_400, 367 * 86_400)
 
@@ -23,8 +21,7 @@ class Timing(NamedTuple):
     def slot_after(self, moment: float, *, earlier_slot: float) -> float:
         """Return the first slot after a moment. An interval is counted from `earlier_slot`."""
         if self.every is None:
-            slot = next(self._slots_after(moment), None)
-            return math.inf if slot is None else slot.timestamp()
+            return next(self._slots_after(moment), math.inf)
         return earlier_slot + (math.floor((moment - earlier_slot) / self.every) + 1) * self.every
 
     def latest_slot(self, moment: float, *, earlier_slot: float) -> float:
@@ -35,20 +32,22 @@ class Timing(NamedTuple):
         for span in (*_SEARCH_BACK, math.inf):  # so that a long downtime needs no long search
             start = max(earlier_slot, moment - span)
             for slot in self._slots_after(start):
-                if slot.timestamp() > moment:
+                if slot > moment:
                     break
-                latest = slot.timestamp()
+                latest = slot
             if latest > earlier_slot or start == earlier_slot:
                 break
         return latest
 
-    def _slots_after(self, moment: float) -> "CronSim":
+    def _slots_after(self, moment: float) -> Iterator[float]:
         from zoneinfo import ZoneInfo
 
         from cronsim import CronSim
 
         start = datetime.fromtimestamp(moment, ZoneInfo(self.timezone or "UTC"))
-        return CronSim(self.cron or "", start)
+        # In the hour that is repeated in autumn, the first slot may be in its first pass.
+        slots = (slot.timestamp() for slot in CronSim(self.cron or "", start))
+        return (slot for slot in slots if slot > moment)
 
 
 def check_timing(

@@ -1,6 +1,7 @@
 """Build a scenario's agents for one process, and perform their steps."""
 
 import json
+from contextlib import suppress
 from functools import cache, partial
 
 import numpy
@@ -15,6 +16,7 @@ from agentkit import (
     OutcomeUnknown,
     Policy,
     PolicyDenied,
+    SignalTimeout,
     ToolCall,
     ToolError,
     Usage,
@@ -90,6 +92,14 @@ async def perform(step: str, ctx: Context) -> str:
     return await ctx.deps.perform(ctx.deps.nodes[step], ctx)
 
 
+async def rival(ctx):
+    """Compete with the scenario's run for the place in its queue, before and after a pause."""
+    await ctx.step("work", partial(trio.sleep, 0.05))
+    with suppress(SignalTimeout):
+        await ctx.wait_for_signal("never", timeout=0.05)
+    await ctx.step("work", partial(trio.sleep, 0.05))
+
+
 class Agents:
     """Each kind of agent has a `build_KIND` method, and each kind of step a `do_KIND` method."""
 
@@ -108,6 +118,9 @@ class Agents:
         """Build the agents that can run in this process, and return those to start."""
         root = self.process.cluster.scenario.root
         self.visit(root, root.get("hosts", (0,)), served=True)
+        if self.process.cluster.scenario.get("queue"):
+            self.by_name["rival"] = FunctionAgent(rival, timeout=None)
+            self.to_start.append(self.by_name["rival"])
         return self.to_start
 
     def visit(self, node, hosts, *, served=False):
@@ -304,6 +317,26 @@ class Agents:
     async def do_ask(self, node, ctx, it):
         decision = await ctx.ask("Go on?", arguments={"name": node.name})
         return f"{node.name}:{decision.action}"
+
+    async def do_sleep(self, node, ctx, it):
+        began = self.ledger.sleeps_begun.setdefault((node.name, ctx.run_id), trio.current_time())
+        await ctx.sleep(node.get("seconds", 0))
+        if trio.current_time() < began + node.get("seconds", 0) - 1e-4:
+            self.ledger.early_wakes.add(node.name)
+        return node.name
+
+    async def do_signal(self, node, ctx, it):
+        if node.get("expires"):
+            with suppress(SignalTimeout):
+                return await ctx.wait_for_signal("never", timeout=node.get("expires"))
+            return node.name
+        wait = f"{node.name} in {ctx.run_id}"
+        if wait not in self.ledger.signals_wanted and not self.process.dead:
+            self.ledger.signals_wanted.add(wait)
+            self.process.cluster.driver.send_signal(wait, node.get("delay", 0))
+        payload = await ctx.wait_for_signal("news")
+        self.ledger.consumers[payload].add(wait)
+        return node.name
 
     async def do_fail(self, node, ctx, it):
         raise ToolError(f"{node.name} failed.")

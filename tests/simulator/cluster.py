@@ -80,7 +80,11 @@ class Process:
         self.callers = None
         self.agents = Agents(self)
         self.runtime = Runtime(
-            store=StoreConnection(self), bus=BusConnection(self), lease=LEASE, deps=self.agents
+            store=StoreConnection(self),
+            bus=BusConnection(self),
+            lease=LEASE,
+            deps=self.agents,
+            auto_recover=cluster.scenario.get("auto_recover", False),
         )
 
     async def live(self):

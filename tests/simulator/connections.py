@@ -73,10 +73,18 @@ class StoreConnection(Connection):
             for write in writes:
                 if isinstance(write, Put) and write.key.startswith("lease/"):
                     self.process.cluster.lease_holders[write.key] = self.process
+            if any(write.key.startswith("place/") for write in writes):
+                await self.count_runs_in_queue()
             return revision
 
         summary = ", ".join(f"{type(write).__name__} {write.key}" for write in writes)
         return await self.perform(f"commit {summary}", commit)
+
+    async def count_runs_in_queue(self):
+        headers = [entry.value for entry in await self.store.list("run/")]
+        running = sum("queue" in each and each["status"] == "running" for each in headers)
+        ledger = self.process.cluster.ledger
+        ledger.most_in_queue = max(ledger.most_in_queue, running)
 
     async def aclose(self):
         pass

@@ -1,11 +1,12 @@
 """The operator, who starts the run and drives it to its end as the manual advises."""
 
 import re
+from contextlib import suppress
 from functools import partial
 
 import trio
 
-from agentkit import AgentkitError, Budget, NotFound, Runtime
+from agentkit import AgentkitError, Budget, NotFound, Queue, Runtime
 from tests.simulator.agents import POLICY, PROMPT, receipt_for
 from tests.simulator.scenario import LEASE
 
@@ -13,6 +14,8 @@ RUN_ID = "root"
 FINAL = ("completed", "failed", "cancelled")
 PATIENCE = 400.0  # Seconds after which a run that has not ended counts as stuck.
 AMPLE = 10**9
+QUEUE = Queue("orders", concurrency=1)
+RIVALS = ("rival-1", "rival-2")
 
 
 def keyed_budget():
@@ -46,7 +49,7 @@ class Driver:
             elif status is None:
                 if not self.calls:
                     self.call(self.root_hosts()[0], "run", self.start_run)
-            elif not self.calls or self.cluster.injector.fired:
+            elif not self.calls or self.cluster.injector.fired or self.scenario.get("queue"):
                 await self.attend(status)
             with trio.move_on_after(LEASE):
                 await self.call_ended.wait()
@@ -57,7 +60,11 @@ class Driver:
         items = await self.console.pending()
         for item in items:
             self.call(self.cluster.injector.operations % 2, item.id, partial(self.answer, item))
-        if status == "running" or not items:
+        if self.scenario.get("auto_recover"):
+            return
+        # Timers and signals must wake a run by themselves, so only an answer is acted on here.
+        waits = (await self.console.inspect(RUN_ID)).waiting_for
+        if status == "running" or (not items and any(wait.kind == "person" for wait in waits)):
             for number in self.root_hosts():
                 self.call(
                     number, "run", self.resume if self.scenario.get("resume") else self.recover
@@ -118,7 +125,10 @@ class Driver:
             self.local_budget = Budget(tokens=AMPLE)
             budgets.append(self.local_budget)
         process.log("OPERATOR starts the run")
-        result = await process.agents.by_name[self.scenario.root.name].run(
+        agents, run = process.agents.by_name, partial(self.run_in_queue, process)
+        root = agents[self.scenario.root.name]
+        result = await (run if self.scenario.get("queue") else type(root).run)(
+            root,
             PROMPT,
             run_id=RUN_ID,
             user_id="sam",
@@ -127,6 +137,36 @@ class Driver:
             budget=budgets or None,
         )
         await self.note(process, result)
+
+    async def run_in_queue(self, process, agent, task, **options):
+        submit, rival = (
+            partial(process.runtime.submit, queue=QUEUE),
+            process.agents.by_name["rival"],
+        )
+        await submit(rival, task, run_id=RIVALS[0])
+        handle = await submit(agent, task, **options)
+        await submit(rival, task, run_id=RIVALS[1])
+        return await handle.result()
+
+    def send_signal(self, payload, delay):
+        """Send one signal through either process, until one says that it is stored."""
+        is_stored = trio.Event()
+
+        async def send(process):
+            process.log(f"OPERATOR signals {payload}")
+            with suppress(NotFound):
+                await process.runtime.signal(RUN_ID, "news", payload, key=payload)
+            if not process.dead:
+                is_stored.set()
+
+        async def keep_sending():
+            await trio.sleep(delay)
+            while not is_stored.is_set():
+                self.call(self.cluster.injector.operations % 2, payload, send)
+                with trio.move_on_after(0.7):
+                    await is_stored.wait()
+
+        self.cluster.tasks.start_soon(keep_sending)
 
     async def resume(self, process):
         process.log("OPERATOR resumes")

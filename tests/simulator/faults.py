@@ -6,6 +6,17 @@ import trio
 
 from tests.simulator.scenario import describe_options
 
+# An idle process does these all the time. If each counted, few faults would meet anything else.
+POLLS = (
+    "list due/",
+    "list queued/",
+    "list ended/",
+    "list unattended/",
+    "list runs-by/",
+    "list canc",
+)
+POLLS_PER_OPERATION = 13
+
 
 class Injector:
     """Counts the operations of both processes. Each kind of fault is a method of this class."""
@@ -14,6 +25,7 @@ class Injector:
         self.cluster = cluster
         self.armed = False
         self.operations = 0
+        self.polls = 0
         self.fired = []
         self.planned = {}
         for fault in faults:
@@ -24,6 +36,10 @@ class Injector:
 
     def next_operation(self, connection, description):
         """Return a function to call both before and after the operation lands."""
+        if description.startswith(POLLS):
+            self.polls += 1
+            if self.polls % POLLS_PER_OPERATION:
+                return no_fault
         connection.process.log(description)
         if not self.armed:
             return no_fault

@@ -94,6 +94,36 @@ def every_run_ends(outcome):
 
 
 @invariant
+def no_wake_up_is_lost(outcome):
+    """No run stays paused once its timer is due or its signal is stored, and none wakes early."""
+    for detail in outcome.overdue:
+        yield "overdue", detail
+    for name in sorted(outcome.ledger.early_wakes):
+        yield "early", f"The sleep {name} ended early."
+
+
+@invariant
+def no_signal_is_consumed_twice(outcome):
+    """Each signal reaches one wait, however often it is sent, and a replay gets the same one."""
+    consumers = outcome.ledger.consumers
+    for payload, waits in consumers.items():
+        if len(waits) > 1:
+            yield "shared", f"The signal for {payload} was consumed by {sorted(waits)}."
+    for wait, count in Counter(wait for waits in consumers.values() for wait in waits).items():
+        if count > 1:
+            yield "changed", f"The wait {wait} got {count} different signals."
+
+
+@invariant
+def queues_and_listings_hold(outcome):
+    """A queue never has more running runs than places, and each run is listed under its status."""
+    if outcome.ledger.most_in_queue > 1:
+        yield "concurrency", f"{outcome.ledger.most_in_queue} runs were running in one place."
+    for run_id in outcome.miscounted:
+        yield "listing", f"Run {run_id} is not listed once, under its status."
+
+
+@invariant
 def nothing_is_left_behind(outcome):
     """No open mark, pending item or lease outlives the run.
 
@@ -142,6 +172,8 @@ def spend_is_exact(outcome):
         if (used := result.usage.total_tokens) not in allowed:
             yield label, f"The {label} counts {used} tokens, but the ledger shows {allowed}."
     used = outcome.result.usage.total_tokens
+    if outcome.logged_tokens != used:
+        yield "usage", f"usage() counts {outcome.logged_tokens} tokens, but the result {used}."
     if used in allowed:  # The budgets must then agree with the result about uncertain charges.
         allowed = possible_totals(used, unstored)
     else:

@@ -45,6 +45,11 @@ class Ledger:
         self.caller_cancelled = False
         self.cancelled_at = None
         self.crashes = []
+        self.sleeps_begun = {}  # When each sleep was first reached.
+        self.early_wakes = set()
+        self.signals_wanted = set()
+        self.consumers = defaultdict(set)  # The waits that got each signal.
+        self.most_in_queue = 0  # The most runs of the queue that were stored as running at once.
 
     def log(self, who, text):
         self.timeline.append((trio.current_time(), who, text))

@@ -77,8 +77,9 @@ def describe_options(options):
 # Each table gives the relative frequency of a kind. `Generator` has a method of the same name.
 AGENTS = {"function": 4, "loop": 2, "bdi": 2, "auction": 2, "orchestrator": 1}
 STEPS = {"tool": 8, "delegate": 7, "gather": 2, "step": 2, "charge": 2, "write": 1, "ask": 1}
+STEPS |= {"sleep": 2, "signal": 3}
 PLAN_STEPS = STEPS | {"subgoal": 3, "believe": 3}
-MODEL_STEPS = {"tool": 3, "delegate": 1}
+MODEL_STEPS = {"tool": 9, "delegate": 3, "sleep": 1, "signal": 1}
 NESTING_STEPS = {"delegate", "gather", "subgoal"}
 
 # For each kind of fault: its relative frequency, and the durations that it may have.
@@ -116,6 +117,8 @@ class Generator:
             "store_clock": self.chance(0.6),
             "session": self.chance(0.5),
             "resume": self.chance(0.5),  # The operator calls resume() instead of recover().
+            "queue": self.chance(0.2),  # The run shares a queue with two others.
+            "auto_recover": self.chance(0.25),  # The operator only answers questions.
             "latency": self.chance(0.25) and 0.002,
         }
         return Scenario(self.seed, root, tuple(faults), without_defaults(options))
@@ -219,6 +222,15 @@ class Generator:
 
     def ask(self):
         return self.node("ask", rejected=self.chance(0.3))
+
+    def sleep(self):
+        return self.node("sleep", seconds=self.random.choice([0.03, SHORT, LONG]))
+
+    def signal(self):
+        """The waits compete for signals of one name. A wait with a timeout gets none."""
+        if self.chance(0.2):
+            return self.node("signal", expires=self.random.choice([0.03, SHORT]))
+        return self.node("signal", delay=self.random.choice([0, 0, 0.003, 0.01, 0.05, SHORT]))
 
     def node(self, kind, children=(), **options):
         return Node(kind, f"n{next(self.numbers)}", without_defaults(options), tuple(children))

@@ -1,6 +1,9 @@
 """Play a scenario without its faults and with them, and check both outcomes."""
 
 import json
+import math
+import time
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 import trio
@@ -12,7 +15,18 @@ from tests.simulator.determinism import run_deterministically
 from tests.simulator.driver import RUN_ID, keyed_budget
 from tests.simulator.invariants import Violation, check
 from tests.simulator.ledger import Ledger
-from tests.simulator.scenario import Scenario
+from tests.simulator.scenario import LEASE, Scenario
+
+LEFT_ONLY_BY_OPEN_RUNS = [
+    "open/",
+    "pending/",
+    "pending-by/",
+    "due/",
+    "queued/",
+    "place/",
+    "unattended/",
+    "cancelling/",
+]
 
 
 @dataclass
@@ -29,6 +43,9 @@ class Outcome:
     errors: set = field(default_factory=set)  # The class names of all runs' errors.
     result: Result | None = None  # As the store has it.
     returned: list = field(default_factory=list)  # The completed results that callers were given.
+    overdue: list = field(default_factory=list)  # Waits that are over, in runs that are paused.
+    miscounted: list = field(default_factory=list)  # Listings that disagree with the headers.
+    logged_tokens: int = 0  # What `usage` reports for the scenario's user.
     leftovers: list = field(default_factory=list)
     journals: str = ""
     writes: list = field(default_factory=list)
@@ -76,15 +93,28 @@ async def collect(cluster, outcome):
     outcome.restarted, outcome.returned = cluster.restarted, driver.results
     for run in await driver.console.runs(limit=None):
         outcome.statuses[run.run_id] = run.status
-        result = (await driver.console.inspect(run.run_id)).result
+        info = await driver.console.inspect(run.run_id)
+        result, buffered = info.result, {s["name"] for s in info.signals if not s["consumed"]}
+        for wait in info.waiting_for if run.parent_id is None else ():
+            if wait.name in buffered or (wait.until or math.inf) < time.time() - 2 * LEASE:
+                outcome.overdue.append(f"Run {run.run_id} still waits for {wait}.")
         if result.error is not None:
             outcome.errors.add(type(result.error).__name__)
         if run.run_id == RUN_ID:
             outcome.result = result
+    headers = {entry.key[4:]: entry.value for entry in await store.list("run/")}
+    indexed = Counter(entry.value for entry in await store.list("runs-by/status/"))
+    for run_id, header in headers.items():
+        listed = [
+            run.run_id for run in await driver.console.runs(status=header["status"], limit=None)
+        ]
+        if run_id not in listed or indexed[run_id] != 1:
+            outcome.miscounted.append(run_id)
+    outcome.logged_tokens = (await driver.console.usage(user_id="sam")).total_tokens
     outcome.journals = json.dumps([await store.read(e.key) for e in await store.list("run/")])
     outcome.writes = [tuple(write) for write in await store.read(WRITES_KEY)]
     outcome.leftovers = [
-        e.key for prefix in ("open/", "pending/") for e in await store.list(prefix)
+        e.key for prefix in LEFT_ONLY_BY_OPEN_RUNS for e in await store.list(prefix)
     ]
     for entry in await store.list("lease/"):
         if cluster.lease_holders[entry.key].could_clean_up():

@@ -90,6 +90,21 @@ BUGS = {
         None,
     ),
     "every_run_ends: deadlock": (method_replaced(BaseAgent, "on_stop", never_stop), agent(), None),
+    "no_wake_up_is_lost: overdue": (
+        store_that_drops(lambda write: write.key.startswith("due/")),
+        agent(Node("signal", "n2", {"delay": 1.0})),
+        None,
+    ),
+    "no_signal_is_consumed_twice: shared": (
+        store_that_drops(deletions_of("signals/")),
+        agent(Node("signal", "n2"), Node("signal", "n3")),
+        None,
+    ),
+    "queues_and_listings_hold: listing": (
+        store_that_drops(deletions_of("runs-by/")),
+        agent(tool()),
+        None,
+    ),
     "nothing_is_left_behind: open": (store_that_drops(deletions_of("open/")), agent(tool()), None),
     "nothing_is_left_behind: lease": (
         store_that_drops(deletions_of("lease/")),

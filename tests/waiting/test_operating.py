@@ -57,7 +57,9 @@ async def test_every_filter_and_pair_of_filters_lists_the_right_runs_in_pages(ru
         if number == 12:  # A memory store begins to keep its indexes now.
             await runtime.cancel((await runtime.runs(status="paused", roots_only=True))[0].run_id)
     everything = await runtime.runs(limit=None)
-    assert [run.run_id for run in everything if not run.parent_id] == [f"r{n}" for n in range(24)][::-1]
+    assert [run.run_id for run in everything if not run.parent_id] == [f"r{n}" for n in range(24)][
+        ::-1
+    ]
 
     def matches(run, name, value):
         if name == "waiting_for":
@@ -71,13 +73,20 @@ async def test_every_filter_and_pair_of_filters_lists_the_right_runs_in_pages(ru
     ]
     for first, second in product(filters, [None, ("tenant_id", "acme"), ("agent", "a")]):
         wanted = dict(filter(None, [first, second]))
-        expected = [run.run_id for run in everything if all(matches(run, *x) for x in wanted.items())]
+        expected = [
+            run.run_id for run in everything if all(matches(run, *x) for x in wanted.items())
+        ]
         found = await pages(runtime.runs, lambda run: run.run_id, **wanted)
         assert [run.run_id for run in found] == expected, wanted
         assert expected or second
 
     items = await runtime.pending()
-    for wanted in [{}, {"user_id": "sam"}, {"tenant_id": "acme"}, {"kind": "escalation", "user_id": "kim"}]:
+    for wanted in [
+        {},
+        {"user_id": "sam"},
+        {"tenant_id": "acme"},
+        {"kind": "escalation", "user_id": "kim"},
+    ]:
         expected = [item for item in items if all(matches(item, *x) for x in wanted.items())]
         assert await pages(runtime.pending, lambda item: item.id, **wanted) == expected
     assert len(items) > 3 and await runtime.pending(kind="approval") == []
@@ -139,7 +148,9 @@ async def test_an_approval_rule_can_give_its_reason(runtime):
     assert paid == [5]
 
 
-async def test_usage_counts_open_runs_children_and_charges_once_and_outlives_pruning(runtime, clock):
+async def test_usage_counts_open_runs_children_and_charges_once_and_outlives_pruning(
+    runtime, clock
+):
     charger = agent("charger")(lambda ctx: ctx.charge(tokens=7, usd=0.5))
     await runtime.start(first := actor("a"), actor("b"), charger)
     await first.run("child", tenant_id="acme", user_id="sam", run_id="open")

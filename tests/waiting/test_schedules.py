@@ -33,13 +33,22 @@ async def test_each_slot_starts_one_run_however_many_processes_are_up(shared_sto
         for runtime in (first, second):
             await runtime.start(worker := reporter(runs))
             await runtime.schedule(
-                "nightly", worker, "reconcile", cron="0 3 * * *", timezone="Europe/Oslo", tenant_id="acme"
+                "nightly",
+                worker,
+                "reconcile",
+                cron="0 3 * * *",
+                timezone="Europe/Oslo",
+                tenant_id="acme",
             )
         await clock.advance(2 * DAY)
         assert runs == ["nightly@2031-01-11T02:00:00Z", "nightly@2031-01-12T02:00:00Z"]
         assert (await first.wait(runs[0])).output == ["reconcile", "acme"]
         [schedule] = await second.schedules()
-        assert (schedule.name, schedule.cron, schedule.last_run_id) == ("nightly", "0 3 * * *", runs[1])
+        assert (schedule.name, schedule.cron, schedule.last_run_id) == (
+            "nightly",
+            "0 3 * * *",
+            runs[1],
+        )
         assert schedule.next_at == datetime(2031, 1, 13, 3, tzinfo=OSLO).timestamp()
 
 
@@ -101,7 +110,9 @@ async def test_a_restart_in_the_repeated_hour_does_not_run_a_slot_again(shared_s
             async with Runtime(store=shared_store) as runtime:
                 await runtime.start(worker := reporter(runs))
                 name = f"job{len(runs)}"  # The second schedule is made at 02:10 CET.
-                await runtime.schedule(name, worker, "go", cron="30 2 * * *", timezone="Europe/Oslo")
+                await runtime.schedule(
+                    name, worker, "go", cron="30 2 * * *", timezone="Europe/Oslo"
+                )
                 await clock.advance(HOUR)
     assert runs == ["job0@2031-10-26T00:30:00Z"]
 

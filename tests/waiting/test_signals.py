@@ -74,7 +74,9 @@ async def test_parallel_waits_each_get_a_signal_of_their_own(runtime):
 
 
 @pytest.mark.parametrize("days_until_signal", [1, 4])
-async def test_the_deadline_decides_however_late_the_run_resumes(shared_store, clock, days_until_signal):
+async def test_the_deadline_decides_however_late_the_run_resumes(
+    shared_store, clock, days_until_signal
+):
     @agent()
     async def worker(ctx):
         try:
@@ -143,7 +145,10 @@ async def test_timers_and_signals_reach_a_child_two_hops_away(shared_store, cloc
     middle = agent("middle")(lambda ctx: ctx.delegate(ctx.runtime.remote("far"), "go"))
     root = agent("root")(lambda ctx: ctx.delegate(ctx.runtime.remote("middle"), "go"))
     bus, other_store = MemoryBus(), shared_store if where == "same store" else MemoryStore()
-    async with Runtime(store=shared_store, bus=bus) as here, Runtime(store=other_store, bus=bus) as there:
+    async with (
+        Runtime(store=shared_store, bus=bus) as here,
+        Runtime(store=other_store, bus=bus) as there,
+    ):
         await (here if where == "same runtime" else there).start(far, middle)
         await here.start(root)
         assert [wait.kind for wait in (await root.run("go", run_id="r")).waiting_for] == ["timer"]

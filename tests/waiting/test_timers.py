@@ -50,7 +50,9 @@ async def test_a_short_sleep_waits_in_place(runtime):
     assert ((await worker.run("go")).output, paid) == ("paid 2", [1, 2])
 
 
-async def test_another_process_resumes_a_run_whose_timer_fell_due_during_downtime(shared_store, clock):
+async def test_another_process_resumes_a_run_whose_timer_fell_due_during_downtime(
+    shared_store, clock
+):
     async with Runtime(store=shared_store) as runtime:
         await runtime.start((first := sleeper(DAY))[0])
         await first[0].run("go", run_id="r")
