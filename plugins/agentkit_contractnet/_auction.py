@@ -82,6 +82,7 @@ class _Round:
     asked_at: dict[str, int] = field(default_factory=dict)  # Only for those asked by mailbox.
     awaited: set[str] = field(default_factory=set)
     offers: dict[str, Offer] = field(default_factory=dict)
+    bidders: set[str] = field(default_factory=set)  # This includes those whose bids do not count.
     busy: set[str] = field(default_factory=set)
     changed: Signal = field(default_factory=Signal)
 
@@ -182,7 +183,8 @@ class Auctioneer:
                 del self._rounds[lot.task_id]
                 roster.end_turn(turn)
             await self._withdraw(round)
-            wanted, needs_room = round.busy | round.offers.keys(), True
+            # A silent worker is worth another round only if no other may take the task later.
+            wanted, needs_room = (round.busy | round.offers.keys()) or round.awaited, True
             if by_invitation:  # Those without room were not asked.
                 wanted |= self._eligible_members(lot) - refused
             if not wanted:
@@ -196,20 +198,22 @@ class Auctioneer:
             round.is_open_call = not roster.members and not listed
             await self._collect_bids(round, group | self._eligible_members(lot))
             return await self._choose_winner(round)
-        while group := group | self._next_bidders(round):
+        while group := group | self._next_bidders(round, self._config.max_bidders or 0):
             await self._collect_bids(round, group)
             if (sale := await self._choose_winner(round)) is not None:
                 return sale
             group = set()
         return None
 
-    def _next_bidders(self, round: _Round) -> set[str]:
+    def _next_bidders(self, round: _Round, limit: int) -> set[str]:
+        """Take up to `limit` members to invite, and note in the round whether there are more."""
+
         def is_suitable(worker: str) -> bool:
             is_new = worker not in round.asked_at and worker not in round.refused
             return is_new and self._is_eligible(round.lot, worker)
 
         bidders, round.has_more_to_ask = self._roster.next_bidders(
-            self._config.max_bidders or 0, is_suitable, busy_too=round.lot.waits_for_winner
+            limit, is_suitable, busy_too=round.lot.waits_for_winner
         )
         round.asked_at.update(dict.fromkeys(bidders, self._roster.tick()))
         return set(bidders)
@@ -258,6 +262,8 @@ class Auctioneer:
             round.awaited &= roster.members.keys()
             if round.offers or round.busy or not round.awaited:
                 return
+            if round.by_invitation:
+                self._next_bidders(round, 0)  # A busy worker may have room by now.
             round.takes_first_bid, wait, group = True, config.patience, round.awaited.copy()
 
     def _has_heard_enough(self, round: _Round) -> bool:
@@ -315,6 +321,8 @@ class Auctioneer:
                 if is_bid:
                     late.append(task_id)
                 continue
+            if is_bid:
+                round.bidders.add(worker)
             lot, value = round.lot, answer.get("bid", 0)
             if self._is_eligible(lot, worker) and (lot.allows_hand_written or not is_hand_written):
                 if is_bid and isinstance(value, int | float) and math.isfinite(value):
@@ -388,7 +396,7 @@ class Auctioneer:
     # Telling the bidders
 
     def _bidders_to_tell(self, round: _Round) -> list[str] | None:
-        return None if round.used_topic else [*round.offers, *(round.busy & round.awaited)]
+        return None if round.used_topic else sorted(round.bidders)
 
     async def announce_award(
         self, task_id: str, winner: str | None, bidders: Collection[str] | None
@@ -402,7 +410,7 @@ class Auctioneer:
             await send(bus, names.mailbox_of(worker), grant)
 
     async def _withdraw(self, round: _Round) -> None:
-        if round.offers:
+        if round.bidders:
             await self.announce_award(round.lot.task_id, None, self._bidders_to_tell(round))
 
     async def reject_late_bid(self, bid: Message, task_id: str, owner: str | None) -> None:

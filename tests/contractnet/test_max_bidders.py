@@ -110,6 +110,20 @@ async def test_silent_workers_delay_one_task_and_then_others_are_asked():
 
 
 @jumping_clock
+async def test_a_silent_worker_does_not_hold_up_a_task_once_another_has_room():
+    async def never(task):
+        await anyio.sleep_forever()
+
+    async with Runtime() as runtime:
+        await runtime.start(pool := Coordinator("pool", max_bidders=2), worker("van", takes=5))
+        runtime.submit(pool, "first")
+        await anyio.sleep(1)
+        await runtime.start(worker("hung", bid=never))
+        result = await pool.run("second")
+    assert result.agent == "van" and result.duration < 12
+
+
+@jumping_clock
 async def test_a_worker_that_died_unseen_is_dropped_at_once():
     async with Runtime() as runtime:
         card = {"concurrency": 1, "capabilities": []}

@@ -84,3 +84,16 @@ async def test_a_worker_that_hangs_when_asked_again_delays_the_other_tasks_once(
         results = await all_results(pool, ["go"] * 5)
     outcomes = Counter((result.agent, result.duration) for result in results)
     assert outcomes == {("best", 50): 1, ("van", 3): 4}
+
+
+@jumping_clock
+async def test_a_slow_bidder_is_waited_for_if_the_only_other_bid_is_taken_back():
+    async def slow(task):
+        await anyio.sleep(2)
+        return 5
+
+    picky = worker("picky", takes=50, concurrency=9, can_claim=lambda _: not picky.active)
+    async with Runtime() as runtime:
+        await runtime.start(pool := Coordinator("pool"), picky, worker("slow", bid=slow))
+        results = await all_results(pool, ["go"] * 2)
+    assert sorted(result.agent for result in results) == ["picky", "slow"]
