@@ -1,7 +1,7 @@
 """This module has the names that plugins need in addition to those in `agentkit`."""
 
 from agentkit._agents._base import has_default_timeout
-from agentkit._agents._context import current_context, suspend_on_store_error
+from agentkit._agents._context import current_context, inherited_terms, suspend_on_store_error
 from agentkit._agents._hosting import safe_message
 from agentkit._agents._output_types import describe_output_type, set_output_type
 from agentkit._agents._plugins import Hooks, hookimpl
@@ -42,6 +42,7 @@ __all__ = [
     "had_effect",
     "has_default_timeout",
     "hookimpl",
+    "inherited_terms",
     "key_parts",
     "load_error",
     "load_output",

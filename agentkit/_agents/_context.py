@@ -693,6 +693,18 @@ def scope_of(ctx: Context[Any]) -> Scope:
     return ctx._scope  # noqa: SLF001
 
 
+def inherited_terms(ctx: Context[Any]) -> dict[str, Any]:
+    """Return the user, policies and budgets that a run would inherit from a context, as JSON data.
+
+    Store them with work that begins later. To begin it, give `Runtime.submit` a `cause` that is a
+    `Message` with these `terms`.
+
+    Args:
+        ctx: The context that caused the work.
+    """
+    return scope_of(ctx).config.for_submitted_run().dump()
+
+
 def current_context() -> Context[Any] | None:
     """Return the innermost context of the calling code, or None if it is not part of a run."""
     ctx: Context[Any] | None = CURRENT_CONTEXT.get()
