@@ -20,7 +20,6 @@ ROOT = Path(__file__).parent.parent
 # EXEMPTIONS: public names whose docstrings are not complete yet, as shell-style patterns.
 # Remove an entry when its docstrings are written, and never add one.
 EXEMPT = [
-    "agentkit_bdi.*",
     "agentkit_blackboard.*",
 ]
 

@@ -1,13 +1,12 @@
 """The BDI agent."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
+from datetime import timedelta
 from functools import partial
 from typing import Any, Self, Unpack
 
-import anyio
 from anyio.abc import TaskGroup
-from opentelemetry.trace import get_current_span
 
 from agentkit import (
     AgentOptions,
@@ -15,32 +14,53 @@ from agentkit import (
     Capability,
     Context,
     Message,
+    NotFound,
     Result,
-    Runtime,
-    StoreError,
     Task,
     UsageError,
 )
 from agentkit.plugin import ToolLike
+from agentkit_bdi._audit import load_explanation, wait_in_thread
 from agentkit_bdi._beliefs import BeliefBase
-from agentkit_bdi._explain import goal_data, intention_data, story
-from agentkit_bdi._goal import Goal, seconds
+from agentkit_bdi._checks import check_sync_function, check_timeout
+from agentkit_bdi._cycle import CycleOptions, ReasoningCycle
+from agentkit_bdi._default_timeout import AppliesOwnTimeout, UntimedTask
+from agentkit_bdi._explain import explanation, goal_data, intention_data
+from agentkit_bdi._goal import Goal, id_of, state_of
 from agentkit_bdi._intention import Intention
-from agentkit_bdi._mail import Mail
-from agentkit_bdi._plans import Declarations, Plan, PlanLibrary
-from agentkit_bdi._pursuit import pursue
+from agentkit_bdi._library import Declarations, PlanLibrary, index_of
+from agentkit_bdi._memory import initial_beliefs
+from agentkit_bdi._plans import Plan
 from agentkit_bdi._queue import GoalQueue
-from agentkit_bdi._rules import Rules
-from agentkit_bdi._scheduler import HELD, Select, Slot
+from agentkit_bdi._root import OWN_TASK, current_activity
+from agentkit_bdi._scheduler import Select
 from agentkit_bdi._stored import OwnBeliefs
-from agentkit_bdi._watching import Watches
+from agentkit_bdi._time_limit import TimeLimit
 
 
-class BDIAgent(BaseAgent[Any], Declarations):
-    """An agent that pursues goals with plans, according to its beliefs.
+class BDIAgent(AppliesOwnTimeout, Declarations):
+    """An agent that pursues goals with plans that you write, according to what it believes.
 
-    `select` picks the next of the goals that wait; by default, the oldest of highest priority.
-    `fallback` gets any goal that no plan achieves. A `manual` agent acts only in `tick`.
+    BDI stands for belief, desire and intention. A task's capability, or else its prompt, is the
+    name of a goal, and its data are the goal's params.
+
+    Args:
+        name: Identifies the agent. Its beliefs and waiting goals are stored under this name.
+        beliefs: The initial beliefs by key, or a `BeliefBase` to share with other agents.
+        plans: A library to share with other agents. By default the agent has its own.
+        fallback: An agent that is given any goal or sub-goal that no plan achieves.
+        max_intentions: How many top-level goals may be active at once. Sub-goals share the place
+            of the goal above them, and a plan that waits lets another goal have it.
+        preempt: When all places are taken, a goal of higher priority suspends the active goal
+            with the lowest priority, which goes on when a place is free again.
+        select: Picks the next goal from a list of those that wait. By default it is the oldest
+            of those with the highest priority.
+        reconsider: Drop a running plan as soon as its `when` is false, and try the next plan.
+        manual: Added goals and reactions act only when you call `tick`.
+        **options: The options of any agent. `timeout` limits how long a top-level goal may work.
+
+    Raises:
+        UsageError: An argument has the wrong type or value.
     """
 
     exclusive = True
@@ -54,6 +74,7 @@ class BDIAgent(BaseAgent[Any], Declarations):
         plans: PlanLibrary | None = None,
         fallback: BaseAgent[Any] | None = None,
         max_intentions: int | None = None,
+        preempt: bool = False,
         select: Select | None = None,
         reconsider: bool = False,
         manual: bool = False,
@@ -61,85 +82,125 @@ class BDIAgent(BaseAgent[Any], Declarations):
     ) -> None:
         super().__init__(name, **options)
         if max_intentions is not None and (type(max_intentions) is not int or max_intentions < 1):
-            raise UsageError(f"max_intentions is at least 1, or None, not {max_intentions!r}.")
-        if not (beliefs is None or isinstance(beliefs, Mapping) or hasattr(beliefs, "revise")):
-            raise UsageError(f"beliefs= takes a mapping or a BeliefBase, not {beliefs!r:.60}.")
-        if not isinstance(plans, PlanLibrary | None):
-            raise UsageError(f"plans= takes a PlanLibrary, not {plans!r:.60}.")
-        if not isinstance(fallback, BaseAgent | None):
-            raise UsageError(f"fallback= takes an agent, not {fallback!r:.60}.")
-        if select is not None and not callable(select):
-            raise UsageError(f"select= takes a function of a list of goals, not {select!r:.60}.")
-        self.plans = PlanLibrary() if plans is None else plans
-        self._fallback = None if fallback is None else _handing_to(fallback)
-        self._reconsider = reconsider
-        self._scheduling = max_intentions, select, manual
-        own = beliefs is None or isinstance(beliefs, Mapping)
-        self._furnish(OwnBeliefs(name, beliefs) if own else beliefs)  # type: ignore[arg-type]
-
-    def _furnish(self, beliefs: BeliefBase) -> None:
-        self.beliefs = beliefs
-        self.goals = GoalQueue(self, *self._scheduling)
-        self._watches, self._rules, self._mail = Watches(), Rules(self), Mail(self)
-        self._armed = self._timed = 0  # how many of the library's reactions are in force
-        self._tasks: TaskGroup | None = None
-        self._home: Runtime | None = None
-        self._moving: anyio.Lock | None = None
-        self._in_memory = False
-        self._acts = 0
-        beliefs.watch(self._watches.wake)
-
-    async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
-        if not self._in_memory or ctx.runtime is not self._home:
-            try:
-                await self._settle(ctx.runtime)
-            except StoreError as error:
-                await ctx.suspend(error)
-        goals = self.goals
-        goal = goals._begin(task, ctx)
-        goal._traced = get_current_span().is_recording()
-        try:
-            if self._armed < len(self.plans._reactions):
-                self._arm()
-            if goal._slot is None and not goals._limited:
-                output = await pursue(self, ctx, goal)
-            else:
-                output = await self._in_turn(ctx, goal)
-            while goal._spawned:  # they must be stored before this run is over
-                await goal._spawned.pop()._stored_for(ctx)
-        except BaseException as error:
-            goals._leave(goal, ctx, error)
-            raise
-        goals._leave(goal, ctx, None)
-        return goal._result or output
-
-    async def tick(self, *, timeout: float | None = 1.0) -> None:
-        """One cycle of a `manual` agent: take in messages, and let each intention take a step.
-
-        A step that takes longer than `timeout` goes on in the background.
-        """
-        if not self.goals._manual or self.state != "running":
             raise UsageError(
-                f"tick() needs a started agent that was made with manual=True, and {self.name!r} "
-                "is not one. Any other runs by itself."
+                f"max_intentions must be a whole number of at least 1, or None, "
+                f"but got {max_intentions!r}."
             )
-        if timeout:
-            seconds(timeout, "A timeout")
-        with anyio.move_on_after(timeout):
-            await self._mail.settled()
-        await self.beliefs.refresh()
-        self._arm()
-        await self.goals._scheduler.tick(timeout)
+        if preempt and max_intentions is None:
+            raise UsageError(
+                "preempt=True needs max_intentions, because with no limit no goal has to make room."
+            )
+        if not (beliefs is None or isinstance(beliefs, Mapping) or hasattr(beliefs, "revise")):
+            raise UsageError(f"beliefs takes a mapping or a BeliefBase, but got {beliefs!r:.60}.")
+        if not isinstance(plans, PlanLibrary | None):
+            raise UsageError(f"plans takes a PlanLibrary, but got {plans!r:.60}.")
+        if not isinstance(fallback, BaseAgent | None):
+            raise UsageError(f"fallback takes an agent, but got {fallback!r:.60}.")
+        if select is not None:
+            check_sync_function(select, "select=", "goals")
+        self._options = CycleOptions(
+            fallback=None if fallback is None else _plan_that_delegates_to(fallback),
+            max_intentions=max_intentions,
+            select=select,
+            preempt=preempt,
+            reconsider=reconsider,
+            manual=manual,
+        )
+        if beliefs is None or isinstance(beliefs, Mapping):
+            beliefs = OwnBeliefs(name, initial_beliefs(beliefs))
+        self._assemble(beliefs, PlanLibrary() if plans is None else plans)
+
+    def _assemble(self, beliefs: BeliefBase, plans: PlanLibrary) -> None:
+        self._beliefs, self._library, self._plans = beliefs, plans, index_of(plans)
+        self._cycle = ReasoningCycle(self, beliefs, self._plans, self._options)
+        self._goals = GoalQueue(self.name, self._cycle.agenda, self._plans)
+
+    @property
+    def beliefs(self) -> BeliefBase:
+        """The agent's beliefs, for code outside its plans. In a plan, use `it.beliefs`."""
+        return self._beliefs
+
+    @beliefs.setter
+    def beliefs(self, beliefs: BeliefBase) -> None:
+        self._replace_parts(beliefs, self._library)
+
+    @property
+    def plans(self) -> PlanLibrary:
+        """The library that holds the agent's plans and reactions."""
+        return self._library
+
+    @plans.setter
+    def plans(self, plans: PlanLibrary) -> None:
+        self._replace_parts(self._beliefs, plans)
+
+    def _replace_parts(self, beliefs: BeliefBase, plans: PlanLibrary) -> None:
+        if self.state != "stopped" or self._cycle.agenda.open_count:
+            raise UsageError(
+                f"The beliefs and plans of agent {self.name!r} can be replaced only while it is "
+                "stopped and has no open goals."
+            )
+        self._cycle.reactions.close()
+        self._assemble(beliefs, plans)
+
+    @property
+    def goals(self) -> GoalQueue:
+        """The agent's top-level goals, which you can add, drop, suspend and wait for."""
+        return self._goals
+
+    async def tick(self, *, timeout: float | timedelta | None = 1.0) -> None:
+        """Go round the reasoning cycle once, for an agent that was made with `manual=True`.
+
+        The agent handles the messages that have arrived, and each of its goals takes one step.
+
+        Args:
+            timeout: The most seconds to wait for the steps. A slower step goes on in the
+                background.
+
+        Raises:
+            UsageError: The agent is not manual, or is not started.
+        """
+        if not self._options.manual or self.state != "running":
+            raise UsageError(
+                f"tick() needs an agent that was made with manual=True and is started, but "
+                f"{self.name!r} is {self.state if self._options.manual else 'not manual'}."
+            )
+        await self._cycle.tick(self.runtime, check_timeout(timeout))
 
     def explain(self, goal: Goal | Result[Any] | str) -> str:
-        """A goal's tree, with why each plan was chosen, skipped or failed.
+        """Say why each plan for a goal and its sub-goals was chosen, skipped or failed.
 
-        It takes a goal, the result of a run, or the id of either.
+        The open goals and the last 256 that ended are in memory. Any other run is read from its
+        journal, which works after a restart, and blocks the calling thread for that one read.
+
+        Args:
+            goal: A goal, the result of a run, the id of either, or a goal's name.
+
+        Returns:
+            The tree of goals and plans, with one line for each.
+
+        Raises:
+            NotFound: There is no such goal or run, or the run has no explanation yet.
         """
-        return "\n".join(story(self.goals._find(goal.run_id if isinstance(goal, Result) else goal)))
+        if isinstance(goal, Goal) and state_of(goal).history:
+            return explanation(self._cycle.agenda.original_of(goal))
+        text = goal.run_id if isinstance(goal, Result) else id_of(goal)
+        if not isinstance(text, str):
+            raise UsageError(f"explain() takes a Goal, a Result or an id, but got {goal!r:.60}.")
+        if roots := self._cycle.agenda.find(text):
+            return explanation(roots[0].goal)
+        if isinstance(goal, Goal) and goal.ended:
+            return explanation(goal)
+        runtime = self._cycle.launcher.home or self.runtime
+        if not runtime.durable:
+            raise NotFound(
+                f"Agent {self.name!r} has no goal or run {text!r} in memory. To explain older "
+                "runs, start the agent on a runtime that has a durable store."
+            )
+        own_run_id = self._cycle.launcher.run_id_for(text)
+        return wait_in_thread(partial(load_explanation, runtime.store, self.name, text, own_run_id))
 
     def snapshot(self) -> dict[str, Any]:
-        """`beliefs`, `goals` and unfinished `intentions`, as JSON data."""
+        """Return the agent's `beliefs`, `goals` and unfinished `intentions`, as JSON data."""
         return {
             "beliefs": self.beliefs.query(),
             "goals": [goal_data(goal) for goal in self.goals],
@@ -148,132 +209,77 @@ class BDIAgent(BaseAgent[Any], Declarations):
 
     @property
     def capabilities(self) -> list[Capability]:
-        """Those that it was given, and one for each goal with a described plan."""
-        named = {each.name: each for each in super().capabilities}
-        return list((self.plans._capabilities | named).values())
-
-    def settings(self) -> Mapping[str, Any]:
-        fallback = self._fallback and self._fallback.name
-        return {"plans": self.plans._digest, "fallback": fallback, "reconsider": self._reconsider}
+        """The capabilities that it was given, and one for each goal that has a described plan."""
+        given = {each.name: each for each in super().capabilities}
+        return list((self._plans.capabilities | given).values())
 
     def clone(self, *, tools: Iterable[ToolLike] | None = None) -> Self:
-        """It has a copy of the plans and of the beliefs, and no goals."""
-        other = super().clone(tools=tools)
-        other.plans = self.plans._copy()
-        beliefs = OwnBeliefs(self.name, None)
-        beliefs._held = {k: replace(b, stamp=0) for k, b in self.beliefs.scan().items()}
-        beliefs._initial = dict(beliefs._held)
-        other._furnish(beliefs)
+        """Return an unstarted copy, with a copy of the plans and the beliefs, and no goals.
+
+        Args:
+            tools: The copy's tools, if they are to be different.
+        """
+        other, plans = super().clone(tools=tools), PlanLibrary()
+        self._plans.copy_to(index_of(plans))
+        initial = {key: replace(belief, stamp=0) for key, belief in self.beliefs.scan().items()}
+        BDIAgent._assemble(other, OwnBeliefs(self.name, initial), plans)
         return other
 
-    async def on_start(self, tasks: TaskGroup) -> None:
-        self._tasks, self._timed = tasks, 0
-        await self._settle(self.runtime)
-        self._arm()
-        for topic in filter(None, list(self.plans._by_topic)):
-            await self.subscribe(topic)
-        for goal in self.goals._open.values():
-            self.goals._time(goal)
-        self.goals._kicked = False
-        self.goals._release_held()
-        self.goals._scheduler.dispatch()
+    # What the kernel calls
 
-    async def on_stop(self) -> None:
-        self._tasks = self.goals._visited = None
+    def settings(self) -> Mapping[str, Any]:
+        options = self._options
+        return {
+            "plans": self._plans.digest,
+            "fallback": options.fallback and options.fallback.name,
+            "reconsider": options.reconsider,
+            "preempt": options.preempt or None,
+        }
+
+    async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
+        is_timed_here = type(task) is UntimedTask or OWN_TASK in task.tags
+        seconds = self.timeout if is_timed_here else None
+        limit = TimeLimit(seconds, is_default=self._has_default_timeout)
+        return await self._cycle.run_task(task, ctx, limit)
 
     async def on_message(self, message: Message) -> None:
-        self._arm()
-        await self._mail.perceive(message)
+        await self._cycle.receive(message, self.runtime)
+
+    async def on_start(self, tasks: TaskGroup) -> None:
+        await self._cycle.start(self.runtime, tasks)
+        for topic in filter(None, list(self._plans.by_topic)):
+            await self.subscribe(topic)
+        self._cycle.agenda.start()
+
+    async def on_stop(self) -> None:
+        await self._cycle.stop()
 
     async def on_cancelled(self, run_id: str) -> None:
-        self.goals._cancelled(run_id)
+        self._cycle.agenda.note_run_cancelled(run_id)
 
     async def cleanup(self) -> None:
-        self._home = self._moving = self.goals._visited = None
-        self._in_memory = False
-        if isinstance(self.beliefs, OwnBeliefs):
-            await self.beliefs.attach(None)
+        await self._cycle.leave_runtime()
 
-    async def _in_turn(self, ctx: Context[Any], goal: Goal) -> Any:
-        if goal._slot is None:
-            if self.goals._scheduler.held():  # one of its own plans called it
-                return await pursue(self, ctx, goal)
-            goal._slot = Slot(self.goals._scheduler, goal, by_hand=False)
-        with ctx.waiting():
-            await goal._slot.acquire()
-        above = (each for each in HELD.get() if each[1] == ctx.root_id)
-        token = HELD.set((*above, (goal._slot, ctx.root_id)))
-        try:
-            return await pursue(self, ctx, goal)
-        finally:
-            HELD.reset(token)
-
-    async def _settle(self, visiting: Runtime) -> None:
-        """Bring the beliefs up to date, on the store of the runtime that the agent lives on."""
-        beliefs = self.beliefs
-        runtime = visiting if self.state == "stopped" else self.runtime
-        self.goals._visited = visiting
-        if self._home is not None and (runtime is self._home or self._home.durable):
-            return await beliefs.refresh()
-        self._moving = self._moving or anyio.Lock(fast_acquire=True)
-        async with self._moving:
-            if self._home is runtime:
-                return
-            before, self._rules.quiet = dict(beliefs.scan()), True
-            try:
-                if isinstance(beliefs, OwnBeliefs):
-                    await beliefs.attach(runtime.store if runtime.durable else None)
-                else:
-                    await beliefs.refresh()
-            finally:
-                self._rules.quiet = False
-            after = beliefs.scan()
-            self._home = runtime
-            self._in_memory = isinstance(beliefs, OwnBeliefs) and not runtime.durable
-            self._arm({key for key in {*before, *after} if before.get(key) is not after.get(key)})
-
-    def _arm(self, loaded: set[str] | None = None) -> None:
-        """Put in force the rules and timers that were declared since the last time."""
-        reactions = self.plans._reactions
-        while self._armed < len(reactions):
-            self._armed += 1
-            if (plan := reactions[self._armed - 1]).condition is not None:
-                self._rules.arm(plan, loaded or set())
-        if self._tasks is not None and self._timed < len(reactions):
-            for plan in reactions[self._timed :]:
-                if plan.interval is not None:
-                    self._tasks.start_soon(self._repeat, plan, plan.interval)
-            self._timed = len(reactions)
-
-    async def _repeat(self, plan: Plan, interval: float) -> None:
-        last, due = None, anyio.current_time()
-        while True:
-            await anyio.sleep_until(due := max(due + interval, anyio.current_time()))
-            if last is None or last.ended:
-                last = Goal(plan.name, priority=plan.priority)
-                last._reaction = plan.name
-                self.goals._adopt(last, None)
-
-    def _turn_is_due(self) -> bool:
-        """True for every 64th write or sub-goal: those that never wait must not starve others."""
-        self._acts += 1
-        return not self._acts % 64
+    def _can_apply_timeout(self) -> bool:
+        return type(self).handle is BDIAgent.handle
 
     def _add(self, plan: Plan) -> None:
-        self.plans._add(plan)
-        if plan.topic is not None and self._tasks is not None:
-            self.runtime.start_soon(partial(self.subscribe, plan.topic))
-        if self._tasks is not None:
-            self._arm()
+        self._plans.add(plan)
+        if self._cycle.launcher.is_started:
+            if plan.topic is not None:
+                self.runtime.start_soon(partial(self.subscribe, plan.topic))
+            self._cycle.reactions.arm()
 
 
-def _handing_to(agent: BaseAgent[Any]) -> Plan:
+def _plan_that_delegates_to(agent: BaseAgent[Any]) -> Plan:
     async def hand_over(it: Intention) -> Result[Any]:
-        goal, task = it.goal, it.goal._task
+        goal, activity = it.goal, current_activity()
+        task = activity.root.origin.task if activity and activity.root.goal is goal else None
         if task is None or not task.prompt.strip():
             about = f" It is part of this task: {goal.prompt}" if goal.prompt else ""
             task = Task(f"Achieve the goal {goal.name!r}.{about}", data=goal.params)
-        capability = goal.name if agent.has_capability(goal.name) else None
-        return await it.ctx.delegate(agent, replace(task, capability=capability))
+        parts = {field.name: getattr(task, field.name) for field in fields(Task)}
+        parts["capability"] = goal.name if agent.has_capability(goal.name) else None
+        return await it.ctx.delegate(agent, Task(**parts))
 
-    return Plan(f"fallback to {agent.name}", [hand_over], role="no plan achieved the goal")
+    return Plan(f"fallback to {agent.name}", [hand_over], why="no plan achieved the goal")

@@ -1,80 +1,78 @@
-"""What an agent holds true: the protocol, and the belief base in memory."""
+"""The protocols through which beliefs are read and written."""
 
-import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from enum import Enum
+from contextvars import ContextVar
 from functools import partial
-from random import SystemRandom
-from typing import Any, Final, Literal, Protocol
+from typing import Any, Protocol
 
-from agentkit import DataError, Trust, UsageError
-from agentkit.plugin import from_json, lowest_trust, to_data, to_json
-from agentkit_bdi._keys import SortedKeys
-
-log = logging.getLogger("agentkit")
-MAX_KEY = 256
-MAX_VALUE_BYTES = 4 * 1024 * 1024
-_SCALARS = (bool, int, float)
-_new_stamp = partial(SystemRandom().getrandbits, 62)  # a seeded generator would repeat after a fork
-
-
-class _Absent(Enum):
-    ABSENT = "ABSENT"
-
-
-ABSENT: Final = _Absent.ABSENT
-"""No belief at all, as opposed to the belief that something is None."""
-
-
-@dataclass(slots=True)
-class Belief:
-    """A value, who said so, and how far they can be believed."""
-
-    value: Any
-    source: str | None = None
-    trust: Trust = "trusted"
-    stamp: int = field(default_factory=_new_stamp, repr=False, compare=False)
-    """Tells this write from any other, even of the same value. It is 0 for an initial belief."""
-
-
-@dataclass(slots=True)
-class BeliefChange:
-    """What a write found under `key`, and what it left there. None is no belief."""
-
-    key: str
-    old: Belief | None
-    new: Belief | None
-
-    @property
-    def kind(self) -> Literal["added", "updated", "removed"]:
-        return "added" if self.old is None else "removed" if self.new is None else "updated"
-
+from agentkit import Trust, UsageError
+from agentkit.plugin import lowest_trust, to_data
+from agentkit_bdi._belief import (
+    ABSENT,
+    Belief,
+    BeliefChange,
+    copy_value,
+    same_value,
+    storable_value,
+)
 
 Decide = Callable[[Belief | None], Belief | None]
+DecideMany = Callable[["Beliefs"], Mapping[str, Belief | None]]
 Listener = Callable[[BeliefChange], object]
 
 
 class Beliefs(Protocol):
-    """Beliefs to read, as conditions get them. A value that is read is a copy."""
+    """Beliefs that can be read. This is what a condition is given.
+
+    Reading never waits. `beliefs[key]` raises `KeyError` if there is no such belief, and
+    `key in beliefs` says whether there is one.
+    """
 
     __slots__ = ()
 
     def belief(self, key: str) -> Belief | None:
-        """The belief under `key`, with its source and trust. Do not change it."""
+        """Return a belief with its source and trust. Do not change it.
+
+        Args:
+            key: The belief's key.
+
+        Returns:
+            The belief, or None if there is none.
+        """
 
     def scan(self, prefix: str = "") -> Mapping[str, Belief]:
-        """The beliefs whose keys start with `prefix`, in order of key. Do not change them."""
+        """Return several beliefs with their sources and trust. Do not change them.
+
+        Args:
+            prefix: What their keys begin with.
+
+        Returns:
+            The beliefs by key, sorted by key.
+        """
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Return a copy of a belief's value.
+
+        Args:
+            key: The belief's key.
+            default: What to return if there is no such belief.
+        """
         belief = self.belief(key)
-        return default if belief is None else copied(belief.value)
+        return default if belief is None else copy_value(belief.value)
 
     def query(
         self, prefix: str = "", *, where: Callable[[str, Any], object] | None = None
     ) -> dict[str, Any]:
-        """The values whose keys start with `prefix`, and for which `where(key, value)` holds."""
-        values = {key: copied(belief.value) for key, belief in self.scan(prefix).items()}
+        """Return copies of the values of several beliefs.
+
+        Args:
+            prefix: What their keys begin with.
+            where: Keeps only the beliefs for which `where(key, value)` is true.
+
+        Returns:
+            The values by their whole key, sorted by key.
+        """
+        values = {key: copy_value(belief.value) for key, belief in self.scan(prefix).items()}
         return values if where is None else {k: v for k, v in values.items() if where(k, v)}
 
     def __getitem__(self, key: str) -> Any:
@@ -87,50 +85,101 @@ class Beliefs(Protocol):
 
 
 class BeliefBase(Beliefs, Protocol):
-    """Beliefs to read and write. To make one, subclass it: `belief`, `scan`, `revise`, `watch`."""
+    """Beliefs that can be read and written, such as `agent.beliefs` and `it.beliefs`.
+
+    A key is 1 to 256 printable characters, and a value is JSON data of up to 4 MiB. To keep beliefs
+    somewhere else, subclass this and write `belief`, `scan`, `revise` and `watch`.
+    """
 
     __slots__ = ()
 
     async def revise(self, key: str, decide: Decide) -> BeliefChange:
-        """Replace the belief under `key` by `decide(belief)`, atomically, and tell the listeners.
+        """Replace one belief atomically, and tell the listeners. The other writes build on this.
 
-        None is no belief. If `decide` returns what it was given, nothing is written or told.
+        Args:
+            key: The belief's key.
+            decide: Takes the present belief and returns the new one. None stands for no belief.
+                If it returns what it was given, nothing is written and no listener is called.
+
+        Returns:
+            The belief before and after.
         """
 
     def watch(self, listener: Listener) -> Callable[[], None]:
-        """Call `listener` with every change, as it is made. The function returned ends that."""
+        """Have a function called with every change, as soon as it is made.
+
+        Args:
+            listener: A plain function of a `BeliefChange`. If it raises, the error is logged.
+
+        Returns:
+            A function that stops the calls.
+        """
 
     async def refresh(self) -> None:
-        """Catch up with what other processes have written."""
+        """Read what other processes have written since the last time."""
         return None
 
     async def set(
         self, key: str, value: Any, *, source: str | None = None, trust: Trust = "trusted"
     ) -> None:
-        """Believe `value`, which is JSON data, whatever was believed before."""
-        belief = self._stated(key, value, source, trust)
+        """Set a belief, whatever was believed before.
+
+        Args:
+            key: The belief's key.
+            value: JSON data. A tuple or a set is stored as a list, with a warning.
+            source: Who said so. In a plan, the default is the agent's name.
+            trust: How far the value can be trusted.
+
+        Raises:
+            UsageError: The key is not valid.
+            DataError: The value is not JSON data, or is too large.
+        """
+        belief = self._new_belief(key, value, source, trust)
         await self.revise(key, lambda _: belief)
 
     async def remove(self, key: str) -> bool:
-        """Forget a belief, and say whether there was one."""
+        """Forget a belief.
+
+        Args:
+            key: The belief's key.
+
+        Returns:
+            Whether there was such a belief.
+        """
         change = await self.revise(key, lambda _: None)
-        self._noticed(change.old)
+        self._note_read(change.old)
         return change.old is not None
 
     async def compare_and_set(
         self, key: str, expected: Any, value: Any, *, source: str | None = None
     ) -> bool:
-        """Set `value` only if the belief is deeply equal to `expected`. Either may be `ABSENT`."""
+        """Set a belief only if it has the expected value. Use this to claim something.
+
+        Args:
+            key: The belief's key.
+            expected: The value that it must have, compared deeply, or `ABSENT` for no belief.
+            value: The new value, or `ABSENT` to remove the belief.
+            source: Who said so. In a plan, the default is the agent's name.
+
+        Returns:
+            Whether the belief had the expected value, and so was set.
+
+        Raises:
+            UsageError: The key is not valid.
+            DataError: The value is not JSON data, or is too large.
+        """
         wanted = expected if expected is ABSENT else to_data(expected)
 
         def decide(old: Belief | None) -> Belief | None:
-            if not _same(_value(old), wanted):
+            if not same_value(_value_of(old), wanted):
                 return old
-            return None if value is ABSENT else self._stated(key, value, source, _trust(old))
+            if value is ABSENT:
+                return None
+            return self._new_belief(key, value, source, _trust_of(old))
 
         change = await self.revise(key, decide)
-        self._noticed(change.old)
-        return _same(_value(change.old), wanted)
+        self._note_read(change.old)
+        return same_value(_value_of(change.old), wanted)
 
     async def update(
         self,
@@ -140,117 +189,134 @@ class BeliefBase(Beliefs, Protocol):
         default: Any = None,
         source: str | None = None,
     ) -> Any:
-        """Set `reducer(value)` atomically, and return it. An absent belief counts as `default`.
+        """Compute a belief's new value from its present one, atomically.
 
-        Under contention `reducer` is called again, and after 100 attempts it raises `Conflict`.
+        Args:
+            key: The belief's key.
+            reducer: Takes the present value and returns the new one. If another process writes
+                meanwhile, it is called again.
+            default: What `reducer` is given if there is no such belief.
+            source: Who said so. In a plan, the default is the agent's name.
+
+        Returns:
+            The new value.
+
+        Raises:
+            Conflict: Other processes got in first 100 times in a row.
         """
 
         def decide(old: Belief | None) -> Belief:
-            value = reducer(copied(default if old is None else old.value))
-            return self._stated(key, value, source, _trust(old))
+            value = reducer(copy_value(default if old is None else old.value))
+            return self._new_belief(key, value, source, _trust_of(old))
 
         change = await self.revise(key, decide)
-        self._noticed(change.old)
-        return copied(_value(change.new))
+        self._note_read(change.old)
+        return copy_value(_value_of(change.new))
 
-    def _stated(self, key: str, value: Any, source: str | None, trust: Trust) -> Belief:
-        return Belief(checked(key, value), source, lowest_trust(trust, "trusted"))
+    async def replace(
+        self,
+        prefix: str,
+        values: Mapping[str, Any],
+        *,
+        source: str | None = None,
+        trust: Trust = "trusted",
+    ) -> None:
+        """Replace all beliefs under a prefix in one change, for example with what a sensor sees.
 
-    def _noticed(self, belief: Belief | None) -> None:
-        """The writer has learned something of this belief."""
+        `replace("see.", {"a": 1})` sets `see.a` and removes every other belief under `see.`.
+        Conditions never see half of the change. A belief whose value, source and trust stay the
+        same is not written, so it wakes nothing.
+
+        Args:
+            prefix: What the keys begin with.
+            values: The new values, by the rest of their keys.
+            source: Who said so. In a plan, the default is the agent's name.
+            trust: How far the values can be trusted.
+
+        Raises:
+            UsageError: `values` is not a mapping, or a key is not valid. Nothing is changed.
+            DataError: A value is not JSON data, or is too large. Nothing is changed.
+        """
+        if not isinstance(prefix, str) or not isinstance(values, Mapping):
+            raise UsageError(
+                'replace() takes a prefix and a mapping, as in replace("see.", {"a": 1}), '
+                f"but got {prefix!r:.60} and {values!r:.60}."
+            )
+        wanted: dict[str, Belief] = {}
+        for name, value in values.items():
+            if not isinstance(name, str):
+                raise UsageError(f"The keys in replace() must be strings, but got {name!r:.60}.")
+            wanted[prefix + name] = self._new_belief(prefix + name, value, source, trust)
+
+        def decide(beliefs: Beliefs) -> dict[str, Belief | None]:
+            present = beliefs.scan(prefix)
+            removed = {key: None for key in present if key not in wanted}
+            written = {k: new for k, new in wanted.items() if not _says_same(present.get(k), new)}
+            return removed | written
+
+        await self._revise_many(decide)
+
+    async def _revise_many(self, decide: DecideMany) -> list[BeliefChange]:
+        """Write several beliefs as one change. A base that can do so atomically overrides this."""
+        return await revise_in_turn(self, decide)
+
+    def _new_belief(self, key: str, value: Any, source: str | None, trust: Trust) -> Belief:
+        return Belief(storable_value(key, value), source, lowest_trust(trust, "trusted"))
+
+    def _note_read(self, belief: Belief | None) -> None:
+        """Called when a write has told its caller something about a belief."""
         return None
 
 
-class MemoryBeliefs(BeliefBase):
-    """A belief base in this process's memory. Agents may share one."""
-
-    def __init__(self, initial: Mapping[str, Any] | None = None) -> None:
-        self._held = {
-            k: Belief(checked(k, v), "initial", stamp=0) for k, v in (initial or {}).items()
-        }
-        self._sorted: SortedKeys | None = None  # made by the first scan
-        self._listeners: tuple[Listener, ...] = ()
-
-    def belief(self, key: str) -> Belief | None:
-        return self._held.get(key)
-
-    def scan(self, prefix: str = "") -> Mapping[str, Belief]:
-        if self._sorted is None:
-            self._sorted = SortedKeys(self._held)
-        return {key: self._held[key] for key in self._sorted.starting_with(prefix)}
-
-    async def revise(self, key: str, decide: Decide) -> BeliefChange:
-        return self._revise_now(key, decide)
-
-    def _revise_now(self, key: str, decide: Decide) -> BeliefChange:
-        old = self._held.get(key)
-        return self._apply(BeliefChange(key, old, decide(old)))
-
-    def watch(self, listener: Listener) -> Callable[[], None]:
-        def unwatch() -> None:
-            self._listeners = tuple(other for other in self._listeners if other is not listener)
-
-        self._listeners += (listener,)
-        return unwatch
-
-    def _apply(self, change: BeliefChange) -> BeliefChange:
-        key, keys = change.key, self._sorted
-        if change.new is change.old:
-            return change
-        if change.new is None:
-            del self._held[key]
-            if keys is not None:
-                keys.remove(key)
-        else:
-            self._held[key] = change.new
-            if keys is not None and change.old is None:
-                keys.add(key)
-        for listener in self._listeners:
-            try:
-                listener(change)
-            except Exception:
-                log.exception("A listener failed on a change of belief %r", key)
-        return change
+async def revise_many(base: BeliefBase, decide: DecideMany) -> list[BeliefChange]:
+    """Write several beliefs as one change, even to a base that is no subclass of `BeliefBase`."""
+    revise = getattr(base, "_revise_many", None) or partial(revise_in_turn, base)
+    changes: list[BeliefChange] = await revise(decide)
+    return changes
 
 
-def checked(key: str, value: Any) -> Any:
-    """A private copy of `value` as JSON data, if it and its key can be stored."""
-    if type(key) is not str or not 0 < len(key) <= MAX_KEY or not key.isprintable():
-        raise UsageError(f"A belief's key is 1 to {MAX_KEY} printable characters, not {key!r:.60}.")
-    if value is None or type(value) in _SCALARS:
-        return to_data(value)
-    if value is ABSENT:
-        raise UsageError(f"ABSENT is not a value. To forget {key!r}, use remove().")
-    if len(text := to_json(value)) > MAX_VALUE_BYTES:
-        raise DataError(f"Belief {key!r} is {len(text):,} bytes, past the limit of 4 MiB.")
-    return from_json(text)
+class _Batch:
+    """The reactions that wait until all writes of one change have been made."""
+
+    def __init__(self) -> None:
+        self.is_open = True
+        self.reactions: list[Callable[[], object]] = []
 
 
-def copied(value: Any) -> Any:
-    return to_data(value) if type(value) in (dict, list) else value
+_BATCH: ContextVar[_Batch | None] = ContextVar("agentkit_bdi_batch", default=None)
 
 
-def dump_belief(belief: Belief | None) -> list[Any] | None:
-    """The form in journals."""
-    return belief and [belief.value, belief.source, belief.trust, belief.stamp]  # type: ignore[return-value]
+async def revise_in_turn(base: BeliefBase, decide: DecideMany) -> list[BeliefChange]:
+    """Write beliefs one at a time, and let agents react only after the last."""
+    token = _BATCH.set(batch := _Batch())
+    try:
+        return [await base.revise(key, _always(new)) for key, new in decide(base).items()]
+    finally:
+        _BATCH.reset(token)
+        batch.is_open = False  # A task that was started meanwhile has inherited the variable.
+        for react in batch.reactions:
+            react()
 
 
-def load_belief(data: list[Any] | None) -> Belief | None:
-    return None if data is None else Belief(*data)
+def call_when_complete(listener: Listener, change: BeliefChange) -> None:
+    """Call a listener now, or later if the change is part of one that is only half made."""
+    if (batch := _BATCH.get()) is not None and batch.is_open:
+        batch.reactions.append(partial(listener, change))
+    else:
+        listener(change)
 
 
-def _value(belief: Belief | None) -> Any:
+def _always(belief: Belief | None) -> Decide:
+    return lambda _: belief
+
+
+def _says_same(old: Belief | None, new: Belief) -> bool:
+    return old == new and same_value(_value_of(old), new.value)
+
+
+def _value_of(belief: Belief | None) -> Any:
     return ABSENT if belief is None else belief.value
 
 
-def _trust(belief: Belief | None) -> Trust:
+def _trust_of(belief: Belief | None) -> Trust:
     return "trusted" if belief is None else belief.trust
-
-
-def _same(a: Any, b: Any) -> bool:
-    """Equality as JSON has it, where true is not 1."""
-    if type(a) is dict and type(b) is dict:
-        return a.keys() == b.keys() and all(_same(item, b[key]) for key, item in a.items())
-    if type(a) is list and type(b) is list:
-        return len(a) == len(b) and all(map(_same, a, b))
-    return bool(a == b) and (type(a) is bool) == (type(b) is bool)

@@ -1,5 +1,6 @@
-"""Which plan to try next. The choice is recorded, since beliefs move on and a replay must not."""
+"""Chooses the next plan to try. The choice is recorded, since a replay must make the same one."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -7,41 +8,41 @@ from typing import Any
 from agentkit import Context, Trust
 from agentkit.plugin import lowest_trust
 from agentkit_bdi._beliefs import Beliefs
-from agentkit_bdi._goal import Goal, Skipped
+from agentkit_bdi._goal import Goal, Skipped, state_of
 from agentkit_bdi._plans import Plan
 from agentkit_bdi._watching import Reading
 
+log = logging.getLogger("agentkit")
 
-def choose(
-    ctx: Context[Any], beliefs: Beliefs, goal: Goal, plans: Sequence[Plan], history: list[Any]
-) -> Plan | None:
-    """The first of `plans` that applies. Those that were passed over are added to `history`."""
+
+def choose(ctx: Context[Any], beliefs: Beliefs, goal: Goal, plans: Sequence[Plan]) -> Plan | None:
+    """Return the first plan that applies, and add those that were skipped to the goal's history."""
     if not plans:
         return None
-    if (first := plans[0]).when is None and not callable(first.goal):
+    first = plans[0]
+    if first.when is None and not callable(first.goal):
+        return first  # There is nothing to decide, and so nothing to record.
+    choice = ctx.record("choice", partial(_decide, beliefs, goal, plans), copy=False)
+    if choice == first.name:
         return first
-    made = ctx.record("choice", partial(_consider, beliefs, goal, plans), copy=False)
-    return first if made == first.name else _chosen(ctx, made, plans, history)
-
-
-def _chosen(ctx: Context[Any], made: Any, plans: Sequence[Plan], history: list[Any]) -> Plan | None:
-    whole: Any = (made, "trusted", ()) if type(made) is str else made
+    whole: Any = (choice, "trusted", ()) if type(choice) is str else choice
     name, trust, skipped = whole
     ctx.lower_trust(trust)
-    known = {each.plan for each in history}
-    history += [Skipped(*each) for each in skipped if each[0] not in known]
+    state_of(goal).add_skipped(Skipped(*each) for each in skipped)
     return next((plan for plan in plans if plan.name == name), None)
 
 
-def objection(plan: Plan, reading: Reading, goal: Goal) -> str | None:
-    """Why the plan's condition does not hold, if it does not."""
+def why_not_applicable(plan: Plan, reading: Reading, goal: Goal) -> str | None:
+    """Return why a plan's condition does not hold, or None if it does."""
     try:
         return None if plan.when is None or plan.when(reading, goal) else "its condition is false"
     except Exception as error:
+        log.warning("The condition of plan %r raised, so it is false", plan.name, exc_info=True)
         return f"its condition raised {type(error).__name__}"
 
 
-def _consider(beliefs: Beliefs, goal: Goal, plans: Sequence[Plan]) -> Any:
+def _decide(beliefs: Beliefs, goal: Goal, plans: Sequence[Plan]) -> Any:
+    """Return `[name, trust, skipped]`, or only the name if there is no more to say."""
     skipped: list[list[str]] = []
     trust: Trust = "trusted"
     for plan in plans:
@@ -49,9 +50,10 @@ def _consider(beliefs: Beliefs, goal: Goal, plans: Sequence[Plan]) -> Any:
             if callable(plan.goal) and not plan.goal(goal):
                 continue
         except Exception as error:
+            log.warning("Plan %r raised in its test of the goal", plan.name, exc_info=True)
             skipped.append([plan.name, f"its test of the goal raised {type(error).__name__}", ""])
             continue
-        why = objection(plan, reading := Reading(beliefs), goal)
+        why = why_not_applicable(plan, reading := Reading(beliefs), goal)
         if reading.trust != "trusted":
             trust = lowest_trust(trust, reading.trust)
         if why is None:

@@ -1,135 +1,171 @@
-"""A running plan's `when`, looked at again on live beliefs, with the plan's own writes left out."""
+"""Checks again whether a running plan still applies."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import anyio
 
 from agentkit import Context, PolicyDenied
-from agentkit_bdi._beliefs import Belief, BeliefChange
-from agentkit_bdi._choice import objection
-from agentkit_bdi._watching import Reading, Watch
-
-if TYPE_CHECKING:
-    from agentkit_bdi._agent import BDIAgent
-    from agentkit_bdi._goal import Goal
-    from agentkit_bdi._plans import Plan
+from agentkit_bdi._belief import BeliefChange, stamp_of
+from agentkit_bdi._beliefs import BeliefBase
+from agentkit_bdi._choice import why_not_applicable
+from agentkit_bdi._goal import Goal
+from agentkit_bdi._plans import Plan
+from agentkit_bdi._watching import Reading, Watch, Watches
 
 
-class Condition:
-    """`outer` is that of the nearest plan above, since a sub-goal's writes are its writes too.
+class PlanCondition:
+    """The `when` of a running plan, evaluated on live beliefs without the plan's own writes.
 
-    The intention's context refers to this. A reference back would leave both to the collector.
+    Args:
+        beliefs: The agent's beliefs.
+        goal: What the plan is working on.
+        plan: The plan.
+        outer: The condition of the nearest plan above that has one. The writes of a sub-goal
+            count as the writes of every plan above it.
     """
 
-    __slots__ = (
-        "_agent",
-        "_behind",
-        "_goal",
-        "_own",
-        "_plan",
-        "_scope",
-        "_stale",
-        "_watch",
-        "_writes",
-        "lost",
-        "outer",
-        "reconsiders",
-        "watched",
-    )
+    __slots__ = ("_beliefs", "_goal", "_own_changes", "_plan", "_watcher", "lost", "outer")
 
     def __init__(
-        self, agent: "BDIAgent", goal: "Goal", plan: "Plan", outer: "Condition | None"
+        self, beliefs: BeliefBase, goal: Goal, plan: Plan, outer: "PlanCondition | None"
     ) -> None:
-        self._agent, self._goal, self._plan = agent, goal, plan
         self.outer = outer
         self.lost: str | None = None
-        self.reconsiders = agent._reconsider if plan.reconsider is None else plan.reconsider
-        self.watched: bool = self.reconsiders or (outer is not None and outer.watched)
-        """Whether it, or one above it, is judged at each change."""
-        self._own: dict[str, BeliefChange] = {}  # from before its first write to after its last
-        self._watch: Watch | None = None
-        self._writes = 0
-        self._stale = False
-        self._behind: Context[Any] | None = None  # of a plan that is not judged until it catches up
+        """Why the plan has to be given up, if it does."""
+        self._beliefs, self._goal, self._plan = beliefs, goal, plan
+        self._own_changes: dict[str, BeliefChange] = {}  # From before its first write to its last.
+        self._watcher: _Watcher | None = None
 
-    @property
-    def lost_above(self) -> bool:
-        return self.outer is not None and bool(self.outer.lost or self.outer.lost_above)
+    def chain(self) -> Iterator["PlanCondition"]:
+        """Yield this condition and those above it, innermost first."""
+        condition: PlanCondition | None = self
+        while condition is not None:
+            yield condition
+            condition = condition.outer
 
-    async def recheck(self) -> None:
-        """Called just before an approved call, which the error voids."""
-        await self._agent.beliefs.refresh()
-        if self._objection() is not None:
-            self.lost = "its condition ceased to hold while it waited for approval"
-            raise PolicyDenied(
-                f"The approval is void: the condition of plan {self._plan.name!r} no longer holds."
-            )
+    def evaluate(self) -> tuple[bool, Reading]:
+        before_own_writes = {
+            key: change.old
+            for key, change in self._own_changes.items()
+            if stamp_of(self._beliefs.belief(key)) == stamp_of(change.new)
+        }
+        reading = Reading(self._beliefs, before_own_writes)
+        return why_not_applicable(self._plan, reading, self._goal) is None, reading
 
-    def follow(self, scope: anyio.CancelScope, ctx: Context[Any]) -> None:
-        """Cancel `scope` when the condition ceases to hold, but not in what is only replayed."""
-        self._scope, self._watch = scope, Watch(self._reconsider)
-        self._objection()
-        if ctx.replaying:
-            self._behind = ctx
-            ctx.after_replay(self.catch_up)
+    def lose(self, why: str) -> None:
+        self.lost = why
+
+    # After a person has answered
+
+    async def check_approval(self) -> None:
+        """Void an approval if the plan no longer applies. The kernel calls this."""
+        await self._beliefs.refresh()
+        if not self.evaluate()[0]:
+            raise self.void_approval()
+
+    async def check_answer(self, ctx: Context[Any]) -> None:
+        """Do the same after a question, for this plan and those above it."""
+        conditions = [*self.chain()][::-1]
+        await self._beliefs.refresh()
+
+        def first_false() -> int | None:
+            return next((n for n, each in enumerate(conditions) if not each.evaluate()[0]), None)
+
+        if (position := ctx.record("recheck", first_false, optional=True)) is not None:
+            raise conditions[min(position, len(conditions) - 1)].void_approval()
+
+    def void_approval(self) -> PolicyDenied:
+        self.lose("its condition ceased to hold while it waited for approval")
+        return PolicyDenied(
+            f"The approval is void, because the condition of plan {self._plan.name!r} "
+            "no longer holds."
+        )
+
+    # Reconsidering at every change
+
+    def watch(self, watches: Watches, scope: anyio.CancelScope, ctx: Context[Any]) -> None:
+        """Cancel `scope` as soon as the condition is false."""
+        self._watcher = _Watcher(self, watches, scope, ctx)
+
+    def stop_watching(self) -> None:
+        if self._watcher is not None:
+            self._watcher.close()
+            self._watcher = None
 
     def catch_up(self) -> bool:
-        """Judge what changed while the run was suspended, and say whether that ends the plan."""
-        if self._behind is not None:
-            self._behind = None
-            self._judge()
+        """Consider what changed while the run was paused, and return whether that ends a plan."""
+        if self._watcher is not None:
+            self._watcher.catch_up()
         return (self.outer is not None and self.outer.catch_up()) or self.lost is not None
 
-    def unfollow(self) -> None:
-        self._behind = None
+    def begin_write(self) -> None:
+        """Note that the plan is writing. Listeners hear of that before we know that it is ours."""
+        if self._watcher is not None:
+            self._watcher.hold()
+        if self.outer is not None:
+            self.outer.begin_write()
+
+    def end_write(self, changes: Sequence[BeliefChange]) -> None:
+        for change in changes:
+            last = self._own_changes.get(change.key)
+            if last is not None and stamp_of(last.new) == stamp_of(change.old):
+                change = BeliefChange(change.key, last.old, change.new)
+            self._own_changes[change.key] = change
+        if self._watcher is not None:
+            self._watcher.release()
+        if self.outer is not None:
+            self.outer.end_write(changes)
+
+
+class _Watcher:
+    """Evaluates a plan's condition after each change, except while the plan is only replaying."""
+
+    def __init__(
+        self,
+        condition: PlanCondition,
+        watches: Watches,
+        scope: anyio.CancelScope,
+        ctx: Context[Any],
+    ) -> None:
+        self._condition = condition
+        self._watches = watches
+        self._scope = scope
+        self._watch: Watch | None = Watch(self._on_change)
+        self._writes_in_progress = 0
+        self._has_missed_a_change = False
+        self._replay: Context[Any] | None = ctx if ctx.replaying else None
+        watches.follow(self._watch, condition.evaluate()[1])
+        if self._replay is not None:
+            ctx.after_replay(condition.catch_up)
+
+    def close(self) -> None:
         if self._watch is not None:
-            self._agent._watches.follow(self._watch, None)
-            self._watch = None
+            self._watches.remove(self._watch)
+        self._watch = self._replay = None
 
-    def before_write(self) -> None:
-        """If `watched`: listeners hear of a write before it is known to be ours, so judges wait."""
-        condition: Condition | None = self
-        while condition is not None:
-            condition._writes += 1
-            condition = condition.outer
+    def catch_up(self) -> None:
+        if self._replay is not None:
+            self._replay = None
+            self._evaluate()
 
-    def after_write(self, change: BeliefChange | None) -> None:
-        condition: Condition | None = self
-        while condition is not None:
-            if change is not None:
-                last = condition._own.get(change.key)
-                follows = last is not None and _stamp(last.new) == _stamp(change.old)
-                condition._own[change.key] = (
-                    BeliefChange(change.key, last.old, change.new) if last and follows else change
-                )
-            if self.watched:
-                condition._writes -= 1
-                if condition._stale:
-                    condition._reconsider()
-            condition = condition.outer
+    def hold(self) -> None:
+        self._writes_in_progress += 1
 
-    def _reconsider(self, _: BeliefChange | None = None) -> None:
-        self._stale = self._writes > 0
-        if not self._stale and not (self._behind and self._behind.replaying):
-            self._judge()
+    def release(self) -> None:
+        self._writes_in_progress -= 1
+        if self._has_missed_a_change:
+            self._on_change()
 
-    def _judge(self) -> None:
-        if self._watch is not None and self._objection() is not None:
-            self.lost = "its condition ceased to hold"
-            self._scope.cancel()
+    def _on_change(self, _: BeliefChange | None = None) -> None:
+        self._has_missed_a_change = self._writes_in_progress > 0
+        if not self._has_missed_a_change and not (self._replay and self._replay.replaying):
+            self._evaluate()
 
-    def _objection(self) -> str | None:
-        base = self._agent.beliefs
-        instead = {
-            key: change.old
-            for key, change in self._own.items()
-            if _stamp(base.belief(key)) == _stamp(change.new)
-        }
-        why = objection(self._plan, reading := Reading(base, instead), self._goal)
+    def _evaluate(self) -> None:
         if self._watch is not None:
-            self._agent._watches.follow(self._watch, reading)
-        return why
-
-
-def _stamp(belief: Belief | None) -> int | None:
-    return None if belief is None else belief.stamp
+            holds, reading = self._condition.evaluate()
+            self._watches.follow(self._watch, reading)
+            if not holds:
+                self._condition.lose("its condition ceased to hold")
+                self._scope.cancel()

@@ -1,9 +1,6 @@
-"""How a goal can end without being achieved.
+"""The errors with which a goal ends when it is not achieved.
 
-AgentkitError
-└── GoalFailed
-    ├── NoPlan
-    └── GoalDropped
+Errors are stored under the name of their module and class, so these must stay in this file.
 """
 
 from collections.abc import Sequence
@@ -11,13 +8,17 @@ from collections.abc import Sequence
 from agentkit import AgentkitError
 from agentkit.plugin import safe_message
 
-_HEAD, _TAIL = 500, 1500
+_KEPT_AT_START, _KEPT_AT_END = 500, 1500
 
 
 class GoalFailed(AgentkitError):
-    """No plan achieved `goal`. `causes` has a line for each plan that was skipped or that failed.
+    """No plan achieved a goal. The error of the last plan that failed is the `__cause__`.
 
-    The error of the last plan to fail is the `__cause__`.
+    Args:
+        message: What went wrong, in full.
+        goal: The name of the goal.
+        causes: One line for each plan that was skipped or that failed.
+        summary: The message without the text of arbitrary exceptions, which may hold secrets.
     """
 
     def __init__(
@@ -30,24 +31,32 @@ class GoalFailed(AgentkitError):
 
     @property
     def safe_message(self) -> str:
+        """What a model or an outside caller may be told, which is `summary`."""
         return self.summary
 
 
 class NoPlan(GoalFailed):
-    """No plan is for the goal, or none of them applies now."""
+    """The agent has no plan for the goal, or none of the goal's plans applies now."""
 
 
 class GoalDropped(GoalFailed):
-    """The goal was given up."""
+    """The goal was given up with `GoalQueue.drop`."""
 
 
-def describe(error: BaseException) -> tuple[str, str]:
-    """An error in one line: in full, and as far as an outside caller or a span may be told."""
+def describe(error: BaseException) -> str:
+    """Describe an error in one line."""
     kind = type(error).__name__
-    full = str(error) if isinstance(error, GoalFailed) else f"{kind}: {error}".removesuffix(": ")
-    return shorten(full).rstrip("."), shorten(safe_message(error)).rstrip(".")
+    text = str(error) if isinstance(error, GoalFailed) else f"{kind}: {error}".removesuffix(": ")
+    return shorten(text).rstrip(".")
+
+
+def describe_safely(error: BaseException) -> str:
+    """Describe an error in one line that an outside caller or a span may be given."""
+    return shorten(safe_message(error)).rstrip(".")
 
 
 def shorten(text: str) -> str:
-    """Keep the two ends of a chain of causes: where it surfaced, and where it began."""
-    return text if len(text) <= _HEAD + _TAIL else f"{text[:_HEAD]} [...] {text[-_TAIL:]}"
+    """Keep both ends of a long chain of causes, which say where it surfaced and where it began."""
+    if len(text) <= _KEPT_AT_START + _KEPT_AT_END:
+        return text
+    return f"{text[:_KEPT_AT_START]} [...] {text[-_KEPT_AT_END:]}"

@@ -1,58 +1,102 @@
-"""What became of a goal, in words and as data."""
+"""Says what became of a goal, in words and as data."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from agentkit.plugin import printable, to_data, to_json
-from agentkit_bdi._errors import GoalFailed, describe
-from agentkit_bdi._goal import Goal, Skipped
-
-if TYPE_CHECKING:
-    from agentkit_bdi._intention import Intention
+from agentkit.plugin import printable, suggest, to_data, to_json
+from agentkit_bdi._errors import GoalFailed, NoPlan, describe, describe_safely, shorten
+from agentkit_bdi._goal import Attempt, Continued, Goal, Skipped, label_of, state_of
+from agentkit_bdi._plans import PlanIndex
 
 
-def considered(goal: Goal) -> list[tuple[str, str]]:
-    """A line for each plan: in full, and as far as an outside caller or a span may be told."""
-    lines = []
-    for each in goal._history:
-        if isinstance(each, Skipped):
-            start, ends = "was skipped", (f": {each.why}",) * 2
-        elif each.state in ("failed", "dropped") and each.error is not None:
-            full, safe = describe(each.error)
-            start = "failed" if each.state == "failed" else "was dropped"
-            ends = f": {full}", f": {safe}"
+def explanation(goal: Goal) -> str:
+    """Return a goal's tree as text, with why each plan was chosen, skipped or failed."""
+    return "\n".join(map(printable, _goal_lines(goal, "")))
+
+
+def _goal_lines(goal: Goal, indent: str) -> Iterator[str]:
+    state = state_of(goal)
+    is_told_below = goal.status == "failed" and state.history
+    why = f": {goal.reason}" if goal.reason and not is_told_below else ""
+    yield f"{indent}goal {_title(goal.name, goal.params)}: {goal.status}{why}"
+    indent += "  "
+    yield from (f"{indent}({note})" for note in state.notes)
+    if state.forgotten:
+        yield f"{indent}({state.forgotten} earlier lines are not shown)"
+    for entry in state.history:
+        if isinstance(entry, Skipped):
+            read = f" ({entry.read})" if entry.read else ""
+            yield f"{indent}plan {entry.plan}: skipped: {entry.why}{read}"
+        elif isinstance(entry, Continued):
+            yield f"{indent}continued with goal {_title(entry.name, entry.params)}"
         else:
-            start, ends = "was chosen", (f": {each._plan.role}",) * 2
-        lines.append(
-            (f"plan {each.plan!r} {start}{ends[0]}", f"plan {each.plan!r} {start}{ends[1]}")
-        )
+            yield from _attempt_lines(entry, indent)
+
+
+def _attempt_lines(attempt: Attempt, indent: str) -> Iterator[str]:
+    yield f"{indent}plan {attempt.plan}: chosen as {attempt.why}; {attempt.state}{_cause(attempt)}"
+    indent += "  "
+    if attempt.forgotten:
+        yield f"{indent}({attempt.forgotten} earlier sub-goals are not shown)"
+    for goal in attempt.sub_goals:
+        yield from _goal_lines(goal, indent)
+    yield from (f"{indent}({note})" for note in attempt.notes)
+
+
+def _title(name: str, params: dict[str, Any]) -> str:
+    return f"{name:.80} {to_json(params).decode():.120}" if params else f"{name:.80}"
+
+
+def _cause(attempt: Attempt) -> str:
+    error = attempt.error
+    if error is None:
+        return ""
+    if isinstance(error, GoalFailed) and any(error.goal == g.name for g in attempt.sub_goals):
+        return f": sub-goal {error.goal} was not achieved"
+    return f": {describe(error)}"
+
+
+def plan_outcomes(goal: Goal, *, safely: bool) -> list[str]:
+    """Return one line for each plan that was considered.
+
+    Args:
+        goal: The goal.
+        safely: Say only what an outside caller or a span may be told.
+    """
+    lines = []
+    for entry in state_of(goal).latest_history():
+        if isinstance(entry, Skipped):
+            outcome = f"was skipped: {entry.why}"
+        elif entry.error is None:
+            outcome = f"was chosen: {entry.why}"
+        else:
+            why = describe_safely(entry.error) if safely else describe(entry.error)
+            outcome = f"{'failed' if entry.state == 'failed' else 'was dropped'}: {why}"
+        lines.append(f"plan {entry.plan!r} {outcome}")
     return lines
 
 
-def story(goal: Goal, indent: str = "") -> Iterator[str]:
-    params = f" {to_json(goal.params).decode():.120}" if goal.params else ""
-    told_below = goal.status == "failed" and goal._history
-    why = f": {goal.reason}" if goal.reason and not told_below else ""
-    yield printable(f"{indent}goal {goal.name:.80}{params}: {goal.status}{why}")
-    for each in goal._history:
-        if isinstance(each, Skipped):
-            read = f" ({each.read})" if each.read else ""
-            yield printable(f"{indent}  plan {each.plan}: skipped: {each.why}{read}")
-            continue
-        line = f"{indent}  plan {each.plan}: chosen as {each._plan.role}; {each.state}"
-        yield printable(line + _cause(each))
-        if each._forgotten:
-            yield f"{indent}    ({each._forgotten} earlier sub-goals are not shown)"
-        for child in each._children:
-            yield from story(child, indent + "    ")
+def goal_failure(goal: Goal, plans: PlanIndex, last: Exception | None, *more: str) -> GoalFailed:
+    """Return the error of a goal that has no plan left.
 
-
-def _cause(it: "Intention") -> str:
-    if it.error is None or it.state not in ("failed", "dropped"):
-        return ""
-    if isinstance(it.error, GoalFailed) and any(it.error.goal == g.name for g in it._children):
-        return f": sub-goal {it.error.goal} was not achieved"
-    return f": {describe(it.error)[0]}"
+    Args:
+        goal: The goal.
+        plans: The agent's plans, for a suggestion.
+        last: The error of the last plan that was tried, or None if none was.
+        *more: Further lines for the message.
+    """
+    label, causes = label_of(goal), [*plan_outcomes(goal, safely=False), *more]
+    if not causes:
+        hint = suggest(goal.name, plans.by_goal)
+        return NoPlan(f"No plan is for the goal {label!r}. {hint}", goal=goal.name)
+    start = f"No plan applies to {label!r}" if last is None else f"Goal {label!r} failed"
+    safe_causes = [*plan_outcomes(goal, safely=True), *more]
+    return (NoPlan if last is None else GoalFailed)(
+        f"{start}: {shorten('; '.join(causes))}.",
+        goal=goal.name,
+        causes=causes,
+        summary=f"{start}: {shorten('; '.join(safe_causes))}.",
+    )
 
 
 def goal_data(goal: Goal) -> dict[str, Any]:
@@ -61,10 +105,10 @@ def goal_data(goal: Goal) -> dict[str, Any]:
 
 
 def intention_data(goal: Goal) -> Iterator[dict[str, Any]]:
-    """The intentions under a goal that have not ended, outermost first."""
-    for it in goal._history:
-        if not isinstance(it, Skipped) and it.state in ("pending", "executing", "waiting"):
-            whose = {"goal": goal.name, "run_id": goal.run_id}
-            yield {"plan": it.plan, "state": it.state, "step": it.step, **whose}
-            for child in it._children:
-                yield from intention_data(child)
+    """Yield the plans under a goal that have not ended, outermost first."""
+    for entry in state_of(goal).latest_history():
+        if isinstance(entry, Attempt) and entry.state in ("pending", "executing", "waiting"):
+            progress = {"plan": entry.plan, "state": entry.state, "step": entry.step}
+            yield progress | {"goal": goal.name, "run_id": goal.run_id}
+            for sub_goal in entry.sub_goals:
+                yield from intention_data(sub_goal)

@@ -1,116 +1,210 @@
-"""An intention: a plan at work on a goal, and all that its code can do."""
+"""Intentions, through which a plan's code does its work."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, overload
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Protocol, cast, overload
 
 import anyio
 
-from agentkit import Context, DepthExceeded, Message, Performative, RunTimeout
-from agentkit.plugin import Signal, digest, new_id, to_data
-from agentkit_bdi import _pursuit
+from agentkit import Context, Message, Performative, RunTimeout, UsageError
+from agentkit.plugin import digest, new_id, to_data
+from agentkit_bdi._belief import BeliefChange
 from agentkit_bdi._beliefs import BeliefBase, Beliefs
-from agentkit_bdi._condition import Condition
-from agentkit_bdi._goal import Goal, link, seconds
-from agentkit_bdi._plans import Plan, check_predicate
+from agentkit_bdi._checks import check_sync_function, check_timeout
+from agentkit_bdi._execution import Continuation, Execution
+from agentkit_bdi._goal import Goal, IntentionState, new_goal
+from agentkit_bdi._plan_context import PlanContext
 from agentkit_bdi._recorded import RecordedBeliefs
-from agentkit_bdi._watching import Reading, Watch
+from agentkit_bdi._root import RootGoal
+from agentkit_bdi._waits import wait_until
 
 if TYPE_CHECKING:
     from agentkit_bdi._agent import BDIAgent
 
-MAX_DEPTH = 128
-_SHOWN = 100  # of a plan's sub-goals, at least this many of the latest are kept for `explain`
-IntentionState = Literal["pending", "executing", "waiting", "completed", "failed", "dropped"]
+_EXPECTS_A_REPLY = ("request", "achieve", "query")
+
+
+class SubGoals(Protocol):
+    """Pursues the sub-goals of a plan."""
+
+    def achieve(self, parent: Execution, goal: Goal) -> Awaitable[Any]: ...
+    def achieve_all(self, parent: Execution, goals: list[Goal]) -> Awaitable[list[Any]]: ...
 
 
 class Intention:
-    """What a plan's function is given."""
+    """A plan at work on a goal. Every plan, step, handler and clean-up is given one, as `it`.
 
-    state: IntentionState
-    step = 0
-    """The position of the current step, from 0."""
-    output: Any
-    """What the last step returned."""
-    error: Exception | None = None
-    """Why it failed. In a clean-up, why the plan did."""
+    Attributes:
+        goal: The goal that the plan is working on. Its `params` are the plan's arguments.
+        output: What the previous step returned, in a plan that has several steps.
+    """
 
-    _forgotten = 0
-    _spawned = 0
-    _scope: anyio.CancelScope | None = None
-
-    def __init__(self, agent: "BDIAgent", goal: Goal, plan: Plan, ctx: Context[Any]) -> None:
-        self.agent = agent
-        self.goal = goal
-        self.state, self.output = "pending", None
-        self._plan = plan
-        self._children: Sequence[Goal] = ()
+    def __init__(self, execution: Execution, sub_goals: SubGoals) -> None:
+        self.goal = execution.goal
+        self.output: Any = None
+        self._execution = execution
+        self._sub_goals = sub_goals
         self._beliefs: RecordedBeliefs | None = None
-        above = None if goal._parent is None else goal._parent._condition
-        if plan.when is None:
-            self._condition: Condition | None = above
-            self.ctx = ctx.scope(plan.name)
-        else:
-            self._condition = Condition(agent, goal, plan, above)
-            self.ctx = ctx.scope(plan.name, recheck=self._condition.recheck)
+        self._ctx: PlanContext | None = None
+        self._spawn_count = self._publish_count = 0
 
     @property
-    def plan(self) -> str:
-        return self._plan.name
+    def agent(self) -> "BDIAgent":
+        """The agent whose plan this is."""
+        return cast("BDIAgent", self._execution.run.parts.agent)
+
+    @property
+    def ctx(self) -> Context[Any]:
+        """The context through which the plan calls tools, models and other agents."""
+        if self._ctx is None:
+            self._ctx = PlanContext(self._execution.ctx, self._execution)
+        return self._ctx
 
     @property
     def beliefs(self) -> BeliefBase:
-        """The agent's beliefs. Use these in a plan: they replay, and carry trust both ways."""
+        """The agent's beliefs. In a plan, always use these instead of `agent.beliefs`.
+
+        A resumed run reads the same values through them, and does not write again. Reading an
+        untrusted belief makes the run untrusted, and what an untrusted run writes is untrusted.
+        """
         if self._beliefs is None:
-            self._beliefs = RecordedBeliefs(self)
+            self._beliefs = RecordedBeliefs(self._execution)
         return self._beliefs
 
     @property
+    def plan(self) -> str:
+        """The plan's name."""
+        return self._execution.plan.name
+
+    @property
+    def state(self) -> IntentionState:
+        """It is "pending", "executing" or "waiting", then "completed", "failed" or "dropped"."""
+        return self._execution.attempt.state
+
+    @property
+    def step(self) -> int:
+        """The position of the current step, counted from 0."""
+        return self._execution.attempt.step
+
+    @property
+    def error(self) -> Exception | None:
+        """In a clean-up, why the plan was given up. Otherwise why this plan failed, if it has."""
+        return self._execution.attempt.error or self._execution.cause
+
+    @property
     def message(self) -> Message | None:
-        """The message that this goal, or the one above it, came from."""
-        return self.goal._top._message
+        """The message that led to this goal or to the goal above it, if one did."""
+        return self._execution.run.root.origin.message
+
+    @property
+    def change(self) -> BeliefChange | None:
+        """In an `on_belief` handler and its sub-goals, the change that it is called for.
+
+        It has the belief's `key`, `value` and `source`, and the `kind` of change.
+        """
+        return self._execution.run.root.origin.change
+
+    # Goals
 
     @overload
     async def achieve(self, goal: str | Goal, /, **params: Any) -> Any: ...
     @overload
     async def achieve(self, goal: Sequence[str | Goal], /, **params: Any) -> list[Any]: ...
     async def achieve(self, goal: str | Goal | Sequence[str | Goal], /, **params: Any) -> Any:
-        """Achieve a sub-goal and return its output, or raise `GoalFailed`.
+        """Pursue a sub-goal, and wait until it is achieved.
 
-        The goals of a list run in parallel, each to its end, and give a list.
+        Args:
+            goal: A goal or its name. The goals of a list run at the same time, each to its end,
+                and may depend on each other.
+            **params: Added to the params of each goal.
+
+        Returns:
+            The goal's output, or a list of outputs for a list of goals.
+
+        Raises:
+            GoalFailed: No plan achieved the goal.
+            DepthExceeded: Sub-goals nest more than 128 deep.
         """
-        self.state = "waiting"
+        execution = self._execution
+        execution.attempt.state = "waiting"
         try:
-            if isinstance(goal, (str, Goal)):
-                return await _pursuit.pursue(self.agent, self.ctx, self._sub_goal(goal, params))
-            goals = [self._sub_goal(each, params, alone=False) for each in goal]
-            return await _pursuit.pursue_all(self.agent, self.ctx, goals)
+            if isinstance(goal, (str, Goal)) or not isinstance(goal, Iterable):
+                return await self._sub_goals.achieve(execution, new_goal(goal, params))
+            goals = [new_goal(each, params) for each in goal]
+            return await self._sub_goals.achieve_all(execution, goals)
         finally:
-            self.state = "executing"
+            execution.attempt.state = "executing"
+
+    def continue_with(self, goal: str | Goal, /, **params: Any) -> Any:
+        """Replace the current goal with another: `return it.continue_with("check", slot=2)`.
+
+        The plan ends, and the new goal's outcome becomes the current goal's. Unlike `achieve`, this
+        does not nest, so a plan can repeat itself. If the new goal fails, the current goal's other
+        plans are not tried. The priority and the deadline stay as they are.
+
+        Args:
+            goal: A goal or its name.
+            **params: Added to the goal's params.
+
+        Returns:
+            A value that the plan must return.
+
+        Raises:
+            UsageError: It is called in a clean-up.
+        """
+        if self._execution.plan.is_cleanup:
+            raise UsageError("A clean-up cannot call continue_with(). Use achieve() or spawn().")
+        self._execution.continuation = Continuation(new_goal(goal, params))
+        return self._execution.continuation
 
     def spawn(self, goal: str | Goal, /, **params: Any) -> Goal:
-        """Add a goal that runs on its own, under this run's user, policy, budget and trust."""
-        ctx, spawned = self.ctx, Goal._like(goal, params, None)
-        self._spawned += 1
-        spawned._id = spawned._id or digest([ctx.idempotency_key, self._spawned])
+        """Add a goal that runs in the background, and do not wait for it.
+
+        It gets a run of its own, with this run's user, policy, budget and trust. A replay does not
+        add it again.
+
+        Args:
+            goal: A goal or its name.
+            **params: Added to the goal's params.
+
+        Returns:
+            The new goal, which you can pass to the methods of `agent.goals`.
+        """
+        ctx, run = self._execution.ctx, self._execution.run
+        self._spawn_count += 1
+        spawned = new_goal(goal, params, digest([ctx.idempotency_key, self._spawn_count]))
         spawned.prompt = self.goal.prompt
-        fresh: list[None] = []
-        ctx.record("spawn", lambda: fresh.append(None))
-        # After a crash the record may be there without the run. Its id keeps it from repeating.
-        if fresh or ctx.runtime.durable:
-            spawned = self.agent.goals._adopt(spawned, ctx)
-        if spawned._storing:
-            top = self.goal._top
-            top._spawned = top._spawned or []
-            top._spawned.append(spawned)
-        return spawned
+        first_time: list[bool] = []
+        ctx.record("spawn", lambda: first_time.append(True))
+        # After a crash, the record may be there without the goal. Its id keeps it from repeating.
+        if not first_time and not ctx.runtime.durable:
+            known = run.parts.agenda.get(spawned.id)
+            return spawned if known is None else known.goal
+        root = run.parts.agenda.accept_once(RootGoal(spawned, cause=ctx, cascade=run.root.cascade))
+        if ctx.runtime.durable:
+            run.spawned.append(root)
+        return root.goal
+
+    # Messages
 
     async def send(
         self, receiver: str, content: Any, *, performative: Performative = "inform"
     ) -> str:
-        """Send a `Message`, or content for one. It returns the conversation's id."""
-        message = _message(content, performative)
+        """Send a message to another agent. A replay does not send it again.
+
+        Args:
+            receiver: The agent's name.
+            content: JSON data, or a whole `Message`.
+            performative: What the message means, such as "inform", "request" or "query".
+
+        Returns:
+            The id of the conversation, for `wait_for_reply`.
+
+        Raises:
+            BusError: The message could not be delivered.
+        """
+        message = _as_message(content, performative)
         if message.conversation_id is None:
             message = replace(message, conversation_id=self.ctx.record("conversation", new_id))
         await self.ctx.send(receiver, message)
@@ -118,103 +212,112 @@ class Intention:
 
     async def publish(
         self, topic: str, content: Any, *, performative: Performative = "inform"
-    ) -> None:
-        """Publish a `Message`, or content for one."""
-        await self.ctx.publish(topic, _message(content, performative))
+    ) -> str | None:
+        """Publish a message to every subscriber of a topic. A replay does not publish it again.
+
+        Args:
+            topic: The topic.
+            content: JSON data, or a whole `Message`.
+            performative: What the message means, such as "inform", "request" or "query".
+
+        Returns:
+            The id of the conversation, for `wait_for_reply`. A message that expects no reply has
+            none, unless you gave it one.
+
+        Raises:
+            BusError: The bus failed.
+        """
+        message = _as_message(content, performative)
+        if message.conversation_id is None and message.performative in _EXPECTS_A_REPLY:
+            self._publish_count += 1
+            conversation_id = digest([self.ctx.idempotency_key, "publish", self._publish_count])
+            message = replace(message, conversation_id=conversation_id)
+        await self.ctx.publish(topic, message)
+        return message.conversation_id
+
+    # Waiting
 
     async def wait_until(
-        self, condition: Callable[[Beliefs], object], *, timeout: float | None = None
+        self,
+        condition: Callable[[Beliefs], object],
+        *,
+        timeout: float | timedelta | None = None,
     ) -> None:
-        """Wait until `condition(beliefs)` holds, or raise `RunTimeout`."""
-        check_predicate(condition, "The condition of wait_until")
-        watches, changed = self.agent._watches, Signal()
-        held: list[Reading | Exception] = []
+        """Wait until a condition on beliefs is true. Other goals can have the place meanwhile.
 
-        def look(_: object = None) -> None:  # at each change, so that a brief truth counts too
-            reading = Reading(self.agent.beliefs)
-            try:
-                held.extend([reading] if condition(reading) else ())
-            except Exception as error:
-                held.append(error)
-            watches.follow(watch, None if held else reading)
-            changed.notify()
+        Args:
+            condition: A function of the beliefs. If it raises, so does this method.
+            timeout: The most seconds to wait. The agent's default timeout does not cut this short.
+
+        Raises:
+            RunTimeout: The timeout passed first.
+            UsageError: The condition cannot be called with the beliefs, or the timeout is wrong.
+        """
+        check_sync_function(condition, "The condition of wait_until", "beliefs")
+        parts = self._execution.run.parts
 
         async def wait() -> bool:
-            look()
-            try:
-                while not held:
-                    await changed.wait()
-            finally:
-                watches.follow(watch, None)
-            if isinstance(held[0], Exception):
-                raise held[0]
-            self.ctx.lower_trust(held[0].trust)
+            self.ctx.lower_trust(await wait_until(parts.beliefs, parts.watches, condition))
             return True
 
-        watch = Watch(look)
-        await self._wait(wait, timeout, "its condition")
+        await self._wait(wait, check_timeout(timeout), "its condition")
 
     async def wait_for_reply(
-        self, conversation_id: str, *, timeout: float | None = None
+        self, conversation_id: str, *, timeout: float | timedelta | None = None
     ) -> Message:
-        """The reply in a conversation, such as `confirm` or `failure`, or else `RunTimeout`."""
+        """Wait for the next reply in a conversation. Other goals can have the place meanwhile.
+
+        Args:
+            conversation_id: What `send` or `publish` returned.
+            timeout: The most seconds to wait. The agent's default timeout does not cut this short.
+
+        Returns:
+            The reply, which is a "confirm", a "failure" or an "inform". If several agents reply,
+            each call returns the next.
+
+        Raises:
+            RunTimeout: The timeout passed first.
+            UsageError: The id is not a string, or the timeout is wrong.
+        """
+        if not isinstance(conversation_id, str):
+            raise UsageError(
+                "wait_for_reply() takes the id that `await it.send(...)` returned, "
+                f"but got {conversation_id!r:.60}."
+            )
 
         async def wait() -> Any:
-            reply = await self.agent._mail.reply_in(conversation_id)
+            reply = await self._execution.run.parts.replies.take(conversation_id)
             self.ctx.lower_trust(reply.trust)
             return to_data(reply)
 
-        return Message(**await self._wait(wait, timeout, "a reply"))
-
-    def __repr__(self) -> str:
-        return f"Intention({self.plan!r}, state={self.state!r})"
+        return Message(**await self._wait(wait, check_timeout(timeout), "a reply"))
 
     async def _wait(
         self, wait: Callable[[], Awaitable[Any]], timeout: float | None, what: str
     ) -> Any:
-        """Not a `ctx.step`, which would keep a sibling's approval from pausing the run."""
-        if timeout:
-            seconds(timeout, "A timeout")
-        slot, self.state = self.goal._slot, "waiting"
-        with self.ctx.scope("wait") as scope, scope.waiting():
-            try:
-                if (outcome := scope.abandoned()) is None:
-                    outcome = []
-                    if self._condition is not None:
-                        self._condition.catch_up()
-                    async with nullcontext() if slot is None else slot.lent():
-                        with anyio.move_on_after(timeout):
-                            outcome = [await wait()]
-                    scope.abandon(outcome)
-            finally:
-                self.state = "executing"
+        """Record a wait. The record is a list, which is empty if the wait timed out."""
+        execution, run = self._execution, self._execution.run
+
+        async def wait_in_place() -> list[Any]:
+            if execution.condition is not None:
+                execution.condition.catch_up()
+            async with run.slot.lent():
+                with run.limit.outranked_by(timeout), anyio.move_on_after(timeout):
+                    return [await wait()]
+            return []
+
+        execution.attempt.state = "waiting"
+        try:
+            outcome = await execution.ctx.record_wait("wait", wait_in_place)
+        finally:
+            execution.attempt.state = "executing"
         if not outcome:
-            raise RunTimeout(f"Plan {self.plan!r} waited {timeout:g} s in vain for {what}.")
+            raise RunTimeout(f"Plan {self.plan!r} gave up waiting for {what} after {timeout:g} s.")
         return outcome[0]
 
-    def _sub_goal(self, wanted: str | Goal, params: dict[str, Any], alone: bool = True) -> Goal:
-        goal = Goal._like(wanted, params, self)
-        if goal._depth > MAX_DEPTH:
-            raise DepthExceeded(
-                f"Sub-goals nest more than {MAX_DEPTH} deep at {goal.name!r}. "
-                "Use a loop, or spawn the next goal."
-            )
-        if alone and goal.depends_on:
-            link([goal], {})
-        if type(children := self._children) is not list:
-            self._children = [goal]
-        else:
-            children.append(goal)
-            if len(children) > 2 * _SHOWN and all(old.ended for old in children[:_SHOWN]):
-                del children[:_SHOWN]
-                self._forgotten += _SHOWN
-        return goal
-
-    def _interrupt(self) -> None:
-        """A clean-up that is under way below is let finish, and then calls this again."""
-        if self._scope is not None and not self.goal._cleaning:
-            self._scope.cancel()
+    def __repr__(self) -> str:
+        return f"Intention({self.plan!r}, state={self.state!r})"
 
 
-def _message(content: Any, performative: Performative) -> Message:
+def _as_message(content: Any, performative: Performative) -> Message:
     return content if isinstance(content, Message) else Message(performative, content=content)

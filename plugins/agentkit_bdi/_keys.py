@@ -1,4 +1,4 @@
-"""The keys of a belief base, in order."""
+"""The keys of a belief base, kept in order so that a search by prefix is fast."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator
@@ -7,14 +7,14 @@ _CHUNK = 512
 
 
 class SortedKeys:
-    """Short sorted lists, since a change to one long list would move all that follows it."""
+    """A sorted set of strings. It uses short lists, since inserting into a long one is slow."""
 
     __slots__ = ("_bounds", "_chunks")
 
     def __init__(self, keys: Iterable[str]) -> None:
         ordered = sorted(keys)
         self._chunks = [ordered[at : at + _CHUNK] for at in range(0, len(ordered) or 1, _CHUNK)]
-        self._bounds = ordered[_CHUNK::_CHUNK]  # where each chunk but the first begins
+        self._bounds = ordered[_CHUNK::_CHUNK]  # The first key of every chunk but the first.
 
     def add(self, key: str) -> None:
         at = bisect_right(self._bounds, key)

@@ -1,37 +1,42 @@
-"""Beliefs as a plan sees them: reads are recorded, and writes happen once."""
+"""Beliefs as a plan sees them. A replay reads the same values, and writes nothing again."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from agentkit import Trust
 from agentkit.plugin import lowest_trust
-from agentkit_bdi._beliefs import (
+from agentkit_bdi._belief import (
     Belief,
-    BeliefBase,
     BeliefChange,
-    Decide,
-    Listener,
-    checked,
     dump_belief,
+    dump_change,
     load_belief,
+    load_change,
+    storable_value,
 )
-from agentkit_bdi._stored import StoreBeliefs
-
-if TYPE_CHECKING:
-    from agentkit_bdi._intention import Intention
+from agentkit_bdi._beliefs import BeliefBase, Decide, DecideMany, Listener, revise_many
+from agentkit_bdi._execution import Execution
+from agentkit_bdi._storage import BeliefStorage, Proposal
+from agentkit_bdi._stored import storage_of
 
 
 class RecordedBeliefs(BeliefBase):
-    __slots__ = ("_base", "_ctx", "_it")
+    """The beliefs of one execution of a plan, which is `Intention.beliefs`."""
 
-    def __init__(self, it: "Intention") -> None:
-        self._it, self._ctx, self._base = it, it.ctx, it.agent.beliefs
+    __slots__ = ("_base", "_ctx", "_execution")
+
+    def __init__(self, execution: Execution) -> None:
+        self._execution = execution
+        self._ctx = execution.ctx
+        self._base = execution.run.parts.beliefs
+
+    # Reading
 
     def get(self, key: str, default: Any = None) -> Any:
-        found = self._ctx.record(f"get:{key}", partial(_brief, self._base, key))
+        found = self._ctx.record(f"get:{key}", partial(_short_form, self._base, key))
         if type(found) is not list:
             return found
         if not found:
@@ -41,62 +46,17 @@ class RecordedBeliefs(BeliefBase):
 
     def belief(self, key: str) -> Belief | None:
         found = self._ctx.record(f"belief:{key}", lambda: dump_belief(self._base.belief(key)))
-        self._noticed(belief := load_belief(found))
+        self._note_read(belief := load_belief(found))
         return belief
 
     def scan(self, prefix: str = "") -> Mapping[str, Belief]:
-        def dumped() -> dict[str, Any]:
+        def read() -> dict[str, Any]:
             return {key: dump_belief(belief) for key, belief in self._base.scan(prefix).items()}
 
-        found = {k: Belief(*v) for k, v in self._ctx.record(f"scan:{prefix}", dumped).items()}
+        found = {k: Belief(*data) for k, data in self._ctx.record(f"scan:{prefix}", read).items()}
         for belief in found.values():
-            self._noticed(belief)
+            self._note_read(belief)
         return found
-
-    async def revise(self, key: str, decide: Decide) -> BeliefChange:
-        ctx, agent, condition = self._ctx, self._it.agent, self._it._condition
-        change, live = None, not ctx.replaying
-        if condition is not None and condition.watched:
-            if live and condition.catch_up():
-                await checkpoint_if_cancelled()
-            condition.before_write()
-        try:
-            if agent._in_memory and live and not ctx.runtime.durable:
-                change = self._revise_in_memory(key, decide)
-                if agent._turn_is_due():
-                    await checkpoint()
-            else:
-                change = await self._once(key, decide)
-        finally:
-            if condition is not None:
-                condition.after_write(change)
-        return change
-
-    def _revise_in_memory(self, key: str, decide: Decide) -> BeliefChange:
-        """Revise inside the record, so that an error from `decide` is recorded too."""
-        base: Any = self._base
-        changes: list[BeliefChange] = []
-
-        def revise() -> list[Any]:
-            changes.append(base._revise_now(key, decide))
-            return _dump(changes[0])
-
-        self._ctx.record("believe", revise, copy=False)
-        return changes[0]
-
-    async def _once(self, key: str, decide: Decide) -> BeliefChange:
-        ctx, base, rules = self._ctx, self._base, self._it.agent._rules
-        if isinstance(base, StoreBeliefs) and base._store is ctx.runtime.store:
-            # The rules that a write fires are in its record, so a crash can lose neither alone.
-            def note(change: BeliefChange) -> Any:
-                return [*_dump(change), rules.foresee(change)]
-
-            old, new, firings = await base._revise_once(ctx, key, decide, note)
-            for firing in firings:
-                await rules.fire(firing, ctx)._stored_for(ctx)
-        else:
-            old, new = await ctx.step("believe", partial(self._write, key, decide))
-        return BeliefChange(key, load_belief(old), load_belief(new))
 
     def watch(self, listener: Listener) -> Callable[[], None]:
         return self._base.watch(listener)
@@ -104,25 +64,112 @@ class RecordedBeliefs(BeliefBase):
     async def refresh(self) -> None:
         await self._base.refresh()
 
-    async def _write(self, key: str, decide: Decide) -> list[Any]:
-        return _dump(await self._base.revise(key, decide))
-
-    def _stated(self, key: str, value: Any, source: str | None, trust: Trust) -> Belief:
-        trust = lowest_trust(trust, self._ctx.trust)
-        return Belief(checked(key, value), source or self._it.agent.name, trust)
-
-    def _noticed(self, belief: Belief | None) -> None:
+    def _note_read(self, belief: Belief | None) -> None:
         if belief is not None:
             self._ctx.lower_trust(belief.trust)
 
+    # Writing
 
-def _brief(base: BeliefBase, key: str) -> Any:
-    """Most beliefs are trusted scalars, which need no wrapping."""
+    def _new_belief(self, key: str, value: Any, source: str | None, trust: Trust) -> Belief:
+        trust = lowest_trust(trust, self._ctx.trust)
+        source = source or self._execution.run.parts.agent.name
+        return Belief(storable_value(key, value), source, trust)
+
+    async def revise(self, key: str, decide: Decide) -> BeliefChange:
+        return (await self._write(partial(self._record_one, key, decide)))[0]
+
+    async def _revise_many(self, decide: DecideMany) -> list[BeliefChange]:
+        with self._ctx.span("replace beliefs") as span:
+            changes = await self._write(partial(self._record_many, decide))
+            span.set_attribute("agentkit.beliefs.changed", len(changes))
+        shown = ", ".join(f"{change.key} {change.kind}" for change in changes[:5])
+        more = f" and {len(changes) - 5} more" if len(changes) > 5 else ""
+        self._execution.attempt.add_note(f"replaced beliefs: {shown or 'none changed'}{more}")
+        return changes
+
+    async def _write(
+        self, record: Callable[[], Awaitable[list[BeliefChange]]]
+    ) -> list[BeliefChange]:
+        """Make a write in the goal's turn, and keep it from counting against the plan's `when`."""
+        run, condition = self._execution.run, self._execution.condition
+        if not run.slot.may_act:
+            await run.wait_for_turn(self._ctx)
+        if condition is None:
+            return await record()
+        if not self._ctx.replaying and condition.catch_up():
+            await checkpoint_if_cancelled()
+        changes: list[BeliefChange] = []
+        condition.begin_write()
+        try:
+            changes = await record()
+        finally:
+            condition.end_write(changes)
+        return changes
+
+    async def _record_one(self, key: str, decide: Decide) -> list[BeliefChange]:
+        if (storage := self._storage_of_the_run()) is None:
+            old, new = await self._ctx.step(
+                "believe", partial(_revise_one, self._base, key, decide)
+            )
+        else:
+            proposal = storage.proposal_for_one(key, decide)
+            old, new = await self._commit(storage, "believe", proposal, _dump_one)
+        return [BeliefChange(key, load_belief(old), load_belief(new))]
+
+    async def _record_many(self, decide: DecideMany) -> list[BeliefChange]:
+        if (storage := self._storage_of_the_run()) is None:
+            changes = await self._ctx.step("replace", partial(_revise_many, self._base, decide))
+        else:
+            proposal = storage.proposal_for_many(decide)
+            changes = await self._commit(storage, "replace", proposal, _dump_many)
+        return [load_change(change) for change in changes]
+
+    def _storage_of_the_run(self) -> BeliefStorage | None:
+        """Return the beliefs' storage if it uses the run's store, so one commit can serve both."""
+        storage = storage_of(self._base)
+        return storage if storage and storage.store is self._ctx.runtime.store else None
+
+    async def _commit(
+        self,
+        storage: BeliefStorage,
+        name: str,
+        proposal: Proposal,
+        dump: Callable[[Sequence[BeliefChange]], list[Any]],
+    ) -> list[Any]:
+        """Commit a write with its record. That lists what it fires, so a crash loses neither."""
+        ctx, parts = self._ctx, self._execution.run.parts
+
+        def describe(changes: list[BeliefChange]) -> list[Any]:
+            return [*dump(changes), parts.reactions.foresee(changes)]
+
+        *record, firings = await storage.commit_in_run(
+            ctx, name, proposal, describe, parts.reactions
+        )
+        for root in [parts.reactions.fire(firing, ctx) for firing in firings]:
+            if root is not None:
+                await parts.agenda.wait_until_stored(root, ctx)
+        return list(record)
+
+
+def _short_form(base: BeliefBase, key: str) -> Any:
+    """Return `[]` for no belief, a trusted value that is no list as it is, or `[value, trust]`."""
     if (belief := base.belief(key)) is None:
         return []
-    plain = belief.trust == "trusted" and type(belief.value) is not list
-    return belief.value if plain else [belief.value, belief.trust]
+    is_plain = belief.trust == "trusted" and type(belief.value) is not list
+    return belief.value if is_plain else [belief.value, belief.trust]
 
 
-def _dump(change: BeliefChange) -> list[Any]:
-    return [dump_belief(change.old), dump_belief(change.new)]
+async def _revise_one(base: BeliefBase, key: str, decide: Decide) -> list[Any]:
+    return _dump_one([await base.revise(key, decide)])
+
+
+async def _revise_many(base: BeliefBase, decide: DecideMany) -> list[Any]:
+    return _dump_many(await revise_many(base, decide))
+
+
+def _dump_one(changes: Sequence[BeliefChange]) -> list[Any]:
+    return [dump_belief(changes[0].old), dump_belief(changes[0].new)]
+
+
+def _dump_many(changes: Sequence[BeliefChange]) -> list[Any]:
+    return [dump_change(change) for change in changes]

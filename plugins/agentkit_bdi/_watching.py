@@ -1,32 +1,41 @@
-"""Conditions on beliefs, indexed by what they read, so that a change wakes only its own."""
+"""Conditions on beliefs, indexed by what they read, so that a change wakes only a few of them."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 from operator import attrgetter
+from typing import Generic, TypeVar
 
 from agentkit import Trust
 from agentkit.plugin import lowest_trust
-from agentkit_bdi._beliefs import Belief, BeliefChange, Beliefs
+from agentkit_bdi._belief import Belief, BeliefChange
+from agentkit_bdi._beliefs import Beliefs
 
-_births = count()
-_by_age = attrgetter("born")
+T = TypeVar("T")
+_MAX_SHOWN = 10
+_numbers = count()
 
 
 class Reading(Beliefs):
-    """One look at the beliefs, which notes what was read. `instead` overrides some of them."""
+    """One look at the beliefs, which notes what was read and how far that can be trusted.
 
-    __slots__ = ("_base", "_instead", "keys", "prefixes", "trust")
+    Args:
+        base: The beliefs.
+        overrides: Beliefs to show instead of those in `base`. None hides a belief.
+    """
 
-    def __init__(self, base: Beliefs, instead: Mapping[str, Belief | None] | None = None) -> None:
+    __slots__ = ("_base", "_overrides", "keys", "prefixes", "trust")
+
+    def __init__(self, base: Beliefs, overrides: Mapping[str, Belief | None] | None = None) -> None:
         self._base = base
-        self._instead = instead
+        self._overrides = overrides
         self.keys: dict[str, Belief | None] = {}
         self.prefixes: tuple[str, ...] = ()
         self.trust: Trust = "trusted"
 
     def belief(self, key: str) -> Belief | None:
-        instead = self._instead
-        belief = instead[key] if instead and key in instead else self._base.belief(key)
+        overrides = self._overrides
+        belief = overrides[key] if overrides and key in overrides else self._base.belief(key)
         self.keys[key] = belief
         if belief is not None and belief.trust != "trusted":
             self.trust = lowest_trust(self.trust, belief.trust)
@@ -35,8 +44,8 @@ class Reading(Beliefs):
     def scan(self, prefix: str = "") -> Mapping[str, Belief]:
         self.prefixes += (prefix,)
         found = self._base.scan(prefix)
-        if self._instead:
-            both = {**found, **{k: b for k, b in self._instead.items() if k.startswith(prefix)}}
+        if self._overrides:
+            both = {**found, **{k: b for k, b in self._overrides.items() if k.startswith(prefix)}}
             found = {key: belief for key in sorted(both) if (belief := both[key]) is not None}
         for belief in found.values():
             self.trust = lowest_trust(self.trust, belief.trust)
@@ -47,58 +56,80 @@ class Reading(Beliefs):
             f"{key} is absent" if belief is None else f"{key}={belief.value!r:.80}"
             for key, belief in self.keys.items()
         ]
-        return ", ".join([*read, *(f"{prefix}*" for prefix in self.prefixes)][:10])
+        return ", ".join([*read, *(f"{prefix}*" for prefix in self.prefixes)][:_MAX_SHOWN])
+
+
+class KeyIndex(Generic[T]):
+    """Finds the items that are filed under a key, or under any prefix of it."""
+
+    __slots__ = ("_by_key", "_by_prefix", "_prefix_lengths")
+
+    def __init__(self) -> None:
+        self._by_key: dict[str, set[T]] = {}
+        self._by_prefix: dict[str, set[T]] = {}
+        self._prefix_lengths: Counter[int] = Counter()
+
+    def add(self, item: T, keys: Iterable[str] = (), prefixes: Iterable[str] = ()) -> None:
+        for key in keys:
+            self._by_key.setdefault(key, set()).add(item)
+        for prefix in set(prefixes):
+            self._by_prefix.setdefault(prefix, set()).add(item)
+            self._prefix_lengths[len(prefix)] += 1
+
+    def remove(self, item: T, keys: Iterable[str], prefixes: Iterable[str]) -> None:
+        for key in keys:
+            _discard(self._by_key, key, item)
+        for prefix in set(prefixes):
+            _discard(self._by_prefix, prefix, item)
+            self._prefix_lengths -= {len(prefix): 1}
+
+    def find(self, key: str) -> set[T] | None:
+        """Return the items, or None if there are none. Do not change the set."""
+        found = self._by_key.get(key)
+        for length in self._prefix_lengths:
+            if (more := self._by_prefix.get(key[:length])) is not None:
+                found = more if found is None else found | more
+        return found
+
+
+def _discard(index: dict[str, set[T]], name: str, item: T) -> None:
+    index[name].remove(item)
+    if not index[name]:
+        del index[name]
 
 
 class Watch:
-    """Someone who wants to look again when anything that they last read has changed."""
+    """A wish to be woken when anything that a condition last read has changed."""
 
-    __slots__ = ("born", "keys", "prefixes", "wake")
+    __slots__ = ("number", "wake")
 
     def __init__(self, wake: Callable[[BeliefChange], None]) -> None:
         self.wake = wake
-        self.born = next(_births)
-        self.keys: tuple[str, ...] = ()
-        self.prefixes: tuple[str, ...] = ()
+        self.number = next(_numbers)
 
 
 class Watches:
-    __slots__ = ("_by_key", "_by_prefix")
+    """All of the watches on one agent's beliefs."""
+
+    __slots__ = ("_followed", "_index")
 
     def __init__(self) -> None:
-        self._by_key: dict[str, set[Watch]] = {}
-        self._by_prefix: dict[str, set[Watch]] = {}
+        self._index: KeyIndex[Watch] = KeyIndex()
+        self._followed: dict[Watch, tuple[tuple[str, ...], tuple[str, ...]]] = {}
 
-    def follow(self, watch: Watch, reading: Reading | None) -> None:
-        """Index `watch` by what `reading` read, and by nothing else."""
-        keys, prefixes = ((), ()) if reading is None else (tuple(reading.keys), reading.prefixes)
-        if keys != watch.keys:
-            _move(self._by_key, watch, watch.keys, keys)
-        if prefixes != watch.prefixes:
-            _move(self._by_prefix, watch, watch.prefixes, prefixes)
-        watch.keys, watch.prefixes = keys, prefixes
+    def follow(self, watch: Watch, reading: Reading) -> None:
+        """From now on, wake `watch` for what `reading` read and for nothing else."""
+        read = tuple(reading.keys), reading.prefixes
+        if read != self._followed.get(watch):
+            self.remove(watch)
+            self._followed[watch] = read
+            self._index.add(watch, *read)
 
-    def wake(self, change: BeliefChange) -> None:
-        if change.key in self._by_key or self._by_prefix:
-            for watch in self.concerned(change.key):
-                watch.wake(change)
+    def remove(self, watch: Watch) -> None:
+        if (read := self._followed.pop(watch, None)) is not None:
+            self._index.remove(watch, *read)
 
-    def concerned(self, key: str) -> list[Watch]:
-        """The watches that read `key`, oldest first."""
-        found = self._by_key.get(key)
-        if by_prefix := self._by_prefix:
-            found = set(found or ())
-            for end in range(len(key) + 1):
-                found.update(by_prefix.get(key[:end], ()))
-        return sorted(found, key=_by_age) if found else []
-
-
-def _move(
-    index: dict[str, set[Watch]], watch: Watch, old: tuple[str, ...], new: tuple[str, ...]
-) -> None:
-    for name in set(old):
-        index[name].remove(watch)
-        if not index[name]:
-            del index[name]
-    for name in new:
-        index.setdefault(name, set()).add(watch)
+    def affected_by(self, key: str) -> list[Watch]:
+        """Return the watches that read a key, oldest first."""
+        found = self._index.find(key)
+        return sorted(found, key=attrgetter("number")) if found else []

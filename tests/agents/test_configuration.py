@@ -28,7 +28,7 @@ from agentkit import (
 )
 from agentkit.plugin import hookimpl
 from agentkit.testing import ScriptedModel, open_context
-from agentkit_bdi import BDIAgent, Goal
+from agentkit_bdi import BDIAgent
 from agentkit_blackboard import Metacognition
 from agentkit_cloudflare import KVStore
 from agentkit_contractnet import Coordinator, Worker
@@ -259,8 +259,6 @@ async def test_the_kernel_takes_a_timedelta_for_every_duration(tmp_path):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: Goal("patrol", deadline=MINUTE),
-        lambda: BDIAgent("a").plans.every(MINUTE),
         lambda: Metacognition(max_idle=MINUTE),
         lambda: Metacognition(deadline=MINUTE),
         lambda: OpenAICompatible("m", base_url="http://127.0.0.1:1/v1", timeout=MINUTE),
@@ -270,9 +268,3 @@ async def test_the_kernel_takes_a_timedelta_for_every_duration(tmp_path):
 def test_a_plugin_that_takes_no_timedelta_asks_for_seconds(make):
     with pytest.raises(UsageError, match="seconds"):
         make()
-
-
-async def test_a_tick_with_a_timedelta_asks_for_seconds(runtime):
-    await runtime.start(agent := BDIAgent("a", manual=True))
-    with pytest.raises(UsageError, match="seconds"):
-        await agent.tick(timeout=MINUTE)

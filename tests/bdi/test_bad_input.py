@@ -8,6 +8,10 @@ async def is_async(*_):
     return False
 
 
+async def is_generator(it):
+    yield
+
+
 @pytest.mark.parametrize(
     ("attempt", "says"),
     [
@@ -16,17 +20,35 @@ async def is_async(*_):
         (lambda: BDIAgent("a", beliefs={"k": ABSENT}), "use remove"),
         (lambda: BDIAgent("a", plans=[]), "a PlanLibrary"),
         (lambda: BDIAgent("a", fallback="writer"), "takes an agent"),
-        (lambda: BDIAgent("a", select="priority"), "takes a function"),
-        (lambda: BDIAgent("a").goals.add([Goal("x")]), "name is a string"),
+        (lambda: BDIAgent("a", select="priority"), "must be a function of"),
+        (lambda: BDIAgent("a").goals.add([Goal("x")]), "name must be a non-empty string"),
         (lambda: BDIAgent("a").plan("x", steps=[]), "at least one step"),
-        (lambda: BDIAgent("a").plan("x", steps=["go"]), "a function of an Intention"),
+        (lambda: BDIAgent("a").plan("x", steps=["go"]), r"a function of \(intention\)"),
         (lambda: BDIAgent("a").plan(bool, description="Any"), "needs a goal's name"),
-        (lambda: BDIAgent("a").on(performative="tell"), "is not one of"),
+        (lambda: BDIAgent("a").on(performative="tell"), "must be one of"),
         (lambda: BDIAgent("a").every(0), "seconds above 0"),
-        (lambda: Goal("x", params=["y"]), "are a mapping"),
-        (lambda: Goal("x", priority="high"), "is a number"),
+        (lambda: BDIAgent("a", preempt=True), "needs max_intentions"),
+        (lambda: BDIAgent("a", select=lambda: None), r"called with \(goals\)"),
+        (lambda: BDIAgent("a").plan("x")(lambda: None), r"called with \(intention\)"),
+        (lambda: BDIAgent("a").plan("x")(lambda it, ctx: None), r"takes \(it, ctx\)"),
+        (lambda: BDIAgent("a").plan("x")(is_generator), "uses `yield`"),
+        (lambda: BDIAgent("a").plan("x", cleanup=lambda: None)(print), "cleanup= is called"),
+        (lambda: BDIAgent("a").plan("x", when=lambda: True), r"called with \(beliefs, goal\)"),
+        (lambda: BDIAgent("a").plan("x", when=lambda a, b, c: True), "Change its parameters"),
+        (lambda: BDIAgent("a").plan("x", when=True), "must be a function"),
+        (lambda: BDIAgent("a").plan("x", fallback_on="ToolError"), "an exception class"),
+        (lambda: BDIAgent("a").plan(lambda goal, other: True), r"called with \(goal\)"),
+        (lambda: BDIAgent("a").rule(lambda beliefs, goal: True), r"called with \(beliefs\)"),
+        (lambda: BDIAgent("a").on(when=lambda: True), r"called with \(message\)"),
+        (lambda: BDIAgent("a").on_belief(lambda beliefs: True), "use rule"),
+        (lambda: BDIAgent("a").on_belief("k", change="deleted"), "added, updated, removed"),
+        (lambda: BDIAgent("a").on_belief("k")(lambda key, value: None), "Change its parameters"),
+        (lambda: BDIAgent("a").maintain(is_async), "not async"),
+        (lambda: BDIAgent("a").maintain(bool, retry_after=0), "retry_after must be"),
+        (lambda: Goal("x", params=["y"]), "must be a mapping"),
+        (lambda: Goal("x", priority="high"), "must be a number"),
         (lambda: Goal("x", depends_on="y"), "takes a list"),
-        (lambda: Goal("x", id=7), "id is a string"),
+        (lambda: Goal("x", id=7), "id must be a non-empty string"),
     ],
 )
 def test_a_mistake_is_named_at_once(attempt, says):
@@ -38,9 +60,12 @@ def test_a_mistake_is_named_at_once(attempt, says):
     ("plan", "says"),
     [
         (lambda it: it.wait_until(is_async), "not async"),
+        (lambda it: it.beliefs.replace("see.", ["a"]), "a prefix and a mapping"),
+        (lambda it: it.beliefs.replace("see.", {1: "a"}), "must be strings"),
+        (lambda it: it.wait_for_reply(None), "takes the id"),
         (lambda it: it.wait_until(bool, timeout="1"), "number of seconds"),
         (lambda it: it.wait_until(lambda beliefs: beliefs["absent"]), "KeyError"),
-        (lambda it: it.achieve([Goal("a", id="1"), Goal("b", id="1")]), "have one id"),
+        (lambda it: it.achieve([Goal("a", id="1"), Goal("b", id="1")]), "have the same id"),
     ],
 )
 async def test_a_mistake_in_a_plan_fails_its_goal_with_the_reason(plan, says):
@@ -73,3 +98,16 @@ async def test_an_output_that_cannot_be_sent_gets_the_asker_a_failure():
         reply = await runtime.request("ops", Message("request", content={"goal": "go"}), timeout=30)
     assert reply.performative == "failure"
     assert "cannot be stored as JSON" in reply.content["error"]
+
+
+@pytest.mark.parametrize(
+    ("value", "says"),
+    [((1, 2), "a tuple"), ({"at": [(1, 2)]}, "a tuple"), ({1}, "a set"), ({1: 2}, "a number")],
+)
+async def test_a_value_that_json_makes_unequal_gets_a_warning_at_the_callers_line(value, says):
+    with pytest.warns(UserWarning, match=says) as caught:
+        ops = BDIAgent("ops", beliefs={"position": value})
+        await ops.beliefs.set("position", value)
+        await ops.beliefs.replace("see.", {"gold": value})
+        Goal("go", params={"to": value})
+    assert [warning.filename for warning in caught] == [__file__] * 4

@@ -1,0 +1,205 @@
+"""The reasoning cycle: sense, deliberate, act.
+
+- To sense is to bring the beliefs up to date, from messages and from the store.
+- To deliberate is to turn tasks and changes of belief into goals, and to decide which may act.
+- To act is to pursue a goal with plans.
+
+The cycle is driven by events, so an agent with nothing to do costs nothing.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from agentkit import AgentStopped, BaseAgent, Context, Message, Runtime, StoreError, Task
+from agentkit_bdi._agenda import Agenda
+from agentkit_bdi._audit import record_explanation
+from agentkit_bdi._beliefs import BeliefBase
+from agentkit_bdi._execution import AgentParts, GoalRun
+from agentkit_bdi._goal import label_of
+from agentkit_bdi._launcher import Launcher
+from agentkit_bdi._mail import Mail
+from agentkit_bdi._plans import Plan, PlanIndex
+from agentkit_bdi._pursuit import Pursuit
+from agentkit_bdi._reactions import Reactions
+from agentkit_bdi._root import CURRENT_ACTIVITY, Activity, RootGoal, current_activity
+from agentkit_bdi._scheduler import Scheduler, Select
+from agentkit_bdi._stored import OwnBeliefs, storage_of
+from agentkit_bdi._time_limit import TimeLimit
+from agentkit_bdi._watching import Watches
+
+
+@dataclass(frozen=True, slots=True)
+class CycleOptions:
+    """The options of `BDIAgent` that shape its reasoning. They are documented there."""
+
+    fallback: Plan | None
+    max_intentions: int | None
+    select: Select | None
+    preempt: bool
+    reconsider: bool
+    manual: bool
+
+
+class ReasoningCycle:
+    """Puts the parts of one agent together, and takes it through sense, deliberate and act."""
+
+    def __init__(
+        self, agent: BaseAgent[Any], beliefs: BeliefBase, plans: PlanIndex, options: CycleOptions
+    ) -> None:
+        self._beliefs = beliefs
+        self._own_storage = storage_of(beliefs) if isinstance(beliefs, OwnBeliefs) else None
+        self._beliefs_home: Runtime | None = None  # Where the beliefs were last loaded.
+        self._loading_lock: anyio.Lock | None = None
+        self.launcher = launcher = Launcher(agent)
+        self._scheduler = Scheduler(options.max_intentions, options.select, preempt=options.preempt)
+        is_limited = options.max_intentions is not None
+        self.agenda = agenda = Agenda(
+            launcher, self._scheduler, is_limited=is_limited, is_manual=options.manual
+        )
+        watches = Watches()
+        self.reactions = Reactions(
+            beliefs, plans, watches, agenda, launcher, is_paced=options.manual
+        )
+        self._mail = Mail(beliefs, plans, agenda, launcher)
+        self._parts = AgentParts(
+            agent=agent,
+            beliefs=beliefs,
+            plans=plans,
+            watches=watches,
+            agenda=agenda,
+            reactions=self.reactions,
+            replies=self._mail.replies,
+            fallback=options.fallback,
+            reconsider=options.reconsider,
+        )
+
+    # The three things that drive the cycle
+
+    async def run_task(self, task: Task[Any], ctx: Context[Any], limit: TimeLimit) -> Any:
+        """Pursue the goal that a task stands for."""
+        self.launcher.visit(ctx.runtime)
+        try:
+            await self._sense(self.launcher.home or ctx.runtime)
+        except StoreError as error:
+            await ctx.suspend(error)
+        root = await self._deliberate(task, ctx)
+        return await self._act(root, ctx, limit)
+
+    async def receive(self, message: Message, runtime: Runtime) -> None:
+        """Sense a message. The goals that it leads to come back as tasks."""
+        self.reactions.arm()
+        await self._mail.receive(message, runtime)
+
+    async def tick(self, runtime: Runtime, timeout: float | None) -> None:
+        """Go round the cycle once, for an agent that is driven by hand."""
+        with anyio.move_on_after(timeout):
+            await self._mail.wait_until_handled()
+        await self._sense(runtime)
+        self.reactions.arm()
+        await self._scheduler.tick(timeout)
+
+    # Sense
+
+    async def _sense(self, runtime: Runtime) -> None:
+        home = self._beliefs_home
+        if home is None or (home is not runtime and not home.durable):
+            await self._load_beliefs(runtime)
+        else:
+            await self._beliefs.refresh()
+
+    async def _load_beliefs(self, runtime: Runtime) -> None:
+        """Load the beliefs for the first time on a runtime, and put the reactions in force."""
+        self._loading_lock = self._loading_lock or anyio.Lock(fast_acquire=True)
+        async with self._loading_lock:
+            if self._beliefs_home is runtime:
+                return
+            before = dict(self._beliefs.scan())
+            with self.reactions.loading():
+                if self._own_storage is None:
+                    await self._beliefs.refresh()
+                else:
+                    await self._own_storage.attach(runtime.store if runtime.durable else None)
+            after = self._beliefs.scan()
+            self._beliefs_home = runtime
+            keys = {*before, *after}
+            self.reactions.arm(frozenset(k for k in keys if before.get(k) is not after.get(k)))
+
+    # Deliberate
+
+    async def _deliberate(self, task: Task[Any], ctx: Context[Any]) -> RootGoal:
+        root = self.agenda.begin(task, ctx)
+        if root.suspension is not None and root.origin.task is None and not root.drop_reason:
+            # Whoever resumed the run, such as `recover`, must not wait until the goal is resumed.
+            self.agenda.set_aside(root)
+            stop = AgentStopped(f"Goal {label_of(root.goal)!r} is suspended. Its run stays open.")
+            await ctx.suspend(stop)  # type: ignore[arg-type]
+        self.reactions.arm()
+        return root
+
+    # Act
+
+    async def _act(self, root: RootGoal, ctx: Context[Any], limit: TimeLimit) -> Any:
+        agenda, enclosing = self.agenda, current_activity()
+        run = GoalRun(self._parts, root, agenda.slot_for(root), limit, [])
+        pursuit = Pursuit(run, ctx)
+        run.slot.begin(limit)
+        agenda.note_pursuit(root, pursuit.interrupt)
+        try:
+            if run.slot.is_scheduled or not run.slot.may_act:
+                await run.wait_for_turn(ctx)
+            activity = Activity(
+                root, run.slot, agenda, ctx.root_id, anyio.current_time(), enclosing
+            )
+            token = CURRENT_ACTIVITY.set(activity)
+            try:
+                output = await pursuit.pursue(is_nested=enclosing is not None)
+            except Exception:
+                await self._wait_for_spawned(run, ctx)
+                raise
+            finally:
+                CURRENT_ACTIVITY.reset(token)
+            if run.spawned:
+                await self._wait_for_spawned(run, ctx)
+        except BaseException as error:
+            self._finish(root, ctx, error)
+            raise
+        self._finish(root, ctx, None)
+        return output
+
+    async def _wait_for_spawned(self, run: GoalRun, ctx: Context[Any]) -> None:
+        """A run that has ended is not replayed, so what it spawned must be stored first."""
+        while run.spawned:
+            await self.agenda.wait_until_stored(run.spawned.pop(), ctx)
+
+    def _finish(self, root: RootGoal, ctx: Context[Any], error: BaseException | None) -> None:
+        self.agenda.leave(root, ctx, error)
+        if ctx.runtime.durable:
+            record_explanation(ctx, root.goal)
+
+    # Starting and stopping
+
+    async def start(self, runtime: Runtime, tasks: TaskGroup) -> None:
+        self.launcher.visit(runtime)
+        self.launcher.start(tasks)
+        try:
+            if runtime.durable:
+                await self.agenda.restore(runtime.store)
+            await self._sense(runtime)
+        except BaseException:
+            self.launcher.stop()
+            raise
+        self.reactions.start()
+
+    async def stop(self) -> None:
+        self.launcher.stop()
+        await self.agenda.backlog.flush_or_log()
+
+    async def leave_runtime(self) -> None:
+        await self.agenda.backlog.flush_or_log()
+        self.launcher.visit(None)
+        self._beliefs_home = self._loading_lock = None
+        if self._own_storage is not None:
+            await self._own_storage.attach(None)

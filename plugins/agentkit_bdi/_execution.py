@@ -1,0 +1,83 @@
+"""One plan being executed, and the parts of its agent that it works with."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from agentkit import BaseAgent, Context
+from agentkit_bdi._agenda import Agenda
+from agentkit_bdi._beliefs import BeliefBase
+from agentkit_bdi._condition import PlanCondition
+from agentkit_bdi._goal import Attempt, Goal
+from agentkit_bdi._mail import Replies
+from agentkit_bdi._plans import Plan, PlanIndex
+from agentkit_bdi._reactions import Reactions
+from agentkit_bdi._root import RootGoal
+from agentkit_bdi._scheduler import Slot
+from agentkit_bdi._time_limit import TimeLimit
+from agentkit_bdi._watching import Watches
+
+
+@dataclass(frozen=True, slots=True)
+class AgentParts:
+    """What running plans need of their agent."""
+
+    agent: BaseAgent[Any]
+    beliefs: BeliefBase
+    plans: PlanIndex
+    watches: Watches
+    agenda: Agenda
+    reactions: Reactions
+    replies: Replies
+    fallback: Plan | None
+    reconsider: bool
+
+
+@dataclass(slots=True)
+class GoalRun:
+    """What all plans under one top-level goal share, during one attempt at its run."""
+
+    parts: AgentParts
+    root: RootGoal
+    slot: Slot
+    limit: TimeLimit
+    spawned: list[RootGoal]
+    """The spawned goals that must be stored before the run may end."""
+
+    async def wait_for_turn(self, ctx: Context[Any]) -> None:
+        """Wait until the goal may act. Callers check `slot.may_act` first, which is cheaper."""
+        goal = self.root.goal
+        with ctx.waiting():
+            if goal.status != "suspended":
+                await self.slot.acquire()
+                return
+            with ctx.span("suspended"):
+                await self.slot.acquire()
+
+
+@dataclass(frozen=True, slots=True)
+class Continuation:
+    """What `Intention.continue_with` returns. The plan must return it in turn."""
+
+    goal: Goal
+
+
+@dataclass(slots=True)
+class Execution:
+    """A plan at work on a goal. `Intention` is its public face."""
+
+    run: GoalRun
+    goal: Goal
+    plan: Plan
+    attempt: Attempt
+    ctx: Context[Any]
+    """The plan's own scope."""
+    condition: PlanCondition | None
+    """The plan's condition, or else that of the nearest plan above that has one."""
+    depth: int
+    """How many goals there are above `goal`."""
+    due: float | None
+    """When the goal's deadline passes."""
+    cause: Exception | None = None
+    """In a clean-up, why the plan was given up."""
+    continuation: Continuation | None = None
+    """What the plan last got from `continue_with`."""
