@@ -42,6 +42,7 @@ from agentkit._runs._handle import RunHandle, start_in_background
 from agentkit._runs._manager import RunManager
 from agentkit._runs._options import ResumeOptions, RunOptions, timeout_seconds
 from agentkit._runs._recovery import Recovery
+from agentkit._runs._resumer import Resumer
 from agentkit._runs._services import Services
 from agentkit._runs._streaming import EventStream
 from agentkit._runs._supervisor import Supervisor
@@ -1022,6 +1023,11 @@ class Runtime:
                 rest
             )
         return self._made_by_name[hook, text]
+
+
+def resumer_of(runtime: Runtime) -> Resumer:
+    """Return what resumes a runtime's runs in the background, which is not public API."""
+    return runtime._supervisor.resumer  # noqa: SLF001
 
 
 def _check_choice(value: object, choices: object, what: str) -> None:

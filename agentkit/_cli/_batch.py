@@ -12,7 +12,7 @@ from agentkit._cli._history import BatchHistory
 from agentkit._cli._input import Line
 from agentkit._cli._program import Program
 from agentkit._cli._report import BatchReport, NotRun, Outcome
-from agentkit._cli._results import how_to_answer
+from agentkit._cli._results import how_to_continue
 from agentkit._cli._shutdown import GracefulShutdown
 from agentkit._cli._terminal import EXIT_FAILED, EXIT_PAUSED, counted, print_note, progress_bar
 
@@ -104,7 +104,7 @@ class Batch:
         if not self._started or (output_closed and not is_notable):
             return
         if counts["paused"]:
-            print_note(how_to_answer(self._runtime, "run this command again"))
+            print_note(how_to_continue(self._runtime, report.waiting_for, "run this command again"))
         if counts["skipped"]:
             skipped = counted(counts["skipped"], "line")
             advice = "Give a larger budget, and add --store to be able to continue a batch."

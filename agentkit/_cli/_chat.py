@@ -12,7 +12,7 @@ from agentkit import Event, Result, RunOptions, Runtime, UsageError
 from agentkit._cli import _options as option
 from agentkit._cli._process import CommandProcess
 from agentkit._cli._program import Program, load_program, new_runtime, record_traces
-from agentkit._cli._results import EXIT_CODES, ask_person, read_line
+from agentkit._cli._results import EXIT_CODES, ask_person, describe_pause, read_line
 from agentkit._cli._shutdown import GracefulShutdown
 from agentkit._cli._terminal import (
     EXIT_PAUSED,
@@ -179,6 +179,9 @@ class _Conversation:
             print_result(output)
         if result.error is not None:
             print_note(f"error: {format_error(result.error)}")
+        if not result.pending:
+            for line in describe_pause(result):
+                print_note(line)
 
     def _end_line(self) -> None:
         if self._streamed_text and not self._streamed_text.endswith("\n"):

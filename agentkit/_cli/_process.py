@@ -124,7 +124,8 @@ class CommandProcess:
             async with runtime, anyio.create_task_group() as tasks:
                 tasks.start_soon(shutdown.cancel_when_requested, tasks.cancel_scope)
                 code = await work(shutdown)
-                tasks.cancel_scope.cancel()
+                # Other runs may have become due meanwhile, and their tools must not be cut off.
+                shutdown.request()
         return code
 
     def _on_signal(self, number: int, _: object) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from agentkit import AgentkitError, Result, Usage
 from agentkit._cli._input import Line
-from agentkit._cli._results import describe_pending, error_data, result_data
+from agentkit._cli._results import describe_pause, error_data, result_data
 from agentkit._cli._terminal import (
     as_text,
     counted,
@@ -33,6 +33,8 @@ class BatchReport:
 
     def __init__(self, lines: list[Line], *, as_json: bool) -> None:
         self.status_counts: Counter[str] = Counter()
+        self.waiting_for: set[str] = set()
+        """The kinds of waits that the paused lines have."""
         self._lines = lines
         self._as_json = as_json
         self._unprinted: dict[int, Outcome] = {}
@@ -110,7 +112,8 @@ class BatchReport:
         line, outcome = self._lines[index], self._unprinted.pop(index)
         if isinstance(outcome, Result):
             data = result_data(outcome)
-            notes = [f"paused: item {i.id}, {describe_pending(i)}" for i in outcome.pending]
+            notes = describe_pause(outcome)
+            self.waiting_for |= {wait.kind for wait in outcome.waiting_for}
             if outcome.error is not None:
                 notes.append(f"error: {format_error(outcome.error)}")
         elif isinstance(outcome, NotRun):

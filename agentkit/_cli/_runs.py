@@ -1,20 +1,28 @@
-"""The `agentkit runs` commands, which work on stored runs and their pending items."""
+"""The `agentkit runs` commands, which work on stored runs."""
 
-import getpass
-import os
-from collections.abc import Awaitable, Callable
+import shlex
+from collections.abc import Mapping
 from concurrent.futures import Future
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any
 
 import anyio
 import typer
 
-from agentkit import DataError, Pending, Result, RunInfo, Runtime, SQLiteStore, UsageError
+from agentkit import Result, RunInfo, Runtime, UsageError
+from agentkit._cli import _answers
 from agentkit._cli import _options as option
 from agentkit._cli._process import CommandProcess
-from agentkit._cli._program import load_program, new_runtime
-from agentkit._cli._results import describe_pending, report_result, result_data
+from agentkit._cli._program import load_program
+from agentkit._cli._results import (
+    describe_decision,
+    describe_pending,
+    describe_wait,
+    error_data,
+    report_result,
+    result_data,
+)
 from agentkit._cli._shutdown import GracefulShutdown
+from agentkit._cli._stored import require_store, with_runtime
 from agentkit._cli._terminal import (
     as_text,
     format_error,
@@ -25,63 +33,87 @@ from agentkit._cli._terminal import (
     print_table,
     shorten,
 )
-from agentkit.plugin import from_json, to_data
+from agentkit._storage._headers import RunStatus
+from agentkit._values._trust import Trust
+from agentkit._values._waits import WaitKind
+from agentkit.plugin import to_data
 
-T = TypeVar("T")
-runs = typer.Typer(help="List, answer, resume, cancel and prune the runs in a store.")
+runs = typer.Typer(help="List, answer, signal, resume, cancel and prune the runs in a store.")
 
-Status = Literal["running", "paused", "completed", "failed", "cancelled"]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")]
-Item = Annotated[str, typer.Argument(metavar="ITEM", help="An id from `agentkit runs pending`.")]
-By = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME", help="Record this name as the one who decided. The default is your login."
-    ),
-]
 
 
 @runs.command("list")
 def list_runs(
     status: Annotated[
-        Status | None, typer.Option(help="List only the runs that have this status.")
+        RunStatus | None, typer.Option(help="List only the runs that have this status.")
     ] = None,
     agent: option.Agent = None,
+    user: option.UserFilter = None,
+    tenant: option.TenantFilter = None,
+    session: Annotated[
+        str | None, typer.Option(metavar="ID", help="List only the runs of this session.")
+    ] = None,
+    waiting_for: Annotated[
+        WaitKind | None, typer.Option(help="List only the paused runs that wait for this.")
+    ] = None,
+    roots_only: Annotated[bool, typer.Option("--roots-only", help="Leave out child runs.")] = False,
     limit: option.Limit = 20,
+    after: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Begin the page after this run.")
+    ] = None,
     store: option.Store = None,
     as_json: option.Json = False,
 ) -> None:
     """List runs, newest first."""
-    found = _with_runtime(
-        store, lambda runtime: runtime.runs(status=status, agent=agent, limit=limit or None)
-    )
-    if as_json:
-        for run in found:
-            print_json(_run_data(run))
-        return
-    print_table(
-        ("RUN", "STATUS", "AGENT", "STARTED", "TASK"),
-        (
-            (r.run_id, r.status, r.agent, format_time(r.started_at), shorten(r.task.prompt))
-            for r in found
+    found = with_runtime(
+        store,
+        lambda runtime: runtime.runs(
+            status=status,
+            agent=agent,
+            user_id=user,
+            tenant_id=tenant,
+            session_id=session,
+            waiting_for=waiting_for,
+            roots_only=roots_only,
+            limit=limit + 1 if limit else None,
+            after=after,
         ),
     )
+    page = found[: limit or None]
+    if as_json:
+        for run in page:
+            print_json(_run_data(run))
+    else:
+        print_table(
+            ("RUN", "STATUS", "AGENT", "STARTED", "TASK"),
+            (
+                (r.run_id, r.status, r.agent, format_time(r.started_at), shorten(r.task.prompt))
+                for r in page
+            ),
+        )
+    if len(found) > len(page):
+        next_page = f"--after {shlex.quote(page[-1].run_id)}"
+        print_note(f"There are more runs. For the next page, add {next_page}")
 
 
 @runs.command()
 def show(run_id: RunId, store: option.Store = None, as_json: option.Json = False) -> None:
-    """Show a run: its task, result, tool calls and questions."""
-    run = _with_runtime(store, lambda runtime: runtime.inspect(run_id))
+    """Show a run: its task, what it waits for, its tool calls, questions, signals and result."""
+    run = with_runtime(store, lambda runtime: runtime.inspect(run_id))
     result = run.result
     assert result is not None
     if as_json:
         details = {"calls": to_data(result.calls), "questions": to_data(run.questions)}
+        details["signals"] = list(run.signals)
         print_json(result_data(result) | _run_data(run) | details)
         return
     done_by = f" (done by {result.agent})" if result.agent != run.agent else ""
     rows = [
         ("status", run.status),
+        *(("waits for", describe_wait(wait)) for wait in run.waiting_for),
         ("agent", run.agent + done_by),
+        ("queue", run.queue),
         ("task", run.task.prompt),
         ("data", run.task.data or None),
         ("user", run.user_id),
@@ -94,9 +126,10 @@ def show(run_id: RunId, store: option.Store = None, as_json: option.Json = False
         ("spent", f"{result.usage.total_tokens:,} tokens, ${result.usage.usd:.6f}"),
         *(("call", f"{c.status}: {c.tool} {as_text(c.arguments)}") for c in result.calls),
         *(
-            ("item", f"{item.id} {_describe_decision(item)}: {describe_pending(item)}")
+            ("item", f"{item.id} {describe_decision(item)}: {describe_pending(item)}")
             for item in run.questions
         ),
+        *(("signal", _describe_signal(sent)) for sent in run.signals),
         ("output", result.output),
         ("error", result.error and format_error(result.error)),
     ]
@@ -105,75 +138,37 @@ def show(run_id: RunId, store: option.Store = None, as_json: option.Json = False
     )
 
 
-@runs.command()
-def pending(store: option.Store = None, as_json: option.Json = False) -> None:
-    """List the approvals and questions that are waiting for a person, oldest first."""
-    items = _with_runtime(store, lambda runtime: runtime.pending())
-    if as_json:
-        for item in items:
-            print_json(to_data(item))
-        return
-    print_table(
-        ("ITEM", "KIND", "RUN", "QUESTION"),
-        ((i.id, i.kind, i.run_id, describe_pending(i)) for i in items),
-    )
+for command in (_answers.pending, _answers.approve, _answers.reject, _answers.resolve):
+    runs.command()(command)
 
 
 @runs.command()
-def approve(
-    item: Item,
-    arguments: Annotated[
-        str | None, typer.Option(metavar="JSON", help="Call the tool with these arguments instead.")
+def signal(
+    run_id: RunId,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name that the run waits for.")],
+    payload: Annotated[
+        str, typer.Argument(metavar="[PAYLOAD]", help="The payload, as JSON.")
+    ] = "null",
+    key: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Ignore the signal if the run has had one with this key."),
     ] = None,
-    by: By = None,
+    trust: Annotated[Trust, typer.Option(help="How far the payload can be trusted.")] = "trusted",
     store: option.Store = None,
 ) -> None:
-    """Approve a pending call or question. A call whose outcome is unknown is made again."""
-    changed = option.parse_json_object(arguments, "--arguments")
-    _report_answer(
-        _with_runtime(
-            store, lambda runtime: runtime.approve(item, by=_decided_by(by), arguments=changed)
-        )
-    )
+    """Send a signal to a run. It is stored, so the run need not be waiting for it yet."""
+    value = option.parse_json(payload, "PAYLOAD")
 
+    async def send(runtime: Runtime) -> list[str | None]:
+        waits = (await runtime.inspect(run_id)).waiting_for
+        await runtime.signal(run_id, name, value, key=key, trust=trust)
+        return [wait.name for wait in waits if wait.kind == "signal"]
 
-@runs.command()
-def reject(
-    item: Item,
-    reason: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Tell the agent why the call was rejected.")
-    ] = None,
-    by: By = None,
-    store: option.Store = None,
-) -> None:
-    """Reject a pending call or question. A rejected call is not made."""
-    _report_answer(
-        _with_runtime(
-            store, lambda runtime: runtime.reject(item, by=_decided_by(by), reason=reason)
-        )
-    )
-
-
-@runs.command()
-def resolve(
-    item: Item,
-    output: Annotated[
-        str, typer.Argument(metavar="OUTPUT", help="The output of the call, as JSON.")
-    ],
-    by: By = None,
-    store: option.Store = None,
-) -> None:
-    """Record that a call with an unknown outcome did happen, and what it returned."""
-    try:
-        value = from_json(output)
-    except DataError as error:
-        raise UsageError(
-            f"Cannot read OUTPUT {shorten(output)!r}. {error}. "
-            "A JSON string needs double quotes inside the shell's quotes, as in '\"paid\"'."
-        ) from None
-    _report_answer(
-        _with_runtime(store, lambda runtime: runtime.resolve(item, value, by=_decided_by(by)))
-    )
+    awaited = with_runtime(store, send)
+    print_result(f"Sent the signal {name!r} to {run_id}.")
+    if awaited and name not in awaited:
+        names = " and ".join(map(repr, dict.fromkeys(awaited)))
+        print_note(f"warning: The run is waiting for {names}, so this signal stays in its buffer.")
 
 
 @runs.command()
@@ -191,7 +186,7 @@ def resume(
     """Continue a paused or interrupted run."""
     with CommandProcess(results_only=as_json) as process:
         program = load_program(target, store=store, bus=bus, traces=traces)
-        runtime = _require_store(program.runtime)
+        runtime = require_store(program.runtime)
 
         async def work(_: GracefulShutdown) -> int:
             await program.start()
@@ -207,7 +202,7 @@ def resume(
 @runs.command()
 def cancel(run_id: RunId, store: option.Store = None) -> None:
     """Cancel a run permanently, even if another process is running it."""
-    if not _with_runtime(store, lambda runtime: runtime.cancel(run_id)):
+    if not with_runtime(store, lambda runtime: runtime.cancel(run_id)):
         raise UsageError(f"Run {run_id!r} is already over, so it cannot be cancelled.")
     print_result(f"Cancelled {run_id}.")
 
@@ -221,11 +216,17 @@ def prune(
             help="Erase the runs that ended longer ago than this, such as 12h or 30d.",
         ),
     ],
+    sessions: Annotated[
+        bool,
+        typer.Option("--sessions", help="Also erase the sessions and boards that are that idle."),
+    ] = False,
     store: option.Store = None,
 ) -> None:
-    """Erase finished runs. Sessions, memory and beliefs are kept."""
+    """Erase finished runs. Memory, beliefs and the record of usage are kept."""
     seconds = option.parse_age(older_than)
-    count = _with_runtime(store, lambda runtime: runtime.prune(older_than=seconds))
+    count = with_runtime(
+        store, lambda runtime: runtime.prune(older_than=seconds, sessions=sessions)
+    )
     print_result(f"Erased {count:,} run(s).")
 
 
@@ -250,57 +251,19 @@ async def _resume_in_background(runtime: Runtime, run_id: str) -> Result[Any]:
     return outcome.result()
 
 
-def _with_runtime(store: str | None, action: Callable[[Runtime], Awaitable[T]]) -> T:
-    """Open a runtime on an existing store, and return the result of `action`."""
-
-    async def main() -> T:
-        async with _require_store(new_runtime(store)) as runtime:
-            return await action(runtime)
-
-    return anyio.run(main)
-
-
-def _require_store(runtime: Runtime) -> Runtime:
-    """Return the runtime if its store exists, or raise `UsageError`.
-
-    Otherwise a mistyped path would create an empty store, and nothing would seem to be pending.
-    """
-    if not runtime.durable:
-        raise UsageError(
-            "This command needs a store. "
-            "Name the store with --store or AGENTKIT_STORE, such as sqlite:///agents.db."
-        )
-    if isinstance(runtime.store, SQLiteStore) and not os.path.exists(runtime.store.path):
-        raise UsageError(
-            f"There is no store at {runtime.store.path}. Check the path in the store's URL."
-        )
-    return runtime
-
-
 def _run_data(run: RunInfo) -> dict[str, Any]:
     names = ("run_id", "status", "agent", "user_id", "tenant_id", "session_id", "parent_id")
-    times = {"started_at": run.started_at, "updated_at": run.updated_at}
-    return {name: getattr(run, name) for name in names} | times | {"task": run.task.to_data()}
+    return {name: getattr(run, name) for name in names} | {
+        "started_at": run.started_at,
+        "updated_at": run.updated_at,
+        "task": run.task.to_data(),
+        "waiting_for": to_data(run.waiting_for),
+        "error": run.error and error_data(run.error),
+        "version": run.version,
+        "queue": run.queue,
+    }
 
 
-def _describe_decision(item: Pending) -> str:
-    if (decision := item.decision) is None:
-        return "waits"
-    verb = {"approve": "approved", "reject": "rejected", "resolve": "resolved"}[decision.action]
-    by = f" by {decision.by}" if decision.by else ""
-    return f"{verb}{by} at {format_time(decision.at)}"
-
-
-def _report_answer(item: Pending) -> None:
-    print_result(f"{item.id} {_describe_decision(item)}: {describe_pending(item)}")
-    print_note(
-        f"To continue the run, use `agentkit runs resume FILE.py {item.run_id}`. "
-        "If `agentkit serve` is running, it does that by itself."
-    )
-
-
-def _decided_by(by: str | None) -> str | None:
-    try:
-        return by or getpass.getuser()
-    except (KeyError, OSError):  # In a container, the user may have no name.
-        return None
+def _describe_signal(sent: Mapping[str, Any]) -> str:
+    state = "consumed" if sent["consumed"] else "buffered"
+    return f"{state}: {sent['name']} {shorten(sent['payload'], 200)} at {format_time(sent['at'])}"

@@ -2,19 +2,18 @@
 
 import sys
 from contextlib import ExitStack, redirect_stdout
-from typing import Annotated
+from typing import Annotated, Any
 
 import anyio
 import typer
 
-from agentkit import AgentkitError, MemoryBus, Runtime, UsageError
+from agentkit import MemoryBus, Result, UsageError
+from agentkit._agents._runtime import resumer_of
 from agentkit._cli import _options as option
 from agentkit._cli._process import CommandProcess
 from agentkit._cli._program import Program, load_program
 from agentkit._cli._shutdown import GracefulShutdown
-from agentkit._cli._terminal import format_error, print_note
-
-_RECOVERY_INTERVAL_SECONDS = 3.0
+from agentkit._cli._terminal import print_note
 
 
 def serve(
@@ -55,6 +54,9 @@ def serve(
         redirection = ExitStack()
         redirection.enter_context(redirect_stdout(sys.stderr))
         program = load_program(target, store=store, bus=bus, traces=traces)
+        if program.runtime.durable:
+            # This is `auto_recover=True`, also for a runtime that the program has made itself.
+            resumer_of(program.runtime).recover_automatically(on_result=_report_resumed)
 
         async def work(_: GracefulShutdown) -> int:
             with redirection:
@@ -73,28 +75,11 @@ async def _serve_program(program: Program, protocol: str | None, address: str | 
         print_note(f"Serving {names}. No other process can reach them without --bus or --mcp.")
     else:
         print_note(f"Serving {names} on the bus.")
-    async with anyio.create_task_group() as tasks:
-        if runtime.durable:
-            tasks.start_soon(_recover_periodically, runtime)
-        if protocol:
-            await runtime.serve(protocol, address=address, agents=program.chosen)
-        else:
-            await anyio.sleep_forever()
-        tasks.cancel_scope.cancel()
+    if protocol:
+        await runtime.serve(protocol, address=address, agents=program.chosen)
+    else:
+        await anyio.sleep_forever()
 
 
-async def _recover_periodically(runtime: Runtime) -> None:
-    """Keep resuming the runs that have lost their process, or whose questions were answered."""
-
-    async def recover() -> None:
-        try:
-            for result in await runtime.recover():
-                print_note(f"Recovered run {result.run_id}: {result.status}.")
-        except AgentkitError as error:
-            print_note(f"warning: Could not recover runs: {format_error(error)}")
-
-    # Each pass has its own task, so that a long run does not delay the recovery of others.
-    async with anyio.create_task_group() as tasks:
-        while True:
-            tasks.start_soon(recover)
-            await anyio.sleep(_RECOVERY_INTERVAL_SECONDS)
+def _report_resumed(result: Result[Any]) -> None:
+    print_note(f"Recovered run {result.run_id}: {result.status}.")

@@ -114,7 +114,10 @@ def counted(count: int, noun: str) -> str:
 
 def format_time(timestamp: float) -> str:
     """Return a Unix timestamp as a local date and time."""
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(timestamp))
+    try:
+        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(timestamp))
+    except (OSError, OverflowError, ValueError):  # A timer can outlast the calendar.
+        return f"{timestamp:g} s after 1970"
 
 
 def format_error(error: BaseException) -> str:

@@ -139,7 +139,7 @@ async def resume_lost_runs(manager: RunManager, resumer: Resumer) -> None:
     services, repository = manager.services, manager.services.repository
     await repository.headers.make_current()
     prefix = UNATTENDED
-    if services.auto_recover:
+    if resumer.auto_recover:
         prefix = listing_prefix("runs-by", "status", "running")
         await repository.finish_interrupted_cancellations()
     candidates = {

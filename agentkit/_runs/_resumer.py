@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import anyio
 
@@ -11,6 +12,7 @@ from agentkit._runs._manager import RunManager
 from agentkit._storage._headers import RunHeader
 from agentkit._storage._index import RunSummary
 from agentkit._values._errors import DamagedRecord, StoreError
+from agentkit._values._result import Result
 from agentkit._values._signal import Signal
 
 log = logging.getLogger("agentkit")
@@ -25,6 +27,9 @@ class Resumer:
     """Decides whether this process can resume a run, and does so in a background task."""
 
     def __init__(self, manager: RunManager) -> None:
+        self.auto_recover = manager.services.auto_recover
+        """Whether runs that were answered or have lost their process are resumed too."""
+        self._on_result: Callable[[Result[Any]], None] = lambda result: None
         self._manager = manager
         self._services = manager.services
         self._in_progress: set[str] = set()
@@ -33,6 +38,10 @@ class Resumer:
         self._failed_at: dict[str, float] = {}
         self._logged: set[str] = set()
         self._agents_starting = 0
+
+    def recover_automatically(self, *, on_result: Callable[[Result[Any]], None]) -> None:
+        """Turn `auto_recover` on, and pass the result of every resume to `on_result`."""
+        self.auto_recover, self._on_result = True, on_result
 
     @property
     def is_held_back(self) -> bool:
@@ -126,7 +135,9 @@ class Resumer:
         request = await manager.unattended_request(run_id, stored.header)
         request.in_background, request.only_if = in_background, only_if
         run = manager.new_run(request)
-        await manager.execute(run, wait=False)
+        result = await manager.execute(run, wait=False)
         if isinstance(run.left_open_by, DamagedRecord):
             raise run.left_open_by
         log.info("Run %r was resumed in the background: %s.", run_id, run.status or "skipped")
+        if run.status not in (None, "running"):
+            self._on_result(result)

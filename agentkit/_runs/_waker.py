@@ -70,7 +70,7 @@ class Waker:
             await services.repository.schedules.start_due_run(due["schedule"])
             services.queue_changed(None)
             return True
-        is_wanted = due["reason"] == "event" or due.get("auto") or services.auto_recover
+        is_wanted = due["reason"] == "event" or due.get("auto") or resumer.auto_recover
         if not (is_wanted and resumer.can_resume(due)):
             return False
         await resumer.start_when_there_is_room(due["run"], partial(is_due, due["reason"], now))

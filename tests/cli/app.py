@@ -60,6 +60,21 @@ async def wait(prompt: str, ctx: Context):
     return f"waited for {prompt}"
 
 
+async def order(prompt: str, ctx: Context):
+    """Waits for the signal `delivered`, or sleeps for a number of seconds."""
+    if prompt.isdigit():
+        await ctx.sleep(int(prompt))
+        return "slept"
+    return await deliver(await ctx.wait_for_signal("delivered", timeout=3 * 86400), ctx)
+
+
+async def split(prompt: str, ctx: Context):
+    ctx.charge(tokens=10, usd=0.5)
+    return await ctx.gather(
+        *(lambda branch, c=c: branch.call_tool("pay", {"cents": int(c)}) for c in prompt.split())
+    )
+
+
 async def block(prompt: str):
     mark("waiting")
     time.sleep(600)
@@ -73,4 +88,6 @@ echo = FunctionAgent(say_back, name="echo", description="Says it back.")
 refunds = FunctionAgent(refund, name="refunds", tools=[pay])
 depot = FunctionAgent(deliver, name="depot", tools=[ship])
 waiter = FunctionAgent(wait, name="waiter")
+orders = FunctionAgent(order, name="orders", tools=[ship])
+splitter = FunctionAgent(split, name="splitter", tools=[pay])
 others = [FunctionAgent(block), FunctionAgent(forward)]

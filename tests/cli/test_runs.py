@@ -52,6 +52,8 @@ def test_a_call_in_doubt_is_resolved_and_not_made_again(stored):
     [paused] = stored("runs", "resume", "app.py", "r1", "--json").records
     [item] = paused["pending"]
     assert item["kind"] == "in_doubt"
+    by_run = stored("runs", "approve", "r1")
+    assert by_run.code == 2 and f"Answer the item {item['id']} by its own id" in by_run.err
     assert "needs double quotes" in stored("runs", "resolve", item["id"], "by hand").err
     assert "resolved by" in stored("runs", "resolve", item["id"], '"by hand"').out
     assert stored("runs", "resume", "app.py", "r1").out == "by hand\n"
@@ -83,3 +85,54 @@ def test_a_run_id_is_refused_for_another_task(stored):
     ran = stored("run", "app.py:depot", "b", "--run-id", "r1")
     assert ran.code == 2 and "was used with another task" in ran.err
     assert stored.lines("shipped") == ["a"]
+
+
+def test_several_items_are_answered_at_once_and_a_bad_id_does_not_stop_the_rest(stored):
+    first, second, third = (pause(stored, run_id) for run_id in ("r1", "r2", "r3"))
+    refused = stored("runs", "approve", first, second, "--arguments", "{}")
+    assert refused.code == 2 and "is for one item" in refused.err
+
+    ran = stored("runs", "approve", first, "typo", "r1", second)
+    assert [line.split()[0] for line in ran.out.splitlines()] == [first, second]
+    assert ran.code == 2 and ran.err.count("error:") == 1 and "'typo'" in ran.err
+    assert [item["id"] for item in stored("runs", "pending", "--json").records] == [third]
+
+
+def test_a_run_id_stands_for_all_items_of_that_run_and_no_others(stored):
+    other = pause(stored, "r1")
+    stored("run", "app.py:splitter", "1 2", "--run-id", "r2")
+    stored("run", "app.py:splitter", "3 4", "--run-id", other)
+    assert "but run 'r2' has 2" in stored("runs", "approve", "r2", "--arguments", "{}").err
+
+    assert stored("runs", "approve", "r2").out.count("approved") == 2
+    assert stored("runs", "reject", other).out.count("rejected") == 1
+    assert [item["run_id"] for item in stored("runs", "pending", "--json").records] == [other] * 2
+    assert stored("runs", "resume", "app.py", "r2").out == '["paid 1", "paid 2"]\n'
+
+
+def test_runs_and_items_are_filtered_and_paged(stored):
+    stored("run", "app.py:splitter", "1 2", "--run-id", "a", "--user", "sam", "--tenant", "acme")
+    stored("run", "app.py:orders", "A7", "--run-id", "b", "--user", "sam", "--session", "s1")
+    stored("run", "app.py:refunds", "3", "--run-id", "c", "--user", "kim", "--tenant", "acme")
+
+    def listed(command):
+        return "".join(
+            each["run_id"] for each in stored("runs", *command.split(), "--json").records
+        )
+
+    for command, expected in {
+        "list --user sam": "ba",
+        "list --tenant acme --roots-only": "ca",
+        "list --session s1": "b",
+        "list --waiting-for person": "ca",
+        "list --status queued": "",
+        "list --after c --limit 1": "b",
+        "pending --run a": "aa",
+        "pending --tenant acme --user kim": "c",
+        "pending --kind in_doubt": "",
+    }.items():
+        assert listed(command) == expected, command
+    assert stored("runs", "list", "--limit", "2").err.endswith("add --after b\n")
+    assert stored("runs", "list", "--limit", "3").err == ""
+    last = stored("runs", "pending", "--limit", "2").err.split()[-1]
+    assert listed(f"pending --after {last}") == "c"

@@ -49,7 +49,7 @@ def test_a_sync_tool_that_hangs_is_left_in_doubt_and_its_trace_is_kept(stored):
     again = stored(*command)
     [item] = again.records[0]["pending"]
     assert (again.code, item["kind"]) == (3, "in_doubt")
-    assert "Text needs quotes" in stored("runs", "resolve", item["id"], "found").err
+    assert "needs double quotes" in stored("runs", "resolve", item["id"], "found").err
     assert stored("runs", "resolve", item["id"], '"found"').code == 0
     assert stored(*command).records[0]["output"] == "shipped first, found"
     assert stored.lines("began") == ["first", "slow"]
