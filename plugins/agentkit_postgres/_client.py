@@ -14,7 +14,7 @@ from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 from agentkit import AgentkitError
 from agentkit.plugin import require
 from agentkit_postgres._per_loop import PerLoop
-from agentkit_postgres._pool import TOO_MANY_CONNECTIONS, Outcome, Pool
+from agentkit_postgres._pool import TOO_MANY_CONNECTIONS, Pool
 from agentkit_postgres._schema import UnusableSchema
 from agentkit_postgres._url import Settings
 
@@ -34,6 +34,7 @@ _OUTAGES = (
 # The server undid the statement, and it may well succeed the next time.
 _COLLISIONS = ("40001", "40P01", "53200", "55P03")
 _HINTS = {
+    "26000": "If you connect through a pooler, add pgbouncer=true to the URL.",
     "28P01": "Check the user and the password in the URL.",
     "28000": "Check the user and sslmode in the URL, and the server's pg_hba.conf.",
     "3D000": "Create the database, or name another one in the URL.",
@@ -83,8 +84,8 @@ class Client:
         try:
             pause = 0.0
             while True:
-                task = pool.start(slot, sql, arguments, self._time_limit(began))
-                if isinstance(outcome := await asyncio.shield(task), list):
+                outcome = await pool.run_in_task(slot, sql, arguments, self._time_limit(began))
+                if isinstance(outcome, list):
                     return self._succeed(outcome)
                 pause = await self._pause_or_raise(pool, outcome, began, pause, retry=retry)
         finally:
@@ -103,9 +104,17 @@ class Client:
         try:
             serial, pause = pool.next_serial(), 0.0
             while True:
-                receipt = (slot, serial, pause > 0)
-                task = pool.start(slot, sql, (*receipt, *arguments), self._time_limit(began))
-                if isinstance(outcome := await _despite_cancellation(task), list):
+                limit = self._time_limit(began)
+                # Once a write is on its way, the caller must learn whether it was made.
+                with anyio.CancelScope(shield=True):
+                    try:
+                        outcome = await pool.run(sql, (slot, serial, pause > 0, *arguments), limit)
+                    except asyncio.CancelledError:
+                        # No shield stops `Task.cancel`. Settle the write with a retry, or it
+                        # might take effect after whatever the caller does next.
+                        await pool.run_in_task(slot, sql, (slot, serial, True, *arguments), limit)
+                        raise
+                if isinstance(outcome, list):
                     return self._succeed(outcome)[0][0]
                 pause = await self._pause_or_raise(pool, outcome, began, pause, retry=True)
         finally:
@@ -200,17 +209,6 @@ class Client:
         for secret in self._settings.secrets:
             cause = cause.replace(secret, "***")
         return f"{cause}. {_HINTS.get(_sqlstate(error), '')}".strip()
-
-
-async def _despite_cancellation(task: asyncio.Task[Outcome]) -> Outcome:
-    """Wait for a write. It must not take effect after whatever a cancelled caller does next."""
-    with anyio.CancelScope(shield=True):
-        try:
-            outcome = await asyncio.shield(task)
-        except asyncio.CancelledError:  # anyio's shield does not stop `Task.cancel`.
-            await asyncio.shield(task)
-            raise
-    return outcome
 
 
 @lru_cache(maxsize=256)

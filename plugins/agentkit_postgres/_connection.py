@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from agentkit.plugin import new_id
 from agentkit_postgres._schema import ensure_schema
 from agentkit_postgres._url import Settings
 
@@ -58,7 +59,8 @@ class Connection:
         if not self.is_direct:
             return await self._driver.fetch(sql, *arguments)
         if sql not in self._statements:
-            self._statements[sql] = await self._driver.prepare(sql)
+            # Without a name, asyncpg would have the server parse it again for every call.
+            self._statements[sql] = await self._driver.prepare(sql, name=f"agentkit_{new_id()}")
         return await self._statements[sql].fetch(*arguments)
 
 

@@ -24,9 +24,6 @@ class Pool:
 
     A caller takes a slot, runs a statement as many times as it has to, and gives the slot back.
     The slot's name also identifies the row of `receipts` that the call may use.
-
-    Each statement runs in a task of its own, which goes on if its caller is cancelled. Otherwise
-    every cancellation would cost a connection.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -63,12 +60,30 @@ class Pool:
         """Return the number for a new receipt."""
         return next(self._serials)
 
-    def start(
+    async def run(self, sql: str, arguments: Sequence[object], timeout: float) -> Outcome:
+        """Run a statement once. If the caller is cancelled, the connection is closed."""
+        try:
+            async with asyncio.timeout(timeout):
+                return await self._fetch(sql, arguments)
+        except Exception as error:
+            return error
+
+    async def run_in_task(
         self, slot: str, sql: str, arguments: Sequence[object], timeout: float
-    ) -> asyncio.Task[Outcome]:
-        """Start running a statement, once. Wait for the task through `asyncio.shield`."""
-        task = self._tasks[slot] = asyncio.create_task(self._run(sql, arguments, timeout))
-        return task
+    ) -> Outcome:
+        """Run a statement once, in a task that goes on if the caller is cancelled.
+
+        This costs more CPU than `run`, but a cancellation does not cost a connection.
+        """
+
+        async def run_until_closed() -> Outcome:
+            try:
+                return await self.run(sql, arguments, timeout)
+            except asyncio.CancelledError:  # This must not look like a cancellation of the caller.
+                return ConnectionError("the connection was closed")
+
+        task = self._tasks[slot] = asyncio.create_task(run_until_closed())
+        return await asyncio.shield(task)
 
     def close_idle(self) -> None:
         """Close the connections that are not in use."""
@@ -80,15 +95,6 @@ class Pool:
         self._is_closed = True
         if self._closer is not None:
             await self._closer.aclose()
-
-    async def _run(self, sql: str, arguments: Sequence[object], timeout: float) -> Outcome:
-        try:
-            async with asyncio.timeout(timeout):
-                return await self._fetch(sql, arguments)
-        except Exception as error:
-            return error
-        except asyncio.CancelledError:  # This must not look like a cancellation of the caller.
-            return ConnectionError("the connection was closed")
 
     async def _fetch(self, sql: str, arguments: Sequence[object]) -> list[Any]:
         connection = await self._acquire()

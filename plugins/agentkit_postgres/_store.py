@@ -78,8 +78,8 @@ class PostgresStore:
         kinds, expectations, keys, data = zip(*rows, strict=True) if rows else [()] * 4
         revision: int = await self._client.call_once(
             "store_commit",
-            kinds,
-            [None if expect is None else str(expect) for expect in expectations],
+            _array(kinds),
+            _array(["NULL" if expect is None else str(expect) for expect in expectations]),
             *_join([key.encode() for key in keys]),
             *_join(data),
         )
@@ -110,7 +110,7 @@ class PostgresStore:
         await self._client.call(
             "store_import",
             revision,
-            [str(entry.version) for entry in entries],
+            _array([str(entry.version) for entry in entries]),
             *_join([entry.key.encode() for entry in entries]),
             *_join([to_json(entry.value) for entry in entries]),
         )
@@ -120,6 +120,11 @@ class PostgresStore:
         await self._client.aclose()
 
 
-def _join(parts: Sequence[bytes]) -> tuple[bytes, list[str]]:
+def _join(parts: Sequence[bytes]) -> tuple[bytes, str]:
     """Return the arguments from which the function `split_bytes` gets the parts back."""
-    return b"".join(parts), [str(len(part)) for part in parts]
+    return b"".join(parts), _array([str(len(part)) for part in parts])
+
+
+def _array(elements: Sequence[str]) -> str:
+    """Return the text of an SQL array whose elements need no quotes."""
+    return "{" + ",".join(elements) + "}"

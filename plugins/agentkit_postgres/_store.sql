@@ -120,8 +120,9 @@ BEGIN
   ), 0);
 END $$;
 
--- Split byte strings that were joined together, given their sizes.
-CREATE FUNCTION split_bytes(_joined bytea, _sizes text[]) RETURNS bytea[]
+-- The client sends a list as the text of an array, which is much cheaper for it to encode. It joins
+-- byte strings together, and sends a list of their sizes. This function splits them again.
+CREATE FUNCTION split_bytes(_joined bytea, _sizes text) RETURNS bytea[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
   _parts bytea[] := '{}';
@@ -140,11 +141,13 @@ END $$;
 -- revision, or minus the number of the first write whose expectation failed.
 CREATE FUNCTION store_commit(
   _slot text, _serial bigint, _is_retry boolean,
-  _kinds text[], _expected text[],
-  _joined_keys bytea, _key_sizes text[], _joined_data bytea, _data_sizes text[]
+  _kind_list text, _expectation_list text,
+  _joined_keys bytea, _key_sizes text, _joined_data bytea, _data_sizes text
 ) RETURNS bigint LANGUAGE plpgsql /* settings */ AS $$
 DECLARE
   _result bigint := saved_reply(_slot, _serial);
+  _kinds text[] := _kind_list::text[];
+  _expected numeric[] := _expectation_list::numeric[];
   _keys bytea[] := split_bytes(_joined_keys, _key_sizes);
   _data bytea[] := split_bytes(_joined_data, _data_sizes);
   _key bytea;
@@ -164,7 +167,7 @@ BEGIN
       SELECT version INTO _found FROM entries
         WHERE key = key_start(_key) AND rest_hash = key_rest_hash(_key);
     END IF;
-    IF coalesce(_found, 0) <> _expected[_at]::numeric THEN
+    IF coalesce(_found, 0) <> _expected[_at] THEN
       IF _is_retry THEN  -- The first attempt may yet arrive, and must not succeed after this.
         PERFORM save_reply(_slot, _serial, (-_at)::text);
       END IF;
@@ -202,16 +205,17 @@ END $$;
 -- Write values with the versions that another store gave them, and make every later revision
 -- higher than `_revision`.
 CREATE FUNCTION store_import(
-  _revision bigint, _versions text[],
-  _joined_keys bytea, _key_sizes text[], _joined_data bytea, _data_sizes text[]
+  _revision bigint, _version_list text,
+  _joined_keys bytea, _key_sizes text, _joined_data bytea, _data_sizes text
 ) RETURNS void LANGUAGE plpgsql /* settings */ AS $$
 DECLARE
+  _versions bigint[] := _version_list::bigint[];
   _keys bytea[] := split_bytes(_joined_keys, _key_sizes);
   _data bytea[] := split_bytes(_joined_data, _data_sizes);
 BEGIN
   PERFORM pg_advisory_xact_lock(hashtextextended('store', 'entries'::regclass::oid::bigint));
   PERFORM setval('revision', greatest(last_value, _revision)) FROM revision;
   FOR _at IN 1 .. cardinality(_keys) LOOP
-    PERFORM put_entry(_keys[_at], _versions[_at]::bigint, _data[_at]);
+    PERFORM put_entry(_keys[_at], _versions[_at], _data[_at]);
   END LOOP;
 END $$;
