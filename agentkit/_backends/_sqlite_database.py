@@ -23,7 +23,11 @@ MIGRATIONS: Sequence[Sequence[str]] = (
 """Step n takes a file from format n to n + 1. Add new steps, and never change an old one."""
 
 _MAX_UNCOMPRESSED_BYTES = 256
-_PUT_ENTRY = "REPLACE INTO entries VALUES (?, ?, ?)"
+# REPLACE would move the row, and so write its index page and a second table page as well.
+_PUT_ENTRY = (
+    "INSERT INTO entries VALUES (?, ?, ?)"
+    " ON CONFLICT (key) DO UPDATE SET version = excluded.version, data = excluded.data"
+)
 _LOG_LENGTH = "SELECT coalesce(max(position) + 1, 0) FROM items WHERE key = ?"
 _APPEND_ITEM = f"INSERT INTO items VALUES (?, ({_LOG_LENGTH}), ?)"
 

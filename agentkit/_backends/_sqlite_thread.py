@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import islice
@@ -37,21 +37,42 @@ class Job:
     def __init__(self) -> None:
         self.created_at = time.monotonic()
         self._outcome: Any = None
-        self._finished = anyio.Event()
         loop: Any = current_token().native_token
-        on_asyncio = isinstance(loop, asyncio.AbstractEventLoop)
-        self._call_soon = loop.call_soon_threadsafe if on_asyncio else loop.run_sync_soon
+        self._finished: asyncio.Event | anyio.Event
+        self.call_soon: Callable[..., object]
+        """Schedules a call on the task's event loop. Any thread may use it."""
+        if isinstance(loop, asyncio.AbstractEventLoop):
+            self._finished, self.call_soon = asyncio.Event(), loop.call_soon_threadsafe
+        else:
+            self._finished, self.call_soon = anyio.Event(), loop.run_sync_soon
 
     def finish(self, outcome: object) -> None:
-        """Give the waiting task a result or an exception. Any thread may call this."""
+        """Give the waiting task a result or an exception. Only its event loop may call this."""
         self._outcome = outcome
-        with suppress(RuntimeError):  # The task's event loop has ended.
-            self._call_soon(self._finished.set)
+        self._finished.set()
 
     async def outcome(self) -> Any:
         """Wait for the job to finish, and return its result or its exception."""
         await self._finished.wait()
         return self._outcome
+
+
+Answer = tuple[Job, object]
+
+
+def _send(answers: Iterable[Answer]) -> None:
+    """Finish jobs from the thread. Each event loop is woken once, since that is a system call."""
+    by_loop: dict[Callable[..., object], list[Answer]] = {}
+    for answer in answers:
+        by_loop.setdefault(answer[0].call_soon, []).append(answer)
+    for call_soon, its_answers in by_loop.items():
+        with suppress(RuntimeError):  # The event loop has ended.
+            call_soon(_finish_all, its_answers)
+
+
+def _finish_all(answers: Iterable[Answer]) -> None:
+    for job, outcome in answers:
+        job.finish(outcome)
 
 
 class Query(Job):
@@ -109,8 +130,7 @@ class _Backlog(Generic[J]):
                     continue
                 outcomes = [error]
             self._locked_since = None
-            for outcome in outcomes:
-                self._finish_oldest(outcome)
+            self._finish_oldest(outcomes)
 
     def _fail_overdue(self, error: Exception) -> None:
         now = time.monotonic()
@@ -120,12 +140,12 @@ class _Backlog(Generic[J]):
         while self._jobs:
             if now < max(self._jobs[0].created_at, self._locked_since) + self._timeout:
                 return
-            self._finish_oldest(error)
+            self._finish_oldest([error])
         self._locked_since = None
 
-    def _finish_oldest(self, outcome: object) -> None:
-        self._jobs.popleft().finish(outcome)
-        self._jobs_to_run_alone = max(0, self._jobs_to_run_alone - 1)
+    def _finish_oldest(self, outcomes: Sequence[object]) -> None:
+        self._jobs_to_run_alone = max(0, self._jobs_to_run_alone - len(outcomes))
+        _send([(self._jobs.popleft(), outcome) for outcome in outcomes])
 
 
 class _Worker:
@@ -173,7 +193,7 @@ class _Worker:
         with _workers_lock:
             _workers.discard(self)
         if self._stop_job is not None:
-            self._stop_job.finish(None)
+            _send([(self._stop_job, None)])
 
     def _collect_jobs(self, timeout: float | None) -> None:
         """Wait up to `timeout` seconds for a job, then take every job that has arrived."""
