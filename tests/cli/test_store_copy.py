@@ -2,13 +2,15 @@
 
 import shutil
 from contextlib import aclosing
+from datetime import timedelta
 from itertools import pairwise
 from pathlib import Path
 
+import anyio
 import pytest
 
-from agentkit import Append, Delete, FunctionAgent, ModelResponse, Put, Runtime
-from agentkit.testing import FunctionModel
+from agentkit import Append, Delete, FunctionAgent, ModelResponse, Put, Queue, Runtime
+from agentkit.testing import FakeClock, FunctionModel
 from agentkit_loop import LoopAgent
 from tests.redis_server import redis_url, shared_redis
 from tests.support import bank
@@ -136,6 +138,54 @@ async def test_a_paused_run_and_a_session_go_on_after_a_tour_of_every_store(
             assert (await runtime.resume(paused.run_id)).unwrap() == 42
             assert int((await talker.run("again", session_id="s")).unwrap()) == first_turn + 2
     assert paid == [5, 5, 5]
+
+
+def waiter(finished, *, is_stuck):
+    async def wait(prompt, ctx):
+        output = None
+        if prompt == "sleep":
+            await ctx.sleep(timedelta(hours=1))
+        elif prompt == "listen":
+            output = await ctx.wait_for_signal("news")
+        elif is_stuck:
+            await anyio.sleep_forever()
+        finished.append((ctx.run_id.partition("@")[0], output))
+
+    return FunctionAgent(wait)
+
+
+@pytest.mark.parametrize("fixture", ["postgres_url", "redis_url"])
+async def test_timers_signals_queues_and_schedules_go_on_in_the_copy(cli, source, request, fixture):
+    target, finished = request.getfixturevalue(fixture), []
+    queue, in_line = Queue("orders", concurrency=1), ["c", "b", "a"]
+    with FakeClock() as clock:
+        async with Runtime(store=source) as runtime:
+            await runtime.start(agent := waiter(finished, is_stuck=True))
+            for run_id, prompt in ("timer", "sleep"), ("early", "listen"), ("late", "listen"):
+                await agent.run(prompt, run_id=run_id, tenant_id="acme")
+            await runtime.schedule("daily", agent, "work", every=timedelta(days=1))
+            for run_id in in_line:
+                await runtime.submit(agent, "work", queue=queue, run_id=run_id)
+        async with Runtime(store=source) as runtime:  # The agent is not started, so this is kept.
+            await runtime.signal("early", "news", "before the copy")
+            runs, schedules = await runtime.runs(), await runtime.schedules()
+        assert finished == [] and [run.status for run in runs[:2]] == ["queued", "queued"]
+        assert cli("store", "copy", source, target).code == 0
+
+        async with Runtime(store=target) as runtime:
+            assert (await runtime.runs(), await runtime.schedules()) == (runs, schedules)
+            await runtime.start(waiter(finished, is_stuck=False))
+            await runtime.recover()
+            await runtime.wait("a")
+            await runtime.wait("early")
+            assert [run_id for run_id, _ in finished if run_id != "early"] == in_line
+            assert ("early", "before the copy") in finished
+            await runtime.signal("late", "news", "after the copy")
+            await runtime.idle()
+            assert finished[4:] == [("late", "after the copy")]
+            await clock.advance(timedelta(days=1))
+            assert sorted(finished[5:]) == [("daily", None), ("timer", None)]
+            assert await runtime.erase(tenant_id="acme") == 3
 
 
 async def test_no_version_that_the_source_gave_out_is_used_again(cli, source, postgres_url):
