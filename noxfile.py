@@ -131,6 +131,13 @@ def bench(session):
 
 
 @nox.session
+def durable(session):
+    """Durable runs beside DBOS, and the stores under load: `nox -s durable -- [PART ...]`."""
+    develop(session)
+    session.run("python", "-m", "tests.benchmarks.durable", *session.posargs)
+
+
+@nox.session
 def scale(session):
     """Each structure at its usual size and at ten times that: `nox -s scale -- [ROW ...]`."""
     develop(session)
