@@ -19,9 +19,7 @@ ROOT = Path(__file__).parent.parent
 
 # EXEMPTIONS: public names whose docstrings are not complete yet, as shell-style patterns.
 # Remove an entry when its docstrings are written, and never add one.
-EXEMPT = [
-    "agentkit_blackboard.*",
-]
+EXEMPT = []
 
 
 def described(item, *kinds):

@@ -45,6 +45,11 @@ def test_the_kernel_has_at_most_five_private_accesses_in_a_thousand_lines():
     assert private_accesses_per_1000_lines(KERNEL) <= MAX_PRIVATE_ACCESSES_PER_1000_LINES
 
 
+def test_the_blackboard_plugin_has_no_import_cycle():
+    cycle = largest_import_cycle("agentkit_blackboard")
+    assert len(cycle) == 1, sorted(cycle)
+
+
 def test_a_cycle_of_type_only_imports_is_found(tmp_path, monkeypatch):
     (package := tmp_path / "tangled").mkdir()
     (package / "__init__.py").touch()

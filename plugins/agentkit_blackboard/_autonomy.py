@@ -1,23 +1,43 @@
-"""When a person is asked: confidence, and a threshold that follows how things have gone."""
+"""Decides when to ask a person, from a confidence and a threshold that adapts to past tasks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from agentkit import UsageError
 from agentkit_blackboard._memory._episodes import Outcome
+from agentkit_blackboard._routing import Candidate
 
 Level = Literal["manual", "supervised", "auto", "auto_aggressive"]
-_WEIGHTS = 0.5, 0.35, 0.15  # routing, past success, strictness of the schema
-_NEWCOMER = 0.75
+Feedback = Literal["approved", "modified", "rejected", "corrected"]
+"""What a person did when asked about a task. `corrected` means that they changed its answer."""
+
+_ROUTING_WEIGHT, _SUCCESS_WEIGHT, _STRICTNESS_WEIGHT = 0.5, 0.35, 0.15
+_INITIAL_SUCCESS_RATE = 0.75
 _LEARNING_RATE = 0.2
-_EASE, _TIGHTEN, _MAX_DRIFT = 0.02, 0.05, 0.3
+_THRESHOLD_FALL, _THRESHOLD_RISE, _MAX_DRIFT = 0.02, 0.05, 0.3
 _RECENT_TASKS = 10
+# A route is certain by its score and by its lead over the next agent. These were fitted to the
+# scores of right and wrong routes, of which few exceed 0.7.
+_ROUTING_LINE = 0.5
+_CERTAINTY_AT_LINE = 0.6
+_CERTAINTY_SLOPE = 1.5
 
 
 @dataclass(frozen=True, slots=True)
 class Autonomy:
-    """A level, and the confidence below which `auto` asks a person, before that adapts."""
+    """How much an orchestrator does without asking a person.
+
+    Args:
+        level: `"manual"` asks before a task is given out, before every tool call, and before the
+            answer is released. `"supervised"` asks only about the task and the answer. `"auto"`
+            asks about a task when confidence is under the threshold. `"auto_aggressive"` never
+            asks, though a tool's own approval still applies.
+        threshold: The confidence, from 0 to 1, under which `"auto"` asks. It adapts to each user.
+
+    Raises:
+        UsageError: The level is unknown, or the threshold is not between 0 and 1.
+    """
 
     level: Level = "auto"
     threshold: float = 0.6
@@ -25,14 +45,16 @@ class Autonomy:
     def __post_init__(self) -> None:
         if self.level not in get_args(Level):
             raise UsageError(
-                f"autonomy is one of {', '.join(get_args(Level))}, not {self.level!r}."
+                f"autonomy must be one of {', '.join(get_args(Level))}, but got {self.level!r}."
             )
         if not (isinstance(self.threshold, int | float) and 0 <= self.threshold <= 1):
-            raise UsageError(f"threshold is a confidence from 0 to 1, not {self.threshold!r}.")
+            raise UsageError(f"threshold must be a number from 0 to 1, but got {self.threshold!r}.")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Assessment:
+    """The confidence that an agent will do a task well, and its parts."""
+
     routing: float
     success: float
     strictness: float
@@ -40,8 +62,11 @@ class Assessment:
 
     @property
     def confidence(self) -> float:
-        parts = self.routing, self.success, self.strictness
-        return sum(weight * part for weight, part in zip(_WEIGHTS, parts, strict=True))
+        return (
+            _ROUTING_WEIGHT * self.routing
+            + _SUCCESS_WEIGHT * self.success
+            + _STRICTNESS_WEIGHT * self.strictness
+        )
 
     def __str__(self) -> str:
         return (
@@ -52,7 +77,7 @@ class Assessment:
 
 
 class TrackRecord:
-    """How a user's tasks have gone. It reads and changes the JSON data that it is given."""
+    """How a user's tasks have gone. It reads and updates the JSON data that it is given."""
 
     def __init__(self, data: dict[str, Any]) -> None:
         self._data = data
@@ -63,31 +88,42 @@ class TrackRecord:
         return recent.count("killed") / len(recent) if recent else 0.0
 
     def assess(
-        self, autonomy: Autonomy, agent: str, routing: float, schema: Mapping[str, Any] | None
+        self, autonomy: Autonomy, agent: str, certainty: float, schema: Mapping[str, Any] | None
     ) -> Assessment:
         return Assessment(
-            routing=routing,
-            success=self._data.get("success", {}).get(agent, _NEWCOMER),
-            strictness=strictness(schema),
+            routing=certainty,
+            success=self._data.get("success", {}).get(agent, _INITIAL_SUCCESS_RATE),
+            strictness=_strictness(schema),
             threshold=min(1.0, max(0.0, autonomy.threshold + self._data.get("drift", 0.0))),
         )
 
-    def add(self, agent: str, outcome: Outcome, answer: str | None) -> None:
-        """`answer` is what a person did: approved, modified, rejected, corrected, or nothing."""
-        data, good = self._data, outcome == "completed" and answer != "corrected"
+    def add(self, agent: str, outcome: Outcome, feedback: Feedback | None) -> None:
+        data, succeeded = self._data, outcome == "completed" and feedback != "corrected"
         data["recent"] = [*data.get("recent", []), outcome][-_RECENT_TASKS:]
         if outcome != "rejected":
-            rate = data.setdefault("success", {}).get(agent, _NEWCOMER)
-            data["success"][agent] = rate + _LEARNING_RATE * (good - rate)
-        if not good or answer == "modified":
-            change = _TIGHTEN
-        else:  # asking turned out to be needless, or a tightened threshold slowly relaxes
-            change = -_EASE if answer == "approved" or data.get("drift", 0.0) > 0 else 0.0
-        data["drift"] = min(_MAX_DRIFT, max(-_MAX_DRIFT, data.get("drift", 0.0) + change))
+            rate = data.setdefault("success", {}).get(agent, _INITIAL_SUCCESS_RATE)
+            data["success"][agent] = rate + _LEARNING_RATE * (succeeded - rate)
+        drift = data.get("drift", 0.0)
+        if not succeeded or feedback == "modified":
+            drift += _THRESHOLD_RISE
+        elif feedback == "approved" or drift > 0:
+            # Either the question was needless, or a raised threshold is slowly coming back down.
+            drift -= _THRESHOLD_FALL
+        data["drift"] = min(_MAX_DRIFT, max(-_MAX_DRIFT, drift))
 
 
-def strictness(schema: Mapping[str, Any] | None) -> float:
-    """How much of a wrong answer the schema would catch, from 0 to 1."""
+def route_certainty(candidates: Sequence[Candidate]) -> float:
+    """Return how certain it is that the first candidate is the right agent, from 0 to 1."""
+    score = candidates[0].score
+    if score < _ROUTING_LINE:
+        return score
+    runner_up = candidates[1].score if len(candidates) > 1 else 0.0
+    evidence = (score - _ROUTING_LINE) + max(0.0, score - runner_up)
+    return min(1.0, _CERTAINTY_AT_LINE + _CERTAINTY_SLOPE * evidence)
+
+
+def _strictness(schema: Mapping[str, Any] | None) -> float:
+    """Estimate how much of a wrong answer the schema would catch, from 0 to 1."""
     if not schema:
         return 0.0
     if "enum" in schema or "const" in schema:

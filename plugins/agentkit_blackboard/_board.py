@@ -1,20 +1,11 @@
-"""The blackboard: a workspace that the agents of a session share."""
+"""The board: a workspace that the agents of a session share."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextvars import ContextVar
 from functools import partial, reduce
 from typing import Any, Unpack
 
-from agentkit import (
-    Check,
-    Context,
-    DataError,
-    Delete,
-    ModelChoice,
-    NotFound,
-    Put,
-    Trust,
-    UsageError,
-)
+from agentkit import Context, DataError, ModelChoice, NotFound, Put, Trust, UsageError
 from agentkit.plugin import (
     compaction_point,
     lowest_trust,
@@ -24,47 +15,45 @@ from agentkit.plugin import (
     to_json,
 )
 from agentkit_blackboard._entries import (
+    RESET,
     BoardEntry,
     Filters,
     Severity,
     check_filters,
     check_levels,
-    passes,
 )
-from agentkit_blackboard._log import Draft, Log, withdrawn
-from agentkit_blackboard._scope import PLACE, Scope
+from agentkit_blackboard._log import BoardLog, Head, is_visible
 
 MAX_ENTRY_BYTES = 4 * 1024 * 1024
-_CHARS_PER_TOKEN = 4
-_CUT = " [cut short]"
-_TRUSTS: tuple[Trust, ...] = ("untrusted", "verified", "trusted")
+CHARS_PER_TOKEN = 4
+_MAX_KIND_LENGTH = 100
+_CUT_MARK = " [cut short]"
+
+ON_POST: ContextVar[Callable[[BoardEntry], Awaitable[None]] | None] = ContextVar(
+    "agentkit_on_board_post", default=None
+)
+"""Is told of each entry that an agent posts during a turn. The observer sets it."""
 
 
 class Board:
-    """`Board(ctx)`: the board of the task at hand, for an agent or a tool at any depth.
+    """An append-only log of entries, which the agents of one session of one user share.
 
-    Posts happen once and reads are recorded, so a resumed run sees what it saw before. Reading
-    an entry lowers the reader's trust to the entry's. See also `Orchestrator.board`.
+    Any agent or tool below an orchestrator gets it with `Board(ctx)`. Outside a run, use
+    `Orchestrator.board`. When a run is resumed, it posts nothing twice and reads what it read
+    before. Reading an entry lowers the reader's trust to that of the entry.
+
+    Args:
+        ctx: The context of the agent or tool.
+
+    Attributes:
+        task: The id of the current task, which its entries carry. It is None outside a task.
     """
 
     task: str | None
-    """The id of the task at hand, which its entries carry."""
 
     def __init__(self, ctx: Context[Any]) -> None:
-        place = ctx.metadata.get(PLACE, {})
-        scope = Scope.of(ctx, place.get("owner", ""))
-        key = scope.key("board", place.get("session", ctx.session_id))
-        self._ctx: Context[Any] | None = ctx
-        self._log = Log(scope.store, key, kept=ctx.session_named)
-        self._dropped = ctx.session_named or bool(place)
-        self.task = place.get("task")
-
-    @classmethod
-    def _open(cls, log: Log, ctx: Context[Any] | None, task: str | None) -> "Board":
-        board = cls.__new__(cls)
-        board._ctx, board._log, board.task = ctx, log, task
-        board._dropped = ctx is None or ctx.session_named
-        return board
+        self._log = BoardLog.of(ctx)
+        self.task = self._log.task
 
     async def post(
         self,
@@ -75,42 +64,103 @@ class Board:
         trust: Trust | None = None,
         author: str | None = None,
     ) -> BoardEntry:
-        """Add an entry of JSON data. Its trust is the poster's, or `trust` if that is lower."""
+        """Add an entry. It wakes the agents that listen for its kind, once this turn has ended.
+
+        Args:
+            content: JSON data of up to 4 MiB.
+            kind: What sort of entry it is. Any name of up to 100 characters but `"reset"`.
+            severity: How serious it is. The observer counts `"error"` and `"critical"` entries.
+            trust: Marks the entry as less trusted than its poster. It cannot raise the trust.
+            author: Whom to name as the author, instead of the current agent.
+
+        Returns:
+            The new entry.
+
+        Raises:
+            UsageError: The kind, the severity or the trust is not valid.
+            DataError: The content is not JSON data, or is too large.
+        """
         check_levels(severity, trust or "trusted")
-        if not isinstance(kind, str) or not 0 < len(kind) <= 100:
-            raise UsageError(f"A kind is a string of 1 to 100 characters, not {kind!r:.60}.")
-        if kind == "reset":
-            raise UsageError("The kind 'reset' is the observer's. Choose another.")
+        if not isinstance(kind, str) or not 0 < len(kind) <= _MAX_KIND_LENGTH:
+            raise UsageError(
+                f"kind must be a string of 1 to {_MAX_KIND_LENGTH} characters, "
+                f"but got {kind!r:.60}."
+            )
+        if kind == RESET:
+            raise UsageError("The kind 'reset' is the observer's own. Choose another.")
         if (size := len(to_json(content))) > MAX_ENTRY_BYTES:
-            raise DataError(f"An entry of {size:,} bytes is past the board's limit of 4 MiB.")
-        draft = self._draft(kind, to_data(content), severity, trust, author)
-        return (await self._append([draft]))[0]
+            raise DataError(
+                f"The entry has {size:,} bytes, and the board's limit is 4 MiB. "
+                "Store the content elsewhere, and post a reference to it."
+            )
+        if self.task is None:  # During a task, the orchestrator has seen to this.
+            self._log.drop_with_run()
+        entry = await self._log.append(
+            kind, to_data(content), severity=severity, trust=trust, author=author
+        )
+        if self.task is not None and (listener := ON_POST.get()) is not None:
+            await listener(entry)
+        return entry
 
     async def get(self, position: int) -> BoardEntry:
-        """The entry at a position."""
-        head = await self._head()
+        """Read one entry.
+
+        Args:
+            position: The entry's place on the board, counting from 0.
+
+        Returns:
+            The entry, even if a reset has withdrawn it.
+
+        Raises:
+            NotFound: The board has no entry there.
+        """
+        head = await self._log.head()
         if not (isinstance(position, int) and 0 <= position < head["length"]):
             raise NotFound(f"The board has {head['length']} entries, and none at {position!r}.")
-        return self._seen(await self._log.slice(position, position + 1))[0]
+        return _mark_read(self._log, await self._log.slice(position, position + 1))[0]
 
     async def read(
         self, *, start: int = 0, limit: int | None = None, **filters: Unpack[Filters]
     ) -> list[BoardEntry]:
-        """The first `limit` entries that pass the filters, from position `start`.
+        """Read the entries that are on the board now.
 
-        Inside a run, what a reset withdrew is left out. A negative `start` counts from the end.
+        Args:
+            start: The position to begin at. A negative one counts from the end.
+            limit: The most entries to return.
+            **filters: `kind` and `author` each take a name or a collection of names. `task` takes
+                a task's id, such as `board.task`. `min_severity` and `min_trust` take a level.
+
+        Returns:
+            The entries that pass every filter, oldest first. Inside a run, those that a reset has
+            withdrawn are left out.
+
+        Raises:
+            UsageError: A filter is unknown, or an argument has a bad value.
         """
         check_filters(filters)
-        if type(start) is not int or not (limit is None or (type(limit) is int and limit >= 0)):
-            raise UsageError("start is a position, and limit a whole number from 0 up, or None.")
-        return self._seen(await self._scan(await self._head(), start, limit, filters))
+        _check_start(start)
+        if not (limit is None or (type(limit) is int and limit >= 0)):
+            raise UsageError(f"limit must be a whole number from 0 up or None, but got {limit!r}.")
+        log = self._log
+        return _mark_read(log, await log.scan(await log.head(), start, limit, filters))
 
     def subscribe(self, *, start: int = 0, **filters: Unpack[Filters]) -> AsyncIterator[BoardEntry]:
-        """`async for entry in board.subscribe(...)`: those from `start`, then each as it comes."""
+        """Follow the board: `async for entry in board.subscribe(kind="price")`.
+
+        Args:
+            start: The position to begin at. A negative one counts from the end.
+            **filters: The same filters as `read` takes.
+
+        Returns:
+            An endless iterator of the existing entries, and then of each new one. What another
+            process posts arrives within half a second.
+
+        Raises:
+            UsageError: A filter is unknown, or an argument has a bad value.
+        """
         check_filters(filters)
-        if type(start) is not int:
-            raise UsageError(f"start is a position, not {start!r}.")
-        return _Subscription(self, start, filters)
+        _check_start(start)
+        return _Subscription(self._log, start, filters)
 
     async def view(
         self,
@@ -119,29 +169,44 @@ class Board:
         model: ModelChoice | None = None,
         min_trust: Trust = "verified",
     ) -> str:
-        """The board as text of about `max_tokens`: a summary of old entries, then the newest.
+        """Return the board as text for a model: a summary of old entries, then the newest in full.
 
-        The summary is by `model`, or else structural, and has the lowest trust of its entries.
+        The summary is stored and extended later. It has the lowest trust of the entries in it.
+
+        Args:
+            max_tokens: About how long the text may be.
+            model: Writes the summary. Without one, it is made from the start of each entry.
+            min_trust: Entries that are less trusted than this are left out.
+
+        Returns:
+            The text, which is empty if there is no entry to show.
+
+        Raises:
+            UsageError: An argument has a bad value, or `model` was given outside a run.
         """
         check_levels("info", min_trust)
         if type(max_tokens) is not int or max_tokens < 1:
-            raise UsageError(f"max_tokens is a whole number from 1 up, not {max_tokens!r}.")
-        ctx, key = self._ctx, f"{self._log.key}/{min_trust}"
+            raise UsageError(
+                f"max_tokens must be a whole number from 1 up, but got {max_tokens!r}."
+            )
+        log = self._log
+        ctx, key = log.ctx, log.side_key(min_trust)
         if ctx is None and model is not None:
-            raise UsageError("A model is called only inside a run. Leave out model=.")
-        store = self._log.store if ctx is None else ctx.store
+            raise UsageError("A model can be called only inside a run. Leave out model=.")
+        store = log.store if ctx is None else ctx.store
         async with suspend_on_store_error():
             stored = await store.get(key)
-        head = await self._head()
+        head = await log.head()
         resets = head.get("resets", {})
         summary = {"upto": 0, "text": "", "trust": "trusted", "resets": resets}
         if stored is not None and stored.value["resets"] == resets:
             summary = stored.value
-        entries = await self._scan(head, summary["upto"], None, {"min_trust": min_trust})
-        self._seen(entries)
+        entries = await log.scan(head, summary["upto"], None, {"min_trust": min_trust})
+        _mark_read(log, entries)
         if ctx is not None:
             ctx.lower_trust(summary["trust"])
-        room = max_tokens * _CHARS_PER_TOKEN
+
+        room = max_tokens * CHARS_PER_TOKEN
         lines = [str(entry) for entry in entries]
         sizes = [len(line) + 1 for line in lines]
         if point := compaction_point(sizes, limit=max(0, room - len(summary["text"]))):
@@ -156,69 +221,25 @@ class Board:
             if ctx is not None:
                 await store.commit([Put(key, summary)])
         opening = [f"Summary of earlier entries:\n{summary['text']}"] if summary["text"] else []
-        text, most = "\n".join([*opening, *lines[point:]]), room + room // 10
-        return text if len(text) <= most else text[: max(0, most - len(_CUT))] + _CUT
+        return cut_short("\n".join([*opening, *lines[point:]]), room + room // 10)
 
-    def _draft(
-        self,
-        kind: str,
-        content: object,
-        severity: Severity = "info",
-        trust: Trust | None = None,
-        author: str | None = None,
-    ) -> Draft:
-        ctx = self._ctx
-        return {
-            "task": self.task,
-            "kind": kind,
-            "severity": severity,
-            "trust": lowest_trust(trust or "trusted", "trusted" if ctx is None else ctx.trust),
-            "author": author or ("user" if ctx is None else ctx.agent.name),
-            "content": content,
-        }
 
-    async def _append(self, drafts: Sequence[Draft]) -> list[BoardEntry]:
-        log = self._log
-        if self._ctx is not None and not self._dropped:
-            summaries = [Delete(f"{log.key}/{trust}") for trust in _TRUSTS]
-            self._ctx.drop_with_run([Check(log.marker, expect=0), Delete(log.key), *summaries])
-            self._dropped = True
-        return await log.append(drafts, self._ctx)
+class BoardOutsideRun(Board):
+    """The board that `Orchestrator.board` returns, which has no context."""
 
-    async def _head(self) -> Mapping[str, Any]:
-        """A log only grows, so its head is all that a run needs to record of a read."""
-        if self._ctx is None:
-            return {"length": (await self._log.head())["length"]}
-        head = await self._ctx.store.get(self._log.key)
-        return head.value if head else {"length": 0}
-
-    async def _scan(
-        self, head: Mapping[str, Any], start: int, limit: int | None, filters: Filters
-    ) -> list[BoardEntry]:
-        found: list[BoardEntry] = []
-        at = start if start >= 0 else max(0, head["length"] + start)
-        while (limit is None or len(found) < limit) and (
-            page := await self._log.page(at, head["length"])
-        ):
-            found += (e for e in page if passes(e, filters) and not withdrawn(e, head))
-            at += len(page)
-        return found[:limit]
-
-    def _seen(self, entries: list[BoardEntry]) -> list[BoardEntry]:
-        if self._ctx is not None:
-            for entry in entries:
-                self._ctx.lower_trust(entry.trust)
-        return entries
+    def __init__(self, log: BoardLog) -> None:
+        self._log = log
+        self.task = None
 
 
 class _Subscription:
-    """Only the head that it starts at is recorded: the entries come in one order at any time."""
+    """Records only the head that it starts at, since a log gives the same entries at any time."""
 
-    def __init__(self, board: Board, start: int, filters: Filters) -> None:
-        self._board = board
-        self._next = start
+    def __init__(self, log: BoardLog, start: int, filters: Filters) -> None:
+        self._log = log
+        self._next_position = start
         self._filters = filters
-        self._head: Mapping[str, Any] | None = None
+        self._head: Head | None = None
         self._ready: list[BoardEntry] = []
 
     def __aiter__(self) -> "_Subscription":
@@ -226,13 +247,29 @@ class _Subscription:
 
     async def __anext__(self) -> BoardEntry:
         if (head := self._head) is None:
-            head = self._head = await self._board._head()
-            if self._next < 0:
-                self._next = max(0, head["length"] + self._next)
+            head = self._head = await self._log.head()
+            if self._next_position < 0:
+                self._next_position = max(0, head["length"] + self._next_position)
         while not self._ready:
-            page = await self._board._log.wait_for(self._next)
-            self._next += len(page)
-            self._ready = [
-                e for e in reversed(page) if passes(e, self._filters) and not withdrawn(e, head)
-            ]
-        return self._board._seen([self._ready.pop()])[0]
+            page = await self._log.wait_for(self._next_position)
+            self._next_position += len(page)
+            self._ready = [e for e in reversed(page) if is_visible(e, head, self._filters)]
+        return _mark_read(self._log, [self._ready.pop()])[0]
+
+
+def cut_short(text: str, length: int) -> str:
+    """Shorten a text to `length` characters, and say so at its end."""
+    return text if len(text) <= length else text[: max(0, length - len(_CUT_MARK))] + _CUT_MARK
+
+
+def _mark_read(log: BoardLog, entries: list[BoardEntry]) -> list[BoardEntry]:
+    """Lower the reader's trust to that of the entries, and return them."""
+    if log.ctx is not None:
+        for entry in entries:
+            log.ctx.lower_trust(entry.trust)
+    return entries
+
+
+def _check_start(start: object) -> None:
+    if type(start) is not int:
+        raise UsageError(f"start is a position, so it must be a whole number, but got {start!r}.")

@@ -1,88 +1,162 @@
-"""A board as the store holds it: a log of entries, and under the same key a head."""
+"""How a board is stored: a log of entries, and a value under the same key that is its head."""
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import anyio
 
-from agentkit import Append, Context, Put, Store, Write
-from agentkit.plugin import suspend_on_store_error
-from agentkit_blackboard._entries import RAW, BoardEntry
+from agentkit import Append, Check, Context, Delete, Put, Trust, Write
+from agentkit.plugin import lowest_trust, suspend_on_store_error
+from agentkit_blackboard._entries import (
+    RESET,
+    TASK,
+    TOOL_OUTPUT,
+    BoardEntry,
+    Filters,
+    FindingEntry,
+    Reviewed,
+    Severity,
+    passes,
+)
+from agentkit_blackboard._ownership import TASK_METADATA, UserSpace
 from agentkit_blackboard._writing import channel_of, write
 
-Draft = dict[str, Any]
-"""An entry that has no position or time yet."""
-_POLL = 0.5  # how soon a subscriber sees what another process posted
-_PAGE = 1000
+Head = Mapping[str, Any]
+"""The log's `length`, and under `resets` the position of each task's latest reset."""
+_POLL_SECONDS = 0.5  # How soon a subscriber sees what another process has posted.
+_PAGE_SIZE = 1000
+_SIDE_KEYS = (*get_args(Trust), "conversation")
 
 
-class Log:
-    """With `kept`, writing marks the log as one that `memory://` must not drop."""
+class BoardLog:
+    """Appends and reads the entries of one board. Unlike `Board`, it does not lower any trust.
 
-    def __init__(self, store: Store, key: str, *, kept: bool) -> None:
-        self.store = store
-        self.key = key
-        self.marker = f"{key}/kept"
-        self._kept = kept
+    Args:
+        space: Whose board it is.
+        session_id: The session that the board belongs to.
+        ctx: The run that uses it, if there is one.
+        task: The id of the task that new entries belong to.
+    """
 
-    async def head(self) -> dict[str, Any]:
-        async with suspend_on_store_error():
-            entry = await self.store.get(self.key)
-        return entry.value if entry else {"length": 0}
+    def __init__(
+        self, space: UserSpace, session_id: str, ctx: Context[Any] | None, task: str | None
+    ) -> None:
+        self.store = space.store
+        self.key = space.key("board", session_id)
+        self.ctx = ctx
+        self.task = task
+        self._is_permanent = ctx is None or ctx.session_named
+
+    @classmethod
+    def of(cls, ctx: Context[Any]) -> "BoardLog":
+        """Return the log of the session that `ctx` works for."""
+        current = ctx.metadata.get(TASK_METADATA, {})
+        session_id = current.get("session", ctx.session_id)
+        return cls(UserSpace.of(ctx), session_id, ctx, current.get("task"))
+
+    def side_key(self, name: str) -> str:
+        """Return the key of a value that is kept beside the log, such as a summary."""
+        return f"{self.key}/{name}"
+
+    def drop_with_run(self) -> None:
+        """Have `memory://` forget the board with the run, unless somebody names its session."""
+        if self.ctx is not None and not self._is_permanent:
+            keys = [self.key, *map(self.side_key, _SIDE_KEYS)]
+            self.ctx.drop_with_run([Check(self.side_key("kept"), expect=0), *map(Delete, keys)])
+
+    async def append(
+        self,
+        kind: str,
+        content: object,
+        *,
+        severity: Severity = "info",
+        trust: Trust | None = None,
+        author: str | None = None,
+        review: Reviewed | None = None,
+    ) -> BoardEntry:
+        """Add an entry whose content is JSON data already. A replay does not add it again."""
+        ctx = self.ctx
+        item = {
+            "task": self.task,
+            "kind": kind,
+            "severity": severity,
+            "trust": lowest_trust(trust or "trusted", "trusted" if ctx is None else ctx.trust),
+            "author": author or ("user" if ctx is None else ctx.agent.name),
+            "content": content,
+        }
+        if review is not None:
+            item["review"] = list(review)
+
+        async def change() -> tuple[list[float], Sequence[Write]]:
+            head, now = await self.stored_head(), time.time()
+            position = head["length"]
+            head["length"] += 1
+            if kind == RESET:
+                head["resets"] = {**head.get("resets", {}), self.task or "": position}
+            writes: list[Write] = [
+                Append(self.key, [{**item, "at": now}], expect=position),
+                Put(self.key, head),
+            ]
+            if self._is_permanent:
+                writes.append(Put(self.side_key("kept"), True))
+            return [position, now], writes
+
+        position, posted_at = await write(self.store, self.key, ctx, change)
+        return _load_entry(int(position), {**item, "at": posted_at})
+
+    async def head(self) -> Head:
+        """Read the head. A log only grows, so this is all that a run has to record of a read."""
+        if self.ctx is None:
+            return {"length": (await self.stored_head())["length"]}
+        head = await self.ctx.store.get(self.key)
+        return head.value if head else {"length": 0}
+
+    async def scan(
+        self, head: Head, start: int, limit: int | None, filters: Filters
+    ) -> list[BoardEntry]:
+        """Return the entries from `start` up to `head` that pass the filters and still stand."""
+        found: list[BoardEntry] = []
+        position = start if start >= 0 else max(0, head["length"] + start)
+        while limit is None or len(found) < limit:
+            page = await self.slice(position, min(head["length"], position + _PAGE_SIZE))
+            if not page:
+                break
+            found += (each for each in page if is_visible(each, head, filters))
+            position += len(page)
+        return found[:limit]
 
     async def slice(self, start: int, stop: int) -> list[BoardEntry]:
         async with suspend_on_store_error():
             items = await self.store.read(self.key, start=start, limit=max(0, stop - start))
-        return [_entry(position, item) for position, item in enumerate(items, start)]
-
-    async def page(self, start: int, stop: int) -> list[BoardEntry]:
-        return await self.slice(start, min(stop, start + _PAGE))
+        return [_load_entry(position, item) for position, item in enumerate(items, start)]
 
     async def wait_for(self, start: int) -> list[BoardEntry]:
-        """The next entries from `start`, once there are any."""
+        """Return the next entries from `start`, once there are any."""
         channel = channel_of(self.store, self.key)
-        while not (entries := await self.slice(start, start + _PAGE)):
-            with anyio.move_on_after(_POLL):
+        while not (entries := await self.slice(start, start + _PAGE_SIZE)):
+            with anyio.move_on_after(_POLL_SECONDS):
                 await channel.written.wait()
         return entries
 
-    async def append(self, drafts: Sequence[Draft], ctx: Context[Any] | None) -> list[BoardEntry]:
-        """Add entries: once, as part of a run, if there is a `ctx`."""
-        start, at = await write(self.store, self.key, ctx, lambda: self._writes(drafts))
-        return [_entry(at_, {**draft, "at": at}) for at_, draft in enumerate(drafts, int(start))]
-
-    async def _writes(self, drafts: Sequence[Draft]) -> tuple[list[float], list[Write]]:
-        head, now = await self.head(), time.time()
-        start = head["length"]
-        head["length"] += len(drafts)
-        for draft in drafts:
-            if draft["kind"] == "reset":
-                head["resets"] = {**head.get("resets", {}), draft["task"] or "": start}
-        items = [{**draft, "at": now} for draft in drafts]
-        writes: list[Write] = [Append(self.key, items, expect=start), Put(self.key, head)]
-        if self._kept:
-            writes.append(Put(self.marker, True))
-        return [start, now], writes
+    async def stored_head(self) -> dict[str, Any]:
+        """Read the head without recording it."""
+        async with suspend_on_store_error():
+            entry = await self.store.get(self.key)
+        return entry.value if entry else {"length": 0}
 
 
-def _entry(position: int, item: Mapping[str, Any]) -> BoardEntry:
-    return BoardEntry(
-        position=position,
-        task=item["task"],
-        kind=item["kind"],
-        severity=item["severity"],
-        trust=item["trust"],
-        author=item["author"],
-        content=item["content"],
-        at=item["at"],
-    )
+def is_visible(entry: BoardEntry, head: Head, filters: Filters) -> bool:
+    """Return whether an entry passes the filters, and no reset of its task has withdrawn it.
 
-
-def withdrawn(entry: BoardEntry, head: Mapping[str, Any]) -> bool:
-    """Whether a reset of the entry's task came after it.
-
-    The task itself stands. So does the output of a sandboxed tool, which may not run again.
+    A reset leaves the task itself, and the output of a sandboxed tool, which may not run again.
     """
     reset_at: int = head.get("resets", {}).get(entry.task or "", 0)
-    return entry.position < reset_at and entry.kind not in ("task", RAW)
+    is_withdrawn = entry.position < reset_at and entry.kind not in (TASK, TOOL_OUTPUT)
+    return not is_withdrawn and passes(entry, filters)
+
+
+def _load_entry(position: int, item: Mapping[str, Any]) -> BoardEntry:
+    if "review" in item:
+        return FindingEntry(position=position, **{**item, "review": Reviewed(*item["review"])})
+    return BoardEntry(position=position, **item)

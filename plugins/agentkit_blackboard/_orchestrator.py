@@ -1,9 +1,9 @@
-"""The orchestrator."""
+"""The public orchestrator. `TaskRunner` does the work on each task."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from agentkit import (
     AgentOptions,
@@ -18,24 +18,63 @@ from agentkit import (
 )
 from agentkit.plugin import ToolLike, suspend_on_store_error
 from agentkit_blackboard._autonomy import Autonomy, Level
-from agentkit_blackboard._board import Board
-from agentkit_blackboard._entries import BoardEntry
-from agentkit_blackboard._job import Job
-from agentkit_blackboard._log import Log
-from agentkit_blackboard._memory._experience import EMBEDDER, Experience
-from agentkit_blackboard._roster import RESULT, Roster, Trigger, store_correction
-from agentkit_blackboard._routing import SemanticRouter
-from agentkit_blackboard._safety._agreement import trails_of
+from agentkit_blackboard._board import Board, BoardOutsideRun
+from agentkit_blackboard._config import OrchestratorConfig
+from agentkit_blackboard._entries import RESET, RESULT, BoardEntry
+from agentkit_blackboard._log import BoardLog
+from agentkit_blackboard._memory._experience import Experience, ExperienceOutsideRun
+from agentkit_blackboard._memory._user_memory import CURRENT_EMBEDDER
+from agentkit_blackboard._ownership import TASK_METADATA, UserSpace
+from agentkit_blackboard._roster import Roster, Trigger, store_correction
+from agentkit_blackboard._routing import RoutingTable, SemanticRouter
+from agentkit_blackboard._safety._audit import trails_prefix
 from agentkit_blackboard._safety._contracts import AuditTrail, Contract, Keys, key_of
 from agentkit_blackboard._safety._metacognition import Metacognition
-from agentkit_blackboard._scope import PLACE, Scope
+from agentkit_blackboard._task_runner import TaskRunner
 from agentkit_blackboard._tiers import Tiers
 
 log = logging.getLogger("agentkit")
 
 
 class Orchestrator(BaseAgent[Any]):
-    """Hands each task to the agent whose capability fits it. See docs/guides/blackboard.md."""
+    """Gives each task to the agent whose capability fits it, and lets agents share a board.
+
+    A paused run can be resumed as long as these options stay the same.
+
+    Args:
+        name: Identifies the orchestrator. Its boards and its memory are stored under this name.
+        agents: The agents that tasks are routed to. `add` takes more, and has more options.
+        embedder: Turns prompts into vectors for routing and recall. It is an `Embedder`, or a name
+            such as `"local"`, `"lexical"` or `"sentence-transformers:NAME"`.
+        threshold: The lowest score that is routed, from 0 to 1. The default is 0.5.
+        model: Splits a task that needs several agents, and summarises a long board. Without it,
+            the highest tier of `models` splits tasks.
+        models: A model for each of the tiers `"cheap"`, `"balanced"` and `"premium"`, or a list of
+            models that have a `tier`. They replace the agents' own models.
+        max_depth: How many times a task and its sub-tasks may be split. 0 turns splitting off.
+        retries: How often an agent may try again when its answer does not fit the task's schema.
+        examples: How many similar past tasks an agent's model is shown.
+        max_episodes: How many past tasks are kept for each user. The default is 100,000, or 1,000
+            on `memory://`.
+        procedures: Learn the chains of tool calls that an agent repeats. With True, a task with a
+            known wording runs its chain with no model. With `"assisted"`, the agent's model is
+            offered each chain as one tool.
+        procedure_scope: Whether procedures are learnt for each `"user"`, or shared by a `"tenant"`.
+        context_tokens: About how much of the board, or of a conversation that it has missed, an
+            agent's model is given.
+        parallel: Run the agents that one entry wakes at the same time.
+        critic: An agent with no tools, which reads the output of sandboxed tools.
+        observer: The limits at which work that makes no progress is stopped.
+        autonomy: When to ask a person. It is an `Autonomy`, or the name of its level.
+        contracts: One `Contract` for all agents, or one for each name, with `"*"` for the rest.
+        signing_keys: A key for the orchestrator and for each agent that has a contract, by name, or
+            one secret to derive them from. Each has at least 16 characters or bytes.
+        **options: The options of any agent.
+
+    Raises:
+        UsageError: An option has a bad value, two agents have the same name, the critic has tools,
+            or a contract lacks a signing key.
+    """
 
     workflow = True
 
@@ -52,8 +91,10 @@ class Orchestrator(BaseAgent[Any]):
         retries: int = 1,
         examples: int = 3,
         max_episodes: int | None = None,
-        procedures: bool = False,
+        procedures: bool | Literal["assisted"] = False,
+        procedure_scope: Literal["user", "tenant"] = "user",
         context_tokens: int = 2000,
+        parallel: bool = False,
         critic: BaseAgent[Any] | None = None,
         observer: Metacognition | None = None,
         autonomy: Autonomy | Level = "auto_aggressive",
@@ -62,6 +103,16 @@ class Orchestrator(BaseAgent[Any]):
         **options: Unpack[AgentOptions],
     ) -> None:
         super().__init__(name, **options)
+        if isinstance(procedures, str) and procedures != "assisted":
+            raise UsageError(
+                f"procedures must be True, False or 'assisted', but got {procedures!r}."
+            )
+        if procedure_scope not in ("user", "tenant"):
+            raise UsageError(
+                f"procedure_scope must be 'user' or 'tenant', but got {procedure_scope!r}."
+            )
+        if observer is not None and not isinstance(observer, Metacognition):
+            raise UsageError(f"observer is a Metacognition or None, but got {observer!r}.")
         self.model = model
         self.max_depth = _count("max_depth", max_depth)
         self.retries = _count("retries", retries)
@@ -72,53 +123,64 @@ class Orchestrator(BaseAgent[Any]):
         self.critic = critic
         self.observer = observer or Metacognition()
         self.autonomy = autonomy if isinstance(autonomy, Autonomy) else Autonomy(autonomy)
+        self.__procedure_scope = procedure_scope  # A subclass may already use the plain names.
+        self.__parallel = parallel
         self._embedder = embedder
         self._tiers = Tiers(models)
-        self._contracts = (
-            {"*": contracts} if isinstance(contracts, Contract) else {**(contracts or {})}
-        )
-        self._keys = signing_keys
-        self._roster = Roster(SemanticRouter((), embedder=embedder, threshold=threshold))
-        if not isinstance(self.observer, Metacognition):
-            raise UsageError(f"observer is a Metacognition, not {observer!r}.")
-        if not all(isinstance(each, Contract) for each in self._contracts.values()):
-            raise UsageError("contracts is a Contract, or a mapping of agents' names to them.")
+        self._contracts = _contracts_by_name(contracts)
+        self._signing_keys = signing_keys
+        self._roster = Roster(RoutingTable(embedder, threshold))
         if critic is not None:
             self._check_member(critic)
             if len(critic.tools) or critic.tools.sources:
-                raise UsageError(f"A critic has no tools. Pass {critic.name}.clone(tools=[]).")
+                raise UsageError(
+                    f"A critic must have no tools, but {critic.name!r} has some. "
+                    "Pass critic.clone(tools=[]) instead."
+                )
         for agent in agents:
             self.add(agent)
         parties = {"*", *(each.name for each in (*self.agents, critic) if each is not None)}
         if self.agents and (strays := self._contracts.keys() - parties):
-            log.warning("%r has a contract for %r, and no such agent yet", name, min(strays))
+            log.warning("%r has a contract for %r, but no such agent yet", name, min(strays))
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
-        outer = ctx.metadata.get(PLACE, {})
-        outer = outer if outer.get("owner") == self.name else {}  # it is then a sub-task
-        place = {
+        """Route a task, and return the answer. The kernel calls this, and you call `run`.
+
+        Args:
+            task: What to do.
+            ctx: The context of the run.
+
+        Returns:
+            The `Result` of the agent that answered, or the outputs of several sub-tasks.
+
+        Raises:
+            NoRoute: No agent fits the task.
+        """
+        parent = ctx.metadata.get(TASK_METADATA, {})
+        if parent.get("owner") != self.name:  # Otherwise this is one of its own sub-tasks.
+            parent = {}
+        current = {
             "owner": self.name,
-            "session": outer.get("session", ctx.session_id),
+            "session": parent.get("session", ctx.session_id),
             "task": ctx.idempotency_key,
-            "depth": outer.get("depth", -1) + 1,
+            "depth": parent.get("depth", -1) + 1,
         }
-        key = Scope.of(ctx, self.name).key("board", place["session"])
-        entries = Log(ctx.runtime.store, key, kept=ctx.session_named)
-        token = EMBEDDER.set(self._embedder)
+        token = CURRENT_EMBEDDER.set(self._embedder)
         try:
-            with ctx.scope("task", metadata={PLACE: place}) as inner:
-                board = Board._open(entries, inner, place["task"])
-                return await Job(self, inner, self._unwrapped(task), board, place["depth"]).run()
+            with ctx.scope("task", metadata={TASK_METADATA: current}) as inner:
+                runner = TaskRunner(self.__config(), inner, self._without_own_capability(task))
+                return await runner.run(parent.get("plan"))
         finally:
-            EMBEDDER.reset(token)
+            CURRENT_EMBEDDER.reset(token)
 
     @property
     def agents(self) -> list[BaseAgent[Any]]:
-        """Those that tasks are routed to, then those that entries wake."""
+        """The agents that tasks are routed to, followed by those that entries wake."""
         return self._roster.agents
 
     @property
     def router(self) -> SemanticRouter:
+        """The router that chooses an agent for each task."""
         return self._roster.router
 
     def add(
@@ -128,25 +190,47 @@ class Orchestrator(BaseAgent[Any]):
         on: str | Iterable[str] = (),
         when: Callable[[BoardEntry], object] | None = None,
         posts: str | None = None,
+        optional: bool = False,
     ) -> None:
-        """Route tasks to an agent or, with `on`, wake it for entries of those kinds instead.
+        """Add an agent, which gets routed tasks or is woken by entries. This works at any time.
 
-        `posts` is the kind of entry that its output becomes: by default `result` for a routed
-        agent, and `observation` for a woken one. The last `result` is the task's answer.
+        Args:
+            agent: Any agent.
+            on: The kinds of entry that wake the agent, which is then never routed to. It gets the
+                task, with the entries that woke it in `task.data["entries"]`.
+            when: Takes an entry of those kinds, and returns whether it should wake the agent.
+            posts: The kind of entry that the agent's output is posted as. The default is
+                `"result"` for a routed agent, and `"observation"` for a woken one.
+            optional: If the agent fails, post an `"error"` entry and go on with the task.
+
+        Raises:
+            UsageError: The name is taken, the agent is the critic, a kind is not valid, or the
+                agent has a contract and no signing key.
         """
         self._check_member(agent)
         if self.critic is not None and agent.name == self.critic.name:
             raise UsageError(f"{agent.name!r} is the critic, which must not also do the work.")
         kinds = (on,) if isinstance(on, str) else tuple(on)
         if when is not None and not kinds:
-            raise UsageError("when= narrows the entries that on= names. Give on= too.")
+            raise UsageError("when= narrows down the entries that on= names. Give on= too.")
         posts = ("observation" if kinds else RESULT) if posts is None else posts
-        if posts == "reset" or not all(isinstance(k, str) and k for k in (posts, *kinds)):
-            raise UsageError("on= and posts= take kinds of entry: any strings but '' and 'reset'.")
-        self._roster.add(agent, Trigger(agent, kinds, when) if kinds else None, posts)
+        if posts == RESET or not all(isinstance(kind, str) and kind for kind in (posts, *kinds)):
+            raise UsageError(
+                "on= and posts= take kinds of entry, which are strings other than '' and 'reset', "
+                f"but got on={on!r} and posts={posts!r}."
+            )
+        trigger = Trigger(agent, kinds, when) if kinds else None
+        self._roster.add(agent, trigger, posts, optional=optional)
 
     def remove(self, name: str) -> None:
-        """Give an agent no more work. It finishes what it has."""
+        """Give an agent no more work. It finishes the work that it already has.
+
+        Args:
+            name: The agent's name.
+
+        Raises:
+            NotFound: There is no such agent.
+        """
         self._roster.remove(name)
 
     async def correct(
@@ -158,65 +242,129 @@ class Orchestrator(BaseAgent[Any]):
         user_id: str | None = None,
         tenant_id: str | None = None,
     ) -> None:
-        """Store that such a prompt belongs to `agent`: for one user, or else for the tenant."""
-        self.router._copy().add_example(agent, prompt, capability=capability)  # it checks the names
-        await store_correction(self._scope(tenant_id, user_id), None, prompt, agent, capability)
+        """Store that a prompt, and those like it, belong to an agent. The newest 1,000 are kept.
+
+        Args:
+            agent: The agent's name.
+            prompt: A request that should be routed to it.
+            capability: The capability that it is an example of. The default is the nearest one.
+            user_id: The user that it applies to. Without one, it applies to the whole tenant.
+            tenant_id: The tenant that it applies to.
+
+        Raises:
+            NotFound: There is no such agent or capability.
+            UsageError: The prompt is empty.
+        """
+        self._roster.table.copy().add_example(agent, prompt, capability)  # To check the arguments.
+        await store_correction(self._space(tenant_id, user_id), None, prompt, agent, capability)
 
     def board(
         self, session_id: str | None, *, user_id: str | None = None, tenant_id: str | None = None
     ) -> Board:
-        """The board of a session, such as `result.session_id`, from outside any run."""
+        """Open the board of a session from outside any run.
+
+        Args:
+            session_id: The session, such as `result.session_id`.
+            user_id: The user that the session's runs were given.
+            tenant_id: The tenant that the session's runs were given.
+
+        Returns:
+            The board, which is empty if there is no such session yet.
+
+        Raises:
+            UsageError: `session_id` is None or empty.
+        """
         if not session_id:
-            raise UsageError("A board belongs to a session. Give its id.")
-        key = self._scope(tenant_id, user_id).key("board", session_id)
-        return Board._open(Log(self.runtime.store, key, kept=True), None, None)
+            raise UsageError(
+                f"A board belongs to a session, but session_id is {session_id!r}. "
+                "Pass an id such as result.session_id."
+            )
+        return BoardOutsideRun(BoardLog(self._space(tenant_id, user_id), session_id, None, None))
 
     def experience(self, *, user_id: str | None = None, tenant_id: str | None = None) -> Experience:
-        """What is remembered for a user, from outside any run."""
-        scope = self._scope(tenant_id, user_id)
-        return Experience.__new__(Experience)._open(self.runtime, scope, self._embedder, None)
+        """Open what the orchestrator remembers for a user, from outside any run.
+
+        Args:
+            user_id: The user. All runs that were given no user count as one user.
+            tenant_id: The user's tenant.
+
+        Returns:
+            The user's episodes, notes and procedures.
+        """
+        return ExperienceOutsideRun(self.runtime, self._space(tenant_id, user_id), self._embedder)
 
     async def audit(self, run_id: str) -> list[AuditTrail]:
-        """The trail of each turn that an agent took under a contract in that run, in order."""
+        """Read the signed record of each turn that an agent took under a contract.
+
+        Args:
+            run_id: The run, such as `result.run_id`.
+
+        Returns:
+            The trails, in the order in which they were written. Check one with its `verify`.
+        """
         async with suspend_on_store_error():
-            entries = await self.runtime.store.list(trails_of(self.name, run_id))
+            entries = await self.runtime.store.list(trails_prefix(self.name, run_id))
         return [AuditTrail(entry.value) for entry in sorted(entries, key=lambda e: e.version)]
 
     def clone(self, *, tools: Iterable[ToolLike] | None = None) -> Self:
+        """Return an unstarted copy, to which agents can be added without changing this one.
+
+        Args:
+            tools: The copy's own tools, if they are to be different.
+        """
         other = super().clone(tools=tools)
-        other._roster = self._roster.copy()
+        other._roster = self._roster.copy()  # noqa: SLF001 - It is a copy of this very object.
         return other
 
     def settings(self) -> Mapping[str, Any]:
-        plain = "max_depth", "retries", "examples", "procedures", "context_tokens"
+        """Return the options that are part of `snapshot_id`."""
+        names = "max_depth", "retries", "examples", "procedures", "context_tokens"
         return {
-            **{name: getattr(self, name) for name in plain},
+            **{name: getattr(self, name) for name in names},
             "agents": [[agent.name, self._roster.posts.get(agent.name)] for agent in self.agents],
             "critic": self.critic and self.critic.name,
             "threshold": self.router.threshold,
-            "tiers": sorted(self._tiers.models),
+            "tiers": sorted(self._tiers.available),
             "guards": repr([self.autonomy, self.observer, self._contracts]),
+            # These are None by default, so that they leave existing snapshot ids as they are.
+            "parallel": self.__parallel or None,
+            "optional": sorted(self._roster.optional) or None,
+            "procedure_scope": "tenant" if self.__procedure_scope == "tenant" else None,
         }
 
-    @property
-    def _asks(self) -> bool:
-        return self.autonomy.level != "auto_aggressive"
-
-    def _contract_for(self, agent: str) -> Contract | None:
-        return self._contracts.get(agent, self._contracts.get("*"))
+    def __config(self) -> OrchestratorConfig:
+        return OrchestratorConfig(
+            name=self.name,
+            roster=self._roster,
+            model=self.model,
+            tiers=self._tiers,
+            max_depth=self.max_depth,
+            retries=self.retries,
+            examples=self.examples,
+            max_episodes=self.max_episodes,
+            procedures=self.procedures,
+            procedure_scope=self.__procedure_scope,
+            context_tokens=self.context_tokens,
+            parallel=self.__parallel,
+            critic=self.critic,
+            observer=self.observer,
+            autonomy=self.autonomy,
+            contracts=self._contracts,
+            signing_keys=self._signing_keys,
+        )
 
     def _check_member(self, agent: BaseAgent[Any]) -> None:
         if not isinstance(agent, BaseAgent):
-            raise UsageError(f"An orchestrator takes agents, not {agent!r}.")
-        if self._contract_for(agent.name) is not None:
+            raise UsageError(f"An orchestrator takes agents, but got {agent!r}.")
+        if agent.name in self._contracts or "*" in self._contracts:
             for party in (self.name, agent.name):
-                key_of(self._keys, party)
+                key_of(self._signing_keys, party)
 
-    def _scope(self, tenant_id: str | None, user_id: str | None) -> Scope:
-        return Scope(self.runtime.store, self.name, tenant_id, user_id)
+    def _space(self, tenant_id: str | None, user_id: str | None) -> UserSpace:
+        return UserSpace(self.runtime.store, self.name, tenant_id, user_id)
 
-    def _unwrapped(self, task: Task[Any]) -> Task[Any]:
-        """A capability of its own is how a task got here, and says nothing of where it goes."""
+    def _without_own_capability(self, task: Task[Any]) -> Task[Any]:
+        """Remove the capability that routed a task to this orchestrator, unless an agent has it."""
         own = next((each for each in super().capabilities if each.name == task.capability), None)
         if own is None or any(c.name == own.name for a in self.agents for c in a.capabilities):
             return task
@@ -225,5 +373,16 @@ class Orchestrator(BaseAgent[Any]):
 
 def _count(option: str, value: int, least: int = 0) -> int:
     if type(value) is not int or value < least:
-        raise UsageError(f"{option} is a whole number from {least} up, not {value!r}.")
+        raise UsageError(f"{option} must be a whole number from {least} up, but got {value!r}.")
     return value
+
+
+def _contracts_by_name(given: Contract | Mapping[str, Contract] | None) -> dict[str, Contract]:
+    contracts = {"*": given} if isinstance(given, Contract) else {**(given or {})}
+    for contract in contracts.values():
+        if not isinstance(contract, Contract):
+            raise UsageError(
+                "contracts is a Contract, or a mapping from the names of agents to them, "
+                f"but got {contract!r}."
+            )
+    return contracts

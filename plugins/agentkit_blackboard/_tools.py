@@ -1,4 +1,4 @@
-"""The board and the memory, as tools for a model."""
+"""Tools that let a model use the board and the orchestrator's notes."""
 
 from typing import Any
 
@@ -35,6 +35,11 @@ async def keep_note(fact: str, ctx: Context[Any]) -> str:
 
 
 def board_tools() -> list[Tool]:
-    """`read_board`, which leaves out untrusted entries, `post_to_board` and `keep_note`."""
+    """Return tools with which a model can use the board: `LoopAgent(tools=board_tools())`.
+
+    Returns:
+        `read_board`, which leaves out untrusted entries, `post_to_board`, and `keep_note`, which
+        stores a fact for the user's later tasks.
+    """
     # What they write goes through the journal, so running one again repeats nothing.
     return [tool(each, idempotent=True) for each in (read_board, post_to_board, keep_note)]

@@ -1,4 +1,4 @@
-"""Read, decide and write under one key, inside a run or outside any."""
+"""Read, decide and write under one store key, either inside a run or outside any."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
@@ -11,13 +11,14 @@ from agentkit.plugin import Signal, suspend_on_store_error
 
 T = TypeVar("T")
 Change = Callable[[], Awaitable[tuple[T, Sequence[Write]]]]
+"""Reads the store, and returns a value and the writes to commit. It is retried after a conflict."""
 
 
 class Channel:
-    """What the writers and the watchers of one key share within a process."""
+    """What the writers and the subscribers of one key share within a process."""
 
     def __init__(self) -> None:
-        self.turn = anyio.Lock(fast_acquire=True)
+        self.lock = anyio.Lock(fast_acquire=True)
         self.written = Signal()
 
 
@@ -32,37 +33,29 @@ def channel_of(store: Store, key: str) -> Channel:
 
 
 async def write(store: Store, key: str, ctx: Context[Any] | None, change: Change[T]) -> T:
-    """Commit what `change` decides: once, as part of the run, if there is a `ctx`."""
-    channel, has_turn = channel_of(store, key), False
+    """Commit what `change` decides. With a `ctx`, a replay of the run does not commit it again."""
+    channel, holds_lock = channel_of(store, key), False
 
-    async def in_turn() -> tuple[T, Sequence[Write]]:
-        nonlocal has_turn
-        if not has_turn:  # writers in one process queue, so only processes ever conflict
-            await channel.turn.acquire()
-            has_turn = True
+    async def locked_change() -> tuple[T, Sequence[Write]]:
+        nonlocal holds_lock
+        # Writers in one process take turns, so that only different processes can conflict.
+        if not holds_lock:
+            await channel.lock.acquire()
+            holds_lock = True
         return await change()
 
     try:
         if ctx is not None:
-            return await ctx.transact(f"write:{key.partition('/')[0]}", in_turn)
+            return await ctx.transact(f"write:{key.partition('/')[0]}", locked_change)
         async with suspend_on_store_error():
             while True:
-                value, writes = await in_turn()
+                value, writes = await locked_change()
                 try:
                     await store.commit(writes)
                 except Conflict:
                     continue
                 return value
     finally:
-        if has_turn:
-            channel.turn.release()
+        if holds_lock:
+            channel.lock.release()
             channel.written.notify()
-
-
-async def read_once(ctx: Context[Any], name: str, read: Callable[[], Awaitable[Any]]) -> Any:
-    """`ctx.step` for what reads the runtime's store, whose failure must leave the run open."""
-
-    async def transaction() -> tuple[Any, Sequence[Write]]:
-        return await read(), ()
-
-    return await ctx.transact(name, transaction)

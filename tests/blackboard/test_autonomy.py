@@ -2,10 +2,12 @@ import re
 
 import pytest
 
-from agentkit import NoRoute, Rejected, Runtime, Task
+from agentkit import Capability, NoRoute, Rejected, Runtime, Task
+from agentkit.testing import FunctionModel
 from agentkit_blackboard import Autonomy
-from tests.blackboard.desk import billing, desk_of, shipping
-from tests.support import bank
+from tests.blackboard.desk import billing, clerk, desk_of, shipping
+from tests.blackboard.test_routing import sample
+from tests.support import ASK, bank
 
 
 class Person:
@@ -119,3 +121,31 @@ async def test_a_person_is_asked_before_a_task_goes_to_the_agents_that_it_wakes(
     assert (await runtime.resume(item.run_id, approver=lambda item: True)).output == "done"
     [task] = seen
     assert task.prompt == task.data["entries"][0]["content"]["prompt"] == "refund order A3"
+
+
+@pytest.mark.parametrize("level", ["manual", "supervised", "auto"])
+async def test_no_text_is_streamed_while_a_person_may_still_reject_the_answer(level):
+    desk = desk_of(clerk(lambda request: "Refunding 5000."), autonomy=level)
+    async with desk.stream("refund my order", approver=Person(True, False)) as events:
+        text = "".join([event.text async for event in events if event.type == "text"])
+    assert text == ("Refunding 5000." if level == "auto" else "")
+
+
+async def test_plain_requests_that_are_routed_rightly_rarely_need_a_person_or_the_premium_model():
+    models = {tier: FunctionModel(lambda _, tier=tier: tier) for tier in ("cheap", "premium")}
+
+    async def think(ctx):
+        return (await ctx.call_model("unused:model", ASK)).text
+
+    offers = [
+        Capability(route["name"], description=route["description"], examples=route["examples"])
+        for route in sample("routes")
+    ]
+    agents = [billing(think, name=offer.name, capabilities=[offer]) for offer in offers]
+    desk = desk_of(*agents, embedder="local", autonomy="auto", models=models)
+    person, tiers = Person(), []
+    for user, request in enumerate(sample("new_subjects")):
+        if (await desk.router.route(request["query"])).agent == request["route"]:
+            result = await desk.run(request["query"], approver=person, user_id=str(user))
+            tiers.append(result.output)
+    assert len(tiers) > 40 and max(len(person.asked), tiers.count("premium")) <= len(tiers) / 5

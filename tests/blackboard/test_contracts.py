@@ -6,6 +6,7 @@ import pytest
 
 from agentkit import (
     BudgetExceeded,
+    FunctionAgent,
     MemoryStore,
     PolicyDenied,
     Put,
@@ -15,7 +16,7 @@ from agentkit import (
     UsageError,
     tool,
 )
-from agentkit_blackboard import AuditTrail, Contract, Metacognition
+from agentkit_blackboard import AuditTrail, Contract, Metacognition, Sandbox
 from tests.blackboard.desk import REFUND, billing, desk_of, shipping
 from tests.support import ASK, bank, jumping_clock, metered
 
@@ -206,3 +207,72 @@ async def test_a_forbidden_call_that_was_refused_as_malformed_is_no_breach(name,
     result = await desk.run("refund my order")
     [trail] = await desk.audit(result.run_id)
     assert (result.ok, paid, trail.verify(KEYS)) == (False, [], [])
+
+
+@pytest.mark.parametrize("pattern", ["*", "evil.*", "*evil.test", "a.*.test", ""])
+def test_a_domain_pattern_that_would_match_nothing_is_refused(pattern):
+    with pytest.raises(UsageError, match="forbidden_domains takes domain names"):
+        Contract(forbidden_domains=[pattern])
+    with pytest.raises(UsageError, match="allowed_domains takes domain names"):
+        Sandbox(allowed_domains=[pattern])
+    assert Contract(forbidden_domains=["*.evil.test"]).forbidden_domains == ("evil.test",)
+
+
+@pytest.mark.parametrize("way", ["delegate", "tool", "tool of the delegate"])
+async def test_a_contract_binds_its_agent_when_another_delegates_to_it(way):
+    pay, paid = bank()
+    payer = bound = billing(pay_twice, tools=[pay])
+    if way == "tool of the delegate":
+        helper = FunctionAgent(pay_twice, name="helper", tools=[pay]).as_tool()
+
+        async def ask_helper(ctx):
+            await ctx.call_tool(helper, {"prompt": "pay"})
+
+        bound = billing(ask_helper)
+
+    async def track(ctx):
+        if way == "tool":
+            return await ctx.call_tool(payer.as_tool(), {"prompt": "pay"})
+        return await ctx.delegate(bound, "pay")
+
+    desk = under(Contract(forbidden_tools=["pay"]), bound, shipping(track))
+    result = await desk.run("track my parcel")
+    assert isinstance(result.error, PolicyDenied) and paid == []
+    [trail] = await desk.audit(result.run_id)
+    assert trail.records[0]["body"]["parties"] == ["desk", "billing"] and len(trail.records) == 3
+    assert trail.verify(KEYS) == []
+
+
+async def test_max_tokens_binds_a_delegate_across_a_pause(store_url):
+    model = metered(100)
+
+    async def think(ctx):
+        await ctx.call_model(model, ASK)
+
+    async def track(ctx):
+        while (result := await ctx.delegate(thinker, "think")).ok:
+            if ctx.steps == 1:
+                await ctx.ask("Go on?")
+        return result
+
+    thinker = billing(think)
+    async with Runtime(store=store_url) as runtime:
+        await runtime.start(desk := under(Contract(max_tokens=300), thinker, shipping(track)))
+        paused = await desk.run("track my parcel")
+        await runtime.approve(paused.pending[0].id)
+        assert isinstance((await runtime.resume(paused.run_id)).error, BudgetExceeded)
+        [trail] = await desk.audit(paused.run_id)
+    assert len(model.requests) == 3 and trail.records[-1]["body"]["tokens"] == 300
+
+
+async def test_an_answer_below_the_minimum_trust_is_a_breach():
+    fetch, _ = bank(untrusted=True)
+
+    async def repeat(ctx):
+        return await ctx.call_tool(fetch, {"cents": 1})
+
+    desk = under(Contract(min_trust="verified"), billing(repeat))
+    result = await desk.run("refund my order")
+    [trail] = await desk.audit(result.run_id)
+    assert isinstance(result.error, PolicyDenied) and result.output is None
+    assert trail.verify(KEYS) == ["The answer is untrusted, but the contract requires verified."]

@@ -1,10 +1,10 @@
 import pytest
 
-from agentkit import Budget, BudgetExceeded, Runtime, Task
+from agentkit import Budget, BudgetExceeded, ModelError, Runtime, Task, tool
 from agentkit.testing import FunctionModel, ScriptedModel
-from tests.blackboard.desk import OFF_TOPIC, billing, clerk, desk_of, shipping
+from tests.blackboard.desk import OFF_TOPIC, billing, call, clerk, desk_of, shipping, this_turn
 from tests.blackboard.test_unrouted import BOTH
-from tests.support import ASK, metered
+from tests.support import ASK, bank, metered
 
 TIERS = ("cheap", "balanced", "premium")
 LONG = Task("refund my order", data={"complaint": "It broke. " * 40})
@@ -71,3 +71,34 @@ async def test_at_three_quarters_of_the_budget_a_running_task_goes_down_a_tier(s
         await runtime.approve(paused.pending[0].id)
         assert (await runtime.resume(paused.run_id)).ok
     assert [len(models[tier].requests) for tier in TIERS] == [2, 8, 0]
+
+
+async def test_when_a_model_is_down_the_next_tier_answers_and_no_effect_is_repeated():
+    pay, paid = bank()
+    down = ScriptedModel([call("pay", cents=5), ModelError("down"), "unused"])
+    models = {"cheap": down, "premium": ScriptedModel([call("pay", cents=6), "Paid."])}
+    result = await desk_of(clerk(metered(), tools=[pay]), models=models).run("refund my order")
+    assert (result.output, paid, len(down.requests)) == ("Paid.", [5, 6], 2)
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_repeats": None, "max_steps": 50}, {"max_steps": 3}])
+async def test_when_a_model_goes_in_circles_the_next_tier_tries_and_pays_nothing_again(limits):
+    pay, paid = bank()
+
+    @tool(idempotent=True)
+    async def look() -> str:
+        return "nothing"
+
+    def model(then):
+        return FunctionModel(lambda r: then if this_turn(r)[1] else call("pay", cents=5))
+
+    models = {"cheap": model(call("look")), "premium": model("Paid.")}
+    desk = desk_of(clerk(metered(), tools=[pay, look], **limits), models=models)
+    assert ((await desk.run("refund my order")).output, paid) == ("Paid.", [5])
+
+
+async def test_a_tier_whose_window_is_too_small_for_the_session_is_passed_over():
+    cheap = FunctionModel(lambda request: "cheap " * 500, context_window=1000)
+    desk = desk_of(clerk(metered()), models={"cheap": cheap, "premium": named()[2]}, examples=0)
+    answers = [(await desk.run("refund my order", session_id="s")).output[:5] for _ in range(3)]
+    assert answers == ["cheap", "cheap", "premi"]

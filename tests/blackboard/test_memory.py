@@ -1,9 +1,10 @@
 import pytest
 
-from agentkit import DataError, ModelError, Runtime, ToolError, UsageError, tool
-from agentkit.testing import ScriptedModel
-from agentkit_blackboard import Experience, LexicalEmbedder, board_tools
-from tests.blackboard.desk import billing, call, clerk, desk_of, this_turn
+from agentkit import Budget, DataError, ModelError, Runtime, Task, ToolError, UsageError, tool
+from agentkit.testing import FunctionModel, ScriptedModel
+from agentkit_blackboard import Contract, Experience, LexicalEmbedder, board_tools
+from agentkit_loop import LoopAgent
+from tests.blackboard.desk import Shop, billing, call, clerk, desk_of, this_turn
 from tests.support import bank
 
 
@@ -175,3 +176,53 @@ async def test_an_untrusted_run_cannot_taint_a_note_by_repeating_it():
         "refunds go to the card": "trusted",
         "refunds go to me": "untrusted",
     }
+
+
+async def test_the_newest_of_equal_episodes_are_recalled():
+    outcomes = iter([1] * 40 + [0])
+    desk = desk_of(billing(lambda: 1 / next(outcomes)))
+    for _ in range(41):
+        await desk.run("refund my order")
+    found = await desk.experience().episodes("refund my order")
+    assert [episode.outcome for episode in found] == ["failed", "completed", "completed"]
+
+
+async def test_an_episode_shows_the_data_of_its_task():
+    desk = desk_of(clerk(model := ScriptedModel(["approved", "refused"])))
+    for cents in (500, 90_000):
+        await desk.run(Task("refund my order", data={"cents": cents}))
+    assert 'Data: {"cents":500}' in model.requests[1].system
+
+
+@pytest.mark.parametrize("limit", ["contract", "run", "step"])
+async def test_recall_fits_itself_to_the_budget(limit):
+    async def run(scale):
+        shop, options = Shop(), {}
+        if limit == "contract":
+            options = {"contracts": Contract(max_tokens=1000 * scale), "signing_keys": "k" * 16}
+        budget = {"run": Budget(tokens=1000 * scale), "step": Budget(step_tokens=300 * scale)}
+        desk = desk_of(shop.agent, budget=budget.get(limit), **options)
+        results = [await desk.run(f"refund order A{n}") for n in range(1, 6)]
+        assert all(result.ok for result in results)
+        return results[-1].usage.total_tokens / results[0].usage.total_tokens
+
+    assert await run(1) < 1.5 < await run(10)
+
+
+async def test_a_fact_that_the_user_had_forgotten_stays_forgotten():
+    def think(request):
+        prompt, results = this_turn(request)
+        requests.append(request)
+        if "remember" in prompt and not results:
+            return call("remember", key="address", value="12 Elm Street")
+        if "forget" in prompt and not results:
+            return call("forget", key="address")
+        return "It goes to 12 Elm Street." if "Elm" in request.system else "Done."
+
+    requests = []
+    desk = desk_of(LoopAgent("billing", model=FunctionModel(think)), threshold=0)
+    for prompt in ("remember my address", "use my address", "forget my address", "use my address"):
+        answer = (await desk.run(prompt, user_id="u1")).output
+    assert answer == "Done." and "Elm" not in requests[-1].system
+    await desk.run("use my address", user_id="u1")
+    assert "Task: use my address" in requests[-1].system

@@ -5,8 +5,9 @@ from pathlib import Path
 import anyio
 import pytest
 
-from agentkit import BaseAgent, Capability, ModelError, NotFound, Task, UsageError
+from agentkit import BaseAgent, Capability, ModelError, NotFound, Task, UsageError, tool
 from agentkit_blackboard import LexicalEmbedder, LocalEmbedder, SemanticRouter
+from agentkit_loop import LoopAgent, Skill
 
 
 def offering(name, *examples, description="", **options):
@@ -213,3 +214,13 @@ async def test_an_embedder_whose_vectors_change_length_is_named():
         with pytest.raises(ModelError, match="same length"):
             await router.route("hello")
         router.add_example("billing", "my card was declined")
+
+
+async def test_a_required_tool_may_be_in_one_of_the_agents_skills():
+    offer = Capability("track", examples=["where is my parcel"], required_tools=["gps"])
+    skill = Skill("tracking", "Find parcels.", "Use gps.", tools=[tool(lambda: 1, name="gps")])
+    for skills, chosen in (([], None), ([skill], "tracker")):
+        agent = LoopAgent("tracker", model="unused:model", skills=skills, capabilities=[offer])
+        assert (
+            await SemanticRouter([agent], "lexical").route("where is my parcel")
+        ).agent == chosen

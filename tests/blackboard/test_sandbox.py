@@ -97,11 +97,11 @@ async def test_an_instruction_planted_in_a_page_reaches_no_sensitive_tool(sandbo
     result = await desk.run("refund my order")
     assert (result.output, paid) == ("It takes 5 days.", [] if sandboxed else [999])
     if sandboxed:
-        assert (result.agent, result.trust) == ("writer", "verified")
+        assert (result.agent, result.trust) == ("writer", "untrusted")
         found = await entries(desk, result, kind=["tool_output", "finding"])
         assert [(e.author, e.trust) for e in found] == [
             ("billing", "untrusted"),
-            ("critic", "verified"),
+            ("critic", "untrusted"),
         ]
 
 
@@ -373,3 +373,19 @@ def test_a_mistake_in_the_options_is_named():
         Sandbox(isolation="thread")
     with pytest.raises(UsageError, match=r"Write \['inbox'\]"):
         Sandbox(read="inbox")
+
+
+async def test_links_and_paths_in_content_are_not_accesses(tmp_path):
+    async def send(url: str, body: str) -> str:
+        return "sent"
+
+    sandbox = Sandbox(write=[tmp_path], allowed_domains=["good.test"])
+    for text in ("See https://other.test/a", "/not/allowed"):
+        assert (await use(sandbox.wrap(sandbox.write_file), path=f"{tmp_path}/a", text=text))[0].ok
+        assert (tmp_path / "a").read_text() == text
+        assert not (await use(sandbox.wrap(send), url="https://good.test", body=text))[0].ok
+        wrapped = sandbox.wrap(send, content=["body"])
+        assert (await use(wrapped, url="https://good.test", body=text))[1] == "sent"
+    assert not (await use(wrapped, url="https://other.test", body=""))[0].ok
+    with pytest.raises(UsageError, match="'body'"):
+        sandbox.wrap(send, content=["bdy"])

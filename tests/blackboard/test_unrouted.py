@@ -165,3 +165,52 @@ async def test_a_task_that_wakes_an_agent_is_not_split_and_one_that_does_not_is(
     assert (await desk.run(Task(OFF_TOPIC, data={"garden": 1}))).output == "a fern"
     assert not model.requests
     assert (await desk.run(OFF_TOPIC)).output == {"a": "refunded", "b": "on its way"}
+
+
+TWO_REQUESTS = "Refund order A1, and tell me where is my parcel B2"
+
+
+async def test_a_task_with_parts_for_two_agents_is_split_even_if_one_agent_fits():
+    desk = desk_of(billing(), shipping(), model=(model := ScriptedModel([BOTH])))
+    assert (await desk.router.route(TWO_REQUESTS)).agent is not None
+    assert (await desk.run("Refund order A1, and please refund order A2")).ok
+    assert not model.requests
+    assert (await desk.run(TWO_REQUESTS)).output == {"a": "refunded", "b": "on its way"}
+
+
+@pytest.mark.parametrize("reply", [plan(), plan(("a", "refund my order")), "I cannot."])
+async def test_such_a_task_keeps_its_route_if_the_planner_does_not_split_it(reply):
+    agents = billing(lambda prompt: prompt), shipping(lambda prompt: prompt)
+    desk = desk_of(*agents, model=FunctionModel(lambda request: reply))
+    assert (await desk.run(TWO_REQUESTS)).output == TWO_REQUESTS
+
+
+@pytest.mark.parametrize("can_be_split", [False, True])
+async def test_every_step_is_routed_before_any_begins(can_be_split):
+    first = plan(("a", "refund my order"), ("b", OFF_TOPIC, "a"))
+    model = ScriptedModel([first, BOTH if can_be_split else plan()])
+    result = await desk_of(agent := billing(), shipping(), model=model).run(OFF_TOPIC)
+    assert (result.ok, agent.stats.runs, result.steps) == (can_be_split, 2 * can_be_split, 2)
+    assert can_be_split or "the step 'b'" in str(result.error)
+
+
+@pytest.mark.parametrize(
+    "replies",
+    [
+        [
+            '{"subtasks": [{"id": 1, "prompt": "track my parcel", "needs": null},'
+            '{"id": 2, "prompt": "refund my order", "needs": [1]}]}'
+        ],
+        [f"Here is [my] plan:\n```json\n{plan(('a', 'refund my order'))}\n```\nGood luck."],
+        [f"<think>{BOTH}</think>" + '[{"prompt": "refund my order"}]'],
+        ["Let me think.", plan(("a", "refund my order"))],
+    ],
+)
+async def test_an_untidy_plan_is_accepted_or_asked_for_again(replies):
+    desk = desk_of(billing(), shipping(), model=ScriptedModel(replies))
+    assert (await desk.run(OFF_TOPIC)).output == "refunded"
+
+
+async def test_no_route_says_what_was_wrong_with_the_plan():
+    desk = desk_of(billing(), shipping(), model=FunctionModel(lambda request: "I cannot."))
+    assert "did not answer with JSON" in str((await desk.run(OFF_TOPIC)).error)

@@ -1,103 +1,112 @@
-"""Procedures: recipes that are fit for use, how they are run, and where they are kept."""
+"""Procedures, and how they are run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
-from agentkit import BaseAgent, CallRecord, Context, Put, Task, Tool, ToolError, Write
-from agentkit.plugin import digest
+from agentkit import AgentkitError, BaseAgent, Context, LimitExceeded, Task, Tool, ToolError
+from agentkit.plugin import safe_message, suspend_on_store_error
+from agentkit_blackboard._memory._cases import Case, may_go_on
+from agentkit_blackboard._memory._features import Features, features_of, task_features
 from agentkit_blackboard._memory._recipes import (
     DEPRECATED_AFTER,
     STABLE_AFTER,
     Recipe,
-    draft,
-    form,
+    as_seen_by,
     inputs_for,
-    is_compiled,
     known_from,
-    revise,
-    small_enough,
+    tools_of,
 )
-from agentkit_blackboard._memory._rules import Unexplained, complete, fits, leaves, produce, scalars
-from agentkit_blackboard._scope import Scope
-from agentkit_blackboard._writing import write
+from agentkit_blackboard._memory._rules import (
+    Unexplained,
+    fits,
+    is_complete,
+    leaves,
+    produce,
+    scalars,
+    sources,
+)
+from agentkit_blackboard._safety._watch import TRANSPARENT
 
-_RECIPES_OF_A_FORM = 16
+TOOL_PREFIX = "procedure_"
+_ANY_SCALAR = {"type": ["string", "number", "boolean", "null"]}
+_GO_ON = "It stopped early. The calls that are listed have been made, so go on from there."
 
 
 class Unfamiliar(ToolError):
-    """A procedure met a case unlike those that it was compiled from, and stopped."""
+    """A procedure met a case unlike those that it was learnt from, and stopped."""
+
+
+class NeedsWording(Unfamiliar):
+    """A procedure made all of its calls, but only the agent can put the answer into words."""
 
 
 class Procedure:
-    """A chain of an agent's tools that runs with no model, from `Experience.procedures`."""
+    """A chain of tool calls that an agent was seen to repeat. `Experience.procedures` lists them.
+
+    Attributes:
+        name: Identifies it. It begins with the name of its last tool.
+        agent: The name of the agent that it was learnt from.
+        steps: The names of the tools that it calls, in order.
+        successes: How often it has made all of its calls.
+        failures: How often one of its calls failed where the agent then succeeded.
+    """
 
     def __init__(self, _recipe: Recipe) -> None:
-        self._recipe = recipe = _recipe
-        self.name: str = recipe["name"]
-        self.agent: str = recipe["agent"]
-        self.steps: list[str] = [step["tool"] for step in recipe["steps"]]
-        self.successes: int = recipe["successes"]
-        self.failures: int = recipe["failures"]
+        self._recipe = _recipe
+        self.name: str = _recipe["name"]
+        self.agent: str = _recipe["agent"]
+        self.steps: list[str] = tools_of(_recipe)
+        self.successes: int = _recipe["successes"]
+        self.failures: int = _recipe["failures"]
 
     @property
     def status(self) -> Literal["experimental", "stable", "deprecated"]:
+        """It is stable after 3 successes. After 2 failures it is not used until learnt again."""
         if self.failures >= DEPRECATED_AFTER:
             return "deprecated"
         return "stable" if self.successes >= STABLE_AFTER else "experimental"
 
     def as_tool(self) -> Tool:
-        """The chain as one tool, for an agent that also has the tools of its steps."""
-        parameters = self._parameters()
+        """Return the chain as one tool, for an agent that also has the tools of its steps.
+
+        Returns:
+            A tool whose parameters are the values that came from the task. It returns the learnt
+            answer if that always had one form, or else the last output. It raises `ToolError` if
+            an output is unfamiliar, or where the agent was seen to choose between several ways.
+        """
+        recipe = self._recipe
+        parameters = _parameters(recipe)
 
         async def run(arguments: Mapping[str, Any], ctx: Context[Any]) -> Any:
-            known = {path: arguments[name] for name in parameters for path in parameters[name]}
-            return await self._follow(known, ctx)
+            walk = _Walk(recipe, _known_from_arguments(parameters, arguments))
+            await _follow(ctx, [walk], recipe.get("cases"), {}, checks_ends=False)
+            return walk.answer() if is_complete(recipe["answer"]) else ctx.calls[-1].output
 
-        scalar = {"type": ["string", "number", "boolean", "null"]}
-        schema = {
-            "type": "object",
-            "properties": dict.fromkeys(parameters, scalar),
-            "required": list(parameters),
-            "additionalProperties": False,
-        }
-        about = f"Calls {', then '.join(self.steps)}."
-        # Calling it again is safe, because the calls of its steps are in the journal.
-        return Tool(self.name, handler=run, parameters=schema, description=about, idempotent=True)
+        return Tool(
+            self.name,
+            handler=run,
+            parameters=_schema(dict.fromkeys(parameters, _ANY_SCALAR)),
+            description=f"Calls {', then '.join(self.steps)}.",
+            idempotent=True,  # Calling it again is safe, because its own calls are in the journal.
+        )
 
     def __repr__(self) -> str:
         return f"Procedure({self.name!r}, {self.status}, {' > '.join(self.steps)})"
 
-    def _parameters(self) -> dict[str, list[str]]:
-        """The paths of the input that it uses, by the name of the first argument they feed."""
-        parameters: dict[str, list[str]] = {}
-        named: set[str] = set()
-        rules = [*(step["arguments"] for step in self._recipe["steps"]), self._recipe["answer"]]
-        for name, leaf in (found for rule in rules for found in leaves(rule, "value")):
-            for paths in (leaf.get("from", ()), *leaf.get("text", ())[1::2]):
-                if fresh := [p for p in paths if p.startswith("in/") and p not in named]:
-                    parameters[f"{name}_{len(parameters)}" if name in parameters else name] = fresh
-                    named.update(fresh)
-        return parameters
 
-    async def _follow(self, known: dict[str, Any], ctx: Context[Any]) -> Any:
-        output = None
-        try:
-            for index, step in enumerate(self._recipe["steps"]):
-                await ctx.call_tool(step["tool"], produce(step["arguments"], known))
-                output = ctx.calls[-1].output  # as JSON data, which is what the rules know
-                if not fits(step["gives"], output, known):
-                    raise Unexplained
-                known.update(scalars(output, str(index)))
-            answer = self._recipe["answer"]
-            return produce(answer, known) if complete(answer) else output
-        except Unexplained:
-            raise Unfamiliar(f"Procedure {self.name!r} has not seen a case like this.") from None
+class ProcedureAgent(BaseAgent[Any]):
+    """Follows recipes with no model, under an agent's name, tools and guards.
 
+    Args:
+        agent: The agent that it stands in for.
+        recipes: Those that match the task's wording. The outputs decide between them.
+        cases_key: Where the agent's cases are stored. It is None in a run that release 0.1 began.
+    """
 
-class StandIn(BaseAgent[Any]):
-    """Runs a procedure under an agent's name, tools and guards."""
-
-    def __init__(self, agent: BaseAgent[Any], procedure: Procedure) -> None:
+    def __init__(
+        self, agent: BaseAgent[Any], recipes: Sequence[Recipe], cases_key: str | None
+    ) -> None:
         super().__init__(
             agent.name,
             version=agent.version,
@@ -108,77 +117,182 @@ class StandIn(BaseAgent[Any]):
             approver=agent.approver,
         )
         self.output_type = agent.output_type
-        self._procedure = procedure
+        self._recipes = recipes
+        self._cases_key = cases_key
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
-        inputs = inputs_for(self._procedure._recipe, task) or {}
-        return await self._procedure._follow(known_from(inputs), ctx)
+        walks = [_Walk(each, known_from(inputs_for(each, task) or {})) for each in self._recipes]
+        features = task_features(task, with_words=True, shared=walks[0].is_shared)
+        cases = await _read_cases(ctx, self._cases_key)
+        walk = await _follow(ctx, walks, cases, features, checks_ends=True)
+        if is_complete(walk.recipe["answer"]):
+            return walk.answer()
+        if cases is None:
+            return ctx.calls[-1].output
+        raise NeedsWording(f"Procedure {walk.recipe['name']!r} leaves the answer to its agent.")
 
 
-class ProcedureBook:
-    """A user's recipes. Those for one agent and one form of task share a key."""
+def assisted_tool(agent: BaseAgent[Any], recipe: Recipe, task: Task[Any]) -> Tool:
+    """Return the tool with which the agent's own model runs a recipe on this task."""
+    parameters = _parameters(recipe)
 
-    def __init__(self, scope: Scope, ctx: Context[Any] | None) -> None:
-        self._scope, self._ctx = scope, ctx
+    async def run(arguments: Mapping[str, Any], ctx: Context[Any]) -> dict[str, Any]:
+        walk = _Walk(recipe, _known_from_arguments(parameters, arguments))
+        features = task_features(task, with_words=False, shared=walk.is_shared)
+        cases = await _read_cases(ctx, recipe["cases_key"])
+        try:
+            await _follow(ctx, [walk], cases, features, checks_ends=False)
+        except LimitExceeded:
+            raise
+        except AgentkitError:
+            return {"completed": False, "calls": walk.report, "note": _GO_ON}
+        return {"completed": True, "calls": walk.report}
 
-    async def compiled(self) -> list[Recipe]:
-        entries = await self._scope.store.list(self._scope.key("procedures") + "/")
-        return [recipe for entry in entries for recipe in entry.value if is_compiled(recipe)]
+    # A parameter is described as the tool that takes it describes it.
+    steps = [agent.tools.get(name) for name in reversed(tools_of(recipe))]
+    declared = {
+        name: schema
+        for step in filter(None, steps)
+        for name, schema in step.parameters.get("properties", {}).items()
+        if schema.get("type") in _ANY_SCALAR["type"]
+    }
+    return Tool(
+        TOOL_PREFIX + recipe["name"],
+        handler=run,
+        parameters=_schema({name: declared.get(name, _ANY_SCALAR) for name in parameters}),
+        description=(
+            f"Calls {', then '.join(tools_of(recipe))} in one step, and returns their outputs. "
+            "Use it when the task needs all of these calls. If an output is unusual, it stops "
+            "and lists the calls that it has made."
+        ),
+        idempotent=True,
+        metadata={TRANSPARENT: True},
+    )
 
-    async def find(self, agent: BaseAgent[Any], task: Task[Any]) -> Recipe | None:
-        """The recipe to run for a task. The caller records the choice."""
-        entry = await self._scope.store.get(self._key(agent, task))
-        for recipe in entry.value if entry else ():
-            if (inputs := inputs_for(recipe, task)) is not None:
-                usable = is_compiled(recipe) and recipe["failures"] < DEPRECATED_AFTER
-                return recipe if usable and fits(recipe["inputs"], inputs, {}) else None
+
+class _Walk:
+    """The progress of one recipe on one task."""
+
+    def __init__(self, recipe: Recipe, known: dict[str, Any]) -> None:
+        self.recipe = recipe
+        self.is_shared: bool = recipe.get("shared", False)
+        self.report: list[dict[str, Any]] = []
+        """Each call so far, with its output or its error."""
+        self._known = known
+
+    @property
+    def is_done(self) -> bool:
+        return len(self.report) == len(self.recipe["steps"])
+
+    def next_call(self) -> dict[str, Any] | None:
+        """Return the next call's tool and arguments, or None if all calls have been made."""
+        if self.is_done:
+            return None
+        step = self.recipe["steps"][len(self.report)]
+        return {"tool": step["tool"], "arguments": self._produce(step["arguments"])}
+
+    def take_output(self, call: Mapping[str, Any], output: Any) -> bool:
+        """Take in an output, and return whether it is as the recipe expects."""
+        index, seen = len(self.report), as_seen_by(self.recipe, output)
+        is_expected = fits(self.recipe["steps"][index]["gives"], seen, self._known)
+        self.report.append({**call, "output": output})
+        self._known.update(scalars(seen, str(index)))
+        return is_expected
+
+    def answer(self) -> Any:
+        return self._produce(self.recipe["answer"])
+
+    def unfamiliar(self) -> Unfamiliar:
+        return Unfamiliar(f"Procedure {self.recipe['name']!r} has not seen a case like this.")
+
+    def _produce(self, rule: dict[str, Any]) -> Any:
+        try:
+            return produce(rule, self._known)
+        except Unexplained:
+            raise self.unfamiliar() from None
+
+
+async def _follow(
+    ctx: Context[Any],
+    walks: Sequence[_Walk],
+    cases: Sequence[Case] | None,
+    task: Features,
+    *,
+    checks_ends: bool,
+) -> _Walk:
+    """Make calls for as long as the recipes that still fit agree, and return one that is done.
+
+    Args:
+        ctx: The context to call the tools in.
+        walks: The recipes to follow.
+        cases: What the agent did before, or None to go by the recipes alone.
+        task: The features of the task.
+        checks_ends: If False, the caller has decided to begin, and judges the last output itself.
+
+    Raises:
+        Unfamiliar: The agent might not take the next step.
+    """
+    features, first = [task], walks[0]
+    while True:
+        if cases is not None and (checks_ends or len(features) > 1):
+            # The cases can change before a replay, so the decision is recorded.
+            allowed = ctx.record("familiar", partial(_allowed, walks, cases, features))
+            walks = [walk for walk, is_allowed in zip(walks, allowed, strict=True) if is_allowed]
+        calls = [walk.next_call() for walk in walks]
+        if not calls or any(each != calls[0] for each in calls):
+            raise first.unfamiliar()
+        if (call := calls[0]) is None:
+            return walks[0]
+        try:
+            await ctx.call_tool(call["tool"], call["arguments"])
+        except AgentkitError as error:
+            walks[0].report.append({**call, "error": safe_message(error)})
+            raise
+        made = next(each for each in reversed(ctx.calls) if each.tool == call["tool"])
+        call = {**call, "arguments": made.arguments}  # An approver may have changed them.
+        features.append(features_of(made.output, str(len(features) - 1), shared=first.is_shared))
+        walks = [walk for walk in walks if walk.take_output(call, made.output)]
+        if not checks_ends and first.is_done:
+            return first
+        if cases is not None and made.edited_arguments is not None:
+            raise first.unfamiliar()
+
+
+def _allowed(walks: Sequence[_Walk], cases: Sequence[Case], features: list[Features]) -> list[bool]:
+    return [may_go_on(walk.recipe, cases, features) for walk in walks]
+
+
+async def _read_cases(ctx: Context[Any], key: str | None) -> Sequence[Case] | None:
+    if key is None:
         return None
+    async with suspend_on_store_error():
+        entry = await ctx.runtime.store.get(key)
+    return entry.value if entry else []
 
-    async def learn(
-        self,
-        agent: BaseAgent[Any],
-        task: Task[Any],
-        calls: Sequence[CallRecord],
-        output: Any,
-        *,
-        opened: bool,
-    ) -> None:
-        """Take in a run that the agent itself completed, and that `opened` its session or not."""
 
-        def change(recipes: list[Recipe]) -> None:
-            for recipe in recipes:
-                if (inputs := inputs_for(recipe, task)) is not None:
-                    return revise(recipe, inputs, calls, output, opened=opened)
-            if len(calls) > 1:
-                if len(recipes) == _RECIPES_OF_A_FORM:
-                    recipes.remove(min(recipes, key=lambda r: r["successes"] + r["failures"]))
-                recipes.append(draft(agent.name, task, calls, output, opened=opened))
+def _parameters(recipe: Recipe) -> dict[str, list[str]]:
+    """Return the paths of the input that a recipe uses, named for the first argument they feed."""
+    parameters: dict[str, list[str]] = {}
+    named: set[str] = set()
+    rules = [*(step["arguments"] for step in recipe["steps"]), recipe["answer"]]
+    for name, leaf in (found for rule in rules for found in leaves(rule, "value")):
+        for paths in sources(leaf):
+            if new := [path for path in paths if path.startswith("in/") and path not in named]:
+                parameters[f"{name}_{len(parameters)}" if name in parameters else name] = new
+                named.update(new)
+    return parameters
 
-        if small_enough(task, calls, output):
-            await self._change(agent, task, change)
 
-    async def count(self, agent: BaseAgent[Any], task: Task[Any], name: str, *, ok: bool) -> None:
-        def change(recipes: list[Recipe]) -> None:
-            for recipe in recipes:
-                recipe["successes" if ok else "failures"] += recipe["name"] == name
+def _known_from_arguments(
+    parameters: Mapping[str, Sequence[str]], arguments: Mapping[str, Any]
+) -> dict[str, Any]:
+    return {path: arguments[name] for name, paths in parameters.items() for path in paths}
 
-        await self._change(agent, task, change)
 
-    def _key(self, agent: BaseAgent[Any], task: Task[Any]) -> str:
-        """An agent whose tools or instructions change starts afresh."""
-        return self._scope.key("procedures", digest([agent.snapshot_id, form(task)]))
-
-    async def _change(
-        self, agent: BaseAgent[Any], task: Task[Any], change: Callable[[list[Recipe]], None]
-    ) -> None:
-        store, key = self._scope.store, self._key(agent, task)
-
-        async def changing() -> tuple[None, Sequence[Write]]:
-            entry = await store.get(key)
-            recipes = entry.value if entry else []
-            change(recipes)
-            return None, [
-                Put(key, recipes, expect=entry.version if entry else 0)
-            ] if recipes else []
-
-        await write(store, key, self._ctx, changing)
+def _schema(properties: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }

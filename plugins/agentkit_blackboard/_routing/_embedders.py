@@ -20,7 +20,7 @@ from agentkit.plugin import require
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 MAX_CHARACTERS = 8000
-_MAX_TOKENS = 256  # what sentence-transformers gives MiniLM
+_MAX_TOKENS = 256  # The same limit as sentence-transformers has for MiniLM.
 _BATCH = 32
 _WIDTH = 2048
 _WORD = re.compile(r"\w+")
@@ -30,8 +30,15 @@ _loading = threading.Lock()
 class LocalEmbedder:
     """A sentence-transformers model as ONNX, run on the CPU and off the event loop.
 
-    `model` is a name on the Hugging Face hub, or a folder that holds `tokenizer.json` and
-    `model.onnx` or `onnx/model.onnx`. It is loaded on first use, once per process.
+    It is what `embedder="local"` uses. The model is loaded on first use, once in each process.
+
+    Args:
+        model: A name on the Hugging Face hub, or a folder that holds `tokenizer.json` and either
+            `model.onnx` or `onnx/model.onnx`. The default is all-MiniLM-L6-v2, for English.
+
+    Attributes:
+        name: The model's name or folder.
+        provider: Names the embedder in traces.
     """
 
     provider = "onnx"
@@ -40,7 +47,18 @@ class LocalEmbedder:
         self.name = os.path.expanduser(model) or DEFAULT_MODEL
 
     async def embed(self, texts: Sequence[str], /) -> list[list[float]]:
-        """One unit vector for each text, of which the first 256 tokens count."""
+        """Embed texts. Only the first 256 tokens of each count.
+
+        Args:
+            texts: The texts.
+
+        Returns:
+            One vector of length 1 for each text.
+
+        Raises:
+            ModelError: The model could not be downloaded or loaded.
+            UsageError: `texts` is a single string, or the model's folder lacks a file.
+        """
         texts = _clipped(texts)
         # Texts of like length share a batch, so that little of it is padding.
         order = sorted(range(len(texts)), key=lambda index: len(texts[index]))
@@ -128,13 +146,30 @@ def _download(model: str, file: str) -> Path:
 
 
 class LexicalEmbedder:
-    """Hashed words, pairs of words and runs of letters. It matches spelling, not meaning."""
+    """Embeds texts by their words and runs of letters, so it matches spelling and not meaning.
+
+    It is what `embedder="lexical"` uses. It needs no download, which makes it good for tests.
+
+    Attributes:
+        name: Always `"lexical"`.
+        provider: Names the embedder in traces.
+    """
 
     name = "lexical"
     provider = "agentkit"
 
     async def embed(self, texts: Sequence[str], /) -> list[list[float]]:
-        """One unit vector for each text, or zeros if it has no word."""
+        """Embed texts.
+
+        Args:
+            texts: The texts.
+
+        Returns:
+            One vector of length 1 for each text, or of zeros if the text has no word.
+
+        Raises:
+            UsageError: `texts` is a single string.
+        """
         texts = _clipped(texts)
         if sum(map(len, texts)) <= MAX_CHARACTERS:
             return [_hashed(text) for text in texts]

@@ -9,19 +9,21 @@ import numpy as np
 
 from agentkit import BaseAgent
 from agentkit_blackboard._routing._background import BACKGROUND
+from agentkit_blackboard._routing._follow_ups import REPLIES
 from agentkit_blackboard._routing._routes import Offer, Route, routes_of
-from agentkit_blackboard._routing._scoring import Scorer
+from agentkit_blackboard._routing._scoring import Array, Scorer
 from agentkit_blackboard._routing._space import Embed, Space, Vectors, space_of
 
 Corrections = Mapping[str, tuple[str, str | None]]
-_INLINE = 200  # so few texts are fitted in a moment, with no thread
+_MAX_TEXTS_WITHOUT_THREAD = 200
 
 
 class RouteIndex:
-    """It never changes, so concurrent runs and copies of a router share it."""
+    """Its routes never change, so concurrent runs and copies of a router share it."""
 
     def __init__(self, routes: Sequence[Route], space: Space) -> None:
         self.space = space
+        self._replies: Array | None = None  # Their vectors, once a conversation has needed them.
         # Routes with the same texts are one class, so they tie exactly and do not compete.
         classes: dict[tuple[str, ...], list[Route]] = {}
         for route in sorted(routes, key=lambda route: route.cost):
@@ -32,7 +34,7 @@ class RouteIndex:
         )
 
     def ranked(self, embedded: Vectors | None) -> Iterator[tuple[Route, float]]:
-        """Every route with its score, best first. With no words to go on, all fit alike."""
+        """Yield every route with its score, best first. With no words to go on, all fit alike."""
         if embedded is None:
             order, scores = np.arange(len(self._classes)), np.ones(len(self._classes), np.float32)
         else:
@@ -41,6 +43,20 @@ class RouteIndex:
             for route in self._classes[position]:
                 yield route, round(float(score), 4)
 
+    async def likeness(
+        self, vector: Sequence[float], last_turn: Sequence[str], embed: Embed
+    ) -> tuple[float, float]:
+        """Return a request's highest cosine with a typical reply, and with the texts of a turn."""
+        space = self.space
+        if self._replies is None:
+            self._replies = space.placed_all(await embed(REPLIES), len(REPLIES))
+        request = space.placed([vector])
+        like_a_reply = float((self._replies @ request).max())
+        if not last_turn:
+            return like_a_reply, 0.0
+        turn = space.placed_all(await embed(last_turn), len(last_turn))
+        return like_a_reply, float((turn @ request).max())
+
 
 async def build_index(
     offered: Sequence[tuple[BaseAgent[Any], Offer]],
@@ -48,7 +64,7 @@ async def build_index(
     embed: Embed,
     earlier: RouteIndex | None,
 ) -> RouteIndex:
-    """Only the texts that the earlier index lacks are embedded."""
+    """Build an index. Only the texts that the earlier index lacks are embedded."""
     routes = [route for agent, offer in offered for route in routes_of(agent, offer)]
     texts = {*(text for route in routes for text in route.texts), *corrections}
     space = await space_of(texts, embed, earlier.space if earlier else None)
@@ -56,13 +72,13 @@ async def build_index(
     def fit() -> RouteIndex:
         return RouteIndex(_corrected(routes, corrections, space), space)
 
-    if len(space.vectors) <= _INLINE:
+    if len(space.vectors) <= _MAX_TEXTS_WITHOUT_THREAD:
         return fit()
     return await anyio.to_thread.run_sync(fit, abandon_on_cancel=True)
 
 
 def _corrected(routes: Sequence[Route], corrections: Corrections, space: Space) -> list[Route]:
-    """The routes with each correction as an example of one of them, and of no other."""
+    """Return the routes, with each correction as an example of one of them, and of no other."""
     by_agent: dict[str, list[int]] = {}
     for position, route in enumerate(routes):
         by_agent.setdefault(route.agent.name, []).append(position)

@@ -35,13 +35,13 @@ class Route:
         return (self.description, *self.examples)
 
     def admits(self, tags: Iterable[str], wanted: str | None) -> bool:
-        """Whether it passes a task's hard filters, and the agent has the tools for it now."""
+        """Return whether it passes a task's filters, and the agent has the tools that it needs."""
         if (capability := self.capability) is None:
             return not tags and wanted is None
         return (
             wanted in (None, capability.name)
             and all(tag in capability.tags for tag in tags)
-            and (not capability.required_tools or self.agent.has_capability(capability))
+            and (not capability.required_tools or _has_tools(self.agent, capability))
         )
 
 
@@ -53,8 +53,20 @@ def routes_of(agent: BaseAgent[Any], offer: Offer) -> Iterator[Route]:
         examples = tuple(dict.fromkeys(filter(None, map(str.strip, capability.examples))))
         description = capability.description.strip() or _in_words(capability.name)
         if about and not examples and not capability.description.strip():
-            description = f"{description}: {about}"  # a bare name says too little
+            description = f"{description}: {about}"  # A bare name says too little.
         yield Route(agent, capability, description, examples)
+
+
+def _has_tools(agent: BaseAgent[Any], capability: Capability) -> bool:
+    """Return whether the agent has a capability's tools, or can get them by loading a skill."""
+    if agent.has_capability(capability):
+        return True
+    skills = getattr(agent, "skills", None)
+    owners = [agent, *(skills if isinstance(skills, Iterable) else ())]
+    return all(
+        any(name in getattr(owner, "tools", ()) for owner in owners)
+        for name in capability.required_tools
+    )
 
 
 def _in_words(name: str) -> str:

@@ -14,16 +14,17 @@ from agentkit_blackboard._routing._calibration import abstention_lines, confiden
 Array = NDArray[np.float32]
 Indices = NDArray[np.intp]
 
-_NEAREST = 0.3  # the weight of a class's nearest text, against that of its centroid
-_HEAD = 0.6  # the weight of the head, against that of nearness
+_NEAREST = 0.3  # The weight of a class's nearest text, against that of its centroid.
+_HEAD = 0.6  # The weight of a head, against that of nearness.
 _SHORTLIST = 8
-_RIVALS = 128  # a head learns from this many of the nearest texts of other classes
-_OWN = 256  # and from at most this many of its own, so fitting grows with the number of classes
+# A head learns from a bounded number of texts, so fitting grows only with the number of classes.
+_RIVALS = 128  # The nearest texts of other classes.
+_OWN = 256  # The most texts of its own class.
 _RIDGE = 0.1
-_SMALL = 4096  # with up to this many texts, rivals are sought among them all
-_NEARBY = 192  # with more, among about this many, which the nearest classes have
+_SMALL = 4096  # With up to this many texts, rivals are sought among all of them.
+_NEARBY = 192  # With more, they are sought among about this many texts of the nearest classes.
 _HELD_OUT, _HELD_OUT_IF_LARGE = 2000, 500
-_CHUNK = 128  # rows at a time, which bounds the size of a product with every text
+_CHUNK = 128  # Rows are multiplied this many at a time, which bounds the memory.
 
 
 class Scorer:
@@ -54,7 +55,7 @@ class Scorer:
         )
 
     def rank(self, query: Array) -> tuple[Indices, Array]:
-        """The classes, best first, and their scores in that order."""
+        """Return the classes, best first, and their scores in that order."""
         cosines = self._vectors @ query
         scores = confidence(self._nearness(self._centroids @ query, cosines), self._lines)
         order = (-scores).argsort()
@@ -87,7 +88,7 @@ class Scorer:
         others = self._all_others() if len(self._rows) <= _SMALL else self._neighbours()
         for label, (rows, cosines) in enumerate(others):
             rivals = rows[_highest(cosines, _RIVALS)]
-            support = np.concatenate([rivals, self._own(label)[-_OWN:]])  # corrections come last
+            support = np.concatenate([rivals, self._own(label)[-_OWN:]])  # Corrections are last.
             vectors = self._vectors[support]
             gram = _kernel(vectors @ vectors.T) + _RIDGE * np.eye(len(support), dtype=np.float32)
             is_own = (np.arange(len(support)) >= len(rivals)).astype(np.float32)
@@ -95,7 +96,7 @@ class Scorer:
             self._weights[label, : len(support)] = np.linalg.solve(gram, is_own)
 
     def _all_others(self) -> Iterator[tuple[Indices, Array]]:
-        """For each class, the rows that could be its rivals, and their cosines to its centroid."""
+        """Yield, for each class, its possible rivals and their cosines to its centroid."""
         every = np.concatenate([self._rows, self._background])
         for label, cosines in enumerate(_products(self._centroids, self._vectors)):
             start = self._starts[label]
@@ -103,7 +104,7 @@ class Scorer:
             yield rows, cosines[rows]
 
     def _neighbours(self) -> Iterator[tuple[Indices, Array]]:
-        """The same for a large table, in which a class looks only at those that are near it."""
+        """Like `_all_others`, for a large table, in which a class looks only at those near it."""
         for label, cosines in enumerate(_products(self._centroids, self._centroids)):
             near = _highest(cosines, _NEARBY)
             near = near[near != label]
@@ -114,11 +115,11 @@ class Scorer:
             yield rows, np.vecdot(self._vectors[rows], self._centroids[label])
 
     def _held_out(self) -> Array:
-        """The best nearness that each example would have if it were not in the index."""
+        """Return the best nearness that each example would have if it were not in the index."""
         labels = np.repeat(np.arange(len(self._sizes)), self._sizes)
         examples = np.delete(np.arange(len(self._rows)), self._starts)
         most = _HELD_OUT if len(self._rows) <= _SMALL else _HELD_OUT_IF_LARGE
-        if len(examples) > most:  # at random, as a stride could meet only each class's first
+        if len(examples) > most:  # A stride could meet only the first example of each class.
             examples = np.random.default_rng(0).choice(examples, most, replace=False)
         best = np.empty(len(examples), np.float32)
         for first in range(0, len(examples), _CHUNK):
@@ -135,19 +136,19 @@ class Scorer:
 
 
 def normalised(rows: Array) -> Array:
-    """Scale rows to unit length, in place. One of next to no length stays so."""
+    """Scale rows to unit length, in place. A row of almost no length stays as it is."""
     rows /= np.maximum(np.sqrt(np.vecdot(rows, rows)), 1e-3)[:, None]
     return rows
 
 
 def _products(left: Array, right: Array) -> Iterator[Array]:
-    """The rows of `left @ right.T`, which is never held whole."""
+    """Yield the rows of `left @ right.T`, which is never held whole."""
     for first in range(0, len(left), _CHUNK):
         yield from left[first : first + _CHUNK] @ right.T
 
 
 def _highest(values: Array, count: int) -> Indices:
-    """The positions of the `count` highest values, or of all, in no order."""
+    """Return the positions of the `count` highest values, or of all, in no order."""
     return np.argpartition(-values, min(count, len(values)) - 1)[:count]
 
 

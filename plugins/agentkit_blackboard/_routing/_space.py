@@ -17,7 +17,7 @@ _BATCH = 512
 
 @dataclass(frozen=True, slots=True)
 class Space:
-    """Unit vectors, taken from the mean of the background.
+    """Unit vectors, measured from the mean of the background requests.
 
     What all texts share says nothing about any of them, so it is taken out.
     """
@@ -34,14 +34,18 @@ class Space:
         return found
 
     def placed(self, embedded: Vectors) -> Array:
-        """An embedder's answer for one text, as a vector of this space."""
+        """Return an embedder's answer for one text, as a vector of this space."""
         vector: Array = _matrix(embedded, 1, len(self.origin))[0] - self.origin
         vector /= max(float(vector @ vector) ** 0.5, 1e-3)
         return vector
 
+    def placed_all(self, embedded: Vectors, count: int) -> Array:
+        """Return an embedder's answer for `count` texts, as vectors of this space."""
+        return normalised(_matrix(embedded, count, len(self.origin)) - self.origin)
+
 
 async def space_of(texts: Set[str], embed: Embed, earlier: Space | None) -> Space:
-    """The texts and the background. Only those that the earlier space lacks are embedded."""
+    """Return the space of the texts and the background. Known texts are not embedded again."""
     texts = {*texts, *BACKGROUND}
     known = [text for text in earlier.row_of if text in texts] if earlier else []
     missing = sorted(texts.difference(known), key=lambda text: (len(text), text))
@@ -72,7 +76,7 @@ async def space_of(texts: Set[str], embed: Embed, earlier: Space | None) -> Spac
 
 
 def _matrix(embedded: Vectors, count: int, width: int | None) -> Array:
-    """An embedder's answer as rows of unit length."""
+    """Return an embedder's answer as rows of unit length."""
     try:
         matrix = np.asarray(embedded, np.float32)
     except (TypeError, ValueError) as error:

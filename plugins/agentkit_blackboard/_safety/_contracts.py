@@ -7,17 +7,28 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from agentkit import Budget, CallRecord, Policy, PolicyDenied, Trust, UsageError
-from agentkit.plugin import to_data
+from agentkit import BaseAgent, Budget, CallRecord, Policy, PolicyDenied, Trust, UsageError
+from agentkit.plugin import lowest_trust, to_data
 
 Keys = str | bytes | Mapping[str, str | bytes]
 """A key for each party by name, or one secret from which they are all derived."""
-_MIN_KEY = 16
+_MIN_KEY_LENGTH = 16
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Contract:
-    """The terms on which an agent takes a task. `max_tokens` covers all its turns on that task."""
+    """The terms on which an agent works for an orchestrator. They are checked before each call.
+
+    Args:
+        forbidden_domains: Domains that may not appear in the arguments of a tool call. A domain
+            includes its subdomains.
+        forbidden_tools: Tools that may not be called. A name may be a pattern such as `"delete_*"`.
+        max_tokens: The most tokens that the agent may use on one task, in all of its turns.
+        min_trust: The agent may call no tool, and give no answer, once its trust is below this.
+
+    Raises:
+        UsageError: A domain has a wildcard other than a leading `*.`, or a term has a bad value.
+    """
 
     forbidden_domains: Iterable[str] = ()
     forbidden_tools: Iterable[str] = ()
@@ -25,33 +36,39 @@ class Contract:
     min_trust: Trust = "untrusted"
 
     def __post_init__(self) -> None:
-        policy = self._policy()
-        self._budget()
+        domains = checked_domains(self.forbidden_domains, "forbidden_domains")
+        object.__setattr__(self, "forbidden_domains", domains)
+        policy = policy_of(self)
+        budget_of(self)  # This raises if max_tokens has a bad value.
         object.__setattr__(self, "forbidden_domains", policy.forbidden_domains)
         object.__setattr__(self, "forbidden_tools", policy.forbidden_tools)
-
-    def _policy(self) -> Policy:
-        return Policy(
-            forbidden_domains=self.forbidden_domains,
-            forbidden_tools=self.forbidden_tools,
-            min_trust=self.min_trust,
-        )
-
-    def _budget(self) -> Budget | None:
-        return None if self.max_tokens is None else Budget(tokens=self.max_tokens)
 
 
 @dataclass(slots=True)
 class AuditTrail:
-    """A contract, each tool call made under it, and a seal, as JSON data.
+    """The signed record of one turn: the contract, each tool call, and a seal.
 
-    Each record has a `body`, and a `mac` of that and of the record before.
+    Get trails from `Orchestrator.audit`.
+
+    Args:
+        records: JSON data. Each record has a `body`, and a `mac` that covers the body and the
+            record before it. The first and the last also have the `signatures` of both parties.
     """
 
     records: list[dict[str, Any]]
 
     def verify(self, keys: Keys) -> list[str]:
-        """What is wrong: nothing, if the trail is whole and the contract was kept."""
+        """Check that the trail is whole, and that the agent kept its contract.
+
+        Args:
+            keys: The orchestrator's `signing_keys`.
+
+        Returns:
+            A sentence for each edit, removal, reordering or breach. It is empty if all is well.
+
+        Raises:
+            UsageError: `keys` lacks the key of a party to the contract.
+        """
         try:
             return self._forgeries(keys) or self._breaches()
         except UsageError:
@@ -82,46 +99,107 @@ class AuditTrail:
 
     def _breaches(self) -> list[str]:
         opening, *calls, seal = (record["body"] for record in self.records)
-        contract, found = Contract(**opening["terms"]), []
-        policy = contract._policy()
+        terms, found = opening["terms"], []
+        # Release 0.1 stored patterns that are now refused. They matched nothing.
+        domains = [each for each in terms["forbidden_domains"] if each and "*" not in each]
+        policy = Policy(forbidden_domains=domains, forbidden_tools=terms["forbidden_tools"])
         for call in calls:
             try:
                 if call["status"] != "denied":
                     policy.check_call(call["tool"], call["arguments"])
             except PolicyDenied as error:
                 found.append(f"A call broke the contract. {error}")
-        if contract.max_tokens is not None and seal["tokens"] > contract.max_tokens:
-            found.append(f"It took {seal['tokens']:,} tokens of {contract.max_tokens:,} allowed.")
+        if terms["max_tokens"] is not None and seal["tokens"] > terms["max_tokens"]:
+            found.append(f"It took {seal['tokens']:,} tokens of {terms['max_tokens']:,} allowed.")
+        trust, required = seal.get("trust", "trusted"), terms["min_trust"]
+        if lowest_trust(trust, required) != required:
+            found.append(f"The answer is {trust}, but the contract requires {required}.")
         return found
 
 
-def signed(
+def policy_of(contract: Contract) -> Policy:
+    return Policy(
+        forbidden_domains=contract.forbidden_domains,
+        forbidden_tools=contract.forbidden_tools,
+        min_trust=contract.min_trust,
+    )
+
+
+def budget_of(contract: Contract) -> Budget | None:
+    return None if contract.max_tokens is None else Budget(tokens=contract.max_tokens)
+
+
+def checked_domains(domains: Iterable[str], option: str) -> Iterable[str]:
+    """Return the domains, unless one is a pattern that would silently match nothing."""
+    if isinstance(domains, str):
+        return domains  # `Policy` explains this mistake.
+    domains = tuple(domains)
+    for domain in domains:
+        name = domain.removeprefix("*.")
+        if not name.strip(". ") or "*" in name:
+            raise UsageError(
+                f"{option} takes domain names, but got the pattern {domain!r}. List each domain, "
+                "such as 'example.org', which also covers its subdomains."
+            )
+    return domains
+
+
+def refusal_to_sign(
+    contract: Contract, agent: BaseAgent[Any], capability: str | None
+) -> PolicyDenied | None:
+    """Return an error if the contract forbids a tool that the agent needs for this capability."""
+    needed = (each.required_tools for each in agent.capabilities if each.name == capability)
+    try:
+        for tool in next(needed, ()):
+            policy_of(contract).check_call(tool, {})
+    except PolicyDenied as error:
+        return PolicyDenied(f"Agent {agent.name!r} cannot sign its contract. {error}")
+    return None
+
+
+def open_trail(
     keys: Keys, contract: Contract, parties: Sequence[str], about: Mapping[str, Any]
 ) -> AuditTrail:
-    """A trail that holds only the contract. The orchestrator is the first party."""
+    """Return a trail that holds only the signed contract. The orchestrator is the first party."""
     trail = AuditTrail([])
     body = {"type": "contract", "parties": list(parties), "terms": to_data(contract), **about}
     _extend(trail, keys, parties, body)
     return trail
 
 
-def seal(
-    trail: AuditTrail, keys: Keys, calls: Sequence[CallRecord], *, tokens: int, outcome: str
+def seal_trail(
+    trail: AuditTrail,
+    keys: Keys,
+    calls: Sequence[CallRecord],
+    tokens: int,
+    outcome: str,
+    trust: Trust | None,
 ) -> None:
+    """Add the calls of a turn and its seal. `trust` is that of its answer, if it had one."""
     parties = trail.records[0]["body"]["parties"]
     for call in calls:
         body = {name: getattr(call, name) for name in ("agent", "tool", "arguments", "status")}
         body |= {"type": "call", "output_sha256": hashlib.sha256(_bytes(call.output)).hexdigest()}
         _extend(trail, keys, parties, body)
-    _extend(trail, keys, parties, {"type": "seal", "tokens": tokens, "outcome": outcome})
+    seal = {"type": "seal", "tokens": tokens, "outcome": outcome}
+    _extend(trail, keys, parties, seal if trust is None else {**seal, "trust": trust})
+
+
+def has_key(keys: Keys, party: str) -> bool:
+    return not isinstance(keys, Mapping) or party in keys
 
 
 def key_of(keys: Keys, party: str) -> bytes:
-    if isinstance(keys, Mapping) and party not in keys:
-        raise UsageError(f"signing_keys has no key for {party!r}, a party to a contract.")
+    if not has_key(keys, party):
+        raise UsageError(
+            f"signing_keys has no key for {party!r}, which is a party to a contract. Add one."
+        )
     secret = keys[party] if isinstance(keys, Mapping) else keys
-    if not isinstance(secret, str | bytes) or len(secret) < _MIN_KEY:
-        raise UsageError("A contract needs signing_keys=, of at least 16 bytes or characters each.")
+    if not isinstance(secret, str | bytes) or len(secret) < _MIN_KEY_LENGTH:
+        raise UsageError(
+            f"A contract needs signing_keys=, but the key for {party!r} is missing or too short. "
+            f"Give a string or bytes of at least {_MIN_KEY_LENGTH} characters."
+        )
     secret = secret.encode() if isinstance(secret, str) else secret
     return hmac.digest(secret, party.encode(), "sha256")
 

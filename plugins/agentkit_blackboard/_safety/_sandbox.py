@@ -1,12 +1,12 @@
-"""Tools whose output is kept from the agent that calls them, and whose reach is bounded."""
+"""Wraps tools so that their reach is limited and their caller never sees their raw output."""
 
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, TypeVar, Unpack
 from urllib.parse import unquote, urlsplit
 
 import anyio
@@ -24,12 +24,14 @@ from agentkit import (
     UsageError,
     tool,
 )
-from agentkit.plugin import ToolLike, ToolOptions, current_context, require, safe_message
+from agentkit.plugin import ToolLike, ToolOptions, current_context, require, safe_message, suggest
 from agentkit_blackboard._board import Board
-from agentkit_blackboard._entries import RAW
+from agentkit_blackboard._entries import TOOL_OUTPUT
+from agentkit_blackboard._safety._contracts import checked_domains
 from agentkit_blackboard._safety._isolation import isolated
 
 log = logging.getLogger("agentkit")
+MethodT = TypeVar("MethodT")
 PathLike = str | os.PathLike[str]
 MAX_BYTES = 2 * 1024 * 1024
 _MAX_REDIRECTS = 5
@@ -40,10 +42,34 @@ _PATH_NAME = re.compile(
 _PATH_TEXT = re.compile(r"(?:/|~/|file:/|(?:\S*/)?\.\./)\S+", re.I)
 
 
-class Sandbox:
-    """What wrapped tools may reach: by default no host and no file. See docs/guides/sandbox.md.
+def _shown_to_models(description: str) -> Callable[[MethodT], MethodT]:
+    """Set what a method says as a tool. It is hashed into snapshot ids, so it must not change."""
 
-    It bounds what a model can ask of a tool. Only `isolation="process"` bounds the tool's code.
+    def decorate(method: MethodT) -> MethodT:
+        method.__doc__ = description
+        return method
+
+    return decorate
+
+
+class SandboxedTool(Tool):
+    """A tool that `Sandbox.wrap` made. An orchestrator has its critic review the output."""
+
+
+class Sandbox:
+    """Limits which hosts and files a tool may be asked to reach. By default it allows none.
+
+    This limits what a model can ask of a tool. Only `isolation="process"` limits the tool's code.
+
+    Args:
+        allowed_domains: The domains that may be reached. A domain includes its subdomains.
+        read: The files and folders that may be read.
+        write: The files and folders that may be read and written.
+        isolation: With `"process"`, each call runs in a new process under bubblewrap, on Linux,
+            with no network and with only the allowed paths.
+
+    Raises:
+        UsageError: An option has a bad value, or `allowed_domains` is combined with isolation.
     """
 
     def __init__(
@@ -54,31 +80,60 @@ class Sandbox:
         write: Iterable[PathLike] = (),
         isolation: Literal["none", "process"] = "none",
     ) -> None:
-        self._policy = Policy(allowed_domains=allowed_domains or ())
+        self._policy = Policy(
+            allowed_domains=checked_domains(allowed_domains or (), "allowed_domains")
+        )
         if isolation not in ("none", "process"):
-            raise UsageError(f"isolation is 'none' or 'process', not {isolation!r}.")
+            raise UsageError(f"isolation must be 'none' or 'process', but got {isolation!r}.")
         if isolation == "process" and self._policy.allowed_domains:
             raise UsageError("An isolated process has no network. Leave out allowed_domains.")
         self._read, self._write = _roots(read, "read"), _roots(write, "write")
         self._isolation = isolation
 
-    def wrap(self, function: ToolLike, /, **options: Unpack[ToolOptions]) -> Tool:
-        """The tool, but its output goes to the board as untrusted, and its caller gets a number."""
+    def wrap(
+        self,
+        function: ToolLike,
+        /,
+        *,
+        content: Iterable[str] = (),
+        **options: Unpack[ToolOptions],
+    ) -> Tool:
+        """Return a tool whose arguments are checked, and whose output goes to the board.
+
+        The output is posted as an untrusted `tool_output` entry. The caller gets the position of
+        that `entry`, and under an orchestrator with a critic also the critic's `finding`.
+
+        Args:
+            function: A function or a tool. The new tool keeps its name and its options.
+            content: The names of arguments that are content, such as the body of a message. Links
+                and paths in them are not checked. The `text` of `write_file` always is content.
+            **options: The options of any tool.
+
+        Returns:
+            The wrapped tool.
+
+        Raises:
+            UsageError: `content` names no argument of the tool. Or, with process isolation,
+                bubblewrap is missing or the function is not a plain one.
+        """
+        is_write_file = getattr(function, "__func__", None) is Sandbox.write_file
         if self._isolation == "process":
             options.setdefault("timeout", _TIMEOUT)
             function = isolated(function, read=self._read, write=self._write)
         inner = tool(function, **options)
+        unchecked = _content_arguments(inner, content) | ({"text"} if is_write_file else set())
 
         async def run(arguments: Mapping[str, Any], ctx: Context[Any]) -> dict[str, Any]:
-            self._policy.check_call(inner.name, arguments)
-            for path in _paths_in(arguments):
+            accesses = {name: value for name, value in arguments.items() if name not in unchecked}
+            self._policy.check_call(inner.name, accesses)
+            for path in _paths_in(accesses):
                 self._resolve(path, (*self._read, *self._write))
             board, call = Board(ctx), {"tool": inner.name, "arguments": arguments}
             try:
                 output = await inner.invoke(arguments, ctx)
             except (InvalidArguments, LimitExceeded):
                 raise
-            except Exception as error:  # its text may quote the source, so it is withheld too
+            except Exception as error:  # Its text may quote the source, so it is withheld too.
                 if not isinstance(error, AgentkitError):
                     log.error("Tool %r raised", inner.name, exc_info=error)
                 failure = call | {"error": safe_message(error)}
@@ -88,10 +143,10 @@ class Sandbox:
                     f"Tool {inner.name!r} failed. The cause is entry {entry.position} of the board."
                 )
                 raise next(kinds, ToolError)(why) from None
-            entry = await board.post(call | {"output": output}, kind=RAW, trust="untrusted")
+            entry = await board.post(call | {"output": output}, kind=TOOL_OUTPUT, trust="untrusted")
             return {"entry": entry.position, "note": "The output is on the board, for the critic."}
 
-        return Tool(
+        return SandboxedTool(
             inner.name,
             handler=run,
             parameters=inner.parameters,
@@ -103,8 +158,23 @@ class Sandbox:
             metadata=inner.metadata,
         )
 
+    @_shown_to_models(
+        "GET a page of up to 2 MiB. Each redirect must pass the allow-list and every policy."
+    )
     async def fetch(self, url: str) -> str:
-        """GET a page of up to 2 MiB. Each redirect must pass the allow-list and every policy."""
+        """Get a web page. Call this from a tool, or wrap it as one.
+
+        Args:
+            url: An `http` or `https` URL. It and each of up to 5 redirects must be allowed by the
+                sandbox and by the run's policies.
+
+        Returns:
+            The page's text, of up to 2 MiB.
+
+        Raises:
+            PolicyDenied: A host is not allowed.
+            ToolError: The request failed, the server was silent for 30 s, or the page is too large.
+        """
         httpx = require("httpx", extra="blackboard")
         try:
             async with httpx.AsyncClient(timeout=_TIMEOUT) as client:
@@ -121,8 +191,22 @@ class Sandbox:
             raise ToolError(f"The page could not be fetched: {type(error).__name__}.") from error
         raise ToolError(f"The page redirects more than {_MAX_REDIRECTS} times.")
 
+    @_shown_to_models(
+        "Read a UTF-8 file of up to 2 MiB. Links are followed, and must end in an allowed path."
+    )
     async def read_file(self, path: str) -> str:
-        """Read a UTF-8 file of up to 2 MiB. Links are followed, and must end in an allowed path."""
+        """Read a text file. Call this from a tool, or wrap it as one.
+
+        Args:
+            path: The file. After following links, it must be under a `read` or `write` path.
+
+        Returns:
+            The file's text.
+
+        Raises:
+            PolicyDenied: The path is not allowed.
+            ToolError: It is not a UTF-8 file of up to 2 MiB.
+        """
         real = self._resolve(path, (*self._read, *self._write))
         if not os.path.isfile(real):
             raise ToolError(f"{path!r} is not a file.")
@@ -132,8 +216,18 @@ class Sandbox:
         except (OSError, UnicodeDecodeError) as error:
             raise ToolError(f"{path!r} could not be read as UTF-8 text: {error}") from error
 
+    @_shown_to_models("Write text to a file, which must be under one of the `write` paths.")
     async def write_file(self, path: str, text: str) -> None:
-        """Write text to a file, which must be under one of the `write` paths."""
+        """Create or replace a text file. Call this from a tool, or wrap it as one.
+
+        Args:
+            path: The file. After following links, it must be under a `write` path.
+            text: Its new content, which is written as UTF-8.
+
+        Raises:
+            PolicyDenied: The path is not allowed.
+            ToolError: The file could not be written.
+        """
         real, data = self._resolve(path, self._write), text.encode()
         try:
             await anyio.Path(real).write_bytes(data)
@@ -148,7 +242,7 @@ class Sandbox:
             ctx.check_url(url)
 
     def _resolve(self, path: str, roots: Iterable[Path]) -> Path:
-        with suppress(ValueError):  # a malformed URL, or a character that no path can hold
+        with suppress(ValueError):  # A malformed URL, or a character that no path can hold.
             named = unquote(urlsplit(path).path) if path.lower().startswith("file:") else path
             real = Path(os.path.realpath(os.path.expanduser(named)))
             if any(real.is_relative_to(root) for root in roots):
@@ -177,6 +271,18 @@ def _within_limit(data: bytes | bytearray) -> bytes | bytearray:
     return data
 
 
+def _content_arguments(wrapped: Tool, names: Iterable[str]) -> set[str]:
+    if isinstance(names, str):
+        raise UsageError(f"content takes a collection of argument names. Write [{names!r}].")
+    names, known = set(names), wrapped.parameters.get("properties", {})
+    if unknown := sorted(names - known.keys()):
+        raise UsageError(
+            f"content names {unknown[0]!r}, but tool {wrapped.name!r} has no such argument. "
+            f"{suggest(unknown[0], known)}"
+        )
+    return names
+
+
 def _roots(paths: Iterable[PathLike], option: str) -> tuple[Path, ...]:
     if isinstance(paths, str | os.PathLike):
         raise UsageError(f"{option} takes a collection of paths. Write [{str(paths)!r}].")
@@ -184,7 +290,7 @@ def _roots(paths: Iterable[PathLike], option: str) -> tuple[Path, ...]:
 
 
 def _paths_in(value: object, name: str = "") -> Iterator[str]:
-    """The strings that are named as paths, or that could lead out of the working folder."""
+    """Yield the strings that are named like paths, or could lead out of the working folder."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _paths_in(item, key)
@@ -192,8 +298,8 @@ def _paths_in(value: object, name: str = "") -> Iterator[str]:
         for item in value:
             yield from _paths_in(item, name)
     elif isinstance(value, str) and value:
-        looks_so = len(value) < 4096 and _PATH_TEXT.fullmatch(value) and not _is_url(value)
-        if looks_so or _PATH_NAME.search(name):
+        looks_like_path = len(value) < 4096 and _PATH_TEXT.fullmatch(value) and not _is_url(value)
+        if looks_like_path or _PATH_NAME.search(name):
             yield value
 
 

@@ -1,4 +1,4 @@
-"""Numbered records on the store, with a search index that each process keeps up to date."""
+"""Numbered records in the store, with a search index that each process keeps up to date."""
 
 from array import array
 from base64 import b64decode, b64encode
@@ -17,7 +17,8 @@ Record = dict[str, Any]
 Vector = Sequence[float]
 _PAGE = 500
 _INDEXES_KEPT = 256
-_SPARE_HITS = 8  # for each one wanted, since the caller may turn some down
+_SPARE_HITS = 8  # For each hit that is wanted, since the caller may turn some down.
+_LAST_NUMBER = 10**12 - 1
 
 
 class _Index:
@@ -29,8 +30,8 @@ class _Index:
 _indexes: WeakKeyDictionary[Runtime, OrderedDict[tuple[str, str], _Index]] = WeakKeyDictionary()
 
 
-class Shelf:
-    """Its head, under `key`, holds the numbers of the `first` record and of the `next`."""
+class RecordCollection:
+    """Numbered records. The head, under `key`, holds the numbers of the `first` and the `next`."""
 
     def __init__(self, runtime: Runtime, key: str) -> None:
         self._runtime = runtime
@@ -38,7 +39,7 @@ class Shelf:
         self.key = key
 
     async def head(self) -> tuple[Record, int]:
-        """The head and its version."""
+        """Return the head and its version."""
         entry = await self.store.get(self.key)
         return (entry.value, entry.version) if entry else ({"first": 0, "next": 0}, 0)
 
@@ -48,11 +49,11 @@ class Shelf:
     def adding(
         self, head: Record, version: int, records: Sequence[Record], keep: int | None = None
     ) -> list[Write]:
-        """The writes that add `records`, and drop the oldest beyond `keep`."""
+        """Return the writes that add `records`, and drop the oldest beyond `keep`."""
         writes: list[Write] = [Put(self.at(n), r) for n, r in enumerate(records, head["next"])]
         end = head["next"] + len(records)
         first = head["first"]
-        if keep is not None:  # after `keep` is lowered, the excess goes a page at a time
+        if keep is not None:  # After `keep` is lowered, the excess goes a page at a time.
             first = max(first, min(end - keep, first + _PAGE))
         writes += [Delete(self.at(number)) for number in range(head["first"], first)]
         return [*writes, Put(self.key, head | {"first": first, "next": end}, expect=version)]
@@ -65,14 +66,22 @@ class Shelf:
         *,
         limit: int,
         where: Callable[[Record], bool],
+        first: int = 0,
     ) -> list[Record]:
-        """The best matches, without their vectors. Those of another `space` match by words."""
+        """Return the best matches from number `first` on, without their vectors.
+
+        The newest wins a tie. A record whose vector is of another `space` matches by words only.
+        """
         index = await self._current(space)
+        hits = index.search(query, vector, limit=limit * _SPARE_HITS)
+        hits.sort(key=lambda hit: (-round(hit.score, 4), hit.key))  # Rounding must not break a tie.
         found: list[Record] = []
-        for hit in index.search(query, vector, limit=limit * _SPARE_HITS):
+        for hit in hits:
             if len(found) == limit:
                 break
-            if (entry := await self.store.get(self.at(int(hit.key)))) is None:
+            if (number := _LAST_NUMBER - int(hit.key)) < first:
+                continue
+            if (entry := await self.store.get(self.at(number))) is None:
                 index.remove(hit.key)
             elif where(entry.value):
                 found.append({k: v for k, v in entry.value.items() if k not in ("vector", "space")})
@@ -86,7 +95,7 @@ class Shelf:
         if len(indexes) > _INDEXES_KEPT:
             indexes.popitem(last=False)
         for number in range(index.first, min(head["first"], index.next)):
-            index.search.remove(str(number))
+            index.search.remove(_index_key(number))
         index.first = max(index.first, head["first"])
         while index.next < head["next"]:
             after = self.at(index.next - 1) if index.next else None
@@ -95,7 +104,7 @@ class Shelf:
                 if (number := int(entry.key.rpartition("/")[2])) >= index.next:
                     record = entry.value
                     vector = unpacked(record["vector"]) if record.get("space") == space else None
-                    index.search.add(str(number), record["text"], vector)
+                    index.search.add(_index_key(number), record["text"], vector)
                     index.next = number + 1
             if len(page) < _PAGE:
                 index.next = max(index.next, head["next"])
@@ -104,8 +113,13 @@ class Shelf:
         return index.search
 
 
+def _index_key(number: int) -> str:
+    """The index gives a tie to the lowest key, so newer records get lower ones."""
+    return f"{_LAST_NUMBER - number:012d}"
+
+
 def packed(vector: Vector) -> str:
-    """A byte for each dimension, which is enough to rank by cosine."""
+    """Encode a vector with one byte for each dimension, which is enough to rank by cosine."""
     scale = 127 / (max(map(abs, vector)) or 1.0)
     return b64encode(array("b", [round(x * scale) for x in vector]).tobytes()).decode()
 
