@@ -31,6 +31,8 @@ def copy(
     Stop every process that uses FROM first. If the copy is interrupted, run the command again.
     """
     from_store, to_store = _open(source, "FROM"), _open(target, "TO")
+    if source == target:
+        raise UsageError("FROM and TO are the same store. Name an empty store as TO.")
     if isinstance(from_store, SQLiteStore) and not os.path.exists(from_store.path):
         raise UsageError(f"There is no store at {from_store.path}. Check the path in FROM.")
 

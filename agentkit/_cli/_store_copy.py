@@ -71,6 +71,11 @@ class StoreCopy:
             raise StoreError(
                 "The source is itself an unfinished copy. Check the order of the two URLs."
             )
+        if await _is_empty(source):  # A mistyped schema or prefix must not look like a success.
+            raise StoreError(
+                "The source is empty, so there is nothing to copy. Check its schema or prefix, "
+                "and the order of the two URLs."
+            )
         marker = await target.get(_FORMAT_KEY)
         if marker is not None and _is_unfinished(marker):
             await self._refuse_writes_since(marker)

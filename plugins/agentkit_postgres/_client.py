@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import re
 import ssl
 import time
 from functools import lru_cache
@@ -38,8 +39,8 @@ _HINTS = {
     "28P01": "Check the user and the password in the URL.",
     "28000": "Check the user and sslmode in the URL, and the server's pg_hba.conf.",
     "3D000": "Create the database, or name another one in the URL.",
-    "42501": "The user lacks a right. `agentkit postgres sql --user USER` ends with the grants "
-    "that it needs.",
+    "42501": "The user needs the right to connect to the database, and the grants that "
+    "`agentkit postgres sql --user USER` prints.",
     "53100": "The server's disk is full, so nothing was written. Free some space or prune runs.",
     "25006": "The server is read-only. Connect to the primary.",
     TOO_MANY_CONNECTIONS: "Lower the URL's pool_size, or connect through PgBouncer.",
@@ -207,8 +208,12 @@ class Client:
         # The rest of a server's error is left out, because it may quote stored data.
         cause = str(error).partition("\n")[0].rstrip(".") or "it does not answer"
         for secret in self._settings.secrets:
-            cause = cause.replace(secret, "***")
-        return f"{cause}. {_HINTS.get(_sqlstate(error), '')}".strip()
+            # Masking a part of the message's own wording would give a weak password away.
+            if _sqlstate(error):  # The server puts quotes around whatever it repeats.
+                cause = cause.replace(f'"{secret}"', '"***"')
+            else:
+                cause = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", cause)
+        return f"{cause}. {_hint(error)}".strip()
 
 
 @lru_cache(maxsize=256)
@@ -219,3 +224,13 @@ def _call_sql(schema: str, function: str, argument_count: int) -> str:
 
 def _sqlstate(error: Exception) -> str:
     return getattr(error, "sqlstate", None) or ""
+
+
+def _hint(error: Exception) -> str:
+    if isinstance(error, ssl.SSLError):
+        return "Check sslmode in the URL, and the files that its ssl options name."
+    if isinstance(error, FileNotFoundError):
+        return "Check that the server is running, and has its Unix socket in that folder."
+    if isinstance(error, OSError):
+        return "Check the host and the port, and that the server is running."
+    return _HINTS.get(_sqlstate(error), "")

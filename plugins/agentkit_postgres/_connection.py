@@ -1,6 +1,7 @@
 """One connection to the server, which may be a direct one or go through a pooler."""
 
 import asyncio
+import os
 import ssl
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
@@ -68,6 +69,9 @@ async def connect(settings: Settings) -> Connection:
     """Open a connection, and create the schema if it is missing."""
     import asyncpg
 
+    for option, path in settings.tls_files.items():
+        if not os.access(path, os.R_OK):  # The driver's own error does not name the file.
+            raise ValueError(f"the file {path!r}, which {option} names, is missing or unreadable")
     driver = await asyncpg.connect(
         settings.dsn,
         ssl=ssl.create_default_context() if settings.use_system_certificates else None,

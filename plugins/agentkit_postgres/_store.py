@@ -79,7 +79,7 @@ class PostgresStore:
         revision: int = await self._client.call_once(
             "store_commit",
             _array(kinds),
-            _array(["NULL" if expect is None else str(expect) for expect in expectations]),
+            _array(["NULL" if expect is None else f"{expect:d}" for expect in expectations]),
             *_join([key.encode() for key in keys]),
             *_join(data),
         )
@@ -110,7 +110,7 @@ class PostgresStore:
         await self._client.call(
             "store_import",
             revision,
-            _array([str(entry.version) for entry in entries]),
+            _array([f"{entry.version:d}" for entry in entries]),
             *_join([entry.key.encode() for entry in entries]),
             *_join([to_json(entry.value) for entry in entries]),
         )

@@ -1,6 +1,5 @@
 """Parsing of PostgreSQL URLs. No error repeats the URL, since it may hold a password."""
 
-import math
 import re
 import warnings
 from dataclasses import dataclass, field
@@ -20,13 +19,14 @@ _URL = re.compile(
     re.VERBOSE,
 )
 _HOST = re.compile(r"(?:\[[0-9A-Za-z:.%]+\]|[^:\[\]\s]*)(?::(?P<port>[0-9]{1,5}))?")
+# The type of each number, and the most that it may be.
 _NUMBER_OPTIONS = {
-    "timeout": float,
-    "pool_size": int,
-    "capacity": int,
-    "patience": float,
-    "lease": float,
-    "attempts": int,
+    "timeout": (float, 10**9),
+    "pool_size": (int, 10_000),
+    "capacity": (int, 10**9),
+    "patience": (float, 10**9),
+    "lease": (float, 10**9),
+    "attempts": (int, 10**9),
 }
 # These are libpq's options that asyncpg also understands.
 _DRIVER_OPTIONS = (
@@ -40,7 +40,13 @@ _UNSUPPORTED_OPTIONS = (
     *("channel_binding", "gssencmode", "keepalives", "keepalives_idle", "keepalives_interval"),
     *("keepalives_count", "tcp_user_timeout", "connection_limit", "pool_timeout", "supa"),
 )
-_SSL_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
+_SERVER_ROLES = ("any", "primary", "standby", "prefer-standby", "read-write", "read-only")
+_CHOICES = {
+    "pgbouncer": ("true", "false"),
+    "sslmode": ("disable", "allow", "prefer", "require", "verify-ca", "verify-full"),
+    "target_session_attrs": _SERVER_ROLES,
+}
+_FILE_OPTIONS = ("sslrootcert", "sslcert", "sslkey", "sslcrl")
 
 
 @dataclass(slots=True)
@@ -53,6 +59,8 @@ class Settings:
     """The URL to give to asyncpg."""
     secrets: list[str] = field(default_factory=list, repr=False)
     """The passwords, which must be removed from every message."""
+    tls_files: dict[str, str] = field(default_factory=dict)
+    """The paths of the certificates and keys, by the option that names each."""
     use_system_certificates: bool = False
     schema: str = DEFAULT_SCHEMA
     pgbouncer: bool = False
@@ -70,6 +78,8 @@ def parse_url(url: str) -> Settings:
     parts = _URL.fullmatch(url.strip())
     if parts is None or not all(map(_is_host, parts["hosts"].split(","))):
         raise _invalid_url()
+    if "\0" in unquote(url):  # The server would read what follows it as another setting.
+        raise UsageError("A PostgreSQL URL must not contain a NUL character (%00). Remove it.")
     options = _parse_query(parts["query"] or "")
     driver_options = {"application_name": "agentkit"}
     for name in "user", "password":
@@ -77,6 +87,11 @@ def parse_url(url: str) -> Settings:
             driver_options[name] = unquote(parts[name])
     settings = Settings()
     for name, text in options.items():
+        if name in _CHOICES and text not in _CHOICES[name]:
+            raise UsageError(
+                f"The PostgreSQL option {name} must be one of {', '.join(_CHOICES[name])}, "
+                f"but got {text!r}."
+            )
         if name in _DRIVER_OPTIONS:
             driver_options[name] = text
         elif name == "ssl" and text == "true":
@@ -84,14 +99,16 @@ def parse_url(url: str) -> Settings:
         else:
             _set_option(settings, name, text)
 
-    if driver_options.get("sslmode", "prefer") not in _SSL_MODES:
-        raise UsageError(
-            f"The PostgreSQL option sslmode must be one of {', '.join(_SSL_MODES)}, but got "
-            f"{driver_options['sslmode']!r}."
-        )
+    if "port" in options:
+        for each in options["port"].split(","):
+            _positive_number("port", each, int, 65535)
     if driver_options.get("sslrootcert") == "system":  # asyncpg would look for a file of that name.
         settings.use_system_certificates = True
         del driver_options["sslrootcert"]
+    if driver_options.get("sslmode") != "disable":
+        settings.tls_files = {
+            name: driver_options[name] for name in _FILE_OPTIONS if driver_options.get(name)
+        }
 
     hosts, database = parts["hosts"], parts["database"] or ""
     if "host" in options:  # As in libpq, the option overrides the host that precedes the path.
@@ -157,15 +174,13 @@ def _set_option(settings: Settings, name: str, text: str) -> None:
     if name == "schema":
         settings.schema = check_schema_name(text)
     elif name == "pgbouncer":
-        if text not in ("true", "false"):
-            raise UsageError(
-                f"The PostgreSQL option pgbouncer must be true or false, but got {text!r}."
-            )
         settings.pgbouncer = text == "true"
     elif name == "connect_timeout":  # In libpq, 0 means that there is no separate limit.
-        settings.connect_timeout = None if text == "0" else _positive_number(name, text, float)
+        settings.connect_timeout = (
+            None if text == "0" else _positive_number(name, text, *_NUMBER_OPTIONS["timeout"])
+        )
     elif name in _NUMBER_OPTIONS:
-        setattr(settings, name, _positive_number(name, text, _NUMBER_OPTIONS[name]))
+        setattr(settings, name, _positive_number(name, text, *_NUMBER_OPTIONS[name]))
     elif name in _UNSUPPORTED_OPTIONS:
         if text not in ("disable", "prefer"):
             warnings.warn(
@@ -178,14 +193,15 @@ def _set_option(settings: Settings, name: str, text: str) -> None:
         raise UsageError(f"A PostgreSQL URL has no option {name!r}. {suggest(name, known)}")
 
 
-def _positive_number(name: str, text: str, kind: type) -> float:
+def _positive_number(name: str, text: str, kind: type, maximum: int) -> float:
     try:
         number: float = kind(text)
     except ValueError:
         number = 0
-    if not 0 < number < math.inf:
+    if not 0 < number <= maximum:
         what = "whole number" if kind is int else "number of seconds"
         raise UsageError(
-            f"The PostgreSQL option {name} must be a positive {what}, but got {text!r}."
+            f"The PostgreSQL option {name} must be a positive {what} up to {maximum:,}, "
+            f"but got {text!r}."
         )
     return number

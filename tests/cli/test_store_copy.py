@@ -248,6 +248,11 @@ async def test_a_target_with_other_data_is_refused(cli, source, target, other):
     assert await contents(target) == before
 
 
+def test_a_mistyped_schema_is_not_copied_as_if_all_were_well(cli, postgres_url, target):
+    refused = cli("store", "copy", postgres_url, target)
+    assert refused.code == 1 and "The source is empty" in refused.err
+
+
 async def test_a_source_on_which_a_run_is_working_is_refused(cli, postgres_url, target):
     agent = FunctionAgent(lambda: cli("store", "copy", postgres_url, target).err, name="copier")
     async with Runtime(store=postgres_url, lease=60) as runtime:
@@ -274,6 +279,7 @@ def test_a_store_that_cannot_be_copied_is_refused(cli, source, target):
     for urls, words in [
         ((source, target), "There is no store at"),
         ((source, "memory://"), "TO is memory://"),
+        ((source, source), "the same store"),
         (("agents.db", target), "not a URL"),
     ]:
         refused = cli("store", "copy", *urls)

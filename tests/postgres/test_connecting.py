@@ -78,10 +78,15 @@ async def test_the_usual_forms_of_a_url_work(shared_postgres, template):
         ("s3cret@127.0.0.1/db?shema=a", "Did you mean 'schema'"),
         ('s3cret@127.0.0.1/db?schema=a";DROP', "letters, digits"),
         ("s3cret@127.0.0.1/db?schema=", "letters, digits"),
-        ("s3cret@127.0.0.1/db?pool_size=0", "positive whole number, but got '0'"),
+        ("s3cret@127.0.0.1/db?pool_size=0", "whole number up to 10,000, but got '0'"),
+        ("s3cret@127.0.0.1/db?pool_size=9999999999", "up to 10,000"),
+        ("s3cret@127.0.0.1/db?lease=1e300", "up to 1,000,000,000"),
+        ("s3cret@127.0.0.1/db?port=abc", "port must be a positive whole number"),
+        ("s3cret@127.0.0.1/db?application_name=a%00b", "NUL"),
+        ("s3cret@127.0.0.1/db?target_session_attrs=main", "one of any, primary"),
         ("s3cret@127.0.0.1/db?timeout=nan", "positive number of seconds"),
         ("s3cret@127.0.0.1/db?sslmode=yes", "verify-full, but got 'yes'"),
-        ("s3cret@127.0.0.1/db?pgbouncer=1", "true or false"),
+        ("s3cret@127.0.0.1/db?pgbouncer=1", "one of true, false"),
     ],
 )
 def test_a_bad_url_is_explained_and_not_repeated(rest, words):
@@ -117,7 +122,7 @@ async def test_a_server_without_tls_is_refused_if_tls_is_required(postgres_url):
 
 
 async def test_each_failure_to_connect_names_its_cause_and_hides_the_password(
-    postgres_url, pgbouncer_url, shared_postgres, caplog
+    postgres_url, pgbouncer_url, shared_postgres, caplog, tmp_path
 ):
     caplog.set_level(logging.DEBUG)
     with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as silent:
@@ -131,6 +136,10 @@ async def test_each_failure_to_connect_names_its_cause_and_hides_the_password(
             (postgres_url.replace(PASSWORD, PASSWORD + "!"), "password authentication failed"),
             (pgbouncer_url.replace(PASSWORD, PASSWORD + "!"), "password authentication failed"),
             (postgres_url.replace("/postgres?", "/absent?"), 'database "absent" does not exist'),
+            (postgres_url.replace(PASSWORD, "password"), "password authentication failed"),
+            (postgres_url.replace(USER, PASSWORD), 'failed for user "***"'),
+            (f"{postgres_url}&sslrootcert={tmp_path}/ca.pem", "ca.pem', which sslrootcert names"),
+            (f"{postgres_url}&host={tmp_path}&timeout=0.3", "its Unix socket"),
             (at(closed), "Connect call failed"),
             (at(silent), "does not answer"),
         ]:

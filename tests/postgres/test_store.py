@@ -2,17 +2,19 @@
 
 import asyncio
 import gc
+import subprocess
 import uuid
 from contextlib import aclosing, suppress
 
 import anyio
 import pytest
 
-from agentkit import Append, Check, Conflict, Delete, Put
+from agentkit import Append, Check, Conflict, Delete, FunctionAgent, Put, Runtime
 from agentkit_postgres import PostgresStore
 from tests.postgres.conftest import schema_of
-from tests.postgres_server import PASSWORD, USER
+from tests.postgres_server import PASSWORD, USER, find_program
 from tests.redis.conftest import until
+from tests.support import bank
 
 
 @pytest.fixture
@@ -97,6 +99,34 @@ async def test_two_commits_never_both_pass_a_check_of_each_other_s_key(postgres_
         for n in range(40):
             await asyncio.gather(claim(f"{n}/a", f"{n}/b"), claim(f"{n}/b", f"{n}/a"))
             assert len(await store.list(f"{n}/")) == 1
+
+
+async def test_text_in_place_of_a_version_cannot_change_another_write_s_expectation(store):
+    await store.commit([Put("taken", 0)])
+    with pytest.raises(ValueError):
+        await store.commit([Put("free", 1, expect="0,NULL"), Put("taken", 1, expect=0)])
+    assert (await store.get("taken")).value == 0
+
+
+async def test_a_paused_run_goes_on_in_a_restored_dump(shared_postgres, postgres_url):
+    schema, (pay, paid) = schema_of(postgres_url), bank(approval=True)
+
+    async def shop(ctx):
+        return await ctx.call_tool(pay, {"cents": 5})
+
+    async with Runtime(store=postgres_url) as runtime:
+        await runtime.start(agent := FunctionAgent(shop))
+        paused = await agent.run("go")
+        revision = await runtime.store.commit([])
+    command = [find_program("pg_dump", "postgresql"), "--schema", schema, shared_postgres.url]
+    dump = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    shared_postgres.sql(f"DROP SCHEMA {schema} CASCADE;\n{dump}")
+    async with Runtime(store=postgres_url, bus=postgres_url) as runtime:
+        assert await runtime.store.commit([Put("key", 1)]) > revision
+        await runtime.start(FunctionAgent(shop))
+        await runtime.approve(paused.pending[0].id)
+        assert (await runtime.resume(paused.run_id)).unwrap() == "paid 5"
+    assert paid == [5]
 
 
 async def test_a_key_can_be_longer_than_an_index_entry(store):
