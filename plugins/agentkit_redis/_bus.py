@@ -7,10 +7,10 @@ from typing import Any
 
 from agentkit import BusError, Inbox, MailboxFull, Message, UnknownReceiver, UsageError
 from agentkit.plugin import to_json
-from agentkit_redis._link import Link
+from agentkit_redis._client import Client
 from agentkit_redis._node import Node
 from agentkit_redis._per_loop import PerLoop
-from agentkit_redis._sender_line import SenderLine
+from agentkit_redis._sender_queue import SenderQueue
 from agentkit_redis._url import parse_url
 
 
@@ -22,10 +22,14 @@ class RedisBus:
 
     Args:
         url: The server's URL, as for `RedisStore`. These options apply to the bus alone:
-            `capacity` is the number of unread messages that a mailbox holds. `patience` is the
-            seconds for which a full mailbox may go unread before its senders are refused.
-            `lease` is the seconds of silence after which a process's messages go to other
-            readers. `attempts` is the number of readers that may fail on one message.
+
+            - `capacity` (default 1,024): The number of unread messages that a mailbox holds.
+            - `patience` (2): The seconds for which a full mailbox may go unread. After that, its
+              senders get `MailboxFull`.
+            - `lease` (10): The seconds of silence after which a process counts as dead, and its
+              messages go to other readers.
+            - `attempts` (5): The number of readers that may fail on one message. After that, it
+              is moved to the stream `{PREFIX}:set-aside`.
 
     Raises:
         UsageError: The URL is not valid.
@@ -34,9 +38,9 @@ class RedisBus:
 
     def __init__(self, url: str) -> None:
         settings = self._settings = parse_url(url)
-        link = self._link = Link(settings, "_bus.lua", BusError)
-        self._nodes = PerLoop(lambda: Node(link, settings))
-        self._lines: PerLoop[dict[str, SenderLine]] = PerLoop(dict)
+        client = self._client = Client(settings, "_bus.lua", BusError)
+        self._nodes = PerLoop(lambda: Node(client, settings))
+        self._sender_queues: PerLoop[dict[str, SenderQueue]] = PerLoop(dict)
 
     def __repr__(self) -> str:
         return f"RedisBus({self._settings.label!r})"
@@ -51,8 +55,8 @@ class RedisBus:
             outcome = str(await self._offer("send", box, text))
             return outcome != "full"
 
-        if box in self._lines.get() or not await attempt():
-            await self._retry_in_line(box, attempt)
+        if box in self._sender_queues.get() or not await attempt():
+            await self._retry_in_queue(box, attempt)
         if outcome == "stalled":
             raise MailboxFull(f"Mailbox {receiver!r} is full and is not being read.")
         if outcome == "unknown":
@@ -73,7 +77,7 @@ class RedisBus:
             return not full_boxes
 
         if full_boxes:
-            await self._retry_in_line(f"t:{topic}", attempt)
+            await self._retry_in_queue(f"t:{topic}", attempt)
         if stalled:
             raise MailboxFull(
                 f"{stalled} subscriber(s) of {topic!r} are full and are not being read. "
@@ -85,18 +89,20 @@ class RedisBus:
     ) -> AbstractAsyncContextManager[Inbox]:
         """Open a mailbox for reading. See `Bus.mailbox`."""
         node = self._nodes.get()
-        return node.open(name, topic=False, capacity=self._capacity(capacity), private=transient)
+        return node.open(
+            name, is_topic=False, capacity=self._capacity(capacity), is_private=transient
+        )
 
     def subscribe(
         self, topic: str, *, capacity: int | None = None
     ) -> AbstractAsyncContextManager[Inbox]:
         """Subscribe to a topic. See `Bus.subscribe`."""
         node = self._nodes.get()
-        return node.open(topic, topic=True, capacity=self._capacity(capacity), private=True)
+        return node.open(topic, is_topic=True, capacity=self._capacity(capacity), is_private=True)
 
     async def aclose(self) -> None:
         """Close this event loop's connection. Any later call reconnects."""
-        await self._link.aclose()
+        await self._client.aclose()
 
     def _capacity(self, requested: int | None) -> int:
         if requested is not None and requested < 1:
@@ -107,18 +113,18 @@ class RedisBus:
         """Try once to send or publish a message, and return the script's reply."""
         common = self._nodes.get().common_arguments()
         patience_ms = int(self._settings.patience * 1000)
-        reply = await self._link.call_once(
+        reply = await self._client.call_once(
             operation, *common, destination, text, patience_ms, *more
         )
         return json.loads(reply)
 
-    async def _retry_in_line(
+    async def _retry_in_queue(
         self, destination: str, attempt: Callable[[], Awaitable[bool]]
     ) -> None:
-        lines = self._lines.get()
-        line = lines.setdefault(destination, SenderLine())
+        queues = self._sender_queues.get()
+        queue = queues.setdefault(destination, SenderQueue())
         try:
-            await line.retry(attempt)
+            await queue.retry(attempt)
         finally:
-            if line.is_empty:
-                del lines[destination]
+            if queue.is_empty:
+                del queues[destination]

@@ -12,9 +12,9 @@ from agentkit import BusError, DataError, Message
 from agentkit.plugin import to_json
 
 log = logging.getLogger("agentkit")
-_READ_AHEAD = 32
+_MAX_READ_AHEAD = 32
 # A reader that has read ahead reports its progress this often, so that waiting senders see it.
-_REPORT_EVERY = 0.1
+_REPORT_INTERVAL = 0.1
 # The seconds for which a reader that is stopping waits for Redis.
 _STOP_TIMEOUT = 2.0
 
@@ -27,9 +27,9 @@ class RedisInbox:
         request_sync: Called when the server may have forgotten this reader.
         reader: The reader's id.
         name: The name of the mailbox or the topic.
-        topic: Whether this is a subscription.
+        is_topic: Whether this is a subscription.
         capacity: The number of unread messages that the server holds for it.
-        private: Whether this is the only reader, which may then fetch messages in batches.
+        is_private: Whether this is the only reader, which may then fetch messages in batches.
     """
 
     def __init__(
@@ -39,30 +39,31 @@ class RedisInbox:
         *,
         reader: str,
         name: str,
-        topic: bool,
+        is_topic: bool,
         capacity: int,
-        private: bool,
+        is_private: bool,
     ) -> None:
         self._call = call
         self._request_sync = request_sync
         self.reader = reader
         self.name = name
-        self.private = private
-        self._box = f"s:{reader}" if topic else f"m:{name}"
-        self.description = (reader, self._box, capacity, private, name)
-        self.opened = self.closing = False
+        self.is_private = is_private
+        self._box = f"s:{reader}" if is_topic else f"m:{name}"
+        # This is the form in which the operations `join` and `restore` take a reader.
+        self.description = (reader, self._box, capacity, is_private, name)
+        self.is_open = self.is_closing = False
         self._lock = anyio.Lock(fast_acquire=True)
         self._fetched: deque[tuple[bytes, bytes]] = deque()
         self._fetched_at = 0.0
         self._current_id = b""  # The id of the message that the caller is handling.
-        self._handled: list[bytes] = []  # The ids that the server has yet to be told of.
-        self._ticket = 0  # It identifies the current wait.
+        self._handled_ids: list[bytes] = []  # The ids that the server has yet to be told of.
+        self._ticket = 0  # The number of the current wait, which the server's pushes repeat.
         self._wakeup: anyio.Event | None = None
 
     async def open(self) -> None:
         """Register the reader with the server."""
         await self._call("join", to_json(self.description))
-        self.opened = True
+        self.is_open = True
 
     async def receive(self) -> Message:
         """Mark the previous message as handled, and wait for the next."""
@@ -71,7 +72,7 @@ class RedisInbox:
             self._mark_handled()  # Another task may have received a message meanwhile.
             try:
                 while True:
-                    if anyio.current_time() - self._fetched_at > _REPORT_EVERY:
+                    if anyio.current_time() - self._fetched_at > _REPORT_INTERVAL:
                         self._fetched.clear()
                     while not self._fetched:
                         await self._fetch()
@@ -103,7 +104,7 @@ class RedisInbox:
         If Redis cannot be reached now, the node's next heartbeat or the end of its lease
         unregisters the reader instead.
         """
-        self.closing = True
+        self.is_closing = True
         if error is None:
             self._mark_handled()
         failed = bool(self._current_id) and isinstance(error, Exception)
@@ -112,11 +113,11 @@ class RedisInbox:
 
     def _mark_handled(self) -> None:
         if self._current_id:
-            self._handled.append(self._current_id)
+            self._handled_ids.append(self._current_id)
             self._current_id = b""
 
     def _progress(self) -> tuple[str, str, bytes]:
-        return self.reader, self._box, b" ".join(self._handled)
+        return self.reader, self._box, b" ".join(self._handled_ids)
 
     async def _fetch(self) -> None:
         """Ask the server for messages, and wait for a push if it has none.
@@ -125,7 +126,7 @@ class RedisInbox:
         """
         self._ticket += 1
         wakeup = self._wakeup = anyio.Event()
-        count = min(_READ_AHEAD, 2 * len(self._handled) or 1) if self.private else 1
+        count = min(_MAX_READ_AHEAD, 2 * len(self._handled_ids) or 1) if self.is_private else 1
         try:
             reply = await self._call("fetch", *self._progress(), self._ticket, count, retry=False)
         except BusError as error:
@@ -133,7 +134,7 @@ class RedisInbox:
             log.debug("%r is waiting for Redis: %s", self.name, error)
             self._request_sync()
         else:
-            self._handled.clear()
+            self._handled_ids.clear()
             if reply == 0:
                 self._request_sync()
             elif reply:
@@ -162,7 +163,7 @@ class RedisInbox:
         """After a cancelled wait, give any message that was on its way here to another reader."""
         self._wakeup = None
         self._fetched.clear()
-        if not self.private:
+        if not self.is_private:
             with anyio.move_on_after(_STOP_TIMEOUT, shield=True), suppress(BusError):
                 await self._call("stop_waiting", *self._progress(), retry=False)
-                self._handled.clear()
+                self._handled_ids.clear()

@@ -12,8 +12,8 @@ import anyio
 
 from agentkit import BusError
 from agentkit.plugin import new_id, to_json
+from agentkit_redis._client import MAX_PAUSE, Argument, Client
 from agentkit_redis._inbox import RedisInbox
-from agentkit_redis._link import MAX_PAUSE, Argument, Link
 from agentkit_redis._url import Settings
 
 log = logging.getLogger("agentkit")
@@ -26,9 +26,9 @@ class Node:
     messages that the server pushes to waiting readers.
     """
 
-    def __init__(self, link: Link, settings: Settings) -> None:
+    def __init__(self, client: Client, settings: Settings) -> None:
         self._id = new_id()
-        self._link = link
+        self._client = client
         self._settings = settings
         self._reader_numbers = count(1)
         self._inboxes: dict[str, RedisInbox] = {}
@@ -42,16 +42,16 @@ class Node:
         Args:
             may_evict: Whether the operation may evict other nodes whose leases have expired.
         """
-        settings, may_evict = self._settings, may_evict and self._link.is_stable
+        settings, may_evict = self._settings, may_evict and self._client.is_stable
         return self._id, int(may_evict), int(settings.lease * 1000), settings.attempts
 
     async def call(self, operation: str, *arguments: Argument, retry: bool = True) -> Any:
         """Call an operation of `_bus.lua` on behalf of this node, and return its reply."""
-        return await self._link.call(operation, *self.common_arguments(), *arguments, retry=retry)
+        return await self._client.call(operation, *self.common_arguments(), *arguments, retry=retry)
 
     @asynccontextmanager
     async def open(
-        self, name: str, *, topic: bool, capacity: int, private: bool
+        self, name: str, *, is_topic: bool, capacity: int, is_private: bool
     ) -> AsyncIterator[RedisInbox]:
         """Register a reader with the server for the duration of the block."""
         reader = f"{self._id}:{next(self._reader_numbers)}"
@@ -60,9 +60,9 @@ class Node:
             lambda: self._out_of_sync.set(),
             reader=reader,
             name=name,
-            topic=topic,
+            is_topic=is_topic,
             capacity=capacity,
-            private=private,
+            is_private=is_private,
         )
         failure = None
         try:
@@ -74,7 +74,7 @@ class Node:
             raise
         finally:
             try:
-                if inbox.opened or not isinstance(failure, BusError):
+                if inbox.is_open or not isinstance(failure, BusError):
                     await inbox.close(failure)
             finally:
                 del self._inboxes[reader]
@@ -113,7 +113,7 @@ class Node:
             common = self.common_arguments(may_evict=anyio.current_time() - began > 2 * MAX_PAUSE)
             try:
                 expected = len(self._inboxes)
-                known = await self._link.call("beat", *common, retry=False)
+                known = await self._client.call("heartbeat", *common, retry=False)
                 if out_of_sync or known != expected:
                     await self._restore()
                 warned = False
@@ -128,14 +128,18 @@ class Node:
     async def _restore(self) -> None:
         """Make the server's list of this node's readers match the open inboxes."""
         inboxes = dict(self._inboxes)
-        settled = [i.description for i in inboxes.values() if i.opened and not i.closing]
-        changing = [i.reader for i in inboxes.values() if i.closing or not i.opened]
+        settled, changing = [], []
+        for inbox in inboxes.values():
+            if inbox.is_open and not inbox.is_closing:
+                settled.append(inbox.description)
+            else:
+                changing.append(inbox.reader)
         lost = await self.call("restore", to_json(settled), to_json(changing), retry=False)
         for inbox in (inboxes[reader.decode()] for reader in lost):
-            if inbox.private:
+            if inbox.is_private:
                 log.warning(
-                    "%r may have missed messages: Redis lost its data, or took this process for "
-                    "dead. It is open again.",
+                    "%r may have missed messages, because this process was silent for too long or "
+                    "Redis lost its data. It is open again.",
                     inbox.name,
                 )
         self._wake_all()
@@ -146,12 +150,12 @@ class Node:
 
     async def _listen(self) -> None:
         """Pass the server's notifications to their readers, and reconnect after any failure."""
-        connection, max_silence = self._link.new_connection(), self._settings.lease
+        connection, max_silence = self._client.new_connection(), self._settings.lease
         while True:
             try:
                 with anyio.fail_after(max_silence) as silence:
                     await connection.send_command(
-                        "SUBSCRIBE", f"{self._link.prefix}bell:{self._id}"
+                        "SUBSCRIBE", f"{self._client.prefix}bell:{self._id}"
                     )
                     await connection.read_response()
                     self._wake_all()  # Messages may have come while nobody was listening.

@@ -21,16 +21,16 @@ _MAX_BATCH = 256
 
 
 class _Command:
-    __slots__ = ("done", "packed", "reply", "wake")
+    __slots__ = ("is_done", "packed", "reply", "wake")
 
     def __init__(self, packed: list[bytes]) -> None:
         self.packed = packed
-        self.done = False  # It has been answered, or its caller has stopped waiting.
+        self.is_done = False  # It has been answered, or its caller has stopped waiting.
         self.reply: Any = None
         self.wake = anyio.Event()
 
     def answer(self, reply: object) -> None:
-        self.reply, self.done = reply, True
+        self.reply, self.is_done = reply, True
         self.wake.set()
 
 
@@ -55,7 +55,7 @@ class Pipeline:
         self._batch_timeout = batch_timeout
         self._unsent: deque[_Command] = deque()
         self._sent: deque[_Command] = deque()
-        self._ready = self._busy = False
+        self._is_ready = self._is_busy = False
 
     @contextmanager
     def receipt(self, lifetime: int) -> Iterator[str]:
@@ -76,32 +76,32 @@ class Pipeline:
         command = _Command(packed)
         self._unsent.append(command)
         try:
-            while not command.done:
-                if self._busy:
+            while not command.is_done:
+                if self._is_busy:
                     await command.wake.wait()
-                    if not command.done:
+                    if not command.is_done:
                         command.wake = anyio.Event()
                 else:
                     await self._run_batch()
             return command.reply
         finally:
-            command.done = True
-            if not self._busy:
+            command.is_done = True
+            if not self._is_busy:
                 self._hand_over()
 
     def reset(self) -> None:
         """Reconnect before the next batch."""
-        self._ready = False
+        self._is_ready = False
 
     def _hand_over(self) -> None:
         """Wake the first caller that is still waiting, so that it does the reading and writing."""
         for command in chain(self._sent, self._unsent):
-            if not command.done:
+            if not command.is_done:
                 command.wake.set()
                 return
 
     async def _run_batch(self) -> None:
-        self._busy = True
+        self._is_busy = True
         try:
             with anyio.fail_after(self._batch_timeout):
                 if not self._sent:
@@ -116,24 +116,24 @@ class Pipeline:
         except Exception as error:
             self._fail_all(error)
         finally:
-            self._busy = False
+            self._is_busy = False
 
     async def _send(self) -> None:
         connection = self.connection
-        if not (self._ready and connection.is_connected):
-            self._ready = False
+        if not (self._is_ready and connection.is_connected):
+            self._is_ready = False
             await connection.disconnect(nowait=True)
             await connection.send_command("SCRIPT", "LOAD", self._script)
             await connection.read_response()
-            self._ready = True
+            self._is_ready = True
         while self._unsent and len(self._sent) < _MAX_BATCH:
-            if not (command := self._unsent.popleft()).done:
+            if not (command := self._unsent.popleft()).is_done:
                 self._sent.append(command)
         # If this is cancelled, redis-py disconnects, and the next caller's read fails the batch.
         await connection.send_packed_command([b"".join(p for c in self._sent for p in c.packed)])
 
     def _fail_all(self, error: Exception) -> None:
-        self._ready = False
+        self._is_ready = False
         for queue in (self._sent, self._unsent):
             while queue:
                 queue.popleft().answer(error)

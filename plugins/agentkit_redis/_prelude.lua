@@ -1,6 +1,6 @@
 -- Both scripts begin with this file. KEYS[1] is the prefix of every key. ARGV holds a receipt
 -- (or ''), the name of an operation, and then that operation's arguments, from position 3.
-local P, call = KEYS[1], redis.call
+local PREFIX, call = KEYS[1], redis.call
 local operations = {}
 
 local function microseconds()
@@ -9,7 +9,7 @@ local function microseconds()
 end
 
 -- Format a number as an integer. Lua's own conversion keeps only 14 digits.
-local function integer(number)
+local function format_integer(number)
   return string.format('%.0f', number)
 end
 
@@ -18,7 +18,7 @@ local function run()
   local operation = operations[ARGV[2]]
   if ARGV[1] == '' then return operation() end
   local client, slot, serial, seconds = string.match(ARGV[1], '(%S+) (%S+) (%S+) (%S+)')
-  local receipts = P .. 'receipts:' .. client
+  local receipts = PREFIX .. 'receipts:' .. client
   local saved = call('HGET', receipts, slot)
   if saved then
     -- An equal serial is a retry. A lower one arrived late, on a connection that was abandoned.

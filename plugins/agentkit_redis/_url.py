@@ -71,7 +71,9 @@ def parse_url(url: str) -> Settings:
 def _set_option(settings: Settings, name: str, text: str) -> None:
     if name == "prefix":
         if not text or "{" in text or "}" in text:
-            raise UsageError("The Redis option prefix must be text without braces.")
+            raise UsageError(
+                f"The Redis option prefix must be text without braces, but got {text!r}."
+            )
         settings.prefix = text
     elif name in _NUMBER_OPTIONS:
         try:
@@ -80,7 +82,9 @@ def _set_option(settings: Settings, name: str, text: str) -> None:
             number = 0
         if not 0 < number < math.inf:
             kind = "whole number" if _NUMBER_OPTIONS[name] is int else "number of seconds"
-            raise UsageError(f"The Redis option {name} must be a positive {kind}.")
+            raise UsageError(
+                f"The Redis option {name} must be a positive {kind}, but got {text!r}."
+            )
         setattr(settings, name, number)
     elif name not in _TLS_OPTIONS:
         hint = suggest(name, ["prefix", *_NUMBER_OPTIONS, *_TLS_OPTIONS])

@@ -19,10 +19,10 @@ class _Sender:
         self.failure: BusError | None = None
 
 
-class SenderLine:
+class SenderQueue:
     """Lets senders try again in turn, so that the load on Redis does not grow with their number.
 
-    Only the first sender polls. Each sender that leaves the line lets two more try, so the line
+    Only the first sender polls. Each sender that leaves the queue lets two more try, so the queue
     drains quickly once there is room.
     """
 
@@ -34,10 +34,10 @@ class SenderLine:
         return not self._senders
 
     async def retry(self, attempt: Callable[[], Awaitable[bool]]) -> None:
-        """Wait in line, and call `attempt` at each turn until it returns True.
+        """Wait in the queue, and call `attempt` at each turn until it returns True.
 
         Raises:
-            BusError: This sender's attempt raised it, or that of another sender in the line did.
+            BusError: This sender's attempt raised it, or that of another sender in the queue did.
         """
         sender, pause = _Sender(), _FIRST_PAUSE
         self._senders[sender] = None

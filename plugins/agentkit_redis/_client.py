@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+import re
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +31,7 @@ _HINTS = {
 }
 
 
-class Link:
+class Client:
     """Calls the operations of one Lua script.
 
     Args:
@@ -51,13 +52,15 @@ class Link:
         self.prefix = f"{{{settings.prefix}}}:"
         self._command = ("EVALSHA", hashlib.sha1(self._script).hexdigest(), 1, self.prefix)
         self._pipelines = PerLoop(self._new_pipeline)
-        self._ever_reached = self._down = False
+        self._ever_reached = self._is_down = False
         self._recovered_at = -math.inf
 
     @property
     def is_stable(self) -> bool:
         """Whether other processes have had time to reconnect since the last outage."""
-        return not self._down and anyio.current_time() - self._recovered_at > self._settings.lease
+        return (
+            not self._is_down and anyio.current_time() - self._recovered_at > self._settings.lease
+        )
 
     def new_connection(self) -> "Connection":
         """Create a connection to the server, which connects on first use."""
@@ -122,10 +125,10 @@ class Link:
                 raise self._make_error(f"could not be reached for {waited:.0f} s", reply)
             await anyio.sleep(pause)
             pause = min(pause * 2 + 0.01, MAX_PAUSE)
-        if self._down:
+        if self._is_down:
             self._recovered_at = anyio.current_time()
-            log.info("Redis at %s is back", self._settings.label)
-        self._ever_reached, self._down = True, False
+            log.info("Redis at %s is back.", self._settings.label)
+        self._ever_reached, self._is_down = True, False
         return reply
 
     def _is_outage(self, error: Exception) -> bool:
@@ -141,8 +144,8 @@ class Link:
         )
 
     def _note_outage(self, error: Exception) -> None:
-        if self._ever_reached and not self._down:
-            self._down = True
+        if self._ever_reached and not self._is_down:
+            self._is_down = True
             log.warning(
                 "%s", self._make_error("cannot be reached, so calls will be retried", error)
             )
@@ -151,7 +154,8 @@ class Link:
         """Build the error to raise. The cause is not chained, since it may quote the password."""
         cause = str(error).rstrip(".") or "it does not answer"
         if password := self._settings.connection["password"]:
-            cause = cause.replace(password, "***")
+            # Masking a part of the message's own wording would give a weak password away.
+            cause = re.sub(rf"(?<![\w-]){re.escape(password)}(?![\w-])", "***", cause)
         hint = _HINTS.get(getattr(error, "status_code", ""), "")
         if isinstance(error, self._redis.AuthenticationError):
             hint = "Check the user and password in the URL."
