@@ -4,6 +4,7 @@ from agentkit._agents._base import has_default_timeout
 from agentkit._agents._context import current_context, inherited_terms, suspend_on_store_error
 from agentkit._agents._hosting import safe_message
 from agentkit._agents._output_types import describe_output_type, set_output_type
+from agentkit._agents._own_timeout import enforce_own_timeout, own_timeout, watch_timeouts
 from agentkit._agents._plugins import Hooks, hookimpl
 from agentkit._ports._store import key_parts, store_key
 from agentkit._recall._compaction import compaction_point, summarise
@@ -38,6 +39,7 @@ __all__ = [
     "describe_output_type",
     "digest",
     "dump_error",
+    "enforce_own_timeout",
     "from_json",
     "had_effect",
     "has_default_timeout",
@@ -48,6 +50,7 @@ __all__ = [
     "load_output",
     "lowest_trust",
     "new_id",
+    "own_timeout",
     "printable",
     "require",
     "safe_message",
@@ -60,4 +63,5 @@ __all__ = [
     "to_data",
     "to_json",
     "wall_time",
+    "watch_timeouts",
 ]

@@ -23,7 +23,7 @@ from agentkit._agents._facts import AgentConfig, AgentInfo, AgentStats, fingerpr
 from agentkit._calls._delegation import delegate_with_listener
 from agentkit._guards._budget import Budget
 from agentkit._guards._policy import Policy
-from agentkit._runs._agent import AgentState, agent_state, sources_of
+from agentkit._runs._agent import DEFAULT_TIMEOUT, AgentState, agent_state, sources_of
 from agentkit._runs._config import RunConfig
 from agentkit._runs._manager import RunManager
 from agentkit._runs._options import RunOptions, apply_options, timeout_seconds
@@ -47,7 +47,6 @@ if TYPE_CHECKING:
 OutputT = TypeVar("OutputT", default=Any)
 T = TypeVar("T")
 _MAX_NAME_LENGTH = 200
-_DEFAULT_TIMEOUT = 60.0
 
 
 class AgentOptions(TypedDict, total=False):
@@ -137,7 +136,7 @@ class BaseAgent(Generic[OutputT]):
         self.tools = _as_registry(option("tools", ()))
         is_timeout_given = "timeout" in options or hasattr(self, "timeout")
         self.timeout = timeout_seconds(
-            option("timeout", None if self.workflow else _DEFAULT_TIMEOUT)
+            option("timeout", None if self.workflow else DEFAULT_TIMEOUT)
         )
         self.debug: bool = option("debug", False)
         self.budget: Budget | Sequence[Budget] | None = option("budget", None)
@@ -458,7 +457,7 @@ def has_default_timeout(agent: BaseAgent[Any]) -> bool:
     Args:
         agent: Any agent.
     """
-    return agent.timeout == _DEFAULT_TIMEOUT and not agent_state(agent).is_timeout_given
+    return agent.timeout == DEFAULT_TIMEOUT and not agent_state(agent).is_timeout_given
 
 
 def manager_of(runtime: "Runtime") -> RunManager:

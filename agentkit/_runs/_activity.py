@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import anyio
 
@@ -33,6 +34,7 @@ class Activity:
         self._changed = Signal()
         self._timeouts: dict[anyio.CancelScope, float] = {}  # with their deadlines when stopped
         self._stopped_at: float | None = None
+        self._listeners: list[Callable[[bool], None]] = []
 
     def begin_call(self) -> None:
         """Note that a call is in progress. The run cannot pause until it ends."""
@@ -93,6 +95,13 @@ class Activity:
     def remove_timeout(self, scope: anyio.CancelScope) -> None:
         del self._timeouts[scope]
 
+    def watch_timeouts(self, listener: Callable[[bool], None]) -> Callable[[], None]:
+        """Tell `listener` whenever the timeouts stop or go on. Return a function that ends that."""
+        self._listeners.append(listener)
+        if self._stopped_at is not None:
+            listener(True)
+        return partial(self._listeners.remove, listener)
+
     def _has_working_calls(self) -> bool:
         return self.active_calls > len(self._waiting_calls or ())
 
@@ -106,8 +115,12 @@ class Activity:
             self._stopped_at = self._now()
             for scope in self._timeouts:
                 self._timeouts[scope], scope.deadline = scope.deadline, math.inf
+            for listener in self._listeners:
+                listener(True)
         elif self._stopped_at is not None and not should_stand_still:
             seconds, self._stopped_at = self._now() - self._stopped_at, None
             self.time_stood_still += seconds
             for scope, deadline in self._timeouts.items():
                 scope.deadline = deadline + seconds
+            for listener in self._listeners:
+                listener(False)

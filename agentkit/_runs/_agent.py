@@ -14,6 +14,7 @@ from agentkit._values._signal import Signal
 from agentkit._values._task import Capability, Task
 
 log = logging.getLogger("agentkit")
+DEFAULT_TIMEOUT = 60.0
 
 
 class Agent(Protocol):
@@ -69,6 +70,8 @@ class AgentState:
     """The agent stands in for one on the bus."""
     is_timeout_given: bool = False
     """The user chose the agent's timeout."""
+    applies_default_timeout: bool = False
+    """The agent enforces its default timeout itself, so the kernel does not."""
     host: Any = None
     """The `AgentHost`, while the agent is started."""
     runtime: Any = None
@@ -95,6 +98,7 @@ class AgentState:
             self.has_on_cancelled,
             self.is_remote,
             self.is_timeout_given,
+            self.applies_default_timeout,
         )
         state.runtime = state.creator = self.creator
         return state

@@ -11,7 +11,7 @@ import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from opentelemetry.trace import SpanKind
 
-from agentkit._runs._agent import Agent, agent_state
+from agentkit._runs._agent import DEFAULT_TIMEOUT, Agent, agent_state
 from agentkit._runs._background import CURRENT_CONTEXT
 from agentkit._runs._config import RunConfig
 from agentkit._runs._failures import as_failure
@@ -98,10 +98,10 @@ class AgentInvocation:
 
     async def _run_as_root(self) -> RunStatus:
         run = self.scope.run
-        now = run.now()
-        if run.timeout is not None:
-            run.cancel_scope.deadline = now + run.timeout - run.elapsed_before
-        await self._call_agent(run.cancel_scope, run.timeout, now)
+        now, timeout = run.now(), self._timeout_to_enforce(run.timeout)
+        if timeout is not None:
+            run.cancel_scope.deadline = now + timeout - run.elapsed_before
+        await self._call_agent(run.cancel_scope, timeout, now)
         had_failed = self.error is not None
         status, self.error = run.decide_status(self.error)
         if not had_failed and isinstance(self.error, ReplayDiverged):
@@ -120,7 +120,7 @@ class AgentInvocation:
 
     async def _run_as_delegate(self, timeout: float | None) -> None:
         run = self.scope.run
-        now = run.now()
+        now, timeout = run.now(), self._timeout_to_enforce(timeout)
         deadline = math.inf if timeout is None else now + timeout
         is_tighter = deadline < anyio.current_effective_deadline()
         time_limit = anyio.CancelScope(deadline=deadline) if is_tighter else None
@@ -130,6 +130,15 @@ class AgentInvocation:
             await checkpoint_if_cancelled()
         if self._timed_out and run.journal.has_unreplayed:
             await run.suspend_on_outage(self.scope.settle_unreplayed())
+
+    def _timeout_to_enforce(self, timeout: float | None) -> float | None:
+        """Leave a timeout that nobody chose to an agent that has asked to enforce it itself."""
+        state = agent_state(self._agent)
+        is_default = timeout == self._agent.timeout == DEFAULT_TIMEOUT
+        if state.applies_default_timeout and is_default and not state.is_timeout_given:
+            self.scope.state.own_timeout = timeout
+            return None
+        return timeout
 
     async def _call_agent(
         self, cancel_scope: anyio.CancelScope | None, timeout: float | None, began: float

@@ -30,7 +30,7 @@ log = logging.getLogger("agentkit")
 class InvocationState(UsageTotals):
     """The totals and the trust of one agent on one task, which all of its scopes share."""
 
-    __slots__ = ("added_tools", "agent", "output_type", "trust")
+    __slots__ = ("added_tools", "agent", "output_type", "own_timeout", "trust")
 
     def __init__(self, agent: Agent, trust: Trust, parent: "InvocationState | None") -> None:
         super().__init__(parent)
@@ -40,6 +40,8 @@ class InvocationState(UsageTotals):
         """If the agent has sources of tools, this has their tools and the runtime's."""
         self.output_type: Any = None
         """The description of the output's type, if the agent has set one for this task."""
+        self.own_timeout: float | None = None
+        """The default timeout, if it applies to this task and the agent enforces it itself."""
 
     def lower_trust(self, trust: Trust) -> None:
         if trust != "trusted":
