@@ -30,6 +30,7 @@ from agentkit import (
     UsageError,
 )
 from agentkit.plugin import (
+    Owner,
     ToolLike,
     describe_output_type,
     digest,
@@ -230,6 +231,9 @@ class Coordinator(BaseAgent[Any]):
         Coordinator._reset_net(other, self._contract_net.config, self._contract_net.names)
         return other
 
+    def _forget(self, owner: Owner) -> None:
+        self._contract_net.ledger.forget(owner)
+
     # Doing a task
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Result[Any]:
@@ -248,13 +252,14 @@ class Coordinator(BaseAgent[Any]):
         if ctx.record("standby", lambda: self.state == "standby"):
             contract = Contract(net, self.runtime, ctx, ctx.run_id, task, is_streamed=False)
             return _with_output_type(ctx, task, await contract.forward_to_leader(), contract)
+        user = ctx.tenant_id, ctx.user_id
         if is_streamed := PROTOCOL in task.tags:
             task_id = ctx.run_id.removeprefix(f"{self.name}/")
             task = _without_mark(task)
-            net.ledger.open(task_id, _fingerprint(task, ctx.user_id, ctx.tenant_id))
+            net.ledger.open(task_id, _fingerprint(task, ctx.user_id, ctx.tenant_id), user)
         else:
             task_id = f"run/{ctx.run_id if ctx.session_new else ctx.idempotency_key}"
-            net.ledger.open(task_id, None)
+            net.ledger.open(task_id, None, user)
         contract = Contract(net, self.runtime, ctx, task_id, task, is_streamed=is_streamed)
         self._contracts[task_id] = contract
         try:
@@ -504,7 +509,7 @@ class Coordinator(BaseAgent[Any]):
 
         handle = submit()
         if is_streamed and not ledger.is_open(task_id):
-            ledger.open(task_id, fingerprint)
+            ledger.open(task_id, fingerprint, (tenant_id, user_id))
         self.runtime.start_soon(partial(follow, handle))
         return handle
 

@@ -7,9 +7,9 @@ from inspect import iscoroutinefunction
 from typing import Any
 
 from agentkit import Result, Runtime
-from agentkit.plugin import Signal
+from agentkit.plugin import Owner, Signal
 from agentkit_contractnet._callbacks import run_callback
-from agentkit_contractnet._recent import RecentItems, size_of
+from agentkit_contractnet._recent import NOBODY, RecentItems, User, size_of
 from agentkit_contractnet._wave import Wave
 
 OnAllComplete = Callable[[Mapping[str, Result[Any]]], object]
@@ -19,6 +19,7 @@ _MAX_RESULT_BYTES = 32 * 2**20
 @dataclass(slots=True)
 class _OpenTask:
     fingerprint: str | None
+    user: User = NOBODY
     paused_run_id: str | None = None
 
 
@@ -56,12 +57,18 @@ class Ledger:
         """Return whether the task that is open under this id is the one with this fingerprint."""
         return task_id in self._open and self._open[task_id].fingerprint == fingerprint
 
-    def open(self, task_id: str, fingerprint: str | None) -> None:
+    def open(self, task_id: str, fingerprint: str | None, user: User = NOBODY) -> None:
         """Note that a task is in progress. Only a streamed task has a fingerprint."""
-        self._open[task_id] = _OpenTask(fingerprint)
+        self._open[task_id] = _OpenTask(fingerprint, user)
 
     def note_owner(self, task_id: str, worker: str) -> None:
-        self._owners.add(task_id, worker)
+        task = self._open.get(task_id)
+        self._owners.add(task_id, worker, user=NOBODY if task is None else task.user)
+
+    def forget(self, owner: Owner) -> None:
+        """Forget the finished tasks of a user or a tenant."""
+        for kept in self._owners, self._finished, self._results, self._wave:
+            kept.forget(owner)
 
     def note_paused(self, task_id: str, run_id: str) -> None:
         self._open.setdefault(task_id, _OpenTask(None)).paused_run_id = run_id
@@ -92,12 +99,12 @@ class Ledger:
             output_type: The description of the output's type, if it has one.
             is_repeat: The result has been reported before, so it joins no wave.
         """
-        del self._open[task_id]
+        user = self._open.pop(task_id).user
         if result is not None:
-            self._finished.add(task_id, None)
+            self._finished.add(task_id, None, user=user)
             if self._on_all_complete is not None and not is_repeat:
-                self._wave.add(task_id, result, output_type)
-            for evicted in self._results.add(task_id, result, size_of(result)):
+                self._wave.add(task_id, result, output_type, user)
+            for evicted in self._results.add(task_id, result, size_of(result), user):
                 self._wave.move_to_disk(evicted)
         if self._wave and not self._open:
             wave, self._wave = self._wave, Wave()

@@ -8,8 +8,12 @@ from types import MappingProxyType
 from typing import Any, TypeVar
 
 from agentkit import Result
+from agentkit.plugin import Owner
 
 T = TypeVar("T")
+User = tuple[str | None, str | None]
+"""The tenant's id and the user's id of a task."""
+NOBODY: User = None, None
 MAX_ITEMS = 10_000
 _BYTES_PER_RESULT = 1000  # This allows for the object itself, its ids and its usage.
 
@@ -20,6 +24,7 @@ class RecentItems(Mapping[str, T]):
     def __init__(self, max_bytes: int = 0) -> None:
         self._items: OrderedDict[str, T] = OrderedDict()
         self._sizes: dict[str, int] = {}
+        self._users: dict[str, User] = {}
         self._max_bytes = max_bytes
         self._bytes = 0
 
@@ -39,13 +44,15 @@ class RecentItems(Mapping[str, T]):
         """Return a live view that cannot be changed."""
         return MappingProxyType(self._items)
 
-    def add(self, key: str, value: T, size: int = 0) -> list[str]:
+    def add(self, key: str, value: T, size: int = 0, user: User = NOBODY) -> list[str]:
         """Add or replace an item, and return the keys of those that are no longer kept."""
         self.discard(key)
         if size > self._max_bytes:
             return [key]
         self._items[key], self._sizes[key] = value, size
         self._bytes += size
+        if user != NOBODY:
+            self._users[key] = user
         evicted = []
         while len(self._items) > MAX_ITEMS or self._bytes > self._max_bytes:
             evicted.append(oldest := next(iter(self._items)))
@@ -54,7 +61,13 @@ class RecentItems(Mapping[str, T]):
 
     def discard(self, key: str) -> None:
         self._items.pop(key, None)
+        self._users.pop(key, None)
         self._bytes -= self._sizes.pop(key, 0)
+
+    def forget(self, owner: Owner) -> None:
+        """Discard the items of a user or a tenant."""
+        for key in [key for key, user in self._users.items() if owner.owns(*user)]:
+            self.discard(key)
 
 
 def size_of(result: Result[Any]) -> int:

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
 from agentkit import DataError, Result
-from agentkit.plugin import load_output, to_json
+from agentkit.plugin import Owner, load_output, to_json
+from agentkit_contractnet._recent import User
 
 log = logging.getLogger("agentkit")
 
@@ -29,6 +30,7 @@ class Wave(Mapping[str, Result[Any]]):
     def __init__(self) -> None:
         self._results: dict[str, Result[Any] | _OnDisk] = {}
         self._output_types: dict[str, Any] = {}
+        self._users: dict[str, User] = {}
         self._file: IO[bytes] | None = None
         self._reading = threading.Lock()
 
@@ -48,8 +50,14 @@ class Wave(Mapping[str, Result[Any]]):
     def __len__(self) -> int:
         return len(self._results)
 
-    def add(self, task_id: str, result: Result[Any], output_type: Any) -> None:
+    def add(self, task_id: str, result: Result[Any], output_type: Any, user: User) -> None:
         self._results[task_id], self._output_types[task_id] = result, output_type
+        self._users[task_id] = user
+
+    def forget(self, owner: Owner) -> None:
+        """Leave out the results of a user or a tenant."""
+        for task_id in [key for key, user in self._users.items() if owner.owns(*user)]:
+            del self._results[task_id], self._output_types[task_id], self._users[task_id]
 
     def move_to_disk(self, task_id: str) -> None:
         """Stop keeping a result in memory, if it belongs to this wave."""

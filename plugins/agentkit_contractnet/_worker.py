@@ -29,6 +29,7 @@ from agentkit import (
     UsageError,
 )
 from agentkit.plugin import (
+    Owner,
     Signal,
     ToolLike,
     describe_output_type,
@@ -186,6 +187,9 @@ class Worker(BaseAgent[Any]):
         Worker._reset_work(other)
         return other
 
+    def _forget(self, owner: Owner) -> None:
+        self._results.forget(owner)
+
     # Doing a task
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Result[Any]:
@@ -215,7 +219,7 @@ class Worker(BaseAgent[Any]):
                 self._said_busy = False
                 self._report_soon("free")
         set_output_type(ctx, self._declared_output_type)
-        self._results.add(task_id, result, size_of(result))
+        self._results.add(task_id, result, size_of(result), (ctx.tenant_id, ctx.user_id))
         if award.get("by_topic"):
             value = safe_message(result.error) if result.error else result.output
             content = {names.result_prefix + task_id: value}
