@@ -10,6 +10,7 @@ import anyio
 from opentelemetry import trace
 
 from agentkit import (
+    AgentkitError,
     AgentStopped,
     Context,
     Message,
@@ -21,6 +22,7 @@ from agentkit import (
     Task,
     Trust,
 )
+from agentkit.plugin import Owner
 from agentkit_bdi._backlog import Backlog, Need
 from agentkit_bdi._errors import describe
 from agentkit_bdi._goal import Ending, Goal, label_of, link_dependencies, state_of
@@ -63,7 +65,7 @@ class Agenda:
         self._launcher = launcher
         self._scheduler = scheduler
         self._is_limited, self._is_manual = is_limited, is_manual
-        self.backlog = Backlog(launcher, self._note_stored)
+        self.backlog = Backlog(launcher, self._note_stored, self._erase)
         self._open: dict[str, RootGoal] = {}
         self._ended: dict[str, RootGoal] = {}
         self._open_reactions: dict[str, RootGoal] = {}  # The latest open goal of each reaction.
@@ -234,10 +236,27 @@ class Agenda:
                 self._offer(root)
 
     def _launch(self, root: RootGoal) -> bool:
+        if root.is_erased:
+            return False
+        if not self.backlog.may_be_erased(root):
+            return self._submit(root)
+        if not (is_started := self._launcher.start_soon(partial(self._submit_unless_erased, root))):
+            self._hold_back(root)
+        return is_started
+
+    async def _submit_unless_erased(self, root: RootGoal) -> None:
+        """Another process may have erased the goal's user while the goal waited."""
+        slot = root.slot
+        with suppress(StoreError):  # The run meets the same outage, and is then tried again.
+            await self.backlog.check_not_erased(root)
+        if slot is not None and root.slot is slot and not self._submit(root):
+            slot.close()
+
+    def _submit(self, root: RootGoal) -> bool:
         if (handle := self._launcher.submit(root)) is None:
             self._hold_back(root)
             return False
-        root.span = None
+        root.span, root.handle = None, handle
         state_of(root.goal).assign_run(handle.run_id)
         self._launcher.start_soon(partial(self._follow, root, handle, root.attempts))
         return True
@@ -285,6 +304,7 @@ class Agenda:
             self._task_count += 1
             root = root_from_callers_task(task, f"{ctx.run_id}#{self._task_count}")
         root.attempts += 1
+        root.tenant_id, root.user_id = ctx.tenant_id, ctx.user_id
         state_of(root.goal).assign_run(ctx.run_id)
         self._register(root)
         if self._held_back:
@@ -343,7 +363,7 @@ class Agenda:
 
     def _pause(self, root: RootGoal, ctx: Context[Any]) -> None:
         self._free_slot(root)
-        root.due = None
+        root.due = root.handle = None
         state_of(root.goal).pause()
         self._paused.setdefault(ctx.run_id, {})[ctx.idempotency_key] = root
         if len(self._paused) > _MAX_PAUSED_RUNS:  # Other processes finish them, and never say so.
@@ -399,6 +419,28 @@ class Agenda:
         if not self._launcher.cancel_own_run(root.goal.run_id or ""):
             self._held_back.append(root)
 
+    # Erasing
+
+    async def forget(self, owner: Owner) -> bool:
+        """Forget the goals of a user or a tenant, and return whether any of them had a run."""
+        roots = [root for root in self if owner.owns(root.tenant_id, root.user_id)]
+        handles = [root.handle for root in roots if root.handle is not None]
+        for root in roots:  # This comes first, or the end of one goal would let the next begin.
+            root.is_erased = True
+        for root in roots:
+            self._erase(root)
+        for handle in handles:
+            handle.cancel()
+        for handle in handles:
+            with suppress(AgentkitError):
+                await handle.result()
+        return any(root.goal.run_id for root in roots)
+
+    def _erase(self, root: RootGoal) -> None:
+        root.is_erased = True
+        self._end(root, "dropped", "its user or tenant was erased")
+        self._ended.pop(root.goal.id, None)
+
     # Ending
 
     def _end(
@@ -428,8 +470,8 @@ class Agenda:
 
     def _close(self, root: RootGoal, status: Ending, reason: str | None) -> None:
         goal = root.goal
-        root.is_closed = True
-        if goal.run_id is None:
+        root.is_closed, root.handle = True, None
+        if goal.run_id is None and not root.is_erased:
             self._rule_out(root)
         state_of(goal).end(status, reason)
         self._unregister(root)

@@ -19,12 +19,11 @@ from agentkit import (
     Task,
     UsageError,
 )
-from agentkit.plugin import ToolLike
+from agentkit.plugin import Owner, ToolLike, enforce_own_timeout, has_default_timeout, own_timeout
 from agentkit_bdi._audit import load_explanation, wait_in_thread
 from agentkit_bdi._beliefs import BeliefBase
 from agentkit_bdi._checks import check_sync_function, check_timeout
 from agentkit_bdi._cycle import CycleOptions, ReasoningCycle
-from agentkit_bdi._default_timeout import AppliesOwnTimeout, UntimedTask
 from agentkit_bdi._explain import explanation, goal_data, intention_data
 from agentkit_bdi._goal import Goal, id_of, state_of
 from agentkit_bdi._intention import Intention
@@ -38,7 +37,7 @@ from agentkit_bdi._stored import OwnBeliefs
 from agentkit_bdi._time_limit import TimeLimit
 
 
-class BDIAgent(AppliesOwnTimeout, Declarations):
+class BDIAgent(BaseAgent[Any], Declarations):
     """An agent that pursues goals with plans that you write, according to what it believes.
 
     BDI stands for belief, desire and intention. A task's capability, or else its prompt, is the
@@ -81,6 +80,8 @@ class BDIAgent(AppliesOwnTimeout, Declarations):
         **options: Unpack[AgentOptions],
     ) -> None:
         super().__init__(name, **options)
+        if type(self).handle is BDIAgent.handle:  # A subclass may do work outside of any goal.
+            enforce_own_timeout(self)
         if max_intentions is not None and (type(max_intentions) is not int or max_intentions < 1):
             raise UsageError(
                 f"max_intentions must be a whole number of at least 1, or None, "
@@ -139,7 +140,7 @@ class BDIAgent(AppliesOwnTimeout, Declarations):
                 f"The beliefs and plans of agent {self.name!r} can be replaced only while it is "
                 "stopped and has no open goals."
             )
-        self._cycle.reactions.close()
+        self._cycle.close()
         self._assemble(beliefs, plans)
 
     @property
@@ -237,9 +238,10 @@ class BDIAgent(AppliesOwnTimeout, Declarations):
         }
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
-        is_timed_here = type(task) is UntimedTask or OWN_TASK in task.tags
-        seconds = self.timeout if is_timed_here else None
-        limit = TimeLimit(seconds, is_default=self._has_default_timeout)
+        if OWN_TASK in task.tags:  # The launcher has submitted this run without a timeout.
+            limit = TimeLimit(self.timeout, is_default=has_default_timeout(self))
+        else:
+            limit = TimeLimit(own_timeout(ctx), is_default=True)
         return await self._cycle.run_task(task, ctx, limit)
 
     async def on_message(self, message: Message) -> None:
@@ -255,13 +257,10 @@ class BDIAgent(AppliesOwnTimeout, Declarations):
         await self._cycle.stop()
 
     async def on_cancelled(self, run_id: str) -> None:
-        self._cycle.agenda.note_run_cancelled(run_id)
+        self._cycle.note_run_cancelled(run_id)
 
     async def cleanup(self) -> None:
         await self._cycle.leave_runtime()
-
-    def _can_apply_timeout(self) -> bool:
-        return type(self).handle is BDIAgent.handle
 
     def _add(self, plan: Plan) -> None:
         self._plans.add(plan)
@@ -269,6 +268,11 @@ class BDIAgent(AppliesOwnTimeout, Declarations):
             if plan.topic is not None:
                 self.runtime.start_soon(partial(self.subscribe, plan.topic))
             self._cycle.reactions.arm()
+
+
+async def forget_owner(agent: BDIAgent, owner: Owner) -> bool:
+    """Forget an agent's goals for a user or a tenant. Return whether any of them had a run."""
+    return await agent._cycle.forget(owner)  # noqa: SLF001
 
 
 def _plan_that_delegates_to(agent: BaseAgent[Any]) -> Plan:

@@ -19,7 +19,7 @@ from agentkit_bdi._launcher import Launcher
 from agentkit_bdi._root import Cause, RootGoal, root_from_own_task, task_of
 
 log = logging.getLogger("agentkit")
-PREFIX = "bdi-goal"
+GOAL_PREFIX = "bdi-goal"
 _RETRY_DELAY = 1.0
 _MAX_WRITES_PER_COMMIT = 500
 
@@ -39,13 +39,19 @@ class Backlog:
     Args:
         launcher: Knows the store, and starts the background work.
         on_written: Called for each goal that was saved, with the error if the store failed.
+        on_erased: Called for a goal whose entry turns out to have been erased by another process.
     """
 
     def __init__(
-        self, launcher: Launcher, on_written: Callable[[RootGoal, StoreError | None], None]
+        self,
+        launcher: Launcher,
+        on_written: Callable[[RootGoal, StoreError | None], None],
+        on_erased: Callable[[RootGoal], None],
     ) -> None:
         self._launcher = launcher
         self._on_written = on_written
+        self._on_erased = on_erased
+        self._erasable: set[str] = set()  # The goals of users and tenants that have an entry.
         self._accepted_at: dict[str, float] = {}  # By id, for each goal that has or gets an entry.
         self._last_accepted_at = 0.0
         self._unwritten: dict[str, RootGoal | None] = {}  # None stands for a deletion.
@@ -63,7 +69,21 @@ class Backlog:
         self._unwritten[root.goal.id] = root
         return self._flush_soon()
 
+    def may_be_erased(self, root: RootGoal) -> bool:
+        return root.goal.id in self._erasable
+
+    async def check_not_erased(self, root: RootGoal) -> None:
+        """Call `on_erased` if a goal's entry has gone.
+
+        Raises:
+            StoreError: The store failed.
+        """
+        store, key = self._launcher.durable_store, self._key(root.goal.id)
+        if self.may_be_erased(root) and store is not None and await store.get(key) is None:
+            self._on_erased(root)
+
     def remove(self, root: RootGoal) -> None:
+        self._erasable.discard(root.goal.id)
         if self._accepted_at.pop(root.goal.id, None) is not None:
             self._unwritten[root.goal.id] = None
             self._flush_soon()
@@ -104,7 +124,7 @@ class Backlog:
     async def load(self, store: Store) -> list[tuple[RootGoal, Sequence[Need]]]:
         """Return the stored goals in the order in which they were accepted, with their needs."""
         loaded = []
-        for entry in await store.list(store_key(PREFIX, self._launcher.agent_name) + "/"):
+        for entry in await store.list(store_key(GOAL_PREFIX, self._launcher.agent_name) + "/"):
             try:
                 root, needs = _restore(entry.value)
                 accepted_at = float(entry.value["accepted"])
@@ -113,6 +133,7 @@ class Backlog:
                 continue
             if self._unwritten.get(root.goal.id, root) is not None:
                 self._accepted_at.setdefault(root.goal.id, accepted_at)
+                self._note_has_entry(root)
                 loaded.append((root, needs))
         return sorted(loaded, key=lambda pair: self._accepted_at[pair[0].goal.id])
 
@@ -120,12 +141,17 @@ class Backlog:
         # Deletions go last, so that no entry ever waits for a goal that has vanished.
         ids = sorted(self._unwritten, key=lambda id: self._unwritten[id] is None)
         batch = {id: self._unwritten.pop(id) for id in ids[:_MAX_WRITES_PER_COMMIT]}
-        writes = [
-            Delete(self._key(id)) if root is None else self.write_for(root)
-            for id, root in batch.items()
-        ]
         try:
-            await store.commit(writes)
+            for root in filter(None, batch.values()):
+                await self.check_not_erased(root)
+            await store.commit(
+                [
+                    Delete(self._key(id))
+                    if root is None or root not in self
+                    else self.write_for(root)
+                    for id, root in batch.items()
+                ]
+            )
         except StoreError as error:
             self._unwritten = batch | self._unwritten
             self._launcher.call_later(_RETRY_DELAY, self._flush_soon)
@@ -133,7 +159,12 @@ class Backlog:
                 self._on_written(root, error)
             raise
         for root in filter(None, batch.values()):
+            self._note_has_entry(root)
             self._on_written(root, None)
+
+    def _note_has_entry(self, root: RootGoal) -> None:
+        if root in self and (root.tenant_id is not None or root.user_id is not None):
+            self._erasable.add(root.goal.id)
 
     def _flush_soon(self) -> bool:
         if not self._is_flush_due:
@@ -155,12 +186,12 @@ class Backlog:
         return self._accepted_at[root.goal.id]
 
     def _key(self, goal_id: str) -> str:
-        return store_key(PREFIX, self._launcher.agent_name, goal_id)
+        return store_key(GOAL_PREFIX, self._launcher.agent_name, goal_id)
 
 
 def _restore(entry: dict[str, Any]) -> tuple[RootGoal, Sequence[Need]]:
-    root = root_from_own_task(Task.from_data(entry["task"]))
-    root.cause = Message("request", terms=entry["terms"], trust=entry["trust"])
+    cause = Message("request", terms=entry["terms"], trust=entry["trust"])
+    root = root_from_own_task(Task.from_data(entry["task"]), cause)
     root.is_restored, root.suspension = True, entry["suspension"]
     state_of(root.goal).restore(entry["suspension"], entry["notes"])
     return root, [Need(**need) for need in entry["needs"]]

@@ -14,9 +14,11 @@ import anyio
 from anyio.abc import TaskGroup
 
 from agentkit import AgentStopped, BaseAgent, Context, Message, Runtime, StoreError, Task
+from agentkit.plugin import Owner, watch_timeouts
 from agentkit_bdi._agenda import Agenda
 from agentkit_bdi._audit import record_explanation
 from agentkit_bdi._beliefs import BeliefBase
+from agentkit_bdi._durable_waits import DurableWaits
 from agentkit_bdi._execution import AgentParts, GoalRun
 from agentkit_bdi._goal import label_of
 from agentkit_bdi._launcher import Launcher
@@ -63,6 +65,7 @@ class ReasoningCycle:
         self.reactions = Reactions(
             beliefs, plans, watches, agenda, launcher, is_paced=options.manual
         )
+        self._waits = DurableWaits(beliefs, watches, launcher)
         self._mail = Mail(beliefs, plans, agenda, launcher)
         self._parts = AgentParts(
             agent=agent,
@@ -72,6 +75,7 @@ class ReasoningCycle:
             agenda=agenda,
             reactions=self.reactions,
             replies=self._mail.replies,
+            durable_waits=self._waits,
             fallback=options.fallback,
             reconsider=options.reconsider,
         )
@@ -147,6 +151,7 @@ class ReasoningCycle:
         pursuit = Pursuit(run, ctx)
         run.slot.begin(limit)
         agenda.note_pursuit(root, pursuit.interrupt)
+        stop_watching = watch_timeouts(ctx, limit.set_stopped)
         try:
             if run.slot.is_scheduled or not run.slot.may_act:
                 await run.wait_for_turn(ctx)
@@ -166,6 +171,8 @@ class ReasoningCycle:
         except BaseException as error:
             self._finish(root, ctx, error)
             raise
+        finally:
+            stop_watching()
         self._finish(root, ctx, None)
         return output
 
@@ -179,7 +186,24 @@ class ReasoningCycle:
         if ctx.runtime.durable:
             record_explanation(ctx, root.goal)
 
+    # News from the runtime
+
+    def note_run_cancelled(self, run_id: str) -> None:
+        self.agenda.note_run_cancelled(run_id)
+        self._waits.forget_run(run_id)
+
+    async def forget(self, owner: Owner) -> bool:
+        """Forget the goals of a user or a tenant, and return whether any of them had a run."""
+        had_run = await self.agenda.forget(owner)
+        self._waits.forget(owner)
+        await self.agenda.backlog.flush()
+        return had_run
+
     # Starting and stopping
+
+    def close(self) -> None:
+        """Stop listening to the beliefs, which may outlive this object."""
+        self.reactions.close()
 
     async def start(self, runtime: Runtime, tasks: TaskGroup) -> None:
         self.launcher.visit(runtime)
@@ -188,6 +212,7 @@ class ReasoningCycle:
             if runtime.durable:
                 await self.agenda.restore(runtime.store)
             await self._sense(runtime)
+            await self._waits.start(runtime)
         except BaseException:
             self.launcher.stop()
             raise
@@ -195,6 +220,7 @@ class ReasoningCycle:
 
     async def stop(self) -> None:
         self.launcher.stop()
+        self._waits.stop()
         await self.agenda.backlog.flush_or_log()
 
     async def leave_runtime(self) -> None:

@@ -1,5 +1,7 @@
 """One plan being executed, and the parts of its agent that it works with."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +9,7 @@ from agentkit import BaseAgent, Context
 from agentkit_bdi._agenda import Agenda
 from agentkit_bdi._beliefs import BeliefBase
 from agentkit_bdi._condition import PlanCondition
+from agentkit_bdi._durable_waits import DurableWaits
 from agentkit_bdi._goal import Attempt, Goal
 from agentkit_bdi._mail import Replies
 from agentkit_bdi._plans import Plan, PlanIndex
@@ -28,6 +31,7 @@ class AgentParts:
     agenda: Agenda
     reactions: Reactions
     replies: Replies
+    durable_waits: DurableWaits
     fallback: Plan | None
     reconsider: bool
 
@@ -52,6 +56,17 @@ class GoalRun:
                 return
             with ctx.span("suspended"):
                 await self.slot.acquire()
+
+    @asynccontextmanager
+    async def resting(self, ctx: Context[Any]) -> AsyncIterator[None]:
+        """Let another goal have the place during a wait that may pause the run."""
+        if not self.slot.may_act:
+            await self.wait_for_turn(ctx)
+        if self.slot.is_manual and ctx.replaying:  # A wait that is long over must not cost a tick.
+            yield
+            return
+        async with self.slot.lent():
+            yield
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,13 +1,19 @@
-"""Registers the agent type `bdi`."""
+"""Registers the agent type `bdi`, and the eraser of what its agents store."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from agentkit import BaseAgent
-from agentkit.plugin import hookimpl
+from agentkit import BaseAgent, Runtime
+from agentkit.plugin import Owner, hookimpl
 from agentkit_bdi._agent import BDIAgent
+from agentkit_bdi._erasure import erase
 
 
 @hookimpl
 def register_agent_types() -> Mapping[str, Callable[..., BaseAgent[Any]]]:
     return {"bdi": BDIAgent}
+
+
+@hookimpl
+def register_erasers() -> list[Callable[[Runtime, Owner], Awaitable[None]]]:
+    return [erase]

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast, overload
 
 import anyio
@@ -242,18 +243,24 @@ class Intention:
         condition: Callable[[Beliefs], object],
         *,
         timeout: float | timedelta | None = None,
+        durable: bool = False,
     ) -> None:
         """Wait until a condition on beliefs is true. Other goals can have the place meanwhile.
 
         Args:
             condition: A function of the beliefs. If it raises, so does this method.
             timeout: The most seconds to wait. The agent's default timeout does not cut this short.
+            durable: Pause the run instead of waiting in place. The started agent resumes it when
+                the condition is true or the timeout has passed, also after a restart.
 
         Raises:
             RunTimeout: The timeout passed first.
             UsageError: The condition cannot be called with the beliefs, or the timeout is wrong.
+                A durable wait is also refused inside a tool that is not idempotent.
         """
         check_sync_function(condition, "The condition of wait_until", "beliefs")
+        if durable:
+            return await self._wait_durably(condition, check_timeout(timeout))
         parts = self._execution.run.parts
 
         async def wait() -> bool:
@@ -292,6 +299,24 @@ class Intention:
 
         return Message(**await self._wait(wait, check_timeout(timeout), "a reply"))
 
+    async def _wait_durably(
+        self, condition: Callable[[Beliefs], object], timeout: float | None
+    ) -> None:
+        execution, run = self._execution, self._execution.run
+        ctx, attempt = execution.ctx, execution.attempt
+        attempt.state = "waiting"
+        attempt.add_note("began a durable wait for a condition on beliefs")
+        try:
+            with ctx.span("wait until") as span:
+                pause = partial(run.resting, ctx)
+                has_held = await run.parts.durable_waits.wait(ctx, condition, timeout, pause)
+                span.set_attribute("agentkit.wait.timed_out", not has_held)
+        finally:
+            attempt.state = "executing"
+        attempt.add_note("the condition held" if has_held else "the wait timed out")
+        if not has_held:
+            raise self._gave_up("its condition", timeout)
+
     async def _wait(
         self, wait: Callable[[], Awaitable[Any]], timeout: float | None, what: str
     ) -> Any:
@@ -312,8 +337,11 @@ class Intention:
         finally:
             execution.attempt.state = "executing"
         if not outcome:
-            raise RunTimeout(f"Plan {self.plan!r} gave up waiting for {what} after {timeout:g} s.")
+            raise self._gave_up(what, timeout)
         return outcome[0]
+
+    def _gave_up(self, what: str, timeout: float | None) -> RunTimeout:
+        return RunTimeout(f"Plan {self.plan!r} gave up waiting for {what} after {timeout:g} s.")
 
     def __repr__(self) -> str:
         return f"Intention({self.plan!r}, state={self.state!r})"

@@ -73,7 +73,7 @@ class Launcher:
 
     def start_while_running(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> None:
         """Start work that ends when the agent stops. Nothing happens if it is not started."""
-        if self._tasks is not None:
+        if self._tasks is not None and not self._tasks.cancel_scope.cancel_called:
             self._tasks.start_soon(work)
 
     def call_later(self, delay: float, function: Callable[[], object]) -> None:

@@ -14,6 +14,7 @@ class PlanContext(Context[Any]):
 
     - A call waits while the goal is suspended or pre-empted.
     - A call that has a time limit of its own is not cut off by the agent's default timeout.
+    - While the plan sleeps or waits for a signal, another goal can have its place.
     - After a person has answered a question, the plan's condition is checked again.
 
     Whatever is not overridden here works on the wrapped context's state, through `__getattr__`.
@@ -57,6 +58,14 @@ class PlanContext(Context[Any]):
         if decision and self._execution.condition is not None:
             await self._execution.condition.check_answer(self._wrapped)
         return decision
+
+    async def sleep(self, *args: Any, **options: Any) -> None:
+        async with self._execution.run.resting(self._wrapped):
+            await self._wrapped.sleep(*args, **options)
+
+    async def wait_for_signal(self, *args: Any, **options: Any) -> Any:
+        async with self._execution.run.resting(self._wrapped):
+            return await self._wrapped.wait_for_signal(*args, **options)
 
     async def gather(self, *branches: Callable[[Any], Awaitable[Any]], **options: Any) -> Any:
         def wrap(branch: Callable[[Any], Awaitable[Any]]) -> Callable[[Any], Awaitable[Any]]:

@@ -266,7 +266,7 @@ class Reactions:
         watch = self._maintained.get(root.origin.reaction or "")
         if watch is not None and not watch.holds and self._launcher.is_started:
             watch.is_resting = True
-            retry = partial(self._retry, watch, root.cause)
+            retry = partial(self._retry, watch, None if root.is_erased else root.cause)
             self._launcher.call_later(watch.plan.retry_after, retry)
 
     def _retry(self, watch: _ConditionWatch, cause: Cause) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from opentelemetry.trace import Span
 
-from agentkit import Context, Message, StoreError, Task, Trust
+from agentkit import Context, Message, RunHandle, StoreError, Task, Trust
 from agentkit.plugin import current_context
 from agentkit_bdi._belief import BeliefChange, dump_change, load_change
 from agentkit_bdi._cascade import Cascade
@@ -46,6 +46,8 @@ class RootGoal:
     span: Span | None = None
     """The span in which it was added."""
     slot: Slot | None = None
+    handle: RunHandle[Any] | None = None
+    """Its own run, from when that is submitted until it pauses or ends."""
     due: float | None = None
     """When its deadline passes, by the event loop's clock."""
     dependents: list["RootGoal"] = field(default_factory=list)
@@ -59,8 +61,17 @@ class RootGoal:
     is_restored: bool = False
     """It was accepted before a restart, so the store may already have its run."""
     is_closed: bool = False
+    is_erased: bool = False
     storage_error: StoreError | None = None
     """Why the goal could not be stored."""
+    tenant_id: str | None = None
+    user_id: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.cause, Context):
+            self.tenant_id, self.user_id = self.cause.tenant_id, self.cause.user_id
+        elif self.cause is not None and (terms := self.cause.terms):
+            self.tenant_id, self.user_id = terms.get("tenant_id"), terms.get("user_id")
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +125,7 @@ def task_of(root: RootGoal) -> Task[Any]:
     return Task(goal.prompt, capability=goal.name, data=data, tags=[OWN_TASK])
 
 
-def root_from_own_task(task: Task[Any]) -> RootGoal:
+def root_from_own_task(task: Task[Any], cause: Cause = None) -> RootGoal:
     """Rebuild a goal from what `task_of` returned."""
     data = task.data
     goal = Goal(
@@ -132,7 +143,7 @@ def root_from_own_task(task: Task[Any]) -> RootGoal:
         change=load_change(data["change"]) if "change" in data else None,
         trust=data["trust"],
     )
-    return RootGoal(goal, origin)
+    return RootGoal(goal, origin, cause)
 
 
 def root_from_callers_task(task: Task[Any], goal_id: str) -> RootGoal:

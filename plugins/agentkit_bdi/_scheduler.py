@@ -205,7 +205,7 @@ class Slot:
     def _set_clock_stopped(self, is_stopped: bool) -> None:
         if self._limit is not None and is_stopped != self._is_clock_stopped:
             self._is_clock_stopped = is_stopped
-            (self._limit.stop_clock if is_stopped else self._limit.start_clock)()
+            self._limit.set_stopped(is_stopped)
 
 
 class Scheduler:

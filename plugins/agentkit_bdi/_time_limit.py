@@ -73,6 +73,9 @@ class TimeLimit:
         if self._scope is not None:
             self._scope.deadline = deadline
 
+    def set_stopped(self, is_stopped: bool) -> None:
+        (self.stop_clock if is_stopped else self.start_clock)()
+
     @contextmanager
     def stopped(self) -> Iterator[None]:
         self.stop_clock()

@@ -28,8 +28,8 @@ class ConditionWait:
     ) -> None:
         self.is_done = False
         self.error: Exception | None = None
-        self.trust: Trust = "trusted"
-        """The trust of what the condition last read."""
+        self.reading = Reading(beliefs)
+        """What the condition last read."""
         self._beliefs, self._watches = beliefs, watches
         self._condition, self._on_done = condition, on_done
         self._watch: Watch | None = Watch(self._evaluate)
@@ -43,12 +43,11 @@ class ConditionWait:
     def _evaluate(self, _: object = None) -> None:
         if self._watch is None:
             return
-        reading = Reading(self._beliefs)
+        reading = self.reading = Reading(self._beliefs)
         try:
             self.is_done = bool(self._condition(reading))
         except Exception as error:
             self.is_done, self.error = True, error
-        self.trust = reading.trust
         if self.is_done:
             self.close()
             self._on_done()
@@ -67,4 +66,4 @@ async def wait_until(beliefs: Beliefs, watches: Watches, condition: BeliefCondit
         wait.close()
     if wait.error is not None:
         raise wait.error
-    return wait.trust
+    return wait.reading.trust

@@ -31,13 +31,23 @@ async def pursue(ops, name, way):
     if way == "streamed":
         async with ops.stream(name) as events:
             [event async for event in events]
+    elif way == "submitted":
+        await ops.runtime.submit(ops, name).result()
+    elif way in ("delegated", "remote"):
+
+        async def boss(ctx):
+            return await ctx.delegate(
+                ops if way == "delegated" else ctx.runtime.remote("ops"), name
+            )
+
+        await ops.runtime.submit(FunctionAgent(boss, timeout=None), "go").result()
     else:
         await ops.run(name)
     return await ops.goals.wait(name)
 
 
 @jumping_clock
-@pytest.mark.parametrize("way", ["added", "run", "streamed"])
+@pytest.mark.parametrize("way", ["added", "run", "streamed", "submitted", "delegated", "remote"])
 @pytest.mark.parametrize(
     "plan",
     [
@@ -68,7 +78,7 @@ async def test_a_deadline_outranks_only_the_default_timeout(options, status):
 
 
 @jumping_clock
-@pytest.mark.parametrize("way", ["added", "run"])
+@pytest.mark.parametrize("way", ["added", "run", "submitted", "delegated"])
 @pytest.mark.parametrize("options", [{}, {"timeout": 5}])
 async def test_a_goal_that_times_out_runs_its_clean_ups_and_no_other_plan(way, options):
     pay, paid = bank()
@@ -87,7 +97,7 @@ async def test_a_goal_that_times_out_runs_its_clean_ups_and_no_other_plan(way, o
         assert anyio.current_time() - start == options.get("timeout", 60)
         assert type((await runtime.inspect(goal.run_id)).result.error) is RunTimeout
     assert paid == [1, 2]
-    assert goal.status == ("dropped" if options and way == "run" else "failed")
+    assert goal.status == ("dropped" if options and way != "added" else "failed")
 
 
 @jumping_clock
