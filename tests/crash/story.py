@@ -23,7 +23,9 @@ from agentkit_loop import LoopAgent
 TASK = "ship the order"
 ONCE = ["charge", "box", "label", "audit", "notify"]  # not idempotent
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload([__name__, "numpy", "agentkit_blackboard._routing._index"])
+PROCESSES.set_forkserver_preload(
+    [__name__, "numpy", "pytest", "redis.asyncio", "agentkit_blackboard._routing._index"]
+)
 
 
 def url_of(folder):

@@ -2,13 +2,14 @@
 
 `python -m tests.crash.test_paused1` writes `paused1.db` anew. After the first release it is never
 written again, and no scenario changes: a failure here means that users' runs would not resume.
+That release also ran `fill` on Redis, which gave the keys with the prefix `paused` in
+`release1.rdb`.
 
 A replay skips the inside of a finished delegation or tool call. So a scenario covers only what
 happens in an agent that is still at work when the run pauses.
 """
 
 import json
-import shutil
 import sqlite3
 import tempfile
 from contextlib import aclosing, closing, suppress
@@ -323,11 +324,13 @@ async def fill(folder):
         await runtime.approve((await runtime.pending(run_id="kernel"))[0].id)
 
 
+@pytest.mark.parametrize(
+    ("kind", "anyio_backend"), [("sqlite", "asyncio"), ("sqlite", "trio"), ("redis", "asyncio")]
+)
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
-async def test_a_paused_run_goes_on_and_repeats_nothing(scenario, tmp_path):
+async def test_a_paused_run_goes_on_and_repeats_nothing(scenario, kind, copy_of_release1):
     _, output, effects = SCENARIOS[scenario]
-    shutil.copy(FROZEN, tmp_path / "agents.db")
-    async with Runtime(store=url_of(tmp_path)) as runtime:
+    async with Runtime(store=copy_of_release1(kind, "paused")) as runtime:
         w = World(runtime, scenario.__name__, filling=False)
         async with aclosing(scenario(w)) as story:
             await runtime.start(*await anext(story))

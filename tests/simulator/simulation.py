@@ -75,6 +75,8 @@ def play(scenario, make_store, reference):
                 cluster.injector.armed = True
                 await cluster.driver.drive()
                 cluster.injector.armed = False
+                # This comes first, because winding down calls `recover`, which wakes any run.
+                outcome.overdue = await overdue_waits(cluster.driver.console)
                 await cluster.driver.wind_down()
                 await cluster.stop()
                 await collect(cluster, outcome)
@@ -87,17 +89,25 @@ def play(scenario, make_store, reference):
     return outcome
 
 
+async def overdue_waits(console):
+    """Describe each timer or wait for a signal that should have ended some time ago."""
+    overdue, long_ago = [], time.time() - 2 * LEASE
+    for run in await console.runs(status="paused", roots_only=True, limit=None):
+        info = await console.inspect(run.run_id)
+        buffered = {s["name"] for s in info.signals if not s["consumed"] and s["at"] < long_ago}
+        for wait in info.waiting_for:
+            if wait.name in buffered or (wait.until or math.inf) < long_ago:
+                overdue.append(f"Run {run.run_id} still waits for {wait}.")
+    return overdue
+
+
 async def collect(cluster, outcome):
     store, driver = cluster.store, cluster.driver
     outcome.operations, outcome.fired = cluster.injector.operations, cluster.injector.fired
     outcome.restarted, outcome.returned = cluster.restarted, driver.results
     for run in await driver.console.runs(limit=None):
         outcome.statuses[run.run_id] = run.status
-        info = await driver.console.inspect(run.run_id)
-        result, buffered = info.result, {s["name"] for s in info.signals if not s["consumed"]}
-        for wait in info.waiting_for if run.parent_id is None else ():
-            if wait.name in buffered or (wait.until or math.inf) < time.time() - 2 * LEASE:
-                outcome.overdue.append(f"Run {run.run_id} still waits for {wait}.")
+        result = (await driver.console.inspect(run.run_id)).result
         if result.error is not None:
             outcome.errors.add(type(result.error).__name__)
         if run.run_id == RUN_ID:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import trio
 
-from agentkit import Append, BaseAgent, Check, Delete, MemoryStore, Policy, Runtime
+from agentkit import Append, BaseAgent, Check, Context, Delete, MemoryStore, Policy, Runtime
 from tests.simulator.invariants import INVARIANTS
 from tests.simulator.scenario import LONG, Fault, Node, Scenario
 from tests.simulator.shrinking import shrink
@@ -95,9 +95,19 @@ BUGS = {
         agent(Node("signal", "n2", {"delay": 1.0})),
         None,
     ),
+    "no_wake_up_is_lost: early": (
+        method_replaced(Context, "sleep", do_nothing),
+        agent(Node("sleep", "n2", {"seconds": LONG})),
+        None,
+    ),
     "no_signal_is_consumed_twice: shared": (
         store_that_drops(deletions_of("signals/")),
         agent(Node("signal", "n2"), Node("signal", "n3")),
+        None,
+    ),
+    "queues_and_listings_hold: concurrency": (
+        store_that_drops(lambda write: write.key.startswith("place/")),
+        agent(tool(slow=1.0)),
         None,
     ),
     "queues_and_listings_hold: listing": (
@@ -149,7 +159,8 @@ def first_that_shows(kind, scenario, fault, store):
 def test_a_planted_bug_is_caught_in_a_scenario_that_passes_without_it(kind):
     plant, root, fault = BUGS[kind]
     with pytest.MonkeyPatch.context() as patch:
-        scenario = Scenario(1, root, options={"keyed_budget": True, "store_clock": True})
+        options = {"keyed_budget": True, "store_clock": True, "queue": "concurrency" in kind}
+        scenario = Scenario(1, root, options=options)
         caught = first_that_shows(kind, scenario, fault, plant(patch))
     assert caught is not None
     assert simulate(caught).violations == []
