@@ -583,7 +583,7 @@ class Runtime:
         check_name(name, "A signal's name")
         if key is not None:
             check_name(key, "A signal's key")
-        _check_choice(trust, Trust, "trust")
+        _check_choice(str(trust), Trust, "trust")
         await self._repository.signals.send(run_id, name, payload, key=key, trust=trust)
         self._supervisor.something_is_due()
 
@@ -736,6 +736,7 @@ class Runtime:
         Raises:
             NotFound: There is no such run.
         """
+        await self._repository.headers.make_current()
         if (live := self._manager.live_run(run_id)) is not None:
             await live.show_progress()
         stored = await self._repository.load(run_id, await self._repository.get_header(run_id))

@@ -106,6 +106,10 @@ class RunRequest:
         header["model"] = model if isinstance(model, str) else None
         needs = {*header.get("needs", ()), *self.objects_given()}
         header["needs"] = sorted(needs - {"model"} if isinstance(model, str) else needs)
+        if self.only_if is None:
+            header.pop("woken", None)
+        elif any(wait["kind"] != "person" for wait in stored.get("waits", ())):
+            header["woken"] = True
         header.pop("wake", None)
         header.pop("waits", None)
         return header

@@ -65,6 +65,8 @@ class RunHeader(TypedDict):
     queue: NotRequired[QueueEntry]
     schedule: NotRequired[str]
     """The name of the schedule that started the run."""
+    woken: NotRequired[bool]
+    """The run was resumed in the background after a timer or a signal, so it has no caller."""
     remote: NotRequired[bool]
     """The agent is a stand-in from `Runtime.remote`."""
     pending: NotRequired[list[str]]

@@ -9,7 +9,7 @@ the header. An index therefore never disagrees with the runs, and no key is shar
 | `due/` | Each reason to wake a paused run, and each schedule | When it is due |
 | `queued/` | Each run that waits in a queue | Queue, agent and turn |
 | `place/` | Each place in a queue that is taken | Queue |
-| `unattended/` | Each running run that came from a queue or a schedule | Id |
+| `unattended/` | Each running run that a queue, schedule, timer or signal set going | Id |
 | `ended/` | Each ended run that another process may remember as paused or queued | Time |
 """
 
@@ -112,7 +112,7 @@ def index_entries(
     if status == "running":
         if queue is not None:
             entries[place_key(queue)] = run_id
-        if queue is not None or "schedule" in header:
+        if queue is not None or "schedule" in header or "woken" in header:
             entries[UNATTENDED + store_key(run_id)] = run_id
     elif status in FINAL_STATUSES:
         if endings and (queue is not None or "pending" in header):

@@ -1,6 +1,6 @@
 """Stored runs: beginning and ending their attempts, and reading, cancelling and deleting them."""
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -73,7 +73,8 @@ class RunRepository:
         self._keep_runs = keep_runs
         self._cancel_listeners: list[CancelListener] = []
         # These two are used only on a private store.
-        self._finished: deque[tuple[str, Sequence[Pending]]] = deque()  # with their questions
+        self._finished: OrderedDict[str, Sequence[Pending] | None] = OrderedDict()
+        """The questions of each finished run, or None if the run has been deleted already."""
         self._erase_with_run: dict[str, list[Sequence[Write]]] = {}
 
     # Beginning and ending an attempt
@@ -378,6 +379,8 @@ class RunRepository:
         if header["status"] == "cancelled" and await self._store.get(open_key(run_id)):
             await self._finish_cancelling(run_id, header)
         await self._delete(run_id, header, questions_in(await self._readable_records(run_id) or ()))
+        if run_id in self._finished:
+            self._finished[run_id] = None
 
     async def _is_needed_by_open_run(self, header: RunHeader) -> bool:
         """If the run were gone, a replay of the run that started it would start it again."""
@@ -398,13 +401,15 @@ class RunRepository:
         """Note that a run has ended. A private store then forgets its oldest finished run."""
         if not self._private:
             return
-        self._finished.append((run_id, items))
+        self._finished[run_id] = items
+        self._finished.move_to_end(run_id)
         if len(self._finished) <= self._keep_runs:
             return
-        oldest_id, oldest_items = self._finished.popleft()
-        has_more_keys = self.headers.has_listings or self.signals.has_stored
-        header = await self.find_header(oldest_id) if has_more_keys else None
-        await self._delete(oldest_id, header, oldest_items)
+        oldest_id, oldest_items = self._finished.popitem(last=False)
+        if oldest_items is not None:  # otherwise a new run may have taken the id
+            has_more_keys = self.headers.has_listings or self.signals.has_stored
+            header = await self.find_header(oldest_id) if has_more_keys else None
+            await self._delete(oldest_id, header, oldest_items)
         for deletions in self._erase_with_run.pop(oldest_id, ()):
             with suppress(Conflict):  # the data has been used since, so it stays
                 await self._store.commit(deletions)

@@ -2,6 +2,7 @@
 
 import math
 from datetime import datetime, timedelta
+from sys import float_info
 from typing import TypeVar
 
 from agentkit._values._errors import UsageError
@@ -18,7 +19,7 @@ def check_duration(duration: object, what: str, *, may_be_zero: bool = True) -> 
     """Return a duration in seconds, or raise `UsageError` if it is negative or not finite."""
     seconds = in_seconds(duration)
     is_number = isinstance(seconds, int | float) and not isinstance(seconds, bool)
-    if is_number and 0 <= seconds < math.inf and (seconds or may_be_zero):  # type: ignore[operator]
+    if is_number and 0 <= seconds <= float_info.max and (seconds or may_be_zero):  # type: ignore[operator]
         return float(seconds)  # type: ignore[arg-type]
     least = "from 0 up" if may_be_zero else "above 0"
     raise UsageError(

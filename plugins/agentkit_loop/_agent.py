@@ -217,7 +217,7 @@ class LoopAgent(BaseAgent[OutputT]):
             OutcomeUnknown: A call's outcome is unknown, and the model asked for more tools.
             ModelError: The model failed, or its replies could not be used.
             BudgetExceeded: A budget has no room for the next call.
-            SessionPaused: An earlier turn of the session is waiting for a person.
+            SessionPaused: An earlier turn of the session is paused.
         """
         # The trust is lowered first, because an `instructions` function can call tools too.
         ctx.lower_trust(history_trust(task))

@@ -75,8 +75,8 @@ class Turn:
             start = await ctx.transact("session", self._begin)
             if "paused" in start:
                 raise SessionPaused(
-                    f"An earlier turn of session {ctx.session_id!r} is waiting for a person. "
-                    f"Answer and resume run {start['paused']!r}, or cancel it."
+                    f"An earlier turn of session {ctx.session_id!r} is waiting for a person, a "
+                    f"timer or a signal. Let run {start['paused']!r} finish, or cancel it."
                 )
             self._id, self.base = start["id"], start.get("header")
             if self._is_replay:
@@ -275,11 +275,11 @@ class Turn:
 
 
 async def _run_state(ctx: Context[Any], run_id: str) -> Literal["paused", "open", "ended"]:
-    """Return whether a run is waiting for a person, can continue by itself, or has ended."""
+    """Return whether a run is waiting, can continue by itself, or has ended."""
     try:
         run = await ctx.runtime.inspect(run_id)
     except NotFound:
         return "ended"
     if run.status == "running":  # A run releases its sessions just before it is stored as paused.
         return "paused" if any(item.decision is None for item in run.questions) else "open"
-    return "paused" if run.status == "paused" else "ended"
+    return "ended" if run.status in ("completed", "failed", "cancelled") else "paused"

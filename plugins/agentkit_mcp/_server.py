@@ -185,6 +185,11 @@ def _result_fields(result: Result[Any], run_id: str) -> dict[str, Any]:
     if result.error is not None:
         log.warning("Run %r failed: %s", result.run_id, result.error)
         return _error_fields(safe_message(result.error))
+    if result.status == "paused" and not result.pending:
+        return _error_fields(
+            "The task is not done yet, because it waits for a timer or a signal. "
+            f"Call again later with the same arguments and run_id {run_id!r}."
+        )
     if result.status == "paused":
         return _error_fields(
             "The task is not done yet, because it waits for a person. Once they have answered, "

@@ -258,3 +258,10 @@ async def test_the_mounting_recipe_of_the_manual_works_on_its_domain():
             assert text(await client.call_tool("whoami", {"prompt": "who?"})) == "sam"
         assert await status_of(http, url, origin="https://agents.example.com") == 200
         assert await status_of(http, url, origin="https://other.example") == 403
+
+
+async def test_a_call_that_waits_for_a_signal_does_not_ask_for_a_person(stored):
+    _, url = over_http(stored, "app.py:orders")
+    async with Client(url) as client:
+        paused = await client.call_tool("orders", {"prompt": "A7"})
+    assert paused.is_error and "waits for a timer or a signal" in text(paused)

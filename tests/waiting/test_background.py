@@ -180,3 +180,28 @@ async def test_an_idle_process_reads_no_more_when_more_runs_are_paused():
             return store.entries
 
     assert await cost_with(100) <= await cost_with(10) + 4
+
+
+@pytest.mark.parametrize("woken_by", ["timer", "signal"])
+async def test_a_woken_run_that_loses_its_process_goes_on_without_auto_recover(
+    shared_store, clock, woken_by
+):
+    woke = anyio.Event()
+
+    @agent()
+    async def worker(ctx):
+        await (ctx.sleep(3600) if woken_by == "timer" else ctx.wait_for_signal("go"))
+        if not woke.is_set():
+            woke.set()
+            await anyio.sleep_forever()
+
+    async with Runtime(store=shared_store) as runtime:
+        await runtime.start(worker)
+        await worker.run("go", run_id="r")
+        await runtime.signal("r", "go")
+        await clock.advance(3600, wait=False)
+        await woke.wait()
+    async with Runtime(store=shared_store) as runtime:
+        await runtime.start(worker)
+        await runtime.idle()
+        assert (await runtime.inspect("r")).status == "completed"

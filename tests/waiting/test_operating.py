@@ -255,3 +255,17 @@ async def test_a_store_of_a_newer_format_is_refused():
     with pytest.raises(StoreError, match="format 99"):
         async with Runtime(store=store):
             pass
+
+
+async def test_the_memory_store_does_not_forget_a_new_run_that_has_the_id_of_an_erased_one():
+    @agent()
+    async def worker(prompt, ctx):
+        return await ctx.wait_for_signal("go") if prompt == "wait" else prompt
+
+    async with Runtime(keep_runs=1) as runtime:
+        await runtime.start(worker)
+        await worker.run("first", run_id="r", user_id="sam")
+        await runtime.erase(user_id="sam")
+        await worker.run("wait", run_id="r")
+        await worker.run("another")
+        assert (await runtime.inspect("r")).status == "paused"

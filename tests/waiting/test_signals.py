@@ -219,8 +219,9 @@ async def test_bad_signals_are_refused_to_their_sender():
             await runtime.signal("r", "news", "x" * 2**20)
         with pytest.raises(UsageError, match="name"):
             await runtime.signal("r", "")
-        with pytest.raises(UsageError, match="trust"):
-            await runtime.signal("r", "news", trust="high")
+        for trust in ("high", None):
+            with pytest.raises(UsageError, match="trust"):
+                await runtime.signal("r", "news", trust=trust)
         for _ in range(1000):
             await runtime.signal("r", "other")
         with pytest.raises(DataError, match="1,000 signals"):

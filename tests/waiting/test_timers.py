@@ -94,7 +94,8 @@ async def test_a_sleep_until_a_moment_ends_then_or_at_once_if_that_is_past(runti
 
 
 @pytest.mark.parametrize(
-    "duration", [-1, timedelta(seconds=-1), float("nan"), float("inf"), "5", datetime(2040, 1, 1)]
+    "duration",
+    [-1, timedelta(seconds=-1), float("nan"), float("inf"), 2**1024, "5", datetime(2040, 1, 1)],
 )
 async def test_a_bad_duration_is_refused(duration):
     error = (await sleeper(duration)[0].run("go")).error
