@@ -2,7 +2,7 @@
 
 from agentkit._agents._base import has_default_timeout
 from agentkit._agents._context import current_context, inherited_terms, suspend_on_store_error
-from agentkit._agents._hosting import safe_message
+from agentkit._agents._guarding import guard_output, has_output_guard
 from agentkit._agents._output_types import describe_output_type, set_output_type
 from agentkit._agents._own_timeout import enforce_own_timeout, own_timeout, watch_timeouts
 from agentkit._agents._plugins import Hooks, hookimpl
@@ -15,7 +15,8 @@ from agentkit._tools._tool import ToolOptions
 from agentkit._tracing._tree import printable
 from agentkit._values._clock import wall_time
 from agentkit._values._error_codec import dump_error, load_error
-from agentkit._values._errors import suggest
+from agentkit._values._errors import safe_message, suggest
+from agentkit._values._events import all_events
 from agentkit._values._extras import require
 from agentkit._values._json import digest, from_json, new_id, to_data, to_json
 from agentkit._values._owner import Owner
@@ -34,6 +35,7 @@ __all__ = [
     "ToolLike",
     "ToolOptions",
     "ToolSource",
+    "all_events",
     "compaction_point",
     "current_context",
     "describe_output_type",
@@ -41,8 +43,10 @@ __all__ = [
     "dump_error",
     "enforce_own_timeout",
     "from_json",
+    "guard_output",
     "had_effect",
     "has_default_timeout",
+    "has_output_guard",
     "hookimpl",
     "inherited_terms",
     "key_parts",

@@ -1,7 +1,7 @@
 """The base class of every agent."""
 
 import copy
-from collections.abc import AsyncIterator, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from functools import partial
@@ -27,13 +27,13 @@ from agentkit._runs._agent import DEFAULT_TIMEOUT, AgentState, agent_state, sour
 from agentkit._runs._config import RunConfig
 from agentkit._runs._manager import RunManager
 from agentkit._runs._options import RunOptions, apply_options, timeout_seconds
-from agentkit._runs._streaming import EventStream
+from agentkit._runs._streaming import EventStream, with_events
 from agentkit._tools._rebinding import rebound, rebound_tool
 from agentkit._tools._registry import ToolLike, ToolRegistry
 from agentkit._tools._source import ToolSource
 from agentkit._tools._tool import Tool, ToolOptions, tool
 from agentkit._values._errors import RunCancelled, UsageError
-from agentkit._values._events import Event, Observer
+from agentkit._values._events import Event, EventChoice, Observer
 from agentkit._values._json import digest
 from agentkit._values._message import Message
 from agentkit._values._names import with_former_name
@@ -73,6 +73,18 @@ class AgentOptions(TypedDict, total=False):
     """Log each event of a run, including arguments, on the `agentkit` logger at DEBUG level."""
     snapshot_id: str | None
     """Names this configuration of the agent, instead of a hash of it."""
+    input_guard: Callable[[Task[Any], Context[Any]], Any] | None
+    """A sync or async function that gets each task and the context before the agent does.
+
+    It returns the task to use, or only its prompt, or raises `PolicyDenied`. Any other error fails
+    the task too. The run's own record keeps the original task.
+    """
+    output_guard: Callable[[Any, Context[Any]], Any] | None
+    """A sync or async function that gets each output and the context before anybody else does.
+
+    It returns the output to use, or raises `PolicyDenied`. Listeners get no text of the agent or
+    its delegates, except what the guard returns. A failed task has no partial output.
+    """
 
 
 class _ConfigChanges(TypedDict, total=False):
@@ -145,12 +157,17 @@ class BaseAgent(Generic[OutputT]):
         self.topics: set[str] = set()
         """The topics that the agent subscribes to whenever it is started."""
         apply_options(RunConfig(), {"budget": self.budget, "policy": self.policy})  # to check them
+        for guard in ("input_guard", "output_guard"):
+            if (given := options.get(guard)) is not None and not callable(given):
+                raise UsageError(f"{guard} must be a function, but got {given!r:.60}.")
         self._agentkit = AgentState(
             tuple(options.get("capabilities", ())),
             options.get("snapshot_id"),
             has_cleanup=type(self).cleanup is not BaseAgent.cleanup,
             is_timeout_given=is_timeout_given,
             has_on_cancelled=type(self).on_cancelled is not BaseAgent.on_cancelled,
+            input_guard=options.get("input_guard"),
+            output_guard=options.get("output_guard"),
         )
 
     # For subclasses to override
@@ -254,7 +271,7 @@ class BaseAgent(Generic[OutputT]):
         return run_blocking(work, manager_of(self.runtime).services.find_event_loop())
 
     def stream(
-        self, task: str | Task[Any], **options: Unpack[RunOptions]
+        self, task: str | Task[Any], *, events: EventChoice = "basic", **options: Unpack[RunOptions]
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """Run a task and read its events: `async with agent.stream(task) as events`.
 
@@ -262,12 +279,14 @@ class BaseAgent(Generic[OutputT]):
 
         Args:
             task: A prompt or a `Task`.
+            events: "basic" gives `text`, `tool_call`, `tool_result`, `paused` and `result` events.
+                "all" gives every type of `Event`.
             **options: See `RunOptions`.
         """
-        return EventStream(partial(_run, self, as_task(task), options))
+        return EventStream(with_events(events, partial(_run, self, as_task(task), options)))
 
     def stream_sync(
-        self, task: str | Task[Any], **options: Unpack[RunOptions]
+        self, task: str | Task[Any], *, events: EventChoice = "basic", **options: Unpack[RunOptions]
     ) -> Generator[Event, None, None]:
         """Run a task and iterate over its events, from a thread that has no event loop.
 
@@ -276,6 +295,7 @@ class BaseAgent(Generic[OutputT]):
 
         Args:
             task: A prompt or a `Task`.
+            events: Which types of event to give, as in `stream`.
             **options: See `RunOptions`.
 
         Raises:
@@ -283,7 +303,7 @@ class BaseAgent(Generic[OutputT]):
         """
         refuse_in_event_loop("stream_sync()", "async with agent.stream(...) as events")
         return iterate_blocking(
-            partial(_run, self, as_task(task), options),
+            with_events(events, partial(_run, self, as_task(task), options)),
             lambda: manager_of(self.runtime).services.find_event_loop(),
         )
 

@@ -11,15 +11,16 @@ from typing_extensions import TypeVar
 
 from agentkit._calls._delegation import Delegation
 from agentkit._calls._gathering import gather
+from agentkit._calls._handoffs import hand_back, hand_off
 from agentkit._calls._interruption import InterruptibleWork, abandon, abandonment_note
 from agentkit._calls._messaging import Sending
 from agentkit._calls._middleware import Middleware
 from agentkit._calls._model_chain import ModelInvocation
 from agentkit._calls._questions import ask
-from agentkit._calls._steps import Charge, RecordedValue, RecordedWait, Spend, Step
+from agentkit._calls._steps import Charge, RecordedValue, RecordedWait, Spend, Step, report_decision
 from agentkit._calls._store_access import RunStore, Transaction, TransactionFunction, recorded_read
 from agentkit._calls._tool_chain import Arguments, ToolInvocation
-from agentkit._calls._waits import SignalWait, Sleep
+from agentkit._calls._waits import SignalWait, Sleep, check_can_pause
 from agentkit._guards._budget import Budget
 from agentkit._ports._model import Embedder, ModelChoice, model_name
 from agentkit._ports._store import Store, Write
@@ -32,7 +33,7 @@ from agentkit._tools._tool import Tool
 from agentkit._tracing._attributes import client_attributes, without_none
 from agentkit._tracing._telemetry import UNTRACED, OperationSpan
 from agentkit._values._chat import ModelRequest, ModelResponse
-from agentkit._values._errors import Conflict, StoreError, UsageError
+from agentkit._values._errors import Conflict, Rejected, StoreError, UsageError
 from agentkit._values._events import Observer
 from agentkit._values._json import digest
 from agentkit._values._message import Message
@@ -320,6 +321,88 @@ class Context(InjectedContext, Generic[DepsT]):
         """
         key = self._scope.next_key(f"ask:{kind}")
         return await ask(self._scope, key, kind, reason, arguments=arguments)
+
+    async def confirm(self, reason: str, *, arguments: Mapping[str, Any] | None = None) -> Decision:
+        """Put a question to a person as `ask` does, and raise unless the answer is yes.
+
+        Args:
+            reason: The question.
+            arguments: JSON data to show with the question.
+
+        Returns:
+            The approval, which says who gave it.
+
+        Raises:
+            Rejected: The answer was no, or nobody answered in time.
+            UsageError: This is inside a tool that is not idempotent.
+        """
+        check_can_pause(self._scope, "ctx.confirm()")
+        if decision := await self.ask(reason, arguments=arguments):
+            return decision
+        why = f" The reason was: {decision.reason}" if decision.reason else ""
+        raise Rejected(f"The answer to {reason!r} was no.{why}")
+
+    def report_decision(self, kind: str, choice: str, reason: str = "") -> None:
+        """Send a `DecisionEvent` to those who have asked for all events. A replay sends none.
+
+        Args:
+            kind: What was decided, such as "route".
+            choice: The name of what was chosen.
+            reason: Why it was chosen.
+        """
+        report_decision(self._scope, kind, choice, reason)
+
+    # Handoffs
+
+    @property
+    def handed_by(self) -> Sequence[str]:
+        """The names of the agents that this one can hand its conversation back to, latest last."""
+        return tuple(self._scope.config.handed_by)
+
+    async def hand_off(
+        self,
+        agent: "BaseAgent[Any]",
+        task: str | Task[Any],
+        *,
+        reason: str = "",
+        can_hand_back: bool = True,
+        **options: Unpack[RunOptions],
+    ) -> Result[Any] | None:
+        """Let another agent answer the user. Return its result from `handle`.
+
+        Unlike a delegate, the target gets the caller's external tools, its events have this
+        agent's `depth`, and it may hand the conversation back.
+
+        Args:
+            agent: Any agent. If it is one of `handed_by`, this does what `hand_back` does.
+            task: What the user asked. Put the earlier turns in its `conversation`.
+            reason: Why. If it is given, listeners get it in a `DecisionEvent`.
+            can_hand_back: Whether the target may hand the conversation back.
+            **options: The options of a run, as `delegate` takes them.
+
+        Returns:
+            The target's result, or None if the conversation was handed back to this agent.
+
+        Raises:
+            DepthExceeded: This task has already been handed back five times.
+            HandedBack: The conversation goes back to an agent before this one.
+        """
+        return await hand_off(
+            self._scope, agent, as_task(task), options, reason=reason, can_hand_back=can_hand_back
+        )
+
+    def hand_back(self, to: str | None = None, *, reason: str = "") -> NoReturn:
+        """End this task, and let an agent that handed the conversation over answer instead.
+
+        Args:
+            to: One of `handed_by`. By default it is the last of them.
+            reason: Why. If it is given, listeners get it in a `DecisionEvent`.
+
+        Raises:
+            HandedBack: This is how the task ends, so do not catch it.
+            UsageError: `to` is not one of `handed_by`, or that is empty.
+        """
+        hand_back(self._scope, to, reason)
 
     # Timers and signals
 

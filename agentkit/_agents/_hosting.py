@@ -29,6 +29,7 @@ from agentkit._values._errors import (
     StoreError,
     UsageError,
     first_error,
+    safe_message,
 )
 from agentkit._values._message import Message
 from agentkit._values._signal import Signal
@@ -284,14 +285,3 @@ class AgentHost:
         if expects_reply and message.performative != "failure":
             text = str(error) if isinstance(error, UsageError) else safe_message(error)
             await send_reply(self._bus, message.reply("failure", {"error": text}, sender=name))
-
-
-def safe_message(error: BaseException) -> str:
-    """Return what a model or an outside caller may be told about an error.
-
-    The text of an arbitrary exception may hold secrets, so for those it is only the class name.
-
-    Args:
-        error: Any exception.
-    """
-    return error.safe_message if isinstance(error, AgentkitError) else type(error).__name__

@@ -37,6 +37,7 @@ from agentkit._runs._agent import agent_state
 from agentkit._runs._background import CURRENT_CONTEXT
 from agentkit._runs._config import AnyMiddleware, RunConfig, inherited_part
 from agentkit._runs._erasure import erase_runs
+from agentkit._runs._event_feed import EventFeed
 from agentkit._runs._following import wait_for_run
 from agentkit._runs._handle import RunHandle, start_in_background
 from agentkit._runs._manager import RunManager
@@ -44,8 +45,9 @@ from agentkit._runs._options import ResumeOptions, RunOptions, timeout_seconds
 from agentkit._runs._recovery import Recovery
 from agentkit._runs._resumer import Resumer
 from agentkit._runs._services import Services
-from agentkit._runs._streaming import EventStream
+from agentkit._runs._streaming import EventStream, with_events
 from agentkit._runs._supervisor import Supervisor
+from agentkit._runs._watching import Watcher
 from agentkit._storage._headers import RunInfo, RunStatus, run_info, signal_buffer
 from agentkit._storage._leases import Leases
 from agentkit._storage._listing import list_runs
@@ -55,11 +57,13 @@ from agentkit._storage._repository import RunRepository
 from agentkit._storage._schedules import ScheduleInfo
 from agentkit._storage._shared_budgets import BudgetAccounts
 from agentkit._tools._registry import ToolRegistry
+from agentkit._tools._tool import external_tool
 from agentkit._tracing._telemetry import TelemetrySource
+from agentkit._values._chat import ToolSpec
 from agentkit._values._clock import wall_time
 from agentkit._values._durations import check_duration, check_moment, in_seconds
 from agentkit._values._errors import UsageError
-from agentkit._values._events import Event, Observer
+from agentkit._values._events import Event, EventChoice, Observer
 from agentkit._values._forking import reset_in_child
 from agentkit._values._json import to_data
 from agentkit._values._limits import Queue, check_count, check_name
@@ -197,6 +201,7 @@ class Runtime:
             new_context=Context,
             runtime=self,
             rate_limits=RateLimits(self.store, leases.clock),
+            feed=EventFeed(self.store, leases.clock, is_shared=not private),
             max_inline_sleep=settings.max_inline_sleep,
             auto_recover=settings.auto_recover,
             deps_factory=settings.deps_factory,
@@ -465,6 +470,8 @@ class Runtime:
         auto_resume: bool = False,
         stream: bool = True,
         queue: Queue | None = None,
+        record_events: bool = False,
+        external_tools: Iterable[ToolSpec] = (),
         **options: Unpack[RunOptions],
     ) -> RunHandle[Any]:
         """Begin a run in the background, which goes on whatever becomes of its caller.
@@ -480,6 +487,10 @@ class Runtime:
             stream: Whether the handle keeps the run's events.
             queue: The run waits in this queue until there is a place for it. It then begins in
                 any process that has the agent started, and its timeout begins too.
+            record_events: Store the run's events, so that `watch` can read them in any process.
+            external_tools: Tools that the caller runs, such as those of a browser. The agent and
+                the targets of its handoffs get them as `external` and `untrusted` tools. One that
+                has the name of an agent's own tool is left out.
             **options: The options of any run.
 
         Returns:
@@ -495,6 +506,10 @@ class Runtime:
             config.restore(inherited_part(cause.terms or {}))
         request = self._manager.new_request(agent, as_task(task), options, config)
         request.auto_resume, request.queue = auto_resume, _checked_queue(queue)
+        request.records_events = record_events
+        if external_tools:
+            config.external_tools = to_data([*external_tools])
+            ToolRegistry(map(external_tool, config.external_tools))  # this checks them
         if cause is not None:
             request.trust = cause.trust
             request.cause_id = cause.run_id if isinstance(cause, Context) else None
@@ -514,8 +529,49 @@ class Runtime:
         """
         return await self._manager.resume(run_id, options)
 
+    async def submit_resume(
+        self, run_id: str, *, stream: bool = True, **options: Unpack[ResumeOptions]
+    ) -> RunHandle[Any]:
+        """Resume a run in the background, where it goes on whatever becomes of its caller.
+
+        Args:
+            run_id: The run. For a child run, its root is resumed.
+            stream: Whether the handle keeps the run's events.
+            **options: `deps`, `approver` and `model`, as `resume` takes them. If the run was given
+                `deps` and none are passed here, the runtime's `deps_factory` builds them.
+
+        Returns:
+            A handle, through which to wait for the result.
+
+        Raises:
+            NotFound: There is no such run, or its agent is not started here.
+            UsageError: The runtime is not open, or an option is wrong.
+        """
+        run_id, header = await self._manager.find_run_to_resume(run_id, options)
+        request = await self._manager.unattended_request(run_id, header, options)
+        return start_in_background(self._manager, request, keep_events=stream)
+
+    def watch(
+        self, run_id: str, *, after: int = 0
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
+        """Read the recorded events of a run: `async with runtime.watch(run_id) as events`.
+
+        This works in any process on the store. It gives every type of event, each with an `id`. It
+        goes on through pauses, and ends with the run's final `ResultEvent`. It never resumes the
+        run, and leaving the block does not affect the run.
+
+        Args:
+            run_id: A run that was submitted with `record_events=True`.
+            after: The `id` of the last event that was seen, or 0 to begin with the first.
+
+        Raises:
+            NotFound: There is no such run.
+            UsageError: The run does not record its events, or `after` is not valid.
+        """
+        return Watcher(self._manager, run_id, after)
+
     def stream(
-        self, run_id: str, **options: Unpack[ResumeOptions]
+        self, run_id: str, *, events: EventChoice = "basic", **options: Unpack[ResumeOptions]
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """Resume a run and read its events: `async with runtime.stream(run_id) as events`.
 
@@ -523,9 +579,10 @@ class Runtime:
 
         Args:
             run_id: The run to resume.
+            events: Which types of event to give, as in `BaseAgent.stream`.
             **options: `deps`, `approver` and `model`, as `resume` takes them.
         """
-        return EventStream(partial(self._manager.resume, run_id, options))
+        return EventStream(with_events(events, partial(self._manager.resume, run_id, options)))
 
     async def recover(self) -> list[Result[Any]]:
         """Resume the started agents' runs that have lost their process or have been answered.
@@ -911,7 +968,7 @@ class Runtime:
         return await self._answer(id, decision)
 
     async def resolve(self, id: str, output: object, *, by: str | None = None) -> Pending:
-        """Say that a call which is in doubt did happen.
+        """Supply the output of an external tool, or say that a call which is in doubt did happen.
 
         Args:
             id: The pending item.
@@ -923,7 +980,7 @@ class Runtime:
 
         Raises:
             NotFound: There is no such item.
-            UsageError: It has been answered already, or it is not in doubt.
+            UsageError: It has been answered already, or it is of another kind.
         """
         decision = Decision(action="resolve", at=wall_time(), by=by, output=to_data(output))
         return await self._answer(id, decision)

@@ -1,21 +1,18 @@
 """The guards that decide whether a tool may run: validation, policy, budget and approval."""
 
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from agentkit._calls._questions import ask
 from agentkit._guards._budget import remaining_in
 from agentkit._guards._policy import matches
-from agentkit._runs._failures import as_failure
+from agentkit._runs._failures import run_guard
 from agentkit._runs._scope import Scope
 from agentkit._tools._tool import Tool, function_of
 from agentkit._values._errors import (
     AgentkitError,
     BudgetExceeded,
     InvalidArguments,
-    PolicyDenied,
     Rejected,
 )
 from agentkit._values._json import digest, same_data
@@ -98,7 +95,7 @@ async def get_approval(
         call = validate_call(scope, tool, decision.arguments)
     for recheck in () if has_begun else scope.config.rechecks:
         # If the store fails, that is no verdict, so the approval stands.
-        await scope.run.suspend_on_outage(_run_guard("A check before the approved call", recheck))
+        await scope.run.suspend_on_outage(run_guard("A check before the approved call", recheck))
     return call
 
 
@@ -112,18 +109,7 @@ async def _why_approval_is_needed(scope: Scope, call: ValidatedCall) -> str | No
     is_needed = tool.approval
     if callable(is_needed):
         label = f"The approval rule of {tool.name!r}"
-        is_needed = await _run_guard(label, is_needed, call.values, scope.new_context())
+        is_needed = await run_guard(label, is_needed, call.values, scope.new_context())
     if is_needed and isinstance(is_needed, str):
         return is_needed
     return f"Tool {tool.name!r} needs approval." if is_needed else None
-
-
-async def _run_guard(label: str, guard: Callable[..., Any], *arguments: object) -> Any:
-    """Call a guard of the user's, sync or async. If it raises, the call is denied."""
-    try:
-        verdict = guard(*arguments)
-        return await verdict if inspect.isawaitable(verdict) else verdict
-    except BaseException as raised:
-        if isinstance(raised, AgentkitError) or as_failure(raised) is None:
-            raise
-        raise PolicyDenied(f"{label} raised {type(raised).__name__}.") from raised

@@ -1,5 +1,6 @@
 """One agent calling another, inside the caller's run."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,13 +19,23 @@ MAX_DEPTH = 32
 
 
 class Delegation(Operation[Result[Any]]):
-    """A task that is given to another agent: `Context.delegate`. A failure is a `Result`."""
+    """A task that is given to another agent: `Context.delegate`. A failure is a `Result`.
+
+    It is a handoff if it has `handed_by`, which names the agents that it can be handed back to.
+    """
 
     blocks_pause = checks_replay_first = stored_at_once = False
     has_inner_records = has_hooks = True
 
     def __init__(
-        self, caller: Scope, agent: Agent, task: Task[Any], options: RunOptions, *, review: bool
+        self,
+        caller: Scope,
+        agent: Agent,
+        task: Task[Any],
+        options: RunOptions,
+        *,
+        review: bool = False,
+        handed_by: Sequence[str] | None = None,
     ) -> None:
         if options.get("run_id") is not None:
             raise UsageError(
@@ -34,6 +45,8 @@ class Delegation(Operation[Result[Any]]):
         config = caller.config.copy()
         apply_options(config, options)
         config.depth += 1
+        config.handoffs += handed_by is not None
+        config.handed_by = handed_by or ()
         key = caller.next_key(f"{agent.name}:{digest([task.prompt, task.data, task.capability])}")
         state = InvocationState(agent, caller.state.trust, caller.state)
         config = with_agent_defaults(config, agent)
@@ -60,7 +73,7 @@ class Delegation(Operation[Result[Any]]):
         finally:
             state.delegations.remove(self)
         self._has_run = True
-        state.count_run(succeeded=invocation.error is None, duration=invocation.duration)
+        state.count_run(succeeded=not invocation.has_failed, duration=invocation.duration)
         return invocation.outcome()
 
     def _too_deep(self) -> DepthExceeded:
@@ -95,7 +108,7 @@ async def delegate_with_listener(
     config.streaming = True
     scope = caller.branch("stream", config)
     try:
-        result = await scope.perform(Delegation(scope, agent, task, options, review=False))
+        result = await scope.perform(Delegation(scope, agent, task, options))
     finally:
         scope.leave()
     listener(ResultEvent(agent=agent.name, run_id=caller.run.id, result=result))

@@ -31,8 +31,8 @@ from agentkit._values._errors import (
     StoreError,
     UsageError,
 )
-from agentkit._values._events import TextEvent
-from agentkit._values._json import digest, load_dataclass
+from agentkit._values._events import AllEvents, MessageEnded, TextEvent, TextResetEvent
+from agentkit._values._json import digest, load_dataclass, new_id
 from agentkit._values._limits import RateLimit
 from agentkit._values._usage import Usage, dump_usage
 
@@ -72,6 +72,7 @@ class ModelInvocation(Operation[ModelResponse]):
         self._quiet = quiet
         self._on_text = on_text
         self._has_emitted_text = False
+        self._message_id: str | None = None  # of the reply that listeners have seen a part of
         self._reservation: Reservation | None = None
         self._usage: Usage | None = None  # of every model that was asked
         self._usage_by_model: list[tuple[str, Usage]] = []
@@ -107,6 +108,7 @@ class ModelInvocation(Operation[ModelResponse]):
         super().save(fields)
 
     def failure(self, error: Exception) -> Record:
+        self._end_message(MessageEnded)
         return {"error": dump_error(error), "steps": 0}
 
     def value(self) -> ModelResponse:
@@ -121,6 +123,7 @@ class ModelInvocation(Operation[ModelResponse]):
     async def on_end(self, error: BaseException | None) -> None:
         scope, run = self.scope, self.scope.run
         scope.model_calls.remove(self)
+        self._end_message(TextResetEvent if run.suspending else MessageEnded)
         if self._usage is not None and not self.record and run.status is None:
             # The call was cut off after it had cost something. A replay makes it again.
             self.key, self.is_optional = scope.next_key(_INTERRUPTED), True
@@ -148,6 +151,7 @@ class ModelInvocation(Operation[ModelResponse]):
         else:
             response = await self._ask(choice)
         response.usage, self._response = self._usage, response
+        self._end_message(MessageEnded)
         return dump_response(response)
 
     async def _ask_in_turn(self, candidates: Sequence[Model | str]) -> ModelResponse:
@@ -157,8 +161,11 @@ class ModelInvocation(Operation[ModelResponse]):
             try:
                 return await self._ask(candidate)
             except (ModelError, _Unpriced):
-                if self._has_emitted_text:  # another model's answer would run on from that text
-                    raise
+                can_reset = all(isinstance(o, AllEvents) for o in self.scope.config.observers)
+                if self._has_emitted_text and not can_reset:
+                    raise  # another model's answer would run on from that text
+                self._end_message(TextResetEvent)
+                self._has_emitted_text = False
         return await self._ask(candidates[-1])
 
     async def _ask(self, candidate: Model | str) -> ModelResponse:
@@ -313,7 +320,14 @@ class ModelInvocation(Operation[ModelResponse]):
             self._emit_text(text)
 
     def _emit_text(self, text: str) -> None:
-        scope = self.scope
-        if text and scope.config.observers and not self._quiet:
-            self._has_emitted_text = scope.config.streaming
-            scope.emit(TextEvent(agent=scope.state.agent.name, run_id=scope.run.root_id, text=text))
+        scope, config = self.scope, self.scope.config
+        if text and config.observers and not (self._quiet or config.text_guards):
+            self._has_emitted_text = config.streaming
+            if self._message_id is None and config.wants_all_events:
+                self._message_id = new_id()
+            scope.emit(TextEvent(**scope.event_source(), text=text, message_id=self._message_id))
+
+    def _end_message(self, kind: type[MessageEnded | TextResetEvent]) -> None:
+        if self._message_id is not None:
+            self.scope.emit(kind(**self.scope.event_source(), message_id=self._message_id))
+            self._message_id = None

@@ -14,6 +14,8 @@ from agentkit._values._errors import PolicyDenied, UsageError
 from agentkit._values._json import digest, load_dataclass, to_data
 from agentkit._values._pending import Approver, Decision, Pending, PendingKind, load_pending
 
+_FOR_APPROVERS = ("approval", "escalation")
+
 
 async def ask(
     scope: Scope,
@@ -84,7 +86,7 @@ class Question(Operation[Decision | None]):
         else:
             await run.admit(self.scope.path, f"ask about {self.item.tool or self.item.reason}")
         fields, decision = {"item": to_data(self.item)}, stored.decision if stored else None
-        if decision is None and approver is not None and self.item.kind != "in_doubt":
+        if decision is None and approver is not None and self.item.kind in _FOR_APPROVERS:
             decision = await _ask_approver(approver, load_pending(to_data(self.item)))
             if stored is not None:
                 decision = await run.suspend_on_outage(self._store_answer(decision))

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Generator
+from functools import partial
 from typing import Any
 
 from agentkit._guards._budget import Amount, set_spent, spent_of
@@ -11,6 +12,7 @@ from agentkit._runs._scope import Operation, Scope
 from agentkit._storage._records import Record
 from agentkit._values._codec import return_codec
 from agentkit._values._errors import UsageError
+from agentkit._values._events import DecisionEvent
 from agentkit._values._json import to_data
 from agentkit._values._usage import Usage, dump_usage
 
@@ -55,6 +57,14 @@ class RecordedValue(Operation[Any]):
 
     def value(self) -> Any:
         return to_data(self.record["value"]) if self._copy else self.record["value"]
+
+
+def report_decision(scope: Scope, kind: str, choice: str, reason: str) -> None:
+    """Emit a `DecisionEvent`, unless nobody wants it or an earlier attempt has emitted it."""
+    if scope.config.observers and scope.config.wants_all_events:
+        event = DecisionEvent(**scope.event_source(), kind=kind, choice=choice, reason=reason)
+        emit = partial(scope.emit, event)
+        scope.perform_now(RecordedValue(scope, "ctx.decision", emit, copy=False, optional=True))
 
 
 class RecordedWait(Operation[Any]):

@@ -29,6 +29,7 @@ from agentkit._values._errors import (
     DataError,
     InvalidArguments,
     OutcomeUnknown,
+    Rejected,
     ToolCrashed,
     ToolError,
     UnknownTool,
@@ -142,6 +143,8 @@ class ToolInvocation(Operation[Any]):
             status = "unknown"
         else:
             status = "failed" if self._has_begun else "denied"
+        if self.scope.config.observers and isinstance(error, AgentkitError):
+            self._report_result(None, error.safe_message)
         return {"status": status, "error": dump_error(error)}
 
     def value(self) -> Any:
@@ -164,6 +167,8 @@ class ToolInvocation(Operation[Any]):
             raise
         if run.journal.has_unreplayed:  # what an interrupted try did inside the call still counts
             await run.suspend_on_outage(self.scope.settle_unreplayed())
+        if self.scope.config.observers:
+            self._report_result(output, None)
         return {"status": "completed", "out": output}
 
     async def _check_and_run(self) -> Any:
@@ -277,6 +282,8 @@ class ToolInvocation(Operation[Any]):
 
     async def _run(self, call: ValidatedCall) -> Any:
         """Run the tool's function, and return its output as JSON data."""
+        if call.tool.external:
+            return await self._ask_for_output(call)
         await self.scope.run.admit(self._caller.path, f"call {call.tool.name}")
         if call.tool.rate_limit is not None:
             await wait_for_rate_limit(self.scope, call.tool.rate_limit, self.scope.enclosing_calls)
@@ -285,6 +292,28 @@ class ToolInvocation(Operation[Any]):
         # The call has not begun, and its timeout does not run, until a thread is free.
         async with ThreadSlot(f"tool {call.tool.name!r}") as thread:
             return await self._record_and_run(call, thread)
+
+    async def _ask_for_output(self, call: ValidatedCall) -> Any:
+        """Wait until somebody else has run an external tool."""
+        tool = call.tool
+        decision = await ask(
+            self.scope,
+            f"{self.key}/external",
+            "external",
+            f"Tool {tool.name!r} is run outside the agent, and its output is needed.",
+            tool=tool.name,
+            arguments=call.arguments,
+            schema=tool.parameters,
+            call_id=self._public_id(),
+        )
+        if tool.untrusted:
+            self.scope.state.lower_trust("untrusted")
+        if not decision:
+            why = f": {decision.reason}" if decision.reason else "."
+            raise Rejected(f"The call to {tool.name!r} was rejected{why}")
+        if call.arguments is not self._arguments:
+            self.save({"used": call.arguments, "edited": self._edited_arguments})
+        return decision.output
 
     async def _record_and_run(self, call: ValidatedCall, thread: ThreadSlot | None) -> Any:
         """Store that the call has begun, and then make it."""
@@ -368,24 +397,19 @@ class ToolInvocation(Operation[Any]):
                 result = as_text(self.record["out"])
                 self._span.span.set_attribute("gen_ai.tool.call.result", result)
             self._span.__exit__(None if error is None else type(error), error, None)
-        if not self.scope.config.observers or not isinstance(error, AgentkitError | None):
-            return
+
+    def _report_result(self, output: Any, error: str | None) -> None:
+        """Emit the event before the outcome is committed, so that a run records both or neither."""
         event = ToolResultEvent(
             **self._event_fields(),
-            output=to_data(self.record.get("out")),
-            error=None if error is None else error.safe_message,
+            output=to_data(output),
+            error=error,
             edited_arguments=to_data(self.record.get("edited")),
         )
         self.scope.emit(event)
 
     def _event_fields(self) -> dict[str, Any]:
-        run = self.scope.run
-        return {
-            "agent": self.scope.state.agent.name,
-            "run_id": run.root_id,
-            "call_id": self._public_id(),
-            "tool": self._name,
-        }
+        return self.scope.event_source() | {"call_id": self._public_id(), "tool": self._name}
 
     def _public_id(self) -> str:
         return self._call_id or digest([self.scope.run.id, self.key])

@@ -26,6 +26,7 @@ from agentkit._runs._request import RunRequest
 from agentkit._runs._run import withdrawal_error
 from agentkit._runs._scope import Operation, Scope
 from agentkit._runs._waiting import outcome_of, wait
+from agentkit._storage._event_log import UnfinishedMessages
 from agentkit._storage._headers import FINAL_STATUSES
 from agentkit._storage._records import (
     Record,
@@ -107,6 +108,7 @@ class RemoteCall(Operation[Record]):
         self._child_waits: list[StoredWait] = []  # what the child last paused on
         self._outcomes: dict[str, StoredSignal | None] = {}  # of the waits among those that ended
         self._child_address: str | None = None  # of the runtime that took the task
+        self._messages = UnfinishedMessages()
 
     async def result(self) -> Any:
         """Return the child's `Result`, or the output that a person gave for a lost child."""
@@ -248,6 +250,12 @@ class RemoteCall(Operation[Record]):
             return list(result.pending)
         finally:
             run.activity.end_call()
+            self._reset_messages()
+
+    def _reset_messages(self) -> None:
+        """Tell listeners to discard the replies that the child's process can no longer finish."""
+        for reset in self._messages.take_resets():
+            self.scope.emit(reset)
 
     def _task_message(self) -> Message:
         run, config = self._run, self.scope.config
@@ -262,6 +270,7 @@ class RemoteCall(Operation[Record]):
             "beat": self._beat,
             "shared_beat": True,
             "stream": config.streaming,
+            "all_events": config.wants_all_events,
             "decisions": self._decisions,
             "outcomes": self._outcomes,
             "signals": run.signal_buffer,
@@ -340,13 +349,16 @@ class RemoteCall(Operation[Record]):
         if "result" in content:
             self._child_waits = content.get("waits", [])
             return Result.from_data(content["result"])
-        for event in content.get("events", ()):
-            self.scope.emit(load_event(event))
+        for event in map(load_event, content.get("events", ())):
+            self._messages.note(event)
+            self.scope.emit(event)
         if (request := content.get("budget")) is not None:
             answer = await self._budget.extend(request, patience=self._beat)
             reply = replace(reply, conversation_id=request["conversation"])
             await send_reply(self._mailbox.bus, reply.reply("inform", answer))
         if "address" in content:
+            if self._child_address not in (None, content["address"]):
+                self._reset_messages()
             self._child_address = content["address"]
             if not self.record.get("taken"):
                 self.save({"taken": True})

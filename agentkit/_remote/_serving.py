@@ -1,8 +1,8 @@
 """The agent's side of a task that arrives over the bus.
 
 A task's content has `task` and `run_id`. One that another agent sends also has `parent`, `root`,
-`timeout`, `beat`, `shared_beat`, `stream`, `decisions`, `share`, `signals`, `outcomes` and
-`inside_tool`. These are the replies:
+`timeout`, `beat`, `shared_beat`, `stream`, `all_events`, `decisions`, `share`, `signals`,
+`outcomes` and `inside_tool`. These are the replies:
 
 - `confirm` with `busy`, while the task waits in the mailbox of an agent that has no room for it.
 - `confirm` with `address`, once the run is stored, and again every `beat` seconds. With
@@ -30,7 +30,7 @@ from agentkit._runs._manager import RunManager
 from agentkit._runs._options import RunOptions
 from agentkit._values._error_codec import dump_error
 from agentkit._values._errors import BusError, DataError, StoreError, UsageError
-from agentkit._values._events import Event, PausedEvent, ResultEvent
+from agentkit._values._events import AllEvents, Event, Observer, PausedEvent, ResultEvent
 from agentkit._values._json import load_dataclass, new_id
 from agentkit._values._message import Message, Performative
 from agentkit._values._pending import Decision
@@ -135,7 +135,9 @@ class ServedTask:
             "run_id": content.get("run_id"),
             "timeout": min(timeouts, default=None),
         }
-        listener = self._on_event if content.get("stream") else None
+        listener: Observer | None = self._on_event if content.get("stream") else None
+        if listener is not None and content.get("all_events"):
+            listener = AllEvents(listener, is_internal=True)
         request = manager.new_request(
             agent, Task.from_data(content["task"]), options, config, listener
         )

@@ -1,7 +1,7 @@
 """What the kernel needs of an agent, and the state that it keeps about one."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from agentkit._values._task import Capability, Task
 
 log = logging.getLogger("agentkit")
 DEFAULT_TIMEOUT = 60.0
+Guard = Callable[[Any, Any], Any]
 
 
 class Agent(Protocol):
@@ -72,6 +73,8 @@ class AgentState:
     """The user chose the agent's timeout."""
     applies_default_timeout: bool = False
     """The agent enforces its default timeout itself, so the kernel does not."""
+    input_guard: Guard | None = None
+    output_guard: Guard | None = None
     host: Any = None
     """The `AgentHost`, while the agent is started."""
     runtime: Any = None
@@ -99,6 +102,8 @@ class AgentState:
             self.is_remote,
             self.is_timeout_given,
             self.applies_default_timeout,
+            self.input_guard,
+            self.output_guard,
         )
         state.runtime = state.creator = self.creator
         return state

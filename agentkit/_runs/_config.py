@@ -1,6 +1,6 @@
 """The configuration that work inherits from its caller. On the way down it can only be narrowed."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from agentkit._guards._budget import (
 from agentkit._guards._policy import Policy
 from agentkit._ports._model import ModelChoice
 from agentkit._values._errors import UsageError
-from agentkit._values._events import Observer
+from agentkit._values._events import AllEvents, Observer
 from agentkit._values._json import to_data
 from agentkit._values._pending import Approver
 
@@ -22,7 +22,10 @@ ModelOverride = ModelChoice | Callable[[ModelChoice], ModelChoice]
 Recheck = Callable[[], Awaitable[None] | None]
 AnyMiddleware = Callable[[Any, Any], Awaitable[Any]]
 
-_STORED = ("user_id", "tenant_id", "session_id", "session_named", "audit_id", "metadata", "depth")
+_STORED = (
+    *("user_id", "tenant_id", "session_id", "session_named", "audit_id", "metadata", "depth"),
+    *("handoffs", "handed_by", "text_guards", "external_tools"),
+)
 _INHERITED = ("user_id", "tenant_id", "audit_id", "metadata", "policies", "budgets")
 
 
@@ -42,6 +45,14 @@ class RunConfig:
     metadata: Mapping[str, Any] | None = None
     depth: int = 0
     """How many delegations lead here."""
+    handoffs: int = 0
+    """How many of those were handoffs."""
+    handed_by: Sequence[str] = ()
+    """The agents that can be handed the conversation back, the first of them first."""
+    text_guards: int = 0
+    """How many guards the text of a model has yet to pass before listeners may see it."""
+    external_tools: Sequence[Mapping[str, Any]] = ()
+    """The `ToolSpec`s, as JSON data, of the tools that the run's caller runs."""
     policies: tuple[Policy, ...] = ()
     budgets: tuple[Budget, ...] = ()
     # The remaining fields are never stored or sent to another process.
@@ -53,6 +64,10 @@ class RunConfig:
     """Functions that are called just before an approved call, and may void the approval."""
     streaming: bool = False
     model: ModelOverride | None = None
+
+    @property
+    def wants_all_events(self) -> bool:
+        return any(isinstance(observer, AllEvents) for observer in self.observers)
 
     def copy(self) -> "RunConfig":
         return RunConfig(**vars(self))

@@ -1,9 +1,14 @@
 """Telling a failure of the user's code from a cancellation."""
 
 import asyncio
+import inspect
 import math
+from collections.abc import Callable
+from typing import Any
 
 import anyio
+
+from agentkit._values._errors import AgentkitError, PolicyDenied
 
 
 def as_failure(raised: BaseException) -> Exception | None:
@@ -35,3 +40,14 @@ def _is_being_cancelled() -> bool:
         return False
     task = asyncio.current_task()
     return task is None or task.cancelling() > 0 or anyio.current_effective_deadline() == -math.inf
+
+
+async def run_guard(label: str, guard: Callable[..., Any], *arguments: object) -> Any:
+    """Call a guard of the user's, sync or async. If it raises, the call is denied."""
+    try:
+        verdict = guard(*arguments)
+        return await verdict if inspect.isawaitable(verdict) else verdict
+    except BaseException as raised:
+        if isinstance(raised, AgentkitError) or as_failure(raised) is None:
+            raise
+        raise PolicyDenied(f"{label} raised {type(raised).__name__}.") from raised

@@ -2,9 +2,8 @@
 
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
 from typing import Any
 
 import anyio
@@ -15,37 +14,39 @@ from agentkit._runs._agent import DEFAULT_TIMEOUT, Agent, agent_state
 from agentkit._runs._background import CURRENT_CONTEXT
 from agentkit._runs._config import RunConfig
 from agentkit._runs._failures import as_failure
+from agentkit._runs._guarding import InputGuarding, OutputGuarding
+from agentkit._runs._output import output_as_data, typed_output
 from agentkit._runs._scope import Scope
-from agentkit._runs._source_tools import source_tools
-from agentkit._storage._headers import TRACE_RECORD, RunStatus
+from agentkit._runs._source_tools import add_external_tools, source_tools
+from agentkit._storage._headers import FINAL_STATUSES, TRACE_RECORD, RunStatus
 from agentkit._storage._records import Record
 from agentkit._tracing._attributes import as_text, message_attribute, total_attributes
 from agentkit._tracing._telemetry import OperationSpan, Telemetry
-from agentkit._values._codec import TypeCodec, codec_for, return_codec
 from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import (
     AgentkitError,
     DataError,
-    InvalidOutput,
+    HandedBack,
     ReplayDiverged,
     RunTimeout,
+    safe_message,
 )
-from agentkit._values._events import Event
-from agentkit._values._json import to_data
+from agentkit._values._events import AgentFinishedEvent, AgentStartedEvent, Event, RunStartedEvent
+from agentkit._values._json import digest, to_data
 from agentkit._values._message import traceparent
 from agentkit._values._result import Result
 from agentkit._values._task import Task
-from agentkit._values._type_names import described_codec
 
 log = logging.getLogger("agentkit")
-_cached_return_codec: Callable[[Any], TypeCodec | None] = lru_cache(maxsize=1024)(return_codec)
 
 
 def with_agent_defaults(config: RunConfig, agent: Agent) -> RunConfig:
-    """Return `config` narrowed by the agent's own policy, budget, approver and debug setting."""
-    if not (agent.policy or agent.budget or agent.approver is not None or agent.debug):
+    """Return `config` narrowed by the agent's own policy, budget, approver and other settings."""
+    has_guard = agent_state(agent).output_guard is not None
+    if not (agent.policy or agent.budget or agent.approver is not None or agent.debug or has_guard):
         return config
     config = config.copy()
+    config.text_guards += has_guard
     if agent.policy is not None:
         config.add_policies(agent.policy)
     if agent.budget is not None:
@@ -73,11 +74,17 @@ class AgentInvocation:
         """The output as JSON data. After a failure, it is the partial output, if there is one."""
         self.error: Exception | None = None
         self.duration = 0.0
-        self._task = task
+        self._task = scope.state.task = task
         self._agent = scope.state.agent
         self._done_by = self._agent.name
         self._timed_out = False
         self._trace_id: str | None = None
+        self._guarded_prompt: str | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the agent ended with an error. Handing a conversation back is no failure."""
+        return self.error is not None and not isinstance(self.error, HandedBack)
 
     def run_as_root(self) -> Awaitable[RunStatus]:
         """Run the agent inside the run's cancel scope, and return how the attempt stands."""
@@ -101,11 +108,16 @@ class AgentInvocation:
         now, timeout = run.now(), self._timeout_to_enforce(run.timeout)
         if timeout is not None:
             run.cancel_scope.deadline = now + timeout - run.elapsed_before
+        if run.is_root and (config := self.scope.config).observers and config.wants_all_events:
+            source = self.scope.event_source()
+            self.scope.emit(RunStartedEvent(**source, session_id=config.session_id))
         await self._call_agent(run.cancel_scope, timeout, now)
         had_failed = self.error is not None
         status, self.error = run.decide_status(self.error)
         if not had_failed and isinstance(self.error, ReplayDiverged):
             self.output_data = None
+        if self.scope.config.observers and status in FINAL_STATUSES:
+            self._report_end()
         return status
 
     async def run_as_delegate(self, timeout: float | None) -> None:
@@ -116,7 +128,7 @@ class AgentInvocation:
         operation = self._start_span(telemetry)
         with operation:
             await self._run_as_delegate(timeout)
-            self._describe_outcome(operation, "completed" if self.error is None else "failed")
+            self._describe_outcome(operation, "failed" if self.has_failed else "completed")
 
     async def _run_as_delegate(self, timeout: float | None) -> None:
         run = self.scope.run
@@ -130,6 +142,8 @@ class AgentInvocation:
             await checkpoint_if_cancelled()
         if self._timed_out and run.journal.has_unreplayed:
             await run.suspend_on_outage(self.scope.settle_unreplayed())
+        if self.scope.config.observers:
+            self._report_end()
 
     def _timeout_to_enforce(self, timeout: float | None) -> float | None:
         """Leave a timeout that nobody chose to an agent that has asked to enforce it itself."""
@@ -148,6 +162,9 @@ class AgentInvocation:
         time_limit: AbstractContextManager[object] = cancel_scope or nullcontext()
         ctx = self.scope.new_context()
         token = CURRENT_CONTEXT.set(ctx)
+        if self.scope.config.observers and self._is_reported():
+            source = self.scope.event_source()
+            self.scope.emit(AgentStartedEvent(**source, task_id=self._task_id()))
         if cancel_scope is not None:
             run.activity.add_timeout(cancel_scope)
         try:
@@ -158,9 +175,9 @@ class AgentInvocation:
                     await state.initialize(agent, run.services.agents_to_clean_up)
                 if getattr(agent.tools, "sources", None) or run.services.tools.sources:
                     async with source_tools(self.scope):
-                        self._accept_output(await agent.handle(self._task, ctx))
+                        await self._handle(ctx)
                 else:
-                    self._accept_output(await agent.handle(self._task, ctx))
+                    await self._handle(ctx)
             if cancel_scope is not None and cancel_scope.cancelled_caught:
                 self._timed_out = True
                 raise RunTimeout(f"Agent {agent.name!r} did not finish in {timeout or 0:g} s.")
@@ -178,24 +195,34 @@ class AgentInvocation:
                 run.activity.remove_timeout(cancel_scope)
             self.duration = run.now() - began
 
-    def _accept_output(self, output: Any) -> None:
-        agent, task = self._agent, self._task
+    async def _handle(self, ctx: Any) -> None:
+        """Call `handle` between the agent's guards, and keep its output."""
+        scope, agent, task, state = self.scope, self._agent, self._task, self.scope.state
+        own = agent_state(agent)
+        for message in task.conversation:
+            state.lower_trust(message.trust)
+        if scope.config.external_tools:
+            add_external_tools(scope)
+        if own.input_guard is not None:
+            task = await scope.perform(InputGuarding(scope, own.input_guard, task))
+            self._guarded_prompt = task.prompt
+        output = await agent.handle(task, ctx)
         if isinstance(output, Result):  # the agent passes on the work of another agent
             self._done_by = output.agent
-            if output.error is not None:
+            if output.error is not None and own.output_guard is None:
                 self.output_data = to_data(output.output)
             output = output.unwrap()
-        if task.output_type is not None or task.output_schema is not None:
+        is_typed = task.output_type is not None or task.output_schema is not None
+        if own.output_guard is not None and not (state.guarded and state.guarded[0] is output):
+            output = task.parse(output) if is_typed else output
+            output = await scope.perform(OutputGuarding(scope, own.output_guard, output))
+        if is_typed:
             output = task.parse(output)
-        codec = _output_codec(agent, task, self.scope.state.output_type)
-        try:
-            self.output_data = to_data(output) if codec is None else codec.dump(output)
-        except DataError as error:
-            raise InvalidOutput(f"The output of agent {agent.name!r} is lost. {error}") from None
+        self.output_data = output_as_data(agent, task, output, state.output_type)
         self.output = output
 
     def _accept_partial_output(self, error: AgentkitError) -> None:
-        if error.partial_output is not None:
+        if error.partial_output is not None and agent_state(self._agent).output_guard is None:
             try:
                 self.output_data = to_data(error.partial_output)
             except DataError:
@@ -245,6 +272,21 @@ class AgentInvocation:
             trace_id=self._trace_id,
         )
 
+    # Events and tracing
+
+    def _is_reported(self) -> bool:
+        """A stand-in for a remote agent is left out, since that agent reports itself."""
+        return self.scope.config.wants_all_events and not agent_state(self._agent).is_remote
+
+    def _task_id(self) -> str:
+        return digest([self.scope.run.id, self.scope.path])
+
+    def _report_end(self) -> None:
+        if self._is_reported():
+            error = safe_message(self.error) if self.error and self.has_failed else None
+            source = self.scope.event_source()
+            self.scope.emit(AgentFinishedEvent(**source, task_id=self._task_id(), error=error))
+
     def _start_span(
         self, telemetry: Telemetry, *, parent: str | None = None, link: str | None = None
     ) -> OperationSpan:
@@ -271,7 +313,7 @@ class AgentInvocation:
             attributes["agentkit.tenant.id"] = config.tenant_id
         if config.audit_id is not None:
             attributes["agentkit.audit.id"] = config.audit_id
-        if telemetry.capture:
+        if telemetry.capture and agent_state(agent).input_guard is None:
             attributes["gen_ai.input.messages"] = message_attribute("user", self._task.prompt)
         kind = SpanKind.CLIENT if is_remote else SpanKind.INTERNAL
         title = f"{name} {agent.name}"
@@ -284,28 +326,14 @@ class AgentInvocation:
         span, state, telemetry = operation.span, self.scope.state, self.scope.run.telemetry
         attributes = {"agentkit.status": status, "agentkit.trust": state.trust}
         span.set_attributes(attributes | total_attributes(state.usage))
-        if self.error is not None:
+        if telemetry is not None and telemetry.capture and self._guarded_prompt is not None:
+            prompt = message_attribute("user", self._guarded_prompt)
+            span.set_attribute("gen_ai.input.messages", prompt)
+        if self.has_failed and self.error is not None:
             operation.fail(self.error)
         elif status == "completed" and telemetry is not None and telemetry.capture:
             answer = message_attribute("assistant", as_text(self.output_data))
             span.set_attribute("gen_ai.output.messages", answer)
-
-
-def typed_output(agent: Agent, task: Task[Any], data: object, described: Any = None) -> Any:
-    """Return a stored output as its declared type, or as a copy if it has none."""
-    codec = _output_codec(agent, task, described)
-    return to_data(data) if codec is None else codec.load_or_keep(data)
-
-
-def _output_codec(agent: Agent, task: Task[Any], described: Any) -> TypeCodec | None:
-    """The type is the task's, or else the agent's, that of `handle`, or the one described."""
-    if task.output_type is not None:
-        return codec_for(task.output_type)
-    if task.output_schema is not None:
-        return None
-    if agent.output_type is not None:
-        return codec_for(agent.output_type)
-    return _cached_return_codec(type(agent).handle) or described_codec(described)
 
 
 def _log_event(event: Event) -> None:

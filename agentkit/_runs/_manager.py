@@ -12,8 +12,9 @@ import anyio
 from agentkit._ports._model import ModelChoice
 from agentkit._runs._agent import Agent, agent_state
 from agentkit._runs._config import AnyMiddleware, RunConfig
-from agentkit._runs._invocation import AgentInvocation, typed_output, with_agent_defaults
+from agentkit._runs._invocation import AgentInvocation, with_agent_defaults
 from agentkit._runs._options import ResumeOptions, RunOptions, apply_options, timeout_seconds
+from agentkit._runs._output import typed_output
 from agentkit._runs._request import RunRequest
 from agentkit._runs._run import NeedsPlace, Run, run_cancelled
 from agentkit._runs._scope import InvocationState, Scope, notify_observers
@@ -267,6 +268,19 @@ class RunManager:
         self, run_id: str, options: ResumeOptions, listener: Observer | None = None
     ) -> Result[Any]:
         """Go on with an open run, or return the result of a finished one."""
+        run_id, header = await self.find_run_to_resume(run_id, options)
+        if header["status"] not in FINAL_STATUSES or self.agent_for(run_id, header) is not None:
+            request = self.resume_request(run_id, header, options, listener)
+            return await self.execute(self.new_run(request))
+        result = (await self.services.repository.load(run_id, header)).result()
+        if listener is not None:
+            listener(ResultEvent(agent=header["agent"], run_id=run_id, result=result))
+        return result
+
+    async def find_run_to_resume(
+        self, run_id: str, options: ResumeOptions
+    ) -> tuple[str, RunHeader]:
+        """Check the options of a resume, and return the id and the header of the run's root."""
         if unknown := options.keys() - ResumeOptions.__optional_keys__:
             raise UsageError(
                 f"A resume has no option {min(unknown)!r}, because a run keeps the options that "
@@ -274,16 +288,9 @@ class RunManager:
             )
         if isinstance(model := options.get("model"), str):
             self.services.find_model(model)  # a misspelling must not fail the run
-        repository = self.services.repository
         # A child run can only be resumed by its caller.
-        run_id, header, _ = await repository.headers.get_root(run_id)
-        if header["status"] not in FINAL_STATUSES or self.agent_for(run_id, header) is not None:
-            request = self.resume_request(run_id, header, options, listener)
-            return await self.execute(self.new_run(request))
-        result = (await repository.load(run_id, header)).result()
-        if listener is not None:
-            listener(ResultEvent(agent=header["agent"], run_id=run_id, result=result))
-        return result
+        run_id, header, _ = await self.services.repository.headers.get_root(run_id)
+        return run_id, header
 
     def resume_request(
         self,
@@ -312,9 +319,11 @@ class RunManager:
         request.is_resume = True
         return request
 
-    async def unattended_request(self, run_id: str, header: RunHeader) -> RunRequest:
-        """Return the request for a resume that no caller supplies with `deps`."""
-        request, factory = self.resume_request(run_id, header), self.services.deps_factory
+    async def unattended_request(
+        self, run_id: str, header: RunHeader, options: ResumeOptions | None = None
+    ) -> RunRequest:
+        """Return the request for a resume whose `deps` are built, unless this process has them."""
+        request, factory = self.resume_request(run_id, header, options), self.services.deps_factory
         needs_deps = "deps" in header.get("needs", ()) or self.services.deps is None
         if factory is not None and needs_deps and request.config.deps is None:
             deps = factory(run_info(run_id, header))

@@ -41,6 +41,7 @@ class RunRequest:
     """No caller waits for the run, so it is shielded from cancellation. To interrupt it, its
     owner calls `Run.stop_for_shutdown`, and it stays open."""
     auto_resume: bool = False
+    records_events: bool = False
     queue: Queue | None = None
     has_built_deps: bool = False
     """The runtime's `deps_factory` made the `deps`, and can make them again."""
@@ -93,6 +94,8 @@ class RunRequest:
             header["cause"] = self.cause_id
         if self.auto_resume:
             header["auto"] = True
+        if self.records_events:
+            header["events"] = True
         if self.queue is not None:
             header["queue"] = queue_entry(self.queue, header["terms"])
         if agent_state(self.agent).is_remote:

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import NoReturn, TypeVar
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled, current_token
@@ -12,8 +13,10 @@ from agentkit._guards._budget import Amount, Budget
 from agentkit._guards._reservation import SpendMeter
 from agentkit._ports._store import Write
 from agentkit._runs._activity import Activity
+from agentkit._runs._recording import Recorder
 from agentkit._runs._request import RunRequest
 from agentkit._runs._services import Services
+from agentkit._storage._event_log import EventLog, read_state
 from agentkit._storage._header_store import StoredHeader
 from agentkit._storage._headers import (
     FINAL_STATUSES,
@@ -41,6 +44,7 @@ from agentkit._values._errors import (
     StoreError,
     UsageError,
 )
+from agentkit._values._events import AllEvents, PausedEvent
 from agentkit._values._json import new_id, same_data
 from agentkit._values._pending import Pending
 from agentkit._values._trust import lowest_trust
@@ -94,6 +98,7 @@ class Run:
         self._claim: Claim
         self.queue_lane: str | None = None
         self._meter = request.meter
+        self._recorder: Recorder | None = None
         # Stopping
         self._stop_error: Exception | None = None
         self._is_suspended = False
@@ -151,6 +156,8 @@ class Run:
             await repository.headers.make_current()
         if not self._is_stored and (claim := await self._create()) is not None:
             self._begin(claim, {})
+            if self.request.records_events:
+                self._record_events(None)
             return None
         stored = await self._read_header()
         if stored is None or stored.header["status"] not in FINAL_STATUSES:
@@ -236,7 +243,11 @@ class Run:
                     self._restore(stored.header)
                 header = self.request.reopened(stored.header, self.services.leases.clock.estimate())
             if (claim := await repository.reopen(self.id, stored, header, lease)) is not None:
-                self._begin(claim, await read_records(self.services.store, run_key(self.id)))
+                store, records_events = self.services.store, header.get("events")
+                event_state = await read_state(store, self.id) if records_events else None
+                self._begin(claim, await read_records(store, run_key(self.id)))
+                if records_events:
+                    self._record_events(event_state)
                 return None
 
     def _restore(self, stored: RunHeader) -> None:
@@ -257,6 +268,15 @@ class Run:
         self.journal.begin(lease, records)
         if self.services.durable:
             lease.on_lost = lambda: self.stop(lease_lost(lease.key), resumable=True)
+
+    def _record_events(self, stored_state: Any) -> None:
+        services, config = self.services, self.request.config
+        notify = partial(services.feed.notify, self.id)
+        log = self.journal.events = EventLog(self.id, stored_state, services.leases.clock, notify)
+        on_outage = partial(self.stop, resumable=True)
+        self._recorder = Recorder(log, self.journal, services.tasks, on_outage)
+        config.observers += (AllEvents(self._recorder, is_internal=True),)
+        config.streaming = services.repository.has_events = True
 
     # Stopping
 
@@ -574,6 +594,9 @@ class Run:
         if status == "paused":
             header["waits"] = [*self.waits.values()]
             header["wake"] = wake_times(header["waits"], header["updated"])
+        if self._recorder is not None:
+            pause = PausedEvent(agent=header["agent"], run_id=self.id, pending=self.pending)
+            self._recorder.close(pause if status == "paused" else None)
         is_finished = False
         try:
             await self.journal.close(repository, self._claim, header, withdrawn)

@@ -19,7 +19,8 @@ from agentkit._storage._usage import UsageRow, usage_entry
 from agentkit._tools._registry import ToolRegistry
 from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import Conflict
-from agentkit._values._events import Event, Observer
+from agentkit._values._events import BASIC_TYPES, AllEvents, Event, MessageEnded, Observer
+from agentkit._values._task import Task
 from agentkit._values._trust import Trust, lowest_trust
 from agentkit._values._usage import load_usage
 
@@ -30,7 +31,16 @@ log = logging.getLogger("agentkit")
 class InvocationState(UsageTotals):
     """The totals and the trust of one agent on one task, which all of its scopes share."""
 
-    __slots__ = ("added_tools", "agent", "output_type", "own_timeout", "trust")
+    __slots__ = (
+        "added_tools",
+        "agent",
+        "guarded",
+        "handoffs",
+        "output_type",
+        "own_timeout",
+        "task",
+        "trust",
+    )
 
     def __init__(self, agent: Agent, trust: Trust, parent: "InvocationState | None") -> None:
         super().__init__(parent)
@@ -42,6 +52,12 @@ class InvocationState(UsageTotals):
         """The description of the output's type, if the agent has set one for this task."""
         self.own_timeout: float | None = None
         """The default timeout, if it applies to this task and the agent enforces it itself."""
+        self.task: Task[Any]
+        """What the agent was asked to do. It is set when the agent is invoked."""
+        self.guarded: tuple[Any] | None = None
+        """The value that the agent's output guard last returned."""
+        self.handoffs = 0
+        """How often the agent has handed this task off."""
 
     def lower_trust(self, trust: Trust) -> None:
         if trust != "trusted":
@@ -214,8 +230,15 @@ class Scope:
         """Return a public `Context` for this scope."""
         return self.run.services.new_context(self)
 
-    def emit(self, event: Event) -> None:
-        notify_observers(self.config.observers, event)
+    def emit(self, event: Event | MessageEnded) -> None:
+        config = self.config
+        if event.depth is None and config.wants_all_events:
+            event.depth = config.depth - config.handoffs
+        notify_observers(config.observers, event)
+
+    def event_source(self) -> dict[str, Any]:
+        """Return the fields that say where an event of this scope comes from."""
+        return {"agent": self.state.agent.name, "run_id": self.run.root_id}
 
     def log_usage(self, model: str | None, usage: list[Any], key: str, position: int = 0) -> None:
         """Count usage for `Runtime.usage`, in the same commit as the record `key`."""
@@ -348,9 +371,10 @@ class Scope:
         self.restore(records.values())
 
 
-def notify_observers(observers: Sequence[Observer], event: Event) -> None:
+def notify_observers(observers: Sequence[Observer], event: Event | MessageEnded) -> None:
     for observer in observers:
         try:
-            observer(event)
+            if event.type in BASIC_TYPES or isinstance(observer, AllEvents):
+                observer(event)  # type: ignore[arg-type]
         except Exception:
             log.exception("An observer failed on a %s event", event.type)

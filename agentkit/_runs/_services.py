@@ -12,6 +12,7 @@ from agentkit._runs._agent import Agent
 from agentkit._runs._background import BackgroundTasks
 from agentkit._runs._config import AnyMiddleware
 from agentkit._runs._connections import SourceConnections
+from agentkit._runs._event_feed import EventFeed
 from agentkit._storage._headers import RunInfo
 from agentkit._storage._leases import Leases
 from agentkit._storage._rate_limits import RateLimits
@@ -46,6 +47,7 @@ class Services:
     runtime: Any
     """The public `Runtime`, which the kernel only hands on to users."""
     rate_limits: RateLimits
+    feed: EventFeed
     max_inline_sleep: float
     auto_recover: bool
     deps_factory: Callable[[RunInfo], Any] | None

@@ -1,4 +1,4 @@
-"""Gives an agent the tools of its sources for the length of one task."""
+"""Gives an agent the tools of its sources and of the run's caller, for the length of a task."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -9,6 +9,7 @@ from agentkit._runs._agent import sources_of
 from agentkit._runs._connections import Connection
 from agentkit._runs._scope import Scope
 from agentkit._tools._registry import ToolRegistry
+from agentkit._tools._tool import external_tool
 from agentkit._values._errors import ToolError, UsageError
 
 
@@ -55,3 +56,13 @@ async def _list(scope: Scope, connections: Sequence[Connection]) -> ToolRegistry
         if tool.name not in added:
             added.add(tool)
     return added
+
+
+def add_external_tools(scope: Scope) -> None:
+    """Give the caller's tools to an agent that has the conversation. They replace none of ours."""
+    config, added = scope.config, ToolRegistry(scope.added_tools)
+    if config.depth == config.handoffs:
+        for spec in config.external_tools:
+            if spec["name"] not in added and spec["name"] not in scope.state.agent.tools:
+                added.add(external_tool(spec))
+        scope.state.added_tools = added

@@ -8,8 +8,17 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from agentkit._runs._detached import start_detached
 from agentkit._values._errors import RunCancelled, UsageError
-from agentkit._values._events import Event, Observer, ResultEvent
+from agentkit._values._events import AllEvents, Event, EventChoice, Observer, ResultEvent, wants_all
 from agentkit._values._signal import UnboundedQueue
+
+Producer = Callable[[Observer], Awaitable[object]]
+
+
+def with_events(events: EventChoice, produce: Producer) -> Producer:
+    """Return a producer whose observer gets the types of event that a stream's caller chose."""
+    if wants_all(events):
+        return lambda observer: produce(AllEvents(observer))
+    return produce
 
 
 class EventStream:
@@ -24,7 +33,7 @@ class EventStream:
         produce: Runs the agent, and passes each event to the function that it is given.
     """
 
-    def __init__(self, produce: Callable[[Observer], Awaitable[object]]) -> None:
+    def __init__(self, produce: Producer) -> None:
         self._produce = produce
         self._queue: UnboundedQueue[Event | BaseException | None] = UnboundedQueue()
         self._was_opened = False

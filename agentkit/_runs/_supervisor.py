@@ -115,5 +115,6 @@ class Supervisor:
 
     async def _after_cancel(self, run_id: str, error: Exception) -> None:
         self._manager.waiting_line.note_change(run_id)
+        self._services.feed.notify(run_id)
         self._due.wake()  # if it was a child run, its root goes on
         self.queue_changed(None)

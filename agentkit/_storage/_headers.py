@@ -1,8 +1,8 @@
 """A run's header: the stored value that says what the run is and what state it is in."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
 from agentkit._ports._store import Entry, store_key
@@ -62,6 +62,8 @@ class RunHeader(TypedDict):
     """Which of `deps` and `model` the run was given as objects, which cannot be stored."""
     version: NotRequired[str]
     """The version of the agent that began the run."""
+    events: NotRequired[bool]
+    """The run records its events."""
     queue: NotRequired[QueueEntry]
     schedule: NotRequired[str]
     """The name of the schedule that started the run."""
@@ -106,6 +108,8 @@ class RunInfo:
         queue: The name of the queue that the run was submitted to, if any.
         signals: The signals that were sent to the run, in order. Each is a dict with `name`,
             `payload`, `trust`, `at` and `consumed`. Only `Runtime.inspect` sets it.
+        records_events: Whether the run records its events, so that `Runtime.watch` can read them.
+        metadata: The `metadata` that the run was given.
     """
 
     run_id: str
@@ -125,6 +129,8 @@ class RunInfo:
     version: str | None = None
     queue: str | None = None
     signals: Sequence[dict[str, Any]] = ()
+    records_events: bool = False
+    metadata: Mapping[str, Any] = field(default_factory=dict)
 
 
 def run_info(run_id: str, header: RunHeader) -> RunInfo:
@@ -144,6 +150,8 @@ def run_info(run_id: str, header: RunHeader) -> RunInfo:
         error=load_error(end["error"]) if "error" in end else None,
         version=header.get("version"),
         queue=header["queue"]["name"] if "queue" in header else None,
+        records_events=header.get("events", False),
+        metadata=config.get("metadata", {}),
     )
 
 

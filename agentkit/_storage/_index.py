@@ -11,6 +11,7 @@ the header. An index therefore never disagrees with the runs, and no key is shar
 | `place/` | Each place in a queue that is taken | Queue |
 | `unattended/` | Each running run that a queue, schedule, timer or signal set going | Id |
 | `ended/` | Each ended run that another process may remember as paused or queued | Time |
+| `changed/` | Each ended run that records its events. `_event_log.py` adds entries too | Time |
 """
 
 from collections.abc import Mapping
@@ -21,7 +22,8 @@ from agentkit._storage._headers import FINAL_STATUSES, QueueEntry, RunHeader, wa
 from agentkit._values._json import digest
 
 DUE, QUEUED, PLACE, UNATTENDED, ENDED = "due/", "queued/", "place/", "unattended/", "ended/"
-INDEXES = ("runs-by/", DUE, QUEUED, PLACE, UNATTENDED, ENDED)
+CHANGED = "changed/"
+INDEXES = ("runs-by/", DUE, QUEUED, PLACE, UNATTENDED, ENDED, CHANGED)
 _END_OF_TIME = 3e11  # It is after the year 9999, and its microseconds have 18 digits.
 
 
@@ -117,6 +119,8 @@ def index_entries(
     elif status in FINAL_STATUSES:
         if endings and (queue is not None or "pending" in header):
             entries[f"{ENDED}{time_key(header['updated'])}-{digest(run_id)}"] = run_id
+        if endings and header.get("events"):
+            entries[f"{CHANGED}{time_key(header['updated'])}-{digest(run_id)}"] = run_id
     elif status == "queued" and queue is not None:
         summary = summary_of(run_id, header)
         entries[queue_position(run_id, header)] = {**summary, "limit": queue["concurrency"]}

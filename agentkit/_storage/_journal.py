@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import anyio
 
 from agentkit._ports._store import Append, Check, Store, Write
+from agentkit._storage._event_log import EventLog
 from agentkit._storage._headers import RunHeader, run_key
 from agentkit._storage._leases import Lease, lease_lost
 from agentkit._storage._records import Record, is_unfinished_child, read_records
@@ -52,6 +53,8 @@ class Journal:
         """Whether there are queued records that must be stored before the run goes on."""
         self.has_unreplayed = False
         """Whether any record, optional or not, has yet to be replayed."""
+        self.events: EventLog | None = None
+        """If the run records its events, they are stored with each commit of records."""
         # Writing
         self._queued: list[tuple[str, Record]] = []
         self._queued_charges: dict[str, Sequence[Write]] = {}  # by the key of their record
@@ -222,6 +225,11 @@ class Journal:
         withdrawn_items: Sequence[Pending],
     ) -> None:
         """Store the queued records with the run's last commit, which releases its lease."""
+        events, self.events = self.events, None
+        if events is not None and self._commit_lock is not None:
+            with anyio.CancelScope(shield=True):
+                async with self._commit_lock:
+                    pass  # a commit of events, in a task of its own, may have been under way
         if self._unconfirmed_charges:
             # The store is failing, so a record and its charge can only be dropped together.
             self._queued = [
@@ -233,10 +241,15 @@ class Journal:
         ]
         for item in withdrawn_items:
             writes += repository.pending_items.withdraw(item)
-        await repository.end_attempt(claim, header, self._queued, writes)
+        writes += () if events is None else events.writes()
+        queued, self._queued = self._queued, []
+        await repository.end_attempt(claim, header, queued, writes)
+        if events is not None:
+            events.note_commit(was_made=True)
 
     async def _commit(self, writes: Sequence[Write], record: tuple[str, Record] | None) -> int:
-        if not (self._queued or record or writes):
+        events = self.events
+        if not (self._queued or record or writes or (events is not None and events.has_unstored)):
             return 0
         if self._unconfirmed_charges:
             await self._confirm_charges()
@@ -245,18 +258,24 @@ class Journal:
         usage, self._queued_usage = self._queued_usage, []
         batch = queued if record is None else [*queued, record]
         append = Append(self._key, [batch])
+        event_writes = [] if events is None else events.writes()
         try:
-            charge_writes = [write for each in charges.values() for write in each]
+            own: list[Write] = [append] if batch or not event_writes else []
+            own += [write for each in charges.values() for write in each]
             revision = await self._commit_if_owner(
-                [append, *charge_writes, *(entry for _, entry in usage), *writes]
+                [*own, *(entry for _, entry in usage), *event_writes, *writes]
             )
         except BaseException as error:
+            if events is not None:
+                events.note_commit(was_made=False)
             # Writing a record twice is harmless, but writing a charge twice is not.
             self._queued[:0] = queued
             self._queued_usage += usage
             is_refused = isinstance(error, Conflict)
             (self._queued_charges if is_refused else self._unconfirmed_charges).update(charges)
             raise
+        if events is not None and event_writes:
+            events.note_commit(was_made=True)
         self._room -= len(batch)
         self._size_in_bytes += len(append.data[0])
         self.is_full |= self._room < 0 or self._size_in_bytes > MAX_BYTES

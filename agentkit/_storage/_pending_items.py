@@ -153,7 +153,12 @@ def _answered_key(item_id: str) -> str:
 
 
 def _check_answer(item: Pending, decision: Decision) -> None:
-    if decision.action == "resolve" and item.kind != "in_doubt":
+    if item.kind == "external" and decision.action == "approve":
+        raise UsageError(
+            f"Item {item.id!r} is a call of the external tool {item.tool!r}. Resolve it with the "
+            "tool's output, or reject it."
+        )
+    if decision.action == "resolve" and item.kind not in ("in_doubt", "external"):
         raise UsageError(f"Item {item.id!r} is not in doubt. Approve or reject it.")
     if decision.arguments is None:
         return

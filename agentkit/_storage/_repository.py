@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from agentkit._ports._store import Append, Check, Delete, Put, Store, Write, store_key
+from agentkit._storage._event_log import delete_events
 from agentkit._storage._header_store import HeaderStore, StoredHeader, id_in, open_key
 from agentkit._storage._headers import (
     FINAL_STATUSES,
@@ -67,6 +68,8 @@ class RunRepository:
         self.queues = Queues(store, headers, leases.clock)
         self.schedules = Schedules(store, headers, self.queues, leases.clock)
         self.usage = UsageLog(store)
+        self.has_events = False
+        """Whether any run of this runtime has recorded its events."""
         self._store = store
         self._leases = leases
         self._private = private
@@ -375,7 +378,7 @@ class RunRepository:
         return count
 
     async def delete(self, run_id: str, header: RunHeader) -> None:
-        """Delete a finished run, with its journal, questions and signals."""
+        """Delete a finished run, with its journal, questions, signals and events."""
         if header["status"] == "cancelled" and await self._store.get(open_key(run_id)):
             await self._finish_cancelling(run_id, header)
         await self._delete(run_id, header, questions_in(await self._readable_records(run_id) or ()))
@@ -407,7 +410,7 @@ class RunRepository:
             return
         oldest_id, oldest_items = self._finished.popitem(last=False)
         if oldest_items is not None:  # otherwise a new run may have taken the id
-            has_more_keys = self.headers.has_listings or self.signals.has_stored
+            has_more_keys = self.headers.has_listings or self.signals.has_stored or self.has_events
             header = await self.find_header(oldest_id) if has_more_keys else None
             await self._delete(oldest_id, header, oldest_items)
         for deletions in self._erase_with_run.pop(oldest_id, ()):
@@ -422,6 +425,8 @@ class RunRepository:
             writes += self.pending_items.erase(item)
         if header is not None:
             writes += await self.signals.deletion(signal_buffer(run_id, header))
+            if header.get("events"):
+                await delete_events(self._store, run_id)
         await self._store.commit(writes)
 
 

@@ -76,9 +76,9 @@ async def scan(store: Store, prefix: str) -> AsyncIterator[Sequence[Entry]]:
         after = page[-1].key
 
 
-async def scan_all(store: Store, prefix: str) -> list[Entry]:
+async def scan_all(store: Store, prefix: str, after: str | None = None) -> list[Entry]:
     """Return all of the values under `prefix`. A damaged one is skipped with a warning."""
-    return [entry async for entry in Cursor(store, prefix)]
+    return [entry async for entry in Cursor(store, prefix, after)]
 
 
 def warn_skipped(error: DamagedRecord) -> None:

@@ -64,6 +64,14 @@ class ToolOptions(TypedDict, total=False):
     """
     rate_limit: RateLimit | None
     """Limits how often the tool is called, in all processes on the runtime's store together."""
+    final: bool
+    """Whether the tool's output is the answer of a `LoopAgent`'s turn, which then ends."""
+    external: bool
+    """Whether the tool is run by somebody else, such as a browser. Its body is never called.
+
+    A call pauses the run with a pending item of kind `external`, until `Runtime.resolve` supplies
+    the output.
+    """
     metadata: Mapping[str, Any]
     """Data of your own, which the library does not read."""
 
@@ -93,6 +101,8 @@ class Tool(Generic[FunctionT]):
         sensitive: Whether the tool needs approval when the run is untrusted.
         timeout: How many seconds a call may take, or None if there is no limit.
         rate_limit: The limit on how often it is called, if there is one.
+        final: Whether its output is the answer of the turn.
+        external: Whether somebody else runs it.
         metadata: Data of your own, which the library does not read.
 
     Raises:
@@ -103,6 +113,8 @@ class Tool(Generic[FunctionT]):
     idempotent = False
     untrusted = False
     sensitive = False
+    final = False
+    external = False
     timeout: float | None = None
     rate_limit: RateLimit | None = None
     metadata: Mapping[str, Any] = {}
@@ -265,6 +277,15 @@ class FunctionTool(Tool[FunctionT]):
     ) -> None:
         self._function = function
         self._configure(name, description, options)
+
+
+def external_tool(spec: Mapping[str, Any]) -> Tool:
+    """Make a tool that a run's caller runs, from a `ToolSpec` as JSON data."""
+    return Tool(**spec, handler=_no_body, external=True, untrusted=True)
+
+
+def _no_body(arguments: object) -> None:
+    raise UsageError("An external tool has no function to call.")
 
 
 def function_of(tool: Tool) -> ToolFunction:

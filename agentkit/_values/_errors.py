@@ -15,6 +15,7 @@ AgentkitError
 │   └── AgentStopped
 ├── RunPaused               Result.unwrap() raises it for a paused run.
 ├── SessionPaused
+├── HandedBack              It takes a conversation back to an agent that handed it over.
 ├── ReplayDiverged
 ├── PolicyDenied
 │   └── Rejected
@@ -120,6 +121,18 @@ class RunPaused(_Explained):
 
 class SessionPaused(_Explained):
     """An earlier turn of this session is paused."""
+
+
+class HandedBack(_Explained):
+    """`Context.hand_back` raises this to end an agent's task. Let it pass.
+
+    Args:
+        to: The name of the agent that gets the conversation back.
+    """
+
+    def __init__(self, to: str) -> None:
+        super().__init__(f"The conversation was handed back to {to!r}.")
+        self.to = to
 
 
 class ReplayDiverged(AgentkitError):
@@ -281,3 +294,14 @@ def first_error(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
+
+
+def safe_message(error: BaseException) -> str:
+    """Return what a model or an outside caller may be told about an error.
+
+    The text of an arbitrary exception may hold secrets, so for those it is only the class name.
+
+    Args:
+        error: Any exception.
+    """
+    return error.safe_message if isinstance(error, AgentkitError) else type(error).__name__

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from agentkit._values._json import load_dataclass
 
-PendingKind = Literal["approval", "in_doubt", "escalation"]
+PendingKind = Literal["approval", "in_doubt", "escalation", "external"]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -17,7 +17,8 @@ class Decision:
     false if the item was rejected, and true otherwise, so you can write `if await ctx.ask(...)`.
 
     Attributes:
-        action: What was decided. `resolve` supplies the outcome of a call that was in doubt.
+        action: What was decided. `resolve` supplies the output of a call that was in doubt, or
+            of an external tool.
         at: When it was decided, in seconds since the epoch.
         by: Who decided, if they gave a name.
         reason: Why the item was rejected, if a reason was given.
@@ -44,7 +45,8 @@ class Pending:
     Attributes:
         id: The id to pass to `Runtime.approve`, `Runtime.reject` or `Runtime.resolve`.
         kind: `approval` for a tool call that needs approval, `in_doubt` for a call that began and
-            whose outcome is unknown, or `escalation` for a question from `Context.ask`.
+            whose outcome is unknown, `escalation` for a question from `Context.ask`, or `external`
+            for a call of an external tool, whose output `Runtime.resolve` supplies.
         run_id: The run to resume once this is answered.
         agent: The name of the agent that asked.
         tool: The name of the tool, if the question is about a tool call.

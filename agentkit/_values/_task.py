@@ -6,7 +6,7 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from agentkit._values._chat import Image
+from agentkit._values._chat import ChatMessage, Image
 from agentkit._values._codec import codec_for
 from agentkit._values._errors import InvalidOutput, UsageError
 from agentkit._values._json import stable_data, to_data
@@ -37,6 +37,8 @@ class Task(Generic[T]):
         output_schema: A JSON Schema that the output must fit.
         output_type: A type that the output is converted to. Anything that pydantic can validate
             will do.
+        conversation: What was said before this prompt, oldest first, when the task comes from a
+            handoff. The agent begins with the lowest trust of these messages.
 
     Raises:
         UsageError: The task is empty, or an argument is not valid.
@@ -51,6 +53,7 @@ class Task(Generic[T]):
     images: Sequence[Image] = ()
     output_schema: Mapping[str, Any] | None = None
     output_type: type[T] | None = None
+    conversation: Sequence[ChatMessage] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str):
@@ -68,6 +71,8 @@ class Task(Generic[T]):
         self.tags = string_tuple(self.tags, "tags") if self.tags else ()
         if self.images:
             _check_images(self.images)
+        if self.conversation and not all(isinstance(m, ChatMessage) for m in self.conversation):
+            raise UsageError("conversation must be a list of ChatMessage objects.")
         if self.output_schema is not None:
             check_schema(self.output_schema)
         if self.output_type is not None:
@@ -110,6 +115,8 @@ class Task(Generic[T]):
             data["capability"] = self.capability
         if self.images:
             data["images"] = [image.url for image in self.images]
+        if self.conversation:
+            data["conversation"] = [message.to_data() for message in self.conversation]
         if (schema := self.schema) is not None:
             data["output_schema"] = to_data(schema)
         return data
@@ -131,6 +138,7 @@ class Task(Generic[T]):
             capability=data.get("capability"),
             images=[Image(url) for url in data.get("images", ())] or (),
             output_schema=data.get("output_schema"),
+            conversation=[*map(ChatMessage.from_data, data.get("conversation", ()))] or (),
         )
 
 

@@ -14,7 +14,7 @@ from collections.abc import (
 )
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, Self, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 from typing_extensions import TypeForm, TypeVar
 
@@ -340,6 +340,7 @@ class LoopAgent(BaseAgent[OutputT]):
         task: str | Task[Any],
         *,
         history: History | None = None,
+        events: Literal["basic", "all"] = "basic",
         **options: Unpack[RunOptions],
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """Run one turn as `run` does, and receive its events as they happen.
@@ -350,6 +351,7 @@ class LoopAgent(BaseAgent[OutputT]):
         Args:
             task: A prompt or a `Task`.
             history: Earlier messages with which to begin a new session, as in `run`.
+            events: Which types of event to give, as in `BaseAgent.stream`.
             **options: See `agentkit.RunOptions`.
 
         Returns:
@@ -360,13 +362,14 @@ class LoopAgent(BaseAgent[OutputT]):
             UsageError: An option or an item of `history` is not valid.
         """
         reject_misspelled("A run", options)
-        return super().stream(with_history(task, history), **options)
+        return super().stream(with_history(task, history), events=events, **options)
 
     def stream_sync(
         self,
         task: str | Task[Any],
         *,
         history: History | None = None,
+        events: Literal["basic", "all"] = "basic",
         **options: Unpack[RunOptions],
     ) -> Generator[Event, None, None]:
         """Run one turn as `stream` does, from a thread that has no event loop.
@@ -374,6 +377,7 @@ class LoopAgent(BaseAgent[OutputT]):
         Args:
             task: A prompt or a `Task`.
             history: Earlier messages with which to begin a new session, as in `run`.
+            events: Which types of event to give, as in `BaseAgent.stream`.
             **options: See `agentkit.RunOptions`.
 
         Returns:
@@ -384,7 +388,7 @@ class LoopAgent(BaseAgent[OutputT]):
                 running in this thread.
         """
         reject_misspelled("A run", options)
-        return super().stream_sync(with_history(task, history), **options)
+        return super().stream_sync(with_history(task, history), events=events, **options)
 
     def clone(self, *, tools: Iterable[ToolLike] | None = None) -> Self:
         """Return an unstarted copy, as `BaseAgent.clone` does, with its own registry of skills.

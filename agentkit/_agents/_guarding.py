@@ -1,0 +1,40 @@
+"""Lets an agent apply its output guard before it stores an answer."""
+
+from typing import Any, TypeVar
+
+from agentkit._agents._context import Context, scope_of
+from agentkit._runs._agent import agent_state
+from agentkit._runs._guarding import OutputGuarding
+
+T = TypeVar("T")
+
+
+def has_output_guard(ctx: Context[Any]) -> bool:
+    """Return whether the agent that is at work has an `output_guard`.
+
+    Args:
+        ctx: The agent's context.
+    """
+    return agent_state(scope_of(ctx).state.agent).output_guard is not None
+
+
+async def guard_output(ctx: Context[Any], output: T) -> T:
+    """Apply the agent's `output_guard` now, so that a session or a board gets the guarded value.
+
+    If `handle` then returns the very object that this returned, the guard is not called again.
+
+    Args:
+        ctx: The agent's context.
+        output: The answer.
+
+    Returns:
+        What the guard returned, or `output` if the agent has no guard.
+
+    Raises:
+        PolicyDenied: The guard refused the output, or raised an unexpected error.
+    """
+    scope = scope_of(ctx)
+    if (guard := agent_state(scope.state.agent).output_guard) is None:
+        return output
+    guarded: T = await scope.perform(OutputGuarding(scope, guard, output))
+    return guarded

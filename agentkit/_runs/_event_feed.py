@@ -1,0 +1,106 @@
+"""Tells the watchers in this process which runs have new events."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import anyio
+
+from agentkit._ports._store import Store
+from agentkit._storage._index import CHANGED, time_key
+from agentkit._storage._liveness import StoreClock
+from agentkit._storage._scanning import scan_all
+from agentkit._values._errors import StoreError
+
+_POLL = 0.04
+_SLOWEST_COMMIT = 0.5  # the events of a slower one are found when the watcher's patience ends
+
+
+class Subscription:
+    """One watcher's interest in one run."""
+
+    def __init__(self) -> None:
+        self.has_news = False
+        self.wake_up: anyio.Event | None = None
+
+    def wake(self, *, has_news: bool) -> None:
+        self.has_news |= has_news
+        if self.wake_up is not None:
+            self.wake_up.set()
+
+
+class EventFeed:
+    """However many watchers wait, only one of them polls the store, on behalf of all.
+
+    Args:
+        store: The runtime's store.
+        clock: The store's clock.
+        is_shared: Whether other processes can write to the store.
+    """
+
+    def __init__(self, store: Store, clock: StoreClock, *, is_shared: bool) -> None:
+        self._store = store
+        self._clock = clock
+        self._is_shared = is_shared
+        self._subscriptions: dict[str, list[Subscription]] = {}
+        self._waiting: dict[Subscription, None] = {}
+        self._is_polling = False
+        self._polled_at = math.inf
+        self._next_poll = -math.inf  # by the event loop's clock
+        self._seen: set[str] = set()
+
+    @contextmanager
+    def subscribe(self, run_id: str) -> Iterator[Subscription]:
+        if not self._subscriptions:
+            self._polled_at, self._next_poll = self._clock.estimate(), -math.inf
+        self._subscriptions.setdefault(run_id, []).append(subscription := Subscription())
+        try:
+            yield subscription
+        finally:
+            self._subscriptions[run_id].remove(subscription)
+            if not self._subscriptions[run_id]:
+                del self._subscriptions[run_id]
+
+    def notify(self, run_id: str) -> None:
+        for subscription in self._subscriptions.get(run_id, ()):
+            subscription.wake(has_news=True)
+
+    async def wait(self, subscription: Subscription, patience: float) -> None:
+        """Return when the run may have changed since the last call, or after `patience` seconds."""
+        self._waiting[subscription] = None
+        try:
+            with anyio.move_on_after(patience):
+                while not subscription.has_news:
+                    subscription.wake_up = anyio.Event()
+                    if self._is_shared and not self._is_polling:
+                        await self._poll_until(subscription.wake_up)
+                    else:
+                        await subscription.wake_up.wait()
+        finally:
+            subscription.has_news = False
+            del self._waiting[subscription]
+            if self._is_shared and self._waiting and not self._is_polling:
+                next(iter(self._waiting)).wake(has_news=False)  # it takes over the polling
+
+    async def _poll_until(self, wake_up: anyio.Event) -> None:
+        self._is_polling = True
+        self._next_poll = max(self._next_poll, anyio.current_time() + _POLL / 4)
+        try:
+            while not wake_up.is_set():
+                with anyio.CancelScope(deadline=self._next_poll):
+                    await wake_up.wait()
+                if anyio.current_time() >= self._next_poll:
+                    with suppress(StoreError):  # a watcher finds that out when it reads
+                        await self._poll()
+                    self._next_poll = anyio.current_time() + _POLL
+        finally:
+            self._is_polling = False
+
+    async def _poll(self) -> None:
+        now = self._clock.estimate()
+        since = CHANGED + time_key(min(now, self._polled_at) - _SLOWEST_COMMIT)
+        entries = await scan_all(self._store, CHANGED, since)
+        for entry in entries:
+            if entry.key not in self._seen:
+                self.notify(entry.value)
+        self._polled_at, self._seen = now, {entry.key for entry in entries}

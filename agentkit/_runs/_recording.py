@@ -1,0 +1,73 @@
+"""Storing a run's events soon after they happen."""
+
+import math
+from collections.abc import Callable
+
+import anyio
+
+from agentkit._runs._background import BackgroundTasks
+from agentkit._storage._event_log import EventLog
+from agentkit._storage._journal import Journal
+from agentkit._values._errors import StoreError
+from agentkit._values._events import Event, MessageEnded, PausedEvent, ResultEvent
+
+COMMIT_INTERVAL = 0.2
+"""The fewest seconds between two commits that are made only for the sake of events."""
+_FIRST_DELAY = 0.02  # a commit of records often follows at once, and takes the events with it
+
+
+class Recorder:
+    """An observer that adds events to a log, and commits them if the run does not do so soon.
+
+    Args:
+        log: The run's events, which the journal stores with every commit.
+        journal: The run's journal.
+        tasks: The runtime's background tasks.
+        on_outage: Called if the store fails.
+    """
+
+    def __init__(
+        self,
+        log: EventLog,
+        journal: Journal,
+        tasks: BackgroundTasks,
+        on_outage: Callable[[StoreError], None],
+    ) -> None:
+        self._log = log
+        self._journal = journal
+        self._tasks = tasks
+        self._on_outage = on_outage
+        self._committing: anyio.CancelScope | None = None
+        self._committed_at = -math.inf
+        self._is_closed = False
+
+    def __call__(self, event: Event | MessageEnded) -> None:
+        if self._is_closed or isinstance(event, PausedEvent | ResultEvent):
+            return
+        self._log.add(event)
+        if self._committing is None and self._tasks.can_start:
+            self._committing = anyio.CancelScope()
+            self._tasks.start_soon(self._commit_until_stored)
+
+    def close(self, pause: PausedEvent | None) -> None:
+        """Leave the remaining events to the attempt's last commit."""
+        self._is_closed = True
+        if pause is not None:
+            self._log.add(pause)
+        if self._committing is not None:
+            self._committing.cancel()
+
+    async def _commit_until_stored(self) -> None:
+        with self._committing or anyio.CancelScope():
+            try:
+                await anyio.sleep(_FIRST_DELAY)
+                while self._log.has_unstored:
+                    await anyio.sleep_until(self._committed_at + COMMIT_INTERVAL)
+                    if self._log.has_unstored and not self._is_closed:
+                        self._committed_at = anyio.current_time()
+                        await self._journal.commit()
+            except StoreError as error:
+                if not self._is_closed:
+                    self._on_outage(error)
+            finally:
+                self._committing = None
