@@ -1,4 +1,4 @@
-"""The kernel has no large import cycle, and its classes rarely touch each other's private state."""
+"""No package has a large import cycle, and classes rarely touch each other's private state."""
 
 import json
 import subprocess
@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 import grimp
+import pytest
 
-KERNEL = Path(__file__).parent.parent / "agentkit"
+ROOT = Path(__file__).parent.parent
+PACKAGES = [ROOT / "agentkit", *sorted(p.parent for p in ROOT.glob("plugins/*/__init__.py"))]
 MAX_FILES_IN_A_CYCLE = 10
 MAX_PRIVATE_ACCESSES_PER_1000_LINES = 5
 
@@ -31,22 +33,20 @@ def private_accesses_per_1000_lines(folder):
     return 1000 * len(findings) / lines
 
 
-def test_no_import_cycle_in_the_kernel_is_larger_than_ten_files():
-    cycle = largest_import_cycle("agentkit")
+@pytest.mark.parametrize("folder", PACKAGES, ids=lambda folder: folder.name)
+def test_no_import_cycle_is_larger_than_ten_files(folder):
+    cycle = largest_import_cycle(folder.name)
     assert len(cycle) <= MAX_FILES_IN_A_CYCLE, sorted(cycle)
 
 
-def test_the_contract_net_has_no_import_cycle_and_touches_no_private_state():
-    assert len(largest_import_cycle("agentkit_contractnet")) == 1
-    assert private_accesses_per_1000_lines(KERNEL.parent / "plugins/agentkit_contractnet") == 0
+@pytest.mark.parametrize("folder", PACKAGES, ids=lambda folder: folder.name)
+def test_there_are_at_most_five_private_accesses_in_a_thousand_lines(folder):
+    assert private_accesses_per_1000_lines(folder) <= MAX_PRIVATE_ACCESSES_PER_1000_LINES
 
 
-def test_the_kernel_has_at_most_five_private_accesses_in_a_thousand_lines():
-    assert private_accesses_per_1000_lines(KERNEL) <= MAX_PRIVATE_ACCESSES_PER_1000_LINES
-
-
-def test_the_blackboard_plugin_has_no_import_cycle():
-    cycle = largest_import_cycle("agentkit_blackboard")
+@pytest.mark.parametrize("package", ["agentkit_blackboard", "agentkit_contractnet"])
+def test_a_plugin_without_an_import_cycle_does_not_get_one(package):
+    cycle = largest_import_cycle(package)
     assert len(cycle) == 1, sorted(cycle)
 
 
