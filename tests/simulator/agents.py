@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy
@@ -134,7 +135,8 @@ class Agents:
         if node.kind in AGENTS and self.process.number in hosts:
             build = getattr(self, f"build_{node.kind}")
             self.by_name[node.name] = agent = build(node, timeout=None, capabilities=[JOB])
-            if served or node.kind == "auction":
+            reacts = node.kind == "bdi" and any(n.kind == "reaction" for n in node.walk())
+            if served or reacts or node.kind == "auction":
                 self.to_start.append(agent)
         if node.kind == "auction":
             self.to_start += self.build_workers(node)
@@ -154,16 +156,44 @@ class Agents:
         )
 
     def build_bdi(self, node, **options):
+        if node.get("preempt"):
+            options |= {"max_intentions": 1, "preempt": True}
         agent = BDIAgent(node.name, **options)
         self.add_plans(agent, node, lambda goal: goal.name in (PROMPT, JOB.name))
         return agent
 
     def add_plans(self, agent, goal, trigger):
         for position, plan in enumerate(goal.children):
-            agent.plan(trigger, name=plan.name)(self.plan_body(goal, position))
+            fallback_on = () if plan.get("is_last_resort") else None
+            body = self.plan_body(goal, position)
+            agent.plan(trigger, name=plan.name, fallback_on=fallback_on)(body)
             for step in plan.children:
                 if step.kind == "subgoal":
                     self.add_plans(agent, step, step.name)
+                elif step.kind == "reaction":
+                    self.add_reaction(agent, step)
+
+    def add_reaction(self, agent, node):
+        """Each request is a belief `NAME.asked.RUN`, and `NAME.answered.RUN` counts its answers."""
+
+        def unanswered(beliefs):
+            asked = beliefs.query(f"{node.name}.asked.")
+            return [key for key in asked if key.replace("asked", "answered") not in beliefs]
+
+        async def answer(it):
+            await it.ctx.step("work", partial(trio.sleep, node.get("delay", 0)))
+            for key in unanswered(it.beliefs) if it.change is None else [it.change.key]:
+                key = key.replace("asked", "answered")
+                if it.change is None:
+                    await it.beliefs.set(key, 1)
+                elif await it.beliefs.update(key, lambda count: count + 1, default=0) > 1:
+                    self.ledger.repeated_beliefs.add(key)
+
+        options = {"name": node.name, "priority": 9}
+        if node.get("maintained"):
+            agent.maintain(lambda beliefs: not unanswered(beliefs), **options)(answer)
+        else:
+            agent.on_belief(f"{node.name}.asked.*", **options)(answer)
 
     def plan_body(self, goal, position):
         async def body(it):
@@ -171,7 +201,11 @@ class Agents:
             if self.ledger.unknown_plans.get(key, position) < position:
                 self.ledger.unsafe_fallbacks.add(goal.name)
             try:
-                return await self.perform_all(goal.children[position], it.ctx, it)
+                plan = goal.children[position]
+                if not (plan.get("continues") and ends_with_subgoal(plan)):
+                    return await self.perform_all(plan, it.ctx, it)
+                await self.perform_all(replace(plan, children=plan.children[:-1]), it.ctx, it)
+                return it.continue_with(plan.children[-1].name)
             except OutcomeUnknown:
                 if not it.ctx.suspending:
                     self.ledger.unknown_plans[key] = position
@@ -349,6 +383,26 @@ class Agents:
         if it.beliefs.get(node.name, []).count(ctx.run_id) > 1:
             self.ledger.repeated_beliefs.add(node.name)
         return node.name
+
+    async def do_reaction(self, node, ctx, it):
+        await it.beliefs.replace(f"{node.name}.asked.{ctx.run_id}.", {"a": 1, "b": 2})
+        answers = f"{node.name}.answered.{ctx.run_id}."
+        await it.wait_until(lambda beliefs: len(beliefs.query(answers)) == 2, durable=True)
+        return node.name
+
+    async def do_suspend(self, node, ctx, it):
+        async def resume_later():
+            await trio.sleep(0.05)
+            await it.agent.goals.resume(it.goal)
+
+        ctx.runtime.start_soon(resume_later)
+        await it.agent.goals.suspend(it.goal)
+        return node.name
+
+
+def ends_with_subgoal(plan):
+    """The shrinker may have removed the sub-goal with which a plan was to continue."""
+    return bool(plan.children) and plan.children[-1].kind == "subgoal"
 
 
 class BranchFailed(Exception):

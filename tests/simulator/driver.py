@@ -64,11 +64,18 @@ class Driver:
             return
         # Timers and signals must wake a run by themselves, so only an answer is acted on here.
         waits = (await self.console.inspect(RUN_ID)).waiting_for
+        if await self.has_running_reaction():  # The paused run may be waiting for it.
+            for number in (0, 1):
+                self.call(number, "reactions", self.recover)
         if status == "running" or (not items and any(wait.kind == "person" for wait in waits)):
             for number in self.root_hosts():
                 self.call(
                     number, "run", self.resume if self.scenario.get("resume") else self.recover
                 )
+
+    async def has_running_reaction(self):
+        runs = await self.console.runs(status="running", roots_only=True)
+        return any(run.run_id.startswith("goal-") for run in runs)
 
     async def wind_down(self):
         """Give the processes time to finish what is left, and to clean up after themselves."""

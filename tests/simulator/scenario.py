@@ -78,7 +78,7 @@ def describe_options(options):
 AGENTS = {"function": 4, "loop": 2, "bdi": 2, "auction": 2, "orchestrator": 1}
 STEPS = {"tool": 8, "delegate": 7, "gather": 2, "step": 2, "charge": 2, "write": 1, "ask": 1}
 STEPS |= {"sleep": 2, "signal": 3}
-PLAN_STEPS = STEPS | {"subgoal": 3, "believe": 3}
+PLAN_STEPS = STEPS | {"subgoal": 3, "believe": 3, "reaction": 5, "suspend": 1}
 MODEL_STEPS = {"tool": 9, "delegate": 3, "sleep": 1, "signal": 1}
 NESTING_STEPS = {"delegate", "gather", "subgoal"}
 
@@ -147,7 +147,7 @@ class Generator:
         return self.node("loop", replies, tokens=self.tokens(), slow=self.duration(), **options)
 
     def bdi(self, **options):
-        return self.node("bdi", self.plans(), **options)
+        return self.node("bdi", self.plans(), preempt=self.chance(0.3), **options)
 
     def auction(self, **options):
         self.nesting_left -= 1
@@ -163,7 +163,12 @@ class Generator:
 
     def plans(self):
         chances = self.random.choice([[0.1], [0.8, 0.1]])
-        return [self.node("plan", self.steps(PLAN_STEPS, 2, may_fail=each)) for each in chances]
+        return [self.plan(may_fail) for may_fail in chances]
+
+    def plan(self, may_fail):
+        steps = self.steps(PLAN_STEPS, 2, may_fail=may_fail)
+        continues = steps[-1].kind == "subgoal" and self.chance(0.5)
+        return self.node("plan", steps, continues=continues, is_last_resort=self.chance(0.1))
 
     def steps(self, kinds, most=3, may_fail=0.0):
         steps = []
@@ -219,6 +224,14 @@ class Generator:
 
     def believe(self):
         return self.node("believe")
+
+    def reaction(self):
+        """The plan writes a request, and waits durably until a reaction has answered it."""
+        delay = self.random.choice([0, 0.05, SHORT])
+        return self.node("reaction", delay=delay, maintained=self.chance(0.4))
+
+    def suspend(self):
+        return self.node("suspend")
 
     def ask(self):
         return self.node("ask", rejected=self.chance(0.3))
