@@ -70,6 +70,7 @@ class ReasoningCycle:
         self._parts = AgentParts(
             agent=agent,
             beliefs=beliefs,
+            storage=storage_of(beliefs),
             plans=plans,
             watches=watches,
             agenda=agenda,

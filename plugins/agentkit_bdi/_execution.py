@@ -16,6 +16,7 @@ from agentkit_bdi._plans import Plan, PlanIndex
 from agentkit_bdi._reactions import Reactions
 from agentkit_bdi._root import RootGoal
 from agentkit_bdi._scheduler import Slot
+from agentkit_bdi._storage import BeliefStorage
 from agentkit_bdi._time_limit import TimeLimit
 from agentkit_bdi._watching import Watches
 
@@ -26,6 +27,8 @@ class AgentParts:
 
     agent: BaseAgent[Any]
     beliefs: BeliefBase
+    storage: BeliefStorage | None
+    """The storage behind the beliefs, if they have one."""
     plans: PlanIndex
     watches: Watches
     agenda: Agenda

@@ -20,7 +20,6 @@ from agentkit_bdi._belief import (
 from agentkit_bdi._beliefs import BeliefBase, Decide, DecideMany, Listener, revise_many
 from agentkit_bdi._execution import Execution
 from agentkit_bdi._storage import BeliefStorage, Proposal
-from agentkit_bdi._stored import storage_of
 
 
 class RecordedBeliefs(BeliefBase):
@@ -126,7 +125,7 @@ class RecordedBeliefs(BeliefBase):
 
     def _storage_of_the_run(self) -> BeliefStorage | None:
         """Return the beliefs' storage if it uses the run's store, so one commit can serve both."""
-        storage = storage_of(self._base)
+        storage = self._execution.run.parts.storage
         return storage if storage and storage.store is self._ctx.runtime.store else None
 
     async def _commit(

@@ -74,7 +74,7 @@ class RootGoal:
             self.tenant_id, self.user_id = terms.get("tenant_id"), terms.get("user_id")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Activity:
     """A top-level goal that the calling code is working on."""
 

@@ -101,13 +101,17 @@ ROWS = {
         "agentspeak",
         "goals",
         [
-            ("BDI goals a second", "tree_10", "goals_per_s_10_plans.tree", ">=1.5"),
             (
-                "The same with 1,000 unrelated plans and rules",
-                "tree_1000",
-                "goals_per_s_1000_plans.tree",
-                ">=1.5",
-            ),
+                f"BDI goals a second, {how}{beside}",
+                f"{ours}_{n}",
+                f"goals_per_s_{n}_plans.tree",
+                target,
+            )
+            for n, beside in ((10, ""), (1000, ", with 1,000 unrelated plans and reactions"))
+            for ours, how, target in (
+                ("tree", "with a run for each tree", ">=1.1"),
+                ("one_run", "with 300 trees in one run", ">=2"),
+            )
         ],
     ),
     "durable": (

@@ -140,6 +140,7 @@ def tree_agent(unrelated):
     for n in range(unrelated):
         agent.plan(f"other{n}")(nothing)
         agent.rule(lambda beliefs, key=f"mode{n}": beliefs.get(key), name=f"rule{n}")(nothing)
+        agent.on_belief(f"seen{n}.*", name=f"handler{n}")(nothing)
 
     @agent.plan("tick", when=lambda beliefs, goal: beliefs.get("total") is not None)
     async def tick(it):
@@ -155,6 +156,11 @@ def tree_agent(unrelated):
         await it.achieve("part")
         await it.achieve("part")
 
+    @agent.plan("jobs")
+    async def jobs(it):
+        for _ in range(300):
+            await it.achieve("job")
+
     return agent
 
 
@@ -167,7 +173,10 @@ async def goals():
             await runtime.start(agent := tree_agent(unrelated))
             micros = await c.cpu_us(lambda: agent.run("job"), 300)
             assert agent.beliefs.get("total") == 4 * (1 + 7 * 300)
+            micros_in_one_run = await c.cpu_us(lambda: agent.run("jobs"), 1) / 300
+            assert agent.beliefs.get("total") == 4 * (1 + 15 * 300)
         out[f"tree_{unrelated}"] = round(7e6 / micros)
+        out[f"one_run_{unrelated}"] = round(7e6 / micros_in_one_run)
     return out
 
 
