@@ -637,6 +637,7 @@ class Runtime:
                 signals that it has not consumed.
             UsageError: `name`, `key` or `trust` is not valid.
         """
+        _check_strings(run_id=run_id)
         check_name(name, "A signal's name")
         if key is not None:
             check_name(key, "A signal's key")
@@ -661,6 +662,7 @@ class Runtime:
             NotFound: There is no such run.
             TimeoutError: The time ran out. The run is not affected.
         """
+        _check_strings(run_id=run_id)
         seconds = None if timeout is None else check_duration(timeout, "timeout")
         return await wait_for_run(self._manager, self._supervisor.resumer, run_id, seconds)
 
@@ -692,12 +694,15 @@ class Runtime:
             every: The interval between slots. The first slot is one interval from now.
             queue: A queue that each run waits in.
             **options: The options of any run, except those that cannot be stored: `run_id`,
-                `deps`, `approver` and a model that is not given by its name.
+                `deps`, `approver` and a model that is not given by its name. A `budget` limits
+                each run separately, unless it has a key.
 
         Raises:
             UsageError: The timing or an option is not valid.
         """
         check_name(name, "A schedule's name")
+        if not isinstance(agent, BaseAgent):
+            raise UsageError(f"A schedule needs an agent object, but got {agent!r:.60}.")
         timing = check_timing(cron, timezone, every, now=wall_time())
         given = {option for option, value in options.items() if value is not None}
         given -= {"model"} if isinstance(options.get("model"), str) else set()
@@ -724,6 +729,7 @@ class Runtime:
         Raises:
             NotFound: There is no such schedule.
         """
+        _check_strings(name=name)
         await self._repository.schedules.remove(name)
 
     # Looking at stored runs, and deleting them
@@ -761,11 +767,14 @@ class Runtime:
             The runs. A page that has fewer than `limit` is the last one.
 
         Raises:
-            UsageError: `status`, `waiting_for` or `limit` is not valid.
+            UsageError: A filter or `limit` is not valid.
             NotFound: The run `after` does not exist.
         """
         _check_choice(status, RunStatus, "status")
         _check_choice(waiting_for, WaitKind, "waiting_for")
+        _check_strings(
+            agent=agent, user_id=user_id, tenant_id=tenant_id, session_id=session_id, after=after
+        )
         filters = {
             "status": status,
             "agent": agent,
@@ -837,12 +846,13 @@ class Runtime:
             The total.
 
         Raises:
-            UsageError: `since` or `until` has no time zone.
+            UsageError: A filter is not a string, or `since` or `until` has no time zone.
         """
         start = None if since is None else check_moment(since, "since")
         end = None if until is None else check_moment(until, "until")
         await self._repository.headers.make_current()
         filters = {"tenant_id": tenant_id, "user_id": user_id, "agent": agent, "model": model}
+        _check_strings(**filters)
         return await self._repository.usage.total(filters, start, end)
 
     async def prune(self, *, older_than: float | timedelta, sessions: bool = False) -> int:
@@ -855,8 +865,13 @@ class Runtime:
 
         Returns:
             How many runs were deleted.
+
+        Raises:
+            UsageError: `older_than` is not a duration.
         """
-        before = await self._services.leases.clock.wall_time() - in_seconds(older_than)
+        if not isinstance(age := in_seconds(older_than), int | float):
+            raise UsageError(f"older_than must be seconds or a timedelta, but got {age!r:.60}.")
+        before = await self._services.leases.clock.wall_time() - age
         count = await self._repository.prune(before)
         for prune in self._plugins.functions("register_pruners") if sessions else ():
             await prune(self, before)
@@ -914,10 +929,11 @@ class Runtime:
             The items that have neither been answered nor expired.
 
         Raises:
-            UsageError: `kind` or `limit` is not valid.
+            UsageError: A filter or `limit` is not valid.
             NotFound: The item `after` does not exist.
         """
         _check_choice(kind, PendingKind, "kind")
+        _check_strings(run_id=run_id, user_id=user_id, tenant_id=tenant_id, after=after)
         return await self._repository.pending_items.unanswered(
             {"run_id": run_id, "user_id": user_id, "kind": kind},
             tenant_id=tenant_id,
@@ -1093,6 +1109,13 @@ def _check_choice(value: object, choices: object, what: str) -> None:
     if value is not None and value not in get_args(choices):
         allowed = ", ".join(map(repr, get_args(choices)))
         raise UsageError(f"{what} must be one of {allowed}, but got {value!r}.")
+
+
+def _check_strings(**arguments: object) -> None:
+    """Raise `UsageError` for an id or a name of another type, which would never match anything."""
+    for name, value in arguments.items():
+        if not isinstance(value, str | None):
+            raise UsageError(f"{name} must be a string, but got {value!r:.60}.")
 
 
 def _checked_limit(limit: int | None) -> int | None:

@@ -116,10 +116,17 @@ class Schedules:
         header = template.copy()
         header["schedule"], header["started"] = name, now
         header["terms"] = {"session_id": new_id(), **header["terms"]}
+        if budgets := header["terms"].get("budgets"):
+            header["terms"]["budgets"] = [*map(_budget_for_one_run, budgets)]
         if "queue" in header:
             return self._queues.join(header)
         header["status"], header["wake"] = "queued", {"event": now}
         return header
+
+
+def _budget_for_one_run(budget: dict[str, Any]) -> dict[str, Any]:
+    """Runs that share a budget's id share its spend, but only within one process."""
+    return budget if "key" in budget else {**budget, "id": new_id(), "spent": []}
 
 
 def _key(name: str) -> str:

@@ -64,9 +64,11 @@ def check_timing(
         if timezone is not None:
             raise UsageError("timezone= is for cron=. An interval is the same in every time zone.")
         return Timing(None, None, check_duration(every, "every", may_be_zero=False))
+    if not isinstance(timezone, str | None):
+        raise UsageError(f"timezone must be a name such as 'Europe/Oslo', but got {timezone!r}.")
     try:
         ZoneInfo("UTC" if timezone is None else timezone)
-    except (OSError, TypeError, ValueError, ZoneInfoNotFoundError):
+    except (OSError, ValueError, ZoneInfoNotFoundError):
         raise UsageError(
             f"The time zone {timezone!r} is unknown. Use a name such as 'Europe/Oslo'."
         ) from None

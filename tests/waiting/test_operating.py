@@ -118,6 +118,24 @@ async def test_a_page_reads_the_same_number_of_entries_however_many_runs_there_a
     assert costs == [30, 30]
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda runtime: runtime.runs(user_id=7),
+        lambda runtime: runtime.pending(tenant_id=7),
+        lambda runtime: runtime.usage(agent=object()),
+        lambda runtime: runtime.signal(7, "go"),
+        lambda runtime: runtime.wait(7),
+        lambda runtime: runtime.schedule("job", "worker", "go", every=60),
+        lambda runtime: runtime.unschedule(7),
+        lambda runtime: runtime.prune(older_than="30d"),
+    ],
+)
+async def test_an_argument_of_the_wrong_type_is_refused_and_not_taken_to_match_nothing(call):
+    with pytest.raises(UsageError, match="but got"):
+        await call(Runtime())
+
+
 async def test_a_bad_filter_is_refused():
     runtime = Runtime()
     for options in [{"status": "done"}, {"waiting_for": "approval"}, {"limit": -1}]:

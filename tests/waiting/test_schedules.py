@@ -5,9 +5,9 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from agentkit import NotFound, Queue, Runtime, UsageError
+from agentkit import Budget, NotFound, Queue, Runtime, UsageError
 from agentkit.testing import FakeClock
-from tests.support import agent
+from tests.support import ASK, agent, metered
 
 DAY, HOUR, MINUTE = timedelta(days=1), timedelta(hours=1), timedelta(minutes=1)
 OSLO = ZoneInfo("Europe/Oslo")
@@ -126,6 +126,22 @@ async def test_an_hourly_slot_runs_in_both_of_the_repeated_hours(runtime):
 
 
 @pytest.mark.parametrize(
+    ("key", "statuses"), [(None, ["completed"] * 3), ("jobs", ["completed", "failed", "failed"])]
+)
+async def test_a_budget_limits_each_run_unless_it_has_a_key(runtime, clock, key, statuses):
+    async def spend(ctx):
+        await ctx.charge(tokens=30)
+        await ctx.sleep(MINUTE)
+        await ctx.charge(tokens=30)
+        await ctx.call_model(metered(1), ASK)
+
+    await runtime.start(worker := agent()(spend))
+    await runtime.schedule("job", worker, "go", every=HOUR, budget=Budget(tokens=100, key=key))
+    await clock.advance(3.5 * HOUR)
+    assert [run.status for run in reversed(await runtime.runs())] == statuses
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({}, "either cron"),
@@ -135,6 +151,7 @@ async def test_an_hourly_slot_runs_in_both_of_the_repeated_hours(runtime):
         ({"cron": "0 0 30 2 *"}, "not valid"),
         ({"cron": "0 3 * * *", "timezone": "Mars/Olympus"}, "'Mars/Olympus' is unknown"),
         ({"cron": "0 3 * * *", "timezone": "../etc"}, "unknown"),
+        ({"cron": "0 3 * * *", "timezone": OSLO}, "must be a name"),
         ({"every": -5}, "above 0"),
         ({"every": 60, "deps": 1}, "'deps'"),
     ],
