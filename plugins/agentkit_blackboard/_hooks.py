@@ -1,10 +1,11 @@
 """What this plugin registers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from agentkit import BaseAgent, Embedder
-from agentkit.plugin import hookimpl
+from agentkit import BaseAgent, Embedder, Runtime
+from agentkit.plugin import Owner, hookimpl
+from agentkit_blackboard._erasure import erase, prune
 from agentkit_blackboard._orchestrator import Orchestrator
 from agentkit_blackboard._routing import EMBEDDERS
 
@@ -17,3 +18,13 @@ def register_agent_types() -> Mapping[str, Callable[..., BaseAgent[Any]]]:
 @hookimpl
 def register_embedders() -> Mapping[str, Callable[[str], Embedder]]:
     return EMBEDDERS
+
+
+@hookimpl
+def register_erasers() -> list[Callable[[Runtime, Owner], Awaitable[None]]]:
+    return [erase]
+
+
+@hookimpl
+def register_pruners() -> list[Callable[[Runtime, float], Awaitable[None]]]:
+    return [prune]

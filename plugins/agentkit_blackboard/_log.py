@@ -1,13 +1,12 @@
 """How a board is stored: a log of entries, and a value under the same key that is its head."""
 
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, get_args
 
 import anyio
 
 from agentkit import Append, Check, Context, Delete, Put, Trust, Write
-from agentkit.plugin import lowest_trust, suspend_on_store_error
+from agentkit.plugin import lowest_trust, suspend_on_store_error, wall_time
 from agentkit_blackboard._entries import (
     RESET,
     TASK,
@@ -19,14 +18,14 @@ from agentkit_blackboard._entries import (
     Severity,
     passes,
 )
-from agentkit_blackboard._ownership import TASK_METADATA, UserSpace
+from agentkit_blackboard._ownership import BOARD, TASK_METADATA, UserSpace
 from agentkit_blackboard._writing import channel_of, write
 
 Head = Mapping[str, Any]
 """The log's `length`, and under `resets` the position of each task's latest reset."""
 _POLL_SECONDS = 0.5  # How soon a subscriber sees what another process has posted.
 _PAGE_SIZE = 1000
-_SIDE_KEYS = (*get_args(Trust), "conversation")
+_SIDE_KEYS = (*get_args(Trust), "conversation", "kept")
 
 
 class BoardLog:
@@ -43,7 +42,7 @@ class BoardLog:
         self, space: UserSpace, session_id: str, ctx: Context[Any] | None, task: str | None
     ) -> None:
         self.store = space.store
-        self.key = space.key("board", session_id)
+        self.key = space.key(BOARD, session_id)
         self.ctx = ctx
         self.task = task
         self._is_permanent = ctx is None or ctx.session_named
@@ -62,8 +61,20 @@ class BoardLog:
     def drop_with_run(self) -> None:
         """Have `memory://` forget the board with the run, unless somebody names its session."""
         if self.ctx is not None and not self._is_permanent:
-            keys = [self.key, *map(self.side_key, _SIDE_KEYS)]
-            self.ctx.drop_with_run([Check(self.side_key("kept"), expect=0), *map(Delete, keys)])
+            self.ctx.drop_with_run([Check(self.side_key("kept"), expect=0), *self.deleting()])
+
+    def deleting(self, *, expect: int | None = None) -> list[Write]:
+        """Return the writes that delete the board, provided that its head has this version."""
+        beside = [Delete(self.side_key(name)) for name in _SIDE_KEYS]
+        return [Delete(self.key, expect=expect), *beside]
+
+    async def was_written_by(self, run_ids: Set[str]) -> bool:
+        start = 0
+        while items := await self.store.read(self.key, start=start, limit=_PAGE_SIZE):
+            if any(item.get("run") in run_ids for item in items):
+                return True
+            start += len(items)
+        return False
 
     async def append(
         self,
@@ -89,13 +100,13 @@ class BoardLog:
             item["review"] = list(review)
 
         async def change() -> tuple[list[float], Sequence[Write]]:
-            head, now = await self.stored_head(), time.time()
+            head, now = await self.stored_head(), wall_time()
             position = head["length"]
             head["length"] += 1
             if kind == RESET:
                 head["resets"] = {**head.get("resets", {}), self.task or "": position}
             writes: list[Write] = [
-                Append(self.key, [{**item, "at": now}], expect=position),
+                Append(self.key, [{**item, "at": now, "run": ctx and ctx.run_id}], expect=position),
                 Put(self.key, head),
             ]
             if self._is_permanent:
@@ -157,6 +168,8 @@ def is_visible(entry: BoardEntry, head: Head, filters: Filters) -> bool:
 
 
 def _load_entry(position: int, item: Mapping[str, Any]) -> BoardEntry:
+    fields = {**item, "position": position}
+    fields.pop("run", None)
     if "review" in item:
-        return FindingEntry(position=position, **{**item, "review": Reviewed(*item["review"])})
-    return BoardEntry(position=position, **item)
+        return FindingEntry(**{**fields, "review": Reviewed(*item["review"])})
+    return BoardEntry(**fields)

@@ -9,6 +9,13 @@ from agentkit.plugin import store_key
 TASK_METADATA = "agentkit.blackboard"
 """The key of `ctx.metadata` that names the current orchestrator, session and task."""
 
+# The first part of each store key. `UserSpace.key` makes the keys of all but `AUDIT`.
+BOARD, NOTES, EPISODES, CORRECTIONS = "board", "notes", "episodes", "corrections"
+RECIPES, CASES = "procedures", "cases"
+SHARED_RECIPES, SHARED_CASES = "shared-procedures", "shared-cases"
+NAMESPACES = (BOARD, NOTES, EPISODES, CORRECTIONS, RECIPES, CASES, SHARED_RECIPES, SHARED_CASES)
+AUDIT = "audit"
+
 
 @dataclass(frozen=True, slots=True)
 class UserSpace:

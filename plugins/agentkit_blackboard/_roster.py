@@ -9,7 +9,7 @@ from typing import Any
 from agentkit import BaseAgent, Context, NoRoute, NotFound, Put, UsageError, Write
 from agentkit.plugin import suggest
 from agentkit_blackboard._entries import RESULT, BoardEntry
-from agentkit_blackboard._ownership import UserSpace
+from agentkit_blackboard._ownership import CORRECTIONS, UserSpace
 from agentkit_blackboard._routing import RoutingTable, SharedRouter
 from agentkit_blackboard._writing import write
 
@@ -104,7 +104,7 @@ class Roster:
 
     async def table_for(self, space: UserSpace) -> RoutingTable:
         """Return the routing table with the tenant's stored corrections, and then the user's."""
-        keys = dict.fromkeys(each.key("corrections") for each in (space.of_tenant(), space))
+        keys = dict.fromkeys(each.key(CORRECTIONS) for each in (space.of_tenant(), space))
         entries = [entry for key in keys if (entry := await space.store.get(key)) is not None]
         if not entries:
             return self.table
@@ -125,7 +125,7 @@ async def store_correction(
     space: UserSpace, ctx: Context[Any] | None, text: str, agent: str, capability: str | None
 ) -> None:
     """Store that prompts like `text` belong to `agent`."""
-    key, text = space.key("corrections"), text.strip()[:_MAX_CORRECTION_LENGTH]
+    key, text = space.key(CORRECTIONS), text.strip()[:_MAX_CORRECTION_LENGTH]
 
     async def change() -> tuple[None, Sequence[Write]]:
         entry = await space.store.get(key)

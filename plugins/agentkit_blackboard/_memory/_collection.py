@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from anyio.lowlevel import checkpoint
 
 from agentkit import Delete, Put, Runtime, Write
-from agentkit.plugin import SearchIndex
+from agentkit.plugin import SearchIndex, new_id
 
 Record = dict[str, Any]
 """It has a `text` to be found by, and may have a `vector` and the `space` that this is in."""
@@ -22,7 +22,8 @@ _LAST_NUMBER = 10**12 - 1
 
 
 class _Index:
-    def __init__(self) -> None:
+    def __init__(self, generation: str | None) -> None:
+        self.generation = generation
         self.search = SearchIndex()
         self.first = self.next = 0
 
@@ -31,7 +32,11 @@ _indexes: WeakKeyDictionary[Runtime, OrderedDict[tuple[str, str], _Index]] = Wea
 
 
 class RecordCollection:
-    """Numbered records. The head, under `key`, holds the numbers of the `first` and the `next`."""
+    """Numbered records. The head, under `key`, holds the numbers of the `first` and the `next`.
+
+    After a collection has been deleted, its numbers begin again. Its head then has a new
+    `generation`, by which every process knows that its index is out of date.
+    """
 
     def __init__(self, runtime: Runtime, key: str) -> None:
         self._runtime = runtime
@@ -56,7 +61,10 @@ class RecordCollection:
         if keep is not None:  # After `keep` is lowered, the excess goes a page at a time.
             first = max(first, min(end - keep, first + _PAGE))
         writes += [Delete(self.at(number)) for number in range(head["first"], first)]
-        return [*writes, Put(self.key, head | {"first": first, "next": end}, expect=version)]
+        head = head | {"first": first, "next": end}
+        if not version:
+            head["generation"] = new_id()
+        return [*writes, Put(self.key, head, expect=version)]
 
     async def search(
         self,
@@ -90,7 +98,8 @@ class RecordCollection:
     async def _current(self, space: str) -> SearchIndex:
         head, _ = await self.head()
         indexes, name = _indexes.setdefault(self._runtime, OrderedDict()), (self.key, space)
-        index = indexes.setdefault(name, _Index())
+        if (index := indexes.get(name)) is None or index.generation != head.get("generation"):
+            index = indexes[name] = _Index(head.get("generation"))
         indexes.move_to_end(name)
         if len(indexes) > _INDEXES_KEPT:
             indexes.popitem(last=False)
@@ -111,6 +120,11 @@ class RecordCollection:
             else:
                 await checkpoint()
         return index.search
+
+
+def drop_indexes(runtime: Runtime) -> None:
+    """Drop this process's search indexes, which hold the words of records that may be gone."""
+    _indexes.pop(runtime, None)
 
 
 def _index_key(number: int) -> str:

@@ -1,12 +1,11 @@
 """What is remembered of a finished task, and how it is shown to a model."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from agentkit import CallRecord, Context, Result, Task, Trust
-from agentkit.plugin import safe_message, to_data
+from agentkit.plugin import safe_message, to_data, wall_time
 from agentkit_blackboard._entries import as_text
 from agentkit_blackboard._memory._collection import Record
 
@@ -81,7 +80,7 @@ def episode_record(
         "calls": [f"{c.tool}({_cut(c.arguments, _MAX_ARGUMENTS)})" for c in calls[:_MAX_CALLS]],
         "output": _cut(to_data(result.output), _MAX_TEXT) if has_output else "",
         "trust": ctx.trust,
-        "at": time.time(),
+        "at": wall_time(),
     }
     if task.data:
         record["data"] = _cut(task.data, _MAX_TEXT)

@@ -10,7 +10,7 @@ from agentkit_blackboard._memory._episodes import Episode, Note, load_episode
 from agentkit_blackboard._memory._procedure_book import compiled_recipes, forgetting_procedures
 from agentkit_blackboard._memory._procedures import Procedure
 from agentkit_blackboard._memory._user_memory import UserMemory
-from agentkit_blackboard._ownership import UserSpace
+from agentkit_blackboard._ownership import CORRECTIONS, UserSpace
 from agentkit_blackboard._writing import write
 
 _MAX_NOTE_LENGTH = 4000
@@ -108,7 +108,7 @@ class Experience:
 
         async def change() -> tuple[None, Sequence[Write]]:
             writes = [*await memory.clearing(), *await forgetting_procedures(space)]
-            return None, [Delete(space.key("corrections")), *writes]
+            return None, [Delete(space.key(CORRECTIONS)), *writes]
 
         await write(space.store, memory.episodes.key, memory.ctx, change)
 

@@ -21,11 +21,9 @@ from agentkit_blackboard._memory._recipes import (
     tools_of,
 )
 from agentkit_blackboard._memory._rules import fits
-from agentkit_blackboard._ownership import UserSpace
+from agentkit_blackboard._ownership import CASES, RECIPES, SHARED_CASES, SHARED_RECIPES, UserSpace
 from agentkit_blackboard._writing import write
 
-RECIPES, CASES = "procedures", "cases"
-SHARED_RECIPES, SHARED_CASES = "shared-procedures", "shared-cases"
 _MAX_RECIPES = 16
 _MAX_OFFERED = 8
 
@@ -127,11 +125,25 @@ async def compiled_recipes(space: UserSpace) -> list[Recipe]:
 
 
 async def forgetting_procedures(space: UserSpace) -> list[Write]:
-    """Return the writes that delete a user's recipes, and the details of their shared cases."""
+    """Return the writes that delete a user's recipes, and their part in the shared ones."""
     store, writes = space.store, list[Write]()
     for namespace in (RECIPES, CASES):
         writes += [Delete(entry.key) for entry in await store.list(space.key(namespace) + "/")]
-    user = user_digest(space.user_id)
+    return [*writes, *await forgetting_shared(space)]
+
+
+async def forgetting_shared(space: UserSpace) -> list[Write]:
+    """Return the writes that take a user out of the recipes and cases that the tenant shares."""
+    store, user, writes = space.store, user_digest(space.user_id), list[Write]()
+    for entry in await store.list(space.of_tenant().key(SHARED_RECIPES) + "/"):
+        recipes: list[Recipe] = entry.value
+        if any(user in recipe["users"] for recipe in recipes):
+            kept = [
+                recipe | {"users": others}
+                for recipe in recipes
+                if (others := [each for each in recipe["users"] if each != user])
+            ]
+            writes.append(_replacing(entry.key, kept, entry))
     for entry in await store.list(space.of_tenant().key(SHARED_CASES) + "/"):
         cases: list[Case] = entry.value
         if any(case["user"] == user for case in cases):

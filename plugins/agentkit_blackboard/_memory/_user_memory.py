@@ -1,16 +1,15 @@
 """Stores and searches the notes and episodes that one orchestrator keeps for one user."""
 
 import logging
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 from agentkit import Context, Delete, Embedder, ModelError, Put, Runtime, Trust, Write
-from agentkit.plugin import digest, lowest_trust
+from agentkit.plugin import digest, lowest_trust, wall_time
 from agentkit_blackboard._memory._collection import Record, RecordCollection, Vector, packed
 from agentkit_blackboard._memory._episodes import MAX_PROMPT
-from agentkit_blackboard._ownership import UserSpace
+from agentkit_blackboard._ownership import EPISODES, NOTES, UserSpace
 from agentkit_blackboard._routing import LexicalEmbedder
 from agentkit_blackboard._writing import write
 
@@ -34,8 +33,8 @@ class UserMemory:
     ) -> None:
         self.space = space
         self.ctx = ctx
-        self.notes = RecordCollection(runtime, space.key("notes"))
-        self.episodes = RecordCollection(runtime, space.key("episodes"))
+        self.notes = RecordCollection(runtime, space.key(NOTES))
+        self.episodes = RecordCollection(runtime, space.key(EPISODES))
         resolved = None if embedder is None else runtime.embedder(embedder)
         # The index already matches words, so lexical vectors would add nothing.
         self._embedder = None if isinstance(resolved, LexicalEmbedder) else resolved
@@ -107,7 +106,7 @@ class UserMemory:
 
         async def change() -> tuple[None, Sequence[Write]]:
             kept = [text for text in texts if not await self._has_more_trusted(text, trust)]
-            records = [{"text": text, "trust": trust, "at": time.time()} for text in kept]
+            records = [{"text": text, "trust": trust, "at": wall_time()} for text in kept]
             await self._add_vectors(records)
             head, version = await notes.head()
             writes: list[Write] = []
@@ -128,10 +127,8 @@ class UserMemory:
         """Return the writes that delete all notes and episodes."""
         writes: list[Write] = []
         for collection in (self.notes, self.episodes):
-            head, version = await collection.head()
-            # The numbers go on from where they were, so that the search indexes stay valid.
-            emptied = {"first": head["next"], "next": head["next"]}
-            writes.append(Put(collection.key, emptied, expect=version))
+            _, version = await collection.head()
+            writes.append(Delete(collection.key, expect=version))
             writes += [Delete(e.key) for e in await collection.store.list(f"{collection.key}/")]
         return writes
 

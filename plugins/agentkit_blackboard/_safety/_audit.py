@@ -1,7 +1,6 @@
 """Stores the audit trail of each turn that is taken under a contract."""
 
 import logging
-import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ from typing import Any
 import anyio
 
 from agentkit import CallRecord, Context, Delete, Put, StoreError, Trust
-from agentkit.plugin import store_key
+from agentkit.plugin import store_key, wall_time
+from agentkit_blackboard._ownership import AUDIT
 from agentkit_blackboard._safety._contracts import (
     AuditTrail,
     Contract,
@@ -33,7 +33,7 @@ class Seal:
 
 
 def trails_prefix(orchestrator: str, run_id: str) -> str:
-    return store_key("audit", orchestrator, run_id) + "/"
+    return store_key(AUDIT, orchestrator, run_id) + "/"
 
 
 class Auditor:
@@ -89,7 +89,7 @@ class Auditor:
             "user_id": ctx.user_id,
             "tenant_id": ctx.tenant_id,
             "audit_id": ctx.audit_id,
-            "at": ctx.record("at", time.time),
+            "at": ctx.record("at", wall_time),
         }
         ctx.drop_with_run([Delete(key)])
         return key, open_trail(self._keys, contract, [ctx.agent.name, agent], about)
