@@ -77,6 +77,8 @@ class Beliefs(Protocol):
 
     def __getitem__(self, key: str) -> Any:
         if (value := self.get(key, ABSENT)) is ABSENT:
+            if not isinstance(key, str):  # A `for` loop gets here too, with the key 0.
+                raise KeyError(f"{key!r} is not a string. To list beliefs, use beliefs.query().")
             raise KeyError(key)
         return value
 

@@ -23,6 +23,7 @@ class Cascade:
     """
 
     handlers: tuple[str, ...]
+    """Each handler once, in the order in which they were last woken."""
     _repeats: _Repeats = field(default_factory=_Repeats)
 
     def wake(self, handler: str, after: float) -> "Cascade":
@@ -30,9 +31,8 @@ class Cascade:
         if self._repeats.count <= MAX_REPEATS:
             forgiven = min(self._repeats.count, int(after / FORGIVEN_AFTER))
             self._repeats.count += (handler in self.handlers) - forgiven
-        if handler in self.handlers:
-            return self
-        return Cascade((*self.handlers, handler), self._repeats)
+        others = (each for each in self.handlers if each != handler)
+        return Cascade((*others, handler), self._repeats)
 
     def check(self, handler: str) -> None:
         """Raise `DepthExceeded` if waking `handler` is a repeat that is past the limit."""

@@ -6,7 +6,7 @@ from typing import Any
 from agentkit.plugin import printable, suggest, to_data, to_json
 from agentkit_bdi._errors import GoalFailed, NoPlan, describe, describe_safely, shorten
 from agentkit_bdi._goal import Attempt, Continued, Goal, Skipped, label_of, state_of
-from agentkit_bdi._plans import PlanIndex
+from agentkit_bdi._plans import Plan, PlanIndex
 
 
 def explanation(goal: Goal) -> str:
@@ -74,6 +74,11 @@ def plan_outcomes(goal: Goal, *, safely: bool) -> list[str]:
             outcome = f"{'failed' if entry.state == 'failed' else 'was dropped'}: {why}"
         lines.append(f"plan {entry.plan!r} {outcome}")
     return lines
+
+
+def why_chosen(goal: Goal, plan: Plan) -> str:
+    """Say why a plan is next, and what became of the earlier ones. Outsiders may read this."""
+    return shorten("; ".join([plan.why, *plan_outcomes(goal, safely=True)]))
 
 
 def goal_failure(goal: Goal, plans: PlanIndex, last: Exception | None, *more: str) -> GoalFailed:

@@ -249,6 +249,8 @@ class Declarations:
         Raises:
             UsageError: An argument is wrong, or a function cannot be called with its arguments.
         """
+        if topic is not None and (not isinstance(topic, str) or not topic):
+            raise UsageError(f"topic must be a non-empty string, but got {topic!r:.60}.")
         if performative not in (None, *get_args(Performative)):
             known = ", ".join(get_args(Performative))
             raise UsageError(f"performative must be one of {known}, but got {performative!r}.")

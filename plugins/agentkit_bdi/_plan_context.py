@@ -41,6 +41,10 @@ class PlanContext(Context[Any]):
         call = partial(self._wrapped.delegate, agent, *args, **options)
         return await self._in_turn(call, options.get("timeout", getattr(agent, "timeout", None)))
 
+    async def hand_off(self, agent: Any, *args: Any, **options: Any) -> Any:
+        call = partial(self._wrapped.hand_off, agent, *args, **options)
+        return await self._in_turn(call, options.get("timeout", getattr(agent, "timeout", None)))
+
     async def step(self, *args: Any, **options: Any) -> Any:
         return await self._in_turn(partial(self._wrapped.step, *args, **options))
 

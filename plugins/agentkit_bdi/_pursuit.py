@@ -16,6 +16,7 @@ from agentkit import (
     AgentkitError,
     Context,
     DepthExceeded,
+    HandedBack,
     InvalidArguments,
     LimitExceeded,
     Policy,
@@ -29,7 +30,7 @@ from agentkit_bdi._choice import choose
 from agentkit_bdi._condition import PlanCondition
 from agentkit_bdi._errors import GoalDropped, describe
 from agentkit_bdi._execution import Continuation, Execution, GoalRun
-from agentkit_bdi._explain import goal_failure, plan_outcomes
+from agentkit_bdi._explain import goal_failure, plan_outcomes, why_chosen
 from agentkit_bdi._goal import (
     Attempt,
     Continued,
@@ -52,6 +53,8 @@ _GOALS_PER_YIELD = 64
 _LEVELS_PER_STACK_CHECK = 8
 _UNFINISHED = object()
 _MISTAKES = (UsageError, UnknownTool, InvalidArguments)
+_ENDS_THE_TASK = (LimitExceeded, HandedBack)
+"""After one of these errors, no clean-up runs and no other plan is tried."""
 _NO_OPTIONS: RunOptions = {}
 
 
@@ -142,7 +145,7 @@ class Pursuit:
         gather = partial(parent.ctx.gather, *(partial(branch, goal) for goal in by_priority))
         await (on_fresh_stack(gather) if len(goals) == 1 and is_stack_deep() else gather())
         if failures := [errors[goal] for goal in goals if goal in errors]:
-            raise next((e for e in failures if isinstance(e, LimitExceeded)), failures[0])
+            raise next((e for e in failures if isinstance(e, _ENDS_THE_TASK)), failures[0])
         return [goal.output for goal in goals]
 
     def _adopt(self, parent: Execution, goal: Goal) -> None:
@@ -185,7 +188,7 @@ class Pursuit:
                 earlier_calls = len(ctx.calls)
                 try:
                     output = await self._execute(execution)
-                except LimitExceeded:
+                except _ENDS_THE_TASK:
                     raise
                 except Exception as error:
                     options = await self._recover(
@@ -238,7 +241,11 @@ class Pursuit:
         else:
             condition = PlanCondition(self._parts.beliefs, goal, plan, condition)
             scope = ctx.scope(plan.name, recheck=condition.check_approval, **options)
-        attempt = state_of(goal).add_attempt(plan.name, plan.why)
+        state = state_of(goal)
+        scope.report_decision(
+            "plan", plan.name, why_chosen(goal, plan) if state.history else plan.why
+        )
+        attempt = state.add_attempt(plan.name, plan.why)
         return Execution(self._run, goal, plan, attempt, scope, condition, depth, due)
 
     # Executing a plan
@@ -267,7 +274,7 @@ class Pursuit:
                         output = output.unwrap()
                 except Exception as error:
                     self._delegates_result = None
-                    if not (condition and condition.lost) or isinstance(error, LimitExceeded):
+                    if not (condition and condition.lost) or isinstance(error, _ENDS_THE_TASK):
                         raise
                     output = _UNFINISHED
                 if output is _UNFINISHED or (condition is not None and condition.lost):
@@ -437,7 +444,7 @@ class Pursuit:
         self._cleanups_in_progress += 1
         try:
             await self._execute(chore)
-        except LimitExceeded:
+        except _ENDS_THE_TASK:
             raise
         except Exception:
             log.warning("Plan %r failed", chore.plan.name, exc_info=True)

@@ -26,6 +26,7 @@ async def is_generator(it):
         (lambda: BDIAgent("a").plan("x", steps=["go"]), r"a function of \(intention\)"),
         (lambda: BDIAgent("a").plan(bool, description="Any"), "needs a goal's name"),
         (lambda: BDIAgent("a").on(performative="tell"), "must be one of"),
+        (lambda: BDIAgent("a").on(topic=["news"]), "topic must be a non-empty string"),
         (lambda: BDIAgent("a").every(0), "seconds above 0"),
         (lambda: BDIAgent("a", preempt=True), "needs max_intentions"),
         (lambda: BDIAgent("a", select=lambda: None), r"called with \(goals\)"),
@@ -111,3 +112,8 @@ async def test_a_value_that_json_makes_unequal_gets_a_warning_at_the_callers_lin
         await ops.beliefs.replace("see.", {"gold": value})
         Goal("go", params={"to": value})
     assert [warning.filename for warning in caught] == [__file__] * 4
+
+
+def test_a_loop_over_the_beliefs_says_how_to_list_them():
+    with pytest.raises(KeyError, match=r"use beliefs.query\(\)"):
+        list(BDIAgent("a", beliefs={"k": 1}).beliefs)

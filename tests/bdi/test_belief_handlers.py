@@ -234,3 +234,21 @@ async def test_each_reply_to_a_published_query_is_returned_in_turn(runtime):
         await other.subscribe("polls")
     await runtime.start(asker, *others)
     assert (await asker.run("poll")).unwrap() == [0, 1, 2]
+
+
+@jumping_clock
+async def test_the_error_names_the_whole_cycle_whichever_handler_is_stopped(monkeypatch):
+    for limit in (10, 11, 12):
+        monkeypatch.setattr("agentkit_bdi._cascade.MAX_REPEATS", limit)
+        ops = BDIAgent("ops")
+        for key, next_key in "ab", "bc", "ca":
+            ops.on_belief(key, name=key)(
+                lambda it, key=next_key: it.beliefs.set(key, it.change.value + 1)
+            )
+        async with Runtime() as runtime:
+            await runtime.start(ops)
+            await ops.beliefs.set("a", 0)
+            await runtime.idle()
+        [stopped] = [goal for goal in ops.goals if goal.status == "failed"]
+        cycle = "abcabc"["abc".index(stopped.name) :][:4]
+        assert " -> ".join(cycle) in stopped.reason

@@ -215,3 +215,47 @@ async def test_dropping_a_name_drops_all_open_goals_of_that_name():
         ("report", "pending"),
         *[("patrol", "dropped")] * 2,
     ]
+
+
+async def test_each_chosen_plan_is_reported_once_with_no_secret(runtime):
+    pay, _ = bank(approval=True)
+    clerk, seen = BDIAgent("clerk", beliefs={"pin": 1234}, tools=[pay]), []
+    clerk.plan("settle", name="never", when=lambda beliefs: not beliefs["pin"])(print)
+    clerk.plan("settle", name="broken")(raising(KeyError("secret")))
+    clerk.plan("settle", name="slow", when=lambda beliefs: True)(lambda it: it.achieve("pay"))
+    clerk.plan("pay", name="by_card")(paying(1))
+    await runtime.start(clerk)
+
+    async def read(stream):
+        async with stream as events:
+            seen.extend([event async for event in events])
+        return [event for event in seen if event.type == "decision"]
+
+    decisions = await read(clerk.stream("settle", events="all", run_id="one"))
+    assert [(each.kind, each.choice) for each in decisions] == [
+        ("plan", "broken"),
+        ("plan", "slow"),
+        ("plan", "by_card"),
+    ]
+    reason = decisions[1].reason
+    assert reason.startswith("its condition holds; plan 'never' was skipped")
+    assert "plan 'broken' failed" in reason and "secret" not in reason and "1234" not in reason
+    await runtime.approve(seen[-1].result.pending[0].id)
+    assert await read(clerk.stream("settle", events="all", run_id="one")) == decisions
+    assert seen[-1].result.output == "paid 1"
+
+
+@pytest.mark.parametrize("wanted", ["leave", ["leave", "stay"]])
+async def test_a_plan_that_hands_the_conversation_back_has_not_failed(wanted):
+    desk, tried = BDIAgent("desk"), []
+    desk.plan("help", cleanup=tried.append)(lambda it: it.achieve(wanted))
+    desk.plan("help")(tried.append)
+    desk.plan("leave")(lambda it: it.ctx.hand_back())
+    desk.plan("stay")(lambda it: None)
+    triage = BDIAgent("triage")
+
+    @triage.plan("greet")
+    async def greet(it):
+        return await it.ctx.hand_off(desk, "help") or "It came back."
+
+    assert ((await triage.run("greet")).output, tried) == ("It came back.", [])
