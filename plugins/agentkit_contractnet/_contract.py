@@ -165,9 +165,11 @@ class Contract:
     async def _award(self) -> Award:
         self._sale = None
         award = await self._ctx.record_wait("auction", self._hold_auction)
-        if "worker" in award and self._assignment is None:  # The award was replayed.
-            self._assignment = Assignment(award["worker"], self._task_id)
-            self._net.roster.reserve(self._assignment)
+        if "worker" in award:
+            if self._assignment is None:  # The award was replayed.
+                self._assignment = Assignment(award["worker"], self._task_id)
+                self._net.roster.reserve(self._assignment)
+            self._ctx.report_decision("award", award["worker"], award["reason"])
         return award
 
     async def _hold_auction(self) -> Award:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
-from inspect import iscoroutinefunction
+from inspect import iscoroutinefunction, signature
 
 from agentkit import UsageError
 from agentkit_contractnet._allocation import SORT_KEYS, Allocation
@@ -27,6 +27,13 @@ class AuctionConfig:
             raise UsageError(
                 f"allocation must be a sync function or one of {', '.join(SORT_KEYS)}, "
                 f"but got {allocation!r:.60}."
+            )
+        if not is_rule:
+            check_function("allocation", allocation, "task", "bids")
+        if strangers := [each for each in self.workers or () if not isinstance(each, str)]:
+            raise UsageError(
+                f"workers= takes the ids of the workers, but got {strangers[0]!r:.60}. "
+                "A worker joins when it is started, so you usually need not list it."
             )
         if not _is_positive(self.attempts):
             raise UsageError(f"attempts must be a number above 0, but got {self.attempts!r:.60}.")
@@ -59,11 +66,23 @@ def positive_seconds(option: str, value: float | timedelta) -> float:
     return seconds
 
 
-def check_functions(**options: object) -> None:
-    """Raise `UsageError` if an option is neither a function nor None."""
-    for option, value in options.items():
-        if value is not None and not callable(value):
-            raise UsageError(f"{option}= takes a function, but got {value!r:.60}.")
+def check_function(option: str, function: object, *parameters: str) -> None:
+    """Raise `UsageError` unless an option is None, or a function that takes these arguments."""
+    if function is None:
+        return
+    if not callable(function):
+        raise UsageError(f"{option}= takes a function, but got {function!r:.60}.")
+    try:
+        declared = signature(function, follow_wrapped=False)
+    except (ValueError, TypeError, NameError):  # It is a built-in, or has a deferred annotation.
+        return
+    try:
+        declared.bind(*parameters)
+    except TypeError:
+        raise UsageError(
+            f"{option}= is called with ({', '.join(parameters)}), but the function that was given "
+            f"takes {declared}. Change its parameters."
+        ) from None
 
 
 def _is_positive(value: object) -> bool:

@@ -5,7 +5,9 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
+from decimal import Decimal
 from functools import partial
+from numbers import Integral, Real
 from typing import Any, Self, Unpack
 
 import anyio
@@ -39,7 +41,7 @@ from agentkit.plugin import (
     to_data,
 )
 from agentkit_contractnet._callbacks import run_callback
-from agentkit_contractnet._options import check_functions
+from agentkit_contractnet._options import check_function
 from agentkit_contractnet._protocol import (
     AWARD_METADATA,
     PROTOCOL,
@@ -119,7 +121,10 @@ class Worker(BaseAgent[Any]):
             raise UsageError(f"net= takes the name of a coordinator, but got {net!r:.60}.")
         if not isinstance(concurrency, int | float) or concurrency < 1:
             raise UsageError(f"concurrency must be at least 1, but got {concurrency!r:.60}.")
-        check_functions(step=step, bid=bid, can_claim=can_claim, on_rejected=on_rejected)
+        check_function("step", step, "task", "state")
+        check_function("bid", bid, "task")
+        check_function("can_claim", can_claim, "task")
+        check_function("on_rejected", on_rejected, "task_id", "reason")
         if inspect.iscoroutinefunction(can_claim):
             raise UsageError(
                 "can_claim is sync, but got an async function. To refuse a task after a wait, "
@@ -353,8 +358,8 @@ class Worker(BaseAgent[Any]):
 
     async def _answer(self, task_id: str, task: Task[Any], value: object, refusal: str) -> None:
         answer: dict[str, Any] = {"concurrency": self._concurrency}
-        if isinstance(value, int | float) and type(value) is not bool and math.isfinite(value):
-            answer["bid"] = value
+        if (number := _finite_number(value)) is not None:
+            answer["bid"] = number
             if self._bid_varies and self._has_coordinator:
                 answer["varies"] = True
             if self._declared_output_type is not None:
@@ -393,6 +398,19 @@ class Worker(BaseAgent[Any]):
                 self.runtime.start_soon(tell)
             else:
                 await tell()
+
+
+def _finite_number(value: object) -> float | None:
+    """Return a bid as a number that JSON can hold, or None if it is not a finite number."""
+    if isinstance(value, bool) or not isinstance(value, Real | Decimal):
+        return None
+    try:
+        number = float(value)
+    except (OverflowError, ValueError):
+        return None
+    if not math.isfinite(number):
+        return None
+    return int(value) if isinstance(value, Integral) else number
 
 
 # The name of this class is part of a worker's snapshot id, so it must not change.

@@ -1,4 +1,6 @@
 from datetime import timedelta
+from decimal import Decimal
+from fractions import Fraction
 
 import anyio
 import pytest
@@ -283,3 +285,31 @@ async def test_a_large_net_holds_no_more_auctions_at_once_than_it_can_hear():
 def test_durations_may_be_timedeltas():
     pool = Coordinator("pool", bid_window=timedelta(seconds=1.5), lease=timedelta(minutes=1))
     assert pool.snapshot_id == Coordinator("pool", bid_window=1.5, lease=60.0).snapshot_id
+
+
+async def test_each_award_is_reported_with_its_reason(runtime):
+    crew = worker("cheap", 1, fails=True), worker("dear", 9)
+    await runtime.start(pool := Coordinator("pool", bid_window=60), *crew)
+    async with pool.stream("go", events="all") as events:
+        decisions = [event async for event in events if event.type == "decision"]
+    assert [(each.kind, each.choice, each.reason) for each in decisions] == [
+        ("award", "cheap", "cheap (1) wins by best-bid over dear (9)."),
+        ("award", "dear", "dear (9) wins by best-bid, unopposed."),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("price", "winner"),
+    [
+        (Decimal("2.50"), "odd"),
+        (Fraction(7, 2), "plain"),
+        (Decimal("sNaN"), "plain"),
+        (-(10**400), "plain"),
+        (False, "plain"),
+    ],
+    ids=["decimal", "fraction", "not a number", "huge", "bool"],
+)
+async def test_a_bid_is_any_finite_number(runtime, price, winner):
+    pool = Coordinator("pool", bid_window=60)
+    await runtime.start(pool, worker("odd", price), worker("plain", 3))
+    assert (await pool.run("go")).agent == winner

@@ -168,6 +168,14 @@ async def test_a_workers_own_bus_error_counts_as_an_attempt(runtime):
         (lambda: worker("a", bid=5), "bid= takes a function"),
         (lambda: worker("a", can_claim=anyio.sleep), "can_claim is sync"),
         (lambda: worker("a", concurrency=0), "at least 1"),
+        (lambda: worker("a", bid=lambda: 1), r"bid= is called with \(task\)"),
+        (lambda: worker("a", can_claim=lambda task, ctx: True), "can_claim= is called with"),
+        (lambda: worker("a", on_rejected=lambda task_id: None), "task_id, reason"),
+        (lambda: Worker(net="p", name="a", step=lambda task: 1), "task, state"),
+        (lambda: Coordinator("p", allocation=lambda bids: bids[0]), "task, bids"),
+        (lambda: Coordinator("p", on_task_assigned=lambda worker: None), "task_id, worker_id"),
+        (lambda: Coordinator("p", on_all_complete=lambda: None), "results"),
+        (lambda: Coordinator("p", workers=[worker("a")]), "the ids of the workers"),
     ],
 )
 def test_a_mistake_is_named_at_once(attempt, says):
