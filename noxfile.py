@@ -138,6 +138,13 @@ def durable(session):
 
 
 @nox.session
+def waiting(session):
+    """Paused runs, timers, queues and listings: `nox -s waiting -- [sqlite | redis] [ROW ...]`."""
+    develop(session)
+    session.run("python", "-m", "tests.benchmarks.waiting", *session.posargs)
+
+
+@nox.session
 def scale(session):
     """Each structure at its usual size and at ten times that: `nox -s scale -- [ROW ...]`."""
     develop(session)
