@@ -127,6 +127,9 @@ class BaseAgent(Generic[OutputT]):
     """The agent starts background work, which `run` waits for if no runtime is open."""
     workflow: ClassVar[bool] = False
     """The agent directs others. Its spans are `invoke_workflow`, and it has no default timeout."""
+    capabilities_only: ClassVar[bool] = False
+    """A prompt is the name of something to do, so a server lets its users send only the names of
+    the agent's capabilities."""
     output_type: Any = None
     """The type of the agent's outputs, if the return annotation of `handle` does not give it."""
 

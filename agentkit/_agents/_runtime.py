@@ -62,7 +62,7 @@ from agentkit._tracing._telemetry import TelemetrySource
 from agentkit._values._chat import ToolSpec
 from agentkit._values._clock import wall_time
 from agentkit._values._durations import check_duration, check_moment, in_seconds
-from agentkit._values._errors import UsageError
+from agentkit._values._errors import NotFound, UsageError
 from agentkit._values._events import Event, EventChoice, Observer
 from agentkit._values._forking import reset_in_child
 from agentkit._values._json import to_data
@@ -339,6 +339,11 @@ class Runtime:
     def durable(self) -> bool:
         """Whether the store can outlive this runtime, as every store but `memory://` can."""
         return self._services.durable
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the runtime's `async with` block has been entered, and has not ended."""
+        return self._services.tasks.group is not None
 
     async def idle(self) -> None:
         """Wait until no run, message handler or background work is in progress here."""
@@ -793,16 +798,19 @@ class Runtime:
         )
         return [run_info(run.run_id, run.header) for run in found]
 
-    async def inspect(self, run_id: str) -> RunInfo:
+    async def inspect(self, run_id: str, *, full: bool = True) -> RunInfo:
         """Return a run with its result, or its totals so far, and every question that it asked.
 
         Args:
             run_id: The run.
+            full: If this is false, the journal is not read, and the run is as `runs` lists it.
 
         Raises:
             NotFound: There is no such run.
         """
         await self._repository.headers.make_current()
+        if not full:
+            return run_info(run_id, await self._repository.get_header(run_id))
         if (live := self._manager.live_run(run_id)) is not None:
             await live.show_progress()
         stored = await self._repository.load(run_id, await self._repository.get_header(run_id))
@@ -941,6 +949,20 @@ class Runtime:
             after=after,
         )
 
+    async def pending_item(self, id: str) -> Pending:
+        """Return one item, with its decision if it has been answered.
+
+        Args:
+            id: The item.
+
+        Raises:
+            NotFound: There is no such item.
+        """
+        await self._repository.headers.make_current()
+        if (item := await self._repository.pending_items.find(id)) is None:
+            raise NotFound(f"There is no pending item {id!r}.")
+        return item
+
     async def approve(
         self, id: str, *, by: str | None = None, arguments: Mapping[str, Any] | None = None
     ) -> Pending:
@@ -1076,6 +1098,7 @@ class Runtime:
         *,
         address: str | None = None,
         agents: Iterable[BaseAgent[Any]] | None = None,
+        **options: Any,
     ) -> None:
         """Offer agents over a protocol that a plugin registers, until cancelled.
 
@@ -1083,12 +1106,13 @@ class Runtime:
             protocol: For example "mcp".
             address: "host:port", or None for standard input and output.
             agents: The agents to offer. By default, all of the started ones.
+            **options: The protocol's own options, such as `token` for "http".
 
         Raises:
             NotFound: No plugin registers the protocol.
         """
         server = self._plugins.find("register_servers", protocol, "protocol")
-        await server(self.agents if agents is None else list(agents), address)
+        await server(self.agents if agents is None else list(agents), address, **options)
 
     def _make_by_prefix(self, hook: str, text: str, what: str) -> Any:
         if (hook, text) not in self._made_by_name:

@@ -1,5 +1,7 @@
 """The `agentkit serve` command."""
 
+import os
+import secrets
 import sys
 from contextlib import ExitStack, redirect_stdout
 from typing import Annotated, Any
@@ -23,6 +25,13 @@ def serve(
             metavar="FILE.py[:AGENT,...]", help="The agents to serve. The default is all of them."
         ),
     ],
+    http: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Offer the agents over HTTP, to clients that have the token in AGENTKIT_TOKEN.",
+        ),
+    ] = None,
     mcp: Annotated[bool, typer.Option("--mcp", help="Offer the agents as MCP tools.")] = False,
     protocol: Annotated[
         str | None,
@@ -41,9 +50,11 @@ def serve(
     traces: option.Traces = None,
     grace: option.Grace = 2,
 ) -> None:
-    """Host agents on a bus, or offer them over MCP, until the command is stopped."""
+    """Host agents on a bus, or offer them over HTTP or MCP, until the command is stopped."""
     if mcp and protocol:
         raise UsageError("Give either --mcp or --protocol, but not both.")
+    if http is not None and (mcp or protocol or address):
+        raise UsageError("--http cannot be combined with --mcp, --protocol or --address.")
     protocol = "mcp" if mcp else protocol
     if address and not protocol:
         raise UsageError("--address is for --mcp or --protocol. For a bus, give --bus URL.")
@@ -58,13 +69,33 @@ def serve(
             # This is `auto_recover=True`, also for a runtime that the program has made itself.
             resumer_of(program.runtime).recover_automatically(on_result=_report_resumed)
 
-        async def work(_: GracefulShutdown) -> int:
+        async def work(shutdown: GracefulShutdown) -> int:
             with redirection:
                 await program.start()
-            await _serve_program(program, protocol, address)
+            if http is not None:
+                await _serve_http(program, http, shutdown)
+            else:
+                await _serve_program(program, protocol, address)
             return 0
 
         process.run(program.runtime, work, grace=grace)
+
+
+async def _serve_http(program: Program, address: str, shutdown: GracefulShutdown) -> None:
+    """Serve until a shutdown is requested, so that no work arrives while tools are finishing."""
+    given = os.environ.get("AGENTKIT_TOKEN", "").strip()
+    token = given or secrets.token_urlsafe(32)
+
+    def announce(url: str) -> None:
+        print_note(f"Serving {', '.join(agent.name for agent in program.chosen)} on {url}")
+        if not given:
+            print_note(f"Token: {token}")
+        print_note(f"Console: {url}/console" + ("" if given else f"#token={token}"))
+
+    with shutdown.until_requested():
+        await program.runtime.serve(
+            "http", address=address, agents=program.chosen, token=token, on_listening=announce
+        )
 
 
 async def _serve_program(program: Program, protocol: str | None, address: str | None) -> None:

@@ -32,6 +32,7 @@ class GracefulShutdown:
         self._loop = asyncio.get_running_loop()
         self._running_tools = 0
         self._changed = Signal()
+        self._until_requested = anyio.CancelScope()
         self._interruptible: anyio.CancelScope | None = None
 
     def request(self) -> None:
@@ -72,10 +73,15 @@ class GracefulShutdown:
             self._running_tools -= 1
             self._changed.notify()
 
+    def until_requested(self) -> anyio.CancelScope:
+        """Return a scope that is cancelled as soon as the shutdown begins. Enter it only once."""
+        return self._until_requested
+
     async def cancel_when_requested(self, scope: anyio.CancelScope) -> None:
         """Wait for a request, give the running tools their time, and then cancel `scope`."""
         while not self.requested:
             await self._changed.wait()
+        self._until_requested.cancel()
         if self._running_tools and self._grace:
             calls = counted(self._running_tools, "tool call")
             print_note(f"Stopping: waiting up to {self._grace:g} s for {calls} to finish.")

@@ -133,8 +133,9 @@ class Recovery:
 async def resume_lost_runs(manager: RunManager, resumer: Resumer) -> None:
     """Look once for running runs that no live process holds, and resume them in the background.
 
-    Without `auto_recover`, that covers only runs from queues and schedules, and runs that a timer
-    or a signal woke. Those have no caller who could recover them.
+    Without `auto_recover`, that covers only runs from queues and schedules, runs that a timer or
+    a signal woke, and runs with both `auto_resume` and `record_events`, as a server starts them.
+    Those have no caller who could recover them.
     """
     services, repository = manager.services, manager.services.repository
     await repository.headers.make_current()

@@ -114,7 +114,8 @@ def index_entries(
     if status == "running":
         if queue is not None:
             entries[place_key(queue)] = run_id
-        if queue is not None or "schedule" in header or "woken" in header:
+        is_served = "auto" in header and "events" in header  # its client can only watch it
+        if queue is not None or "schedule" in header or "woken" in header or is_served:
             entries[UNATTENDED + store_key(run_id)] = run_id
     elif status in FINAL_STATUSES:
         if endings and (queue is not None or "pending" in header):

@@ -64,6 +64,7 @@ class BDIAgent(BaseAgent[Any], Declarations):
 
     exclusive = True
     spawns = True
+    capabilities_only = True
 
     def __init__(
         self,

@@ -134,6 +134,13 @@ async def mcp():
         assert "echo" in [tool.name for tool in tools]
 
 
+async def http():
+    from agentkit_http import create_app
+
+    app = create_app(Runtime(), agents=[echo], authenticate=lambda request: None)
+    assert "/v1/runs" in app.openapi()["paths"]
+
+
 async def otel():
     import os
 
@@ -153,6 +160,7 @@ async def cli():
 
 
 EXTRAS = [bdi, contract_net, blackboard, loop, models, postgres, redis, cloudflare, mcp, cli, otel]
+EXTRAS += [http]
 
 
 async def main(extra):
