@@ -161,12 +161,17 @@ class ModelInvocation(Operation[ModelResponse]):
             try:
                 return await self._ask(candidate)
             except (ModelError, _Unpriced):
-                can_reset = all(isinstance(o, AllEvents) for o in self.scope.config.observers)
-                if self._has_emitted_text and not can_reset:
+                if self._has_emitted_text and not self._can_reset_text():
                     raise  # another model's answer would run on from that text
                 self._end_message(TextResetEvent)
                 self._has_emitted_text = False
         return await self._ask(candidates[-1])
+
+    def _can_reset_text(self) -> bool:
+        """A run that records its events is read through `watch`, whoever else observes it."""
+        if self.scope.run.journal.events is not None:
+            return True
+        return all(isinstance(observer, AllEvents) for observer in self.scope.config.observers)
 
     async def _ask(self, candidate: Model | str) -> ModelResponse:
         run = self.scope.run

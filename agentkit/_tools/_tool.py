@@ -281,6 +281,8 @@ class FunctionTool(Tool[FunctionT]):
 
 def external_tool(spec: Mapping[str, Any]) -> Tool:
     """Make a tool that a run's caller runs, from a `ToolSpec` as JSON data."""
+    if not isinstance(spec, Mapping) or spec.keys() != {"name", "description", "parameters"}:
+        raise UsageError(f"external_tools must be ToolSpec objects, but one is {spec!r:.80}.")
     return Tool(**spec, handler=_no_body, external=True, untrusted=True)
 
 
