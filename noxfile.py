@@ -86,7 +86,8 @@ def docs(session):
 def packaging(session):
     """Install the wheel with each extra alone, and the last commit by URL, outside the checkout."""
     develop(session)
-    extras = [name for name in PROJECT["optional-dependencies"] if name not in ("all", "dev")]
+    left_out = ("all", "dev", "sentence-transformers")  # PyTorch takes too long to install.
+    extras = [name for name in PROJECT["optional-dependencies"] if name not in left_out]
     session.run("python", "tests/packaging/install.py", *extras)
 
 

@@ -25,6 +25,7 @@ def third_party(lines):
 def lower_bounds():
     """Return the name and lower bound of each requirement of the kernel and of its extras."""
     groups = {**PROJECT["optional-dependencies"], "dev": [], "kernel": PROJECT["dependencies"]}
+    del groups["sentence-transformers"]  # It is not part of `all`, so it is not installed here.
     bounds = set()
     for requirement in third_party(line for group in groups.values() for line in group):
         lowest = [each.version for each in requirement.specifier if each.operator == ">="]

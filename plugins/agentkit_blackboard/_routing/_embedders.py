@@ -1,4 +1,4 @@
-"""The two embedders that need no server."""
+"""The embedders that need no server."""
 
 import math
 import os
@@ -7,6 +7,7 @@ import threading
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -19,12 +20,14 @@ from agentkit import Embedder, ModelError, UsageError
 from agentkit.plugin import require
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers:paraphrase-multilingual-MiniLM-L12-v2"
 MAX_CHARACTERS = 8000
 _MAX_TOKENS = 256  # The same limit as sentence-transformers has for MiniLM.
 _BATCH = 32
 _WIDTH = 2048
 _WORD = re.compile(r"\w+")
 _loading = threading.Lock()
+_using_sentence_transformers = threading.Lock()
 
 
 class LocalEmbedder:
@@ -145,6 +148,46 @@ def _download(model: str, file: str) -> Path:
         ) from error
 
 
+class SentenceTransformerEmbedder:
+    """Runs a model with the sentence-transformers library, for `"sentence-transformers:NAME"`."""
+
+    provider = "sentence-transformers"
+
+    def __init__(self, model: str) -> None:
+        if not model:
+            raise UsageError(
+                f"The embedder 'sentence-transformers' needs a model, as in {MULTILINGUAL!r}."
+            )
+        self.name = os.path.expanduser(model)
+
+    async def embed(self, texts: Sequence[str], /) -> list[list[float]]:
+        if not (texts := _clipped(texts)):
+            return []
+        return await anyio.to_thread.run_sync(self._encode, texts, abandon_on_cancel=True)
+
+    def _encode(self, texts: list[str]) -> list[list[float]]:
+        # Its tokenizer must not be used by two threads at once.
+        with _using_sentence_transformers:
+            model = _load_sentence_transformer(self.name)
+            found = model.encode(texts, normalize_embeddings=True, show_progress_bar=False)
+        vectors: list[list[float]] = found.tolist()
+        return vectors
+
+
+@cache
+def _load_sentence_transformer(model: str) -> Any:
+    library = require("sentence_transformers", extra="sentence-transformers")
+    with suppress(Exception):  # A model that has been downloaded needs no request to the hub.
+        return library.SentenceTransformer(model, local_files_only=True)
+    try:
+        return library.SentenceTransformer(model)
+    except Exception as error:
+        raise ModelError(
+            f"The embedding model {model!r} could not be loaded ({type(error).__name__}). Give "
+            "its name on the Hugging Face hub, or a folder that holds a copy."
+        ) from error
+
+
 class LexicalEmbedder:
     """Embeds texts by their words and runs of letters, so it matches spelling and not meaning.
 
@@ -180,8 +223,10 @@ def _hashed(text: str) -> list[float]:
     words = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
     features = Counter(f"{first} {second}" for first, second in pairwise(words))
     for word in words:
+        # Chinese and Japanese have no spaces, and most of their words have two characters.
+        sizes = (2, 3) if unicodedata.east_asian_width(word[0]) == "W" else (3, 4)
         marked = f"<{word}>"
-        features.update(marked[i : i + n] for n in (3, 4) for i in range(len(marked) - n + 1))
+        features.update(marked[i : i + n] for n in sizes for i in range(len(marked) - n + 1))
     slots: dict[int, float] = {}
     for feature, count in features.items():
         # The sign makes the collisions of unrelated features cancel, on average.
@@ -206,4 +251,8 @@ def _lexical(option: str) -> LexicalEmbedder:
     return LexicalEmbedder()
 
 
-EMBEDDERS: Mapping[str, Callable[[str], Embedder]] = {"local": LocalEmbedder, "lexical": _lexical}
+EMBEDDERS: Mapping[str, Callable[[str], Embedder]] = {
+    "local": LocalEmbedder,
+    "lexical": _lexical,
+    "sentence-transformers": SentenceTransformerEmbedder,
+}

@@ -9,9 +9,10 @@ import numpy as np
 
 from agentkit import BaseAgent
 from agentkit_blackboard._routing._background import BACKGROUND
+from agentkit_blackboard._routing._decoys import ScriptSample, foreign_samples
 from agentkit_blackboard._routing._follow_ups import REPLIES
 from agentkit_blackboard._routing._routes import Offer, Route, routes_of
-from agentkit_blackboard._routing._scoring import Array, Scorer
+from agentkit_blackboard._routing._scoring import Array, Decoys, Scorer
 from agentkit_blackboard._routing._space import Embed, Space, Vectors, space_of
 
 Corrections = Mapping[str, tuple[str, str | None]]
@@ -21,8 +22,12 @@ _MAX_TEXTS_WITHOUT_THREAD = 200
 class RouteIndex:
     """Its routes never change, so concurrent runs and copies of a router share it."""
 
-    def __init__(self, routes: Sequence[Route], space: Space) -> None:
+    def __init__(
+        self, routes: Sequence[Route], space: Space, samples: Sequence[ScriptSample]
+    ) -> None:
         self.space = space
+        unreadable = [sample for sample in samples if sample.is_unreadable(space)]
+        self.unreadable_scripts = [sample.script for sample in unreadable]
         self._replies: Array | None = None  # Their vectors, once a conversation has needed them.
         # Routes with the same texts are one class, so they tie exactly and do not compete.
         classes: dict[tuple[str, ...], list[Route]] = {}
@@ -30,15 +35,24 @@ class RouteIndex:
             classes.setdefault(route.texts, []).append(route)
         self._classes = list(classes.values())
         self._scorer = Scorer(
-            space.vectors, [space.rows(texts) for texts in classes], space.rows(BACKGROUND)
+            space.vectors,
+            [space.rows(texts) for texts in classes],
+            space.rows(BACKGROUND),
+            [
+                Decoys(space.vectors, space.rows(each.decoys), is_readable=each not in unreadable)
+                for each in samples
+                if each in unreadable or not each.may_be_english
+            ],
         )
 
-    def ranked(self, embedded: Vectors | None) -> Iterator[tuple[Route, float]]:
+    def ranked(self, text: str, embedded: Vectors | None) -> Iterator[tuple[Route, float]]:
         """Yield every route with its score, best first. With no words to go on, all fit alike."""
         if embedded is None:
             order, scores = np.arange(len(self._classes)), np.ones(len(self._classes), np.float32)
         else:
-            order, scores = self._scorer.rank(self.space.placed(embedded))
+            order, scores = self._scorer.rank(
+                self.space.placed(embedded), self.space.row_of.get(text)
+            )
         for position, score in zip(order, scores, strict=True):
             for route in self._classes[position]:
                 yield route, round(float(score), 4)
@@ -67,10 +81,15 @@ async def build_index(
     """Build an index. Only the texts that the earlier index lacks are embedded."""
     routes = [route for agent, offer in offered for route in routes_of(agent, offer)]
     texts = {*(text for route in routes for text in route.texts), *corrections}
-    space = await space_of(texts, embed, earlier.space if earlier else None)
+    if len(texts) <= _MAX_TEXTS_WITHOUT_THREAD:
+        samples = foreign_samples(texts)
+    else:
+        samples = await anyio.to_thread.run_sync(foreign_samples, texts, abandon_on_cancel=True)
+    decoys = {decoy for sample in samples for decoy in sample.decoys}
+    space = await space_of(texts | decoys, embed, earlier.space if earlier else None)
 
     def fit() -> RouteIndex:
-        return RouteIndex(_corrected(routes, corrections, space), space)
+        return RouteIndex(_corrected(routes, corrections, space), space, samples)
 
     if len(space.vectors) <= _MAX_TEXTS_WITHOUT_THREAD:
         return fit()

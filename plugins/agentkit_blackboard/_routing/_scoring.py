@@ -24,7 +24,26 @@ _RIDGE = 0.1
 _SMALL = 4096  # With up to this many texts, rivals are sought among all of them.
 _NEARBY = 192  # With more, they are sought among about this many texts of the nearest classes.
 _HELD_OUT, _HELD_OUT_IF_LARGE = 2000, 500
+_NEAREST_DECOY = 0.6  # The weight of the nearest decoy, against that of their centroid.
+# How much nearer than the decoys a class must be, if the embedder can read them and if it cannot.
+_MARGIN_IF_READABLE, _MARGIN_IF_UNREADABLE = 0.04, 0.1
 _CHUNK = 128  # Rows are multiplied this many at a time, which bounds the memory.
+
+
+class Decoys:
+    """The rows of the meaningless texts that were made from the examples in one script."""
+
+    def __init__(self, vectors: Array, rows: Sequence[int], *, is_readable: bool) -> None:
+        self._rows: Indices = np.array(rows)
+        self._centroid = normalised(vectors[self._rows].sum(axis=0, keepdims=True))[0]
+        self._margin = _MARGIN_IF_READABLE if is_readable else _MARGIN_IF_UNREADABLE
+
+    def highest_scores(self, nearness: Array, query: Array, cosines: Array) -> Array:
+        """Return the score that each nearness can justify, which is 0.5 at the margin."""
+        own = _NEAREST_DECOY * cosines[self._rows].max()
+        own += (1 - _NEAREST_DECOY) * (self._centroid @ query)
+        scores: Array = ((nearness - own) / (2 * self._margin)).clip(0, 1)
+        return scores
 
 
 class Scorer:
@@ -34,9 +53,14 @@ class Scorer:
     """
 
     def __init__(
-        self, vectors: Array, classes: Sequence[Sequence[int]], background: Sequence[int]
+        self,
+        vectors: Array,
+        classes: Sequence[Sequence[int]],
+        background: Sequence[int],
+        decoys: Sequence[Decoys],
     ) -> None:
         self._vectors = vectors
+        self._decoys = decoys
         self._sizes = np.array([len(rows) for rows in classes])
         self._starts = np.cumsum(self._sizes) - self._sizes
         self._rows: Indices = np.concatenate(classes)
@@ -54,17 +78,34 @@ class Scorer:
             examples=self._sizes - 1,
         )
 
-    def rank(self, query: Array) -> tuple[Indices, Array]:
-        """Return the classes, best first, and their scores in that order."""
+    def rank(self, query: Array, row: int | None) -> tuple[Indices, Array]:
+        """Return the classes, best first, and their scores in that order.
+
+        Args:
+            query: The request's vector.
+            row: The row of the very same text, if there is one.
+        """
         cosines = self._vectors @ query
-        scores = confidence(self._nearness(self._centroids @ query, cosines), self._lines)
+        nearness = self._nearness(self._centroids @ query, cosines)
+        scores = confidence(nearness, self._lines)
         order = (-scores).argsort()
         descending, short = scores[order], order[:_SHORTLIST]
         heads = np.vecdot(self._weights[short], _kernel(cosines[self._support[short]]))
         merit = _HEAD * heads + (1 - _HEAD) * descending[:_SHORTLIST]
         # The heads move classes and leave the scores in place, so that those still descend.
         order[:_SHORTLIST] = short[(-merit).argsort(kind="stable")]
-        return order, descending
+        if not self._decoys:
+            return order, descending
+
+        nearest_first = np.sort(nearness)[::-1]
+        for decoys in self._decoys:
+            descending = np.minimum(
+                descending, decoys.highest_scores(nearest_first, query, cosines)
+            )
+        # An example still fits its own class, even if the embedder makes nothing of it.
+        is_copy = np.logical_or.reduceat(self._rows == row, self._starts)[order]
+        copies_first = (~is_copy).argsort(kind="stable")
+        return order[copies_first], np.where(is_copy, np.float32(1), descending)[copies_first]
 
     def _own(self, label: int) -> Indices:
         start = self._starts[label]

@@ -1,5 +1,6 @@
 """The agents and examples that a router knows, and how it decides between them."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +9,12 @@ from typing import TYPE_CHECKING, Any
 from agentkit import BaseAgent, Context, Embedder, NotFound, Runtime, Task, UsageError
 from agentkit.plugin import Signal, require, suggest
 from agentkit_blackboard._routing._decision import Candidate, RouteDecision
-from agentkit_blackboard._routing._embedders import EMBEDDERS, MAX_CHARACTERS, LexicalEmbedder
+from agentkit_blackboard._routing._embedders import (
+    EMBEDDERS,
+    MAX_CHARACTERS,
+    MULTILINGUAL,
+    LexicalEmbedder,
+)
 from agentkit_blackboard._routing._follow_ups import changes_subject
 from agentkit_blackboard._routing._routes import Offer
 
@@ -109,7 +115,7 @@ class RoutingTable:
 
         found: dict[str, Candidate] = {}
         best = 0.0
-        for route, score in index.ranked(vectors):
+        for route, score in index.ranked(text, vectors):
             if len(found) >= limit and score < best - _TIE:
                 break
             if route.agent.name not in found and route.admits(task.tags, task.capability):
@@ -146,7 +152,7 @@ class RoutingTable:
         """
         embed = self._embed_function(ctx)
         index = await self._current_index(embed)
-        ranked = index.ranked(None if vector is None else [vector])
+        ranked = index.ranked(task.prompt.strip(), None if vector is None else [vector])
         own = {
             route.name: Candidate(dialogue.agent, route.name, score, route.cost)
             for route, score in ranked
@@ -234,6 +240,8 @@ class RoutingTable:
             offered = list(zip(self.agents.values(), offers, strict=True))
             index = await build_index(offered, dict(self.examples), embed, self.index)
             self.index, self._indexed_state = index, state
+            if index.unreadable_scripts:
+                _warn_unreadable(index.unreadable_scripts)
             return index
         finally:
             self._indexing = None
@@ -248,6 +256,16 @@ class RoutingTable:
                 embedder = (Runtime() if ctx is None else ctx.runtime).embedder(embedder)
             self._embedder = embedder
         return embedder.embed if ctx is None else partial(ctx.embed, embedder)
+
+
+def _warn_unreadable(scripts: Sequence[str]) -> None:
+    warnings.warn(
+        "The router's embedder cannot read the examples that are not in English (script: "
+        f"{', '.join(scripts)}). A request in their language is routed only if it is worded much "
+        f"like an example. Use a multilingual embedder, such as embedder={MULTILINGUAL!r}.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def _listed(candidates: Sequence[Candidate]) -> str:
