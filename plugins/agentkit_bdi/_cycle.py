@@ -157,7 +157,7 @@ class ReasoningCycle:
             if run.slot.is_scheduled or not run.slot.may_act:
                 await run.wait_for_turn(ctx)
             activity = Activity(
-                root, run.slot, agenda, ctx.root_id, anyio.current_time(), enclosing
+                root, run.slot, limit, agenda, ctx.root_id, anyio.current_time(), enclosing
             )
             token = CURRENT_ACTIVITY.set(activity)
             try:

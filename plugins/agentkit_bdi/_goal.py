@@ -211,6 +211,11 @@ class GoalState:
         """The latest things that happened to the goal from outside, such as being suspended."""
         self._changed: Signal | None = None
 
+    @property
+    def was_suspended(self) -> bool:
+        """Whether the goal has ever been suspended or pre-empted."""
+        return any(note.startswith("suspended") for note in self.notes)
+
     def ensure_id(self) -> str:
         if self.id is None:
             self.id = new_id()

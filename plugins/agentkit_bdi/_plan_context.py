@@ -5,7 +5,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from agentkit import Context, Tool
+from agentkit import BaseAgent, Context, Tool
+from agentkit.plugin import has_default_timeout
 from agentkit_bdi._execution import Execution
 
 
@@ -39,11 +40,11 @@ class PlanContext(Context[Any]):
 
     async def delegate(self, agent: Any, *args: Any, **options: Any) -> Any:
         call = partial(self._wrapped.delegate, agent, *args, **options)
-        return await self._in_turn(call, options.get("timeout", getattr(agent, "timeout", None)))
+        return await self._in_turn(call, options.get("timeout", _given_timeout(agent)))
 
     async def hand_off(self, agent: Any, *args: Any, **options: Any) -> Any:
         call = partial(self._wrapped.hand_off, agent, *args, **options)
-        return await self._in_turn(call, options.get("timeout", getattr(agent, "timeout", None)))
+        return await self._in_turn(call, options.get("timeout", _given_timeout(agent)))
 
     async def step(self, *args: Any, **options: Any) -> Any:
         return await self._in_turn(partial(self._wrapped.step, *args, **options))
@@ -88,3 +89,10 @@ class PlanContext(Context[Any]):
             await run.wait_for_turn(self._wrapped)
         with run.limit.outranked_by(timeout):
             return await call()
+
+
+def _given_timeout(agent: object) -> float | None:
+    """Return an agent's timeout, unless that is only the default."""
+    return (
+        agent.timeout if isinstance(agent, BaseAgent) and not has_default_timeout(agent) else None
+    )

@@ -527,6 +527,8 @@ class Pursuit:
             finally:
                 why = "; ".join(plan_outcomes(goal, safely=True)) or "no plan is for it"
                 span.set_attributes({"agentkit.goal.status": goal.status, "agentkit.reason": why})
+                if state_of(goal).was_suspended:
+                    span.set_attribute("agentkit.goal.was_suspended", True)
 
     async def _run_plan_in_span(self, execution: Execution) -> Any:
         plan = execution.plan

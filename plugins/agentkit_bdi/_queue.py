@@ -128,8 +128,11 @@ class GoalQueue:
             if not (roots := self._find(goal)):
                 raise self._not_found(goal)
             goal = roots[0].goal
-        activity = current_activity(self._agenda)
-        await wait_for_end(goal, None if activity is None else activity.slot)
+        if (activity := current_activity(self._agenda)) is None:
+            await wait_for_end(goal, None)
+        else:
+            with activity.limit.outranked_by(goal.deadline):
+                await wait_for_end(goal, activity.slot)
         return goal
 
     def __iter__(self) -> Iterator[Goal]:

@@ -13,6 +13,7 @@ from agentkit_bdi._belief import BeliefChange, dump_change, load_change
 from agentkit_bdi._cascade import Cascade
 from agentkit_bdi._goal import Goal
 from agentkit_bdi._scheduler import Slot
+from agentkit_bdi._time_limit import TimeLimit
 
 OWN_TASK = "agentkit.bdi"
 """The tag of a task that an agent made from one of its goals."""
@@ -80,6 +81,7 @@ class Activity:
 
     root: RootGoal
     slot: Slot
+    limit: TimeLimit
     owner: object
     """The agenda that the goal belongs to."""
     root_run_id: str

@@ -85,9 +85,5 @@ class TimeLimit:
             self.start_clock()
 
     def outranked_by(self, own_limit: float | timedelta | None) -> AbstractContextManager[None]:
-        """Stop the clock of a default limit during work that has been given a limit of its own.
-
-        A limit that equals the default is taken to be a default too.
-        """
-        is_outranked = self._is_default and own_limit and own_limit != self.seconds
-        return self.stopped() if is_outranked else nullcontext()
+        """Stop the clock of a default limit during work that has been given a limit of its own."""
+        return self.stopped() if self._is_default and own_limit else nullcontext()

@@ -117,6 +117,8 @@ async def test_a_goal_of_higher_priority_preempts_and_the_other_goes_on_later(se
     assert {goal.status for goal in robot.goals} == {"achieved"}
     assert "(suspended: it was pre-empted by 'm')" in robot.explain(low)
     assert [span.name for span in spans()].count("suspended") == 2
+    marked = {span.name for span in spans() if span.attributes.get("agentkit.goal.was_suspended")}
+    assert marked == {"goal l", "goal m"}
 
 
 @jumping_clock

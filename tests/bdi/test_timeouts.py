@@ -53,7 +53,9 @@ async def pursue(ops, name, way):
     [
         wait_in_vain,
         lambda it: it.achieve(Goal("slow", deadline=600)),
+        lambda it: it.agent.goals.wait(it.spawn(Goal("slow", deadline=600))),
         lambda it: it.ctx.call_tool("slow_tool"),
+        lambda it: it.ctx.hand_off(FunctionAgent(slow_function, timeout=600), "go"),
         lambda it: it.ctx.delegate(FunctionAgent(slow_function), "go", timeout=600),
         lambda it: it.ctx.delegate(FunctionAgent(slow_function, timeout=600), "go"),
     ],
@@ -131,3 +133,27 @@ async def test_the_time_between_ticks_does_not_count(options):
             await anyio.sleep(100)
             await ops.tick()
     assert goal.status == "achieved"
+
+
+@jumping_clock
+async def test_a_limit_as_long_as_the_default_outranks_it_too():
+    ops = BDIAgent("ops")
+
+    @ops.plan("wait")
+    async def wait_a_minute(it):
+        with pytest.raises(RunTimeout, match="gave up waiting"):
+            await it.wait_until(lambda beliefs: False, timeout=60)
+        result = await it.ctx.delegate(FunctionAgent(slow_function, timeout=60), "go")
+        return type(result.error).__name__
+
+    assert (await ops.run("wait")).output == "RunTimeout"
+
+
+@jumping_clock
+async def test_a_delegates_default_timeout_does_not_outrank_the_agents():
+    async def take_a_while():
+        await anyio.sleep(40)
+
+    ops = BDIAgent("ops")
+    ops.plan("go", steps=[lambda it: it.ctx.delegate(FunctionAgent(take_a_while), "go")] * 2)
+    assert isinstance((await ops.run("go")).error, RunTimeout)
