@@ -252,3 +252,21 @@ async def test_the_error_names_the_whole_cycle_whichever_handler_is_stopped(monk
         [stopped] = [goal for goal in ops.goals if goal.status == "failed"]
         cycle = "abcabc"["abc".index(stopped.name) :][:4]
         assert " -> ".join(cycle) in stopped.reason
+
+
+@jumping_clock
+async def test_one_handler_may_hand_out_more_work_than_the_limit_of_repeats(monkeypatch):
+    monkeypatch.setattr("agentkit_bdi._cascade.MAX_REPEATS", 10)
+    crawler, visited = BDIAgent("crawler"), []
+
+    @crawler.on_belief("page.*", change="added")
+    async def visit(it):
+        visited.append(it.change.key)
+        for number in range(it.change.value):
+            await it.beliefs.set(f"page.{number}", 0)
+
+    async with Runtime() as runtime:
+        await runtime.start(crawler)
+        await crawler.beliefs.set("page.index", 50)
+        await runtime.idle()
+    assert len(visited) == 51
