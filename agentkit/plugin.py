@@ -2,7 +2,7 @@
 
 from agentkit._agents._base import has_default_timeout
 from agentkit._agents._context import current_context, inherited_terms, suspend_on_store_error
-from agentkit._agents._guarding import guard_output, has_output_guard
+from agentkit._agents._guarding import guard_output, has_guard, has_output_guard
 from agentkit._agents._output_types import describe_output_type, set_output_type
 from agentkit._agents._own_timeout import enforce_own_timeout, own_timeout, watch_timeouts
 from agentkit._agents._plugins import Hooks, hookimpl
@@ -46,6 +46,7 @@ __all__ = [
     "guard_output",
     "had_effect",
     "has_default_timeout",
+    "has_guard",
     "has_output_guard",
     "hookimpl",
     "inherited_terms",

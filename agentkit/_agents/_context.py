@@ -659,6 +659,7 @@ class Context(InjectedContext, Generic[DepsT]):
         middleware: Middleware | None = None,
         observer: Observer | None = None,
         recheck: Recheck | None = None,
+        withhold_text: bool = False,
         **options: Unpack[RunOptions],
     ) -> "Context[DepsT]":
         """Open a branch with records of its own: `with ctx.scope(name) as inner`.
@@ -669,13 +670,15 @@ class Context(InjectedContext, Generic[DepsT]):
             observer: Gets every event of the branch.
             recheck: Is called just before any approved call in the branch. If it raises, the
                 approval is void.
+            withhold_text: Keep the text of models in the branch from listeners, as an output guard
+                does, because the answer has yet to be checked.
             **options: The options of a run, except `timeout` and `run_id`.
 
         Raises:
             UsageError: `timeout` or `run_id` was given.
         """
         config = self._scope.config
-        if options or middleware or observer or recheck:
+        if options or middleware or observer or recheck or withhold_text:
             if options.get("timeout") or options.get("run_id"):
                 raise UsageError(
                     "ctx.scope() does not accept timeout or run_id. To limit the time of some "
@@ -686,6 +689,7 @@ class Context(InjectedContext, Generic[DepsT]):
             config.middleware += (middleware,) if middleware else ()
             config.observers += (observer,) if observer else ()
             config.rechecks += (recheck,) if recheck else ()
+            config.text_guards += withhold_text
         return Context(self._scope.branch(name, config))
 
     def __enter__(self) -> Self:

@@ -1,7 +1,8 @@
 """Lets an agent apply its output guard before it stores an answer."""
 
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
+from agentkit._agents._base import BaseAgent
 from agentkit._agents._context import Context, scope_of
 from agentkit._runs._agent import agent_state
 from agentkit._runs._guarding import OutputGuarding
@@ -16,6 +17,17 @@ def has_output_guard(ctx: Context[Any]) -> bool:
         ctx: The agent's context.
     """
     return agent_state(scope_of(ctx).state.agent).output_guard is not None
+
+
+def has_guard(agent: BaseAgent[Any], which: Literal["input", "output"]) -> bool:
+    """Return whether another agent has a guard, which must not be bypassed on its behalf.
+
+    Args:
+        agent: The agent.
+        which: Whether to look for an `input_guard` or an `output_guard`.
+    """
+    state = agent_state(agent)
+    return (state.input_guard if which == "input" else state.output_guard) is not None
 
 
 async def guard_output(ctx: Context[Any], output: T) -> T:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from agentkit import BaseAgent, CallRecord, ChatMessage, Context, ModelRequest, ToolCall, Trust
-from agentkit.plugin import compaction_point, summarise, to_json
+from agentkit.plugin import compaction_point, has_guard, summarise, to_json
 from agentkit_blackboard._board import CHARS_PER_TOKEN, Board, cut_short
 from agentkit_blackboard._config import OrchestratorConfig
 from agentkit_blackboard._entries import BoardEntry, as_text
@@ -113,6 +113,8 @@ async def brief_woken_agent(
         shown = await _fit_entries(config, ctx, shown)
         used = len(to_json(shown).decode()) // CHARS_PER_TOKEN
         view_tokens = max(view_tokens - used, view_tokens // 4)
+    if has_guard(agent, "input"):  # The guard sees the entries in the task, but could not see this.
+        return shown, Briefing()
     view = await Board(ctx).view(max_tokens=view_tokens, model=config.model)
     return shown, Briefing([_BOARD, view] if view else [])
 

@@ -165,10 +165,14 @@ class Orchestrator(BaseAgent[Any]):
             "task": ctx.idempotency_key,
             "depth": parent.get("depth", -1) + 1,
         }
-        token = CURRENT_EMBEDDER.set(self._embedder)
+        config, token = self.__config(), CURRENT_EMBEDDER.set(self._embedder)
         try:
-            with ctx.scope("task", metadata={TASK_METADATA: current}) as inner:
-                runner = TaskRunner(self.__config(), inner, self._without_own_capability(task))
+            # Nobody may read an answer before the person who releases it.
+            withhold = config.is_supervised
+            with ctx.scope(
+                "task", metadata={TASK_METADATA: current}, withhold_text=withhold
+            ) as inner:
+                runner = TaskRunner(config, inner, self._without_own_capability(task))
                 return await runner.run(parent.get("plan"))
         finally:
             CURRENT_EMBEDDER.reset(token)

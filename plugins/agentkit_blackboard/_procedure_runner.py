@@ -15,7 +15,7 @@ from agentkit import (
     Task,
     ToolRegistry,
 )
-from agentkit.plugin import safe_message, to_data
+from agentkit.plugin import has_guard, safe_message, to_data
 from agentkit_blackboard._briefing import Briefing
 from agentkit_blackboard._config import OrchestratorConfig
 from agentkit_blackboard._log import BoardLog
@@ -53,7 +53,9 @@ class ProcedureRunner:
 
     async def find(self) -> dict[str, Any]:
         """Return the fields that `run` needs in the record of what was recalled."""
-        if not self._config.procedures:
+        # A procedure that runs with no model would take the agent's place, and skip its guards.
+        is_guarded = has_guard(self._agent, "input") or has_guard(self._agent, "output")
+        if not self._config.procedures or (is_guarded and self._config.procedures != "assisted"):
             return {"learns": False}
         return {"learns": True, "recipes": await self._book().find()}
 

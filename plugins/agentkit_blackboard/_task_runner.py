@@ -11,12 +11,13 @@ from agentkit import (
     Decision,
     InvalidOutput,
     NoRoute,
+    PolicyDenied,
     Rejected,
     Result,
     Task,
     UsageError,
 )
-from agentkit.plugin import safe_message, to_data
+from agentkit.plugin import guard_output, has_guard, has_output_guard, safe_message, to_data
 from agentkit_blackboard._agenda import CRITIC, Agenda, WakeUp
 from agentkit_blackboard._autonomy import Feedback, TrackRecord, route_certainty
 from agentkit_blackboard._briefing import brief_woken_agent, recall_briefing
@@ -37,6 +38,7 @@ from agentkit_blackboard._turn_runner import Job, Turn, TurnRunner, failed_resul
 
 _MAX_EPISODES_IN_MEMORY = 1000
 _MAX_EPISODES_ON_DISK = 100_000
+_NEXT_BEST = "It fits next best, and the agent before it gave no usable answer."
 _CERTAINTY_OF_WOKEN = 0.6  # Nothing was routed, and this selects the balanced tier.
 
 
@@ -59,6 +61,7 @@ class _Assignment:
     """The chosen agent, and then those to try if its answers do not fit the schema."""
     certainty: float = 1.0
     confidence: float = 1.0
+    reason: str = ""
     rejection: Rejected | None = None
 
 
@@ -180,9 +183,11 @@ class TaskRunner:
         if isinstance(output, Result) or self._task.schema is None:
             return output
         # The answer of each sub-task has been released, but what a model made of them has not.
-        await self._log.append(RESULT, to_data(output))
-        result = Result(status="completed", output=output, agent=config.name, run_id=ctx.run_id)
-        return (await self._release(Turn(result))).result
+        turn = Turn(Result(status="completed", output=output, agent=config.name, run_id=ctx.run_id))
+        await self._guard(turn)
+        if turn.result.ok:
+            await self._log.append(RESULT, to_data(turn.result.output))
+        return (await self._release(turn)).result
 
     # Assign
 
@@ -208,6 +213,7 @@ class TaskRunner:
                 candidates=[first, *others],
                 certainty=routing.certainty,
                 confidence=assessment.confidence,
+                reason=route.reason,
             )
 
         rejection, changes = await self._ask_about_task(
@@ -223,7 +229,7 @@ class TaskRunner:
                 self._space, self._ctx, self._task.prompt, chosen.agent, chosen.capability
             )
         certainty = routing.certainty if chosen.agent == first.agent else chosen.score
-        return _Assignment(candidates=[chosen], certainty=certainty)
+        return _Assignment(candidates=[chosen], certainty=certainty, reason="A person chose it.")
 
     async def _ask_about_task(
         self, question: str, choice: Mapping[str, Any]
@@ -320,6 +326,8 @@ class TaskRunner:
         for candidate in candidates[start:]:
             self._assignee, name = candidate, candidate.agent
             agent = config.roster.assigned(name)
+            is_first = candidate is candidates[0]
+            ctx.report_decision("route", name, assignment.reason if is_first else _NEXT_BEST)
             posts = ctx.record("posts", partial(config.roster.kind_posted_by, name))
             contract = config.contract_for(name)
             if contract and (refusal := refusal_to_sign(contract, agent, candidate.capability)):
@@ -344,7 +352,9 @@ class TaskRunner:
         config, ctx = self._config, self._ctx
         contract = config.contract_for(agent.name)
         max_tokens = contract.max_tokens if contract else None
-        record = await recall_for(self._memory, ctx, agent, task, config.examples, max_tokens)
+        # An episode quotes its task as the user gave it, which would bypass the agent's guard.
+        examples = 0 if has_guard(agent, "input") else config.examples
+        record = await recall_for(self._memory, ctx, agent, task, examples, max_tokens)
         if not (self._depth or ctx.session_new):
             record |= await self._conversation.missed_by(agent.name, config.context_tokens)
         return record | await procedures.find()
@@ -364,12 +374,27 @@ class TaskRunner:
         return [await turns.run(jobs[0])] if len(jobs) == 1 else await turns.run_parallel(jobs)
 
     async def _post_outcome(self, turn: Turn) -> None:
+        if turn.posts == RESULT:
+            await self._guard(turn)
         result, log = turn.result, self._log
         if result.error is not None:
             message = safe_message(result.error)
             turn.entry = await log.append(ERROR, message, severity="error", author=result.agent)
         elif result.output is not None and turn.entry is None:
             turn.entry = await log.append(turn.posts, to_data(result.output), author=result.agent)
+
+    async def _guard(self, turn: Turn) -> None:
+        """Put an answer through the orchestrator's output guard, before anything stores it."""
+        if turn.is_guarded or not (turn.has_output and has_output_guard(self._ctx)):
+            return
+        turn.is_guarded = True
+        try:
+            output = (
+                self._task.parse(turn.result.output) if self._task.schema else turn.result.output
+            )
+            turn.result = replace(turn.result, output=await guard_output(self._ctx, output))
+        except (PolicyDenied, InvalidOutput) as error:
+            turn.result = replace(turn.result, status="failed", output=None, error=error)
 
     def _is_optional(self, failed: Turn) -> bool:
         """Return whether the task goes on as if a failed turn had not been taken."""
@@ -386,15 +411,21 @@ class TaskRunner:
 
     async def _release(self, turn: Turn) -> Turn:
         """Have a person approve the answer if that is required, and check it against the schema."""
-        ctx, result = self._ctx, turn.result
+        ctx = self._ctx
+        if turn.has_output and not turn.is_guarded and has_output_guard(ctx):
+            turn = Turn(turn.result)  # No agent posted a result, so the last output becomes one.
+            await self._post_outcome(turn)
+        result = turn.result
         if result.ok and self._config.is_supervised:
             question = f"Release the answer of {result.agent!r}?"
             decision = await ctx.ask(question, arguments={"output": result.output})
             if decision.action != "approve":
                 return Turn(failed_result(ctx, result.agent, _rejection("The answer", decision)))
             if changes := _changes_in(decision, {"output": to_data(result.output)}):
-                self._feedback, result = "corrected", replace(result, output=changes["output"])
-                turn = Turn(result, entry=await self._log.append(RESULT, to_data(result.output)))
+                self._feedback, turn = "corrected", Turn(replace(result, output=changes["output"]))
+                await self._guard(turn)
+                if (result := turn.result).ok:
+                    turn.entry = await self._log.append(RESULT, to_data(result.output))
         try:
             if result.ok and self._task.schema is not None:
                 self._task.parse(result.output)

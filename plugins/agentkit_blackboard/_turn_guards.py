@@ -114,8 +114,6 @@ class TurnGuards:
         bound = self._bound_delegates(name)
         for delegate in bound:
             call.request = self._within_contract(delegate, call.request)
-        if self._config.is_supervised:
-            call.model = _Unstreamed(model)
         try:
             response: ModelResponse = await proceed(call)
         except ModelError as error:
@@ -232,21 +230,3 @@ class TurnGuards:
             return callers
         key_of(self._config.signing_keys, name)  # Without a key it could leave no trail.
         return (*callers, name)
-
-
-class _Unstreamed:
-    """Wraps a model so that none of its text is streamed before a person has released it."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    async def complete(self, request: ModelRequest, /) -> ModelResponse:
-        return await self._model.complete(request)
-
-    async def stream(
-        self, request: ModelRequest, on_text: Callable[[str], None], /
-    ) -> ModelResponse:
-        return await self._model.complete(request)

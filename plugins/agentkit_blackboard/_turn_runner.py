@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import anyio
 
@@ -67,6 +67,8 @@ class Turn:
     """Whether the observer ended it for its own errors or repeats."""
     has_nested_calls: bool = False
     is_procedure: bool = False
+    is_guarded: bool = False
+    """Whether the orchestrator's output guard has seen the output."""
 
     @property
     def has_output(self) -> bool:
@@ -221,7 +223,7 @@ class TurnRunner:
         inner = ctx.scope("turn", middleware=guards.middleware, **options)
         first_call, first_step = len(ctx.calls), ctx.steps
         self.effects.begin_turn()
-        outcome = await watch.run(inner, lambda: inner.delegate(agent, job.task, review=is_review))
+        outcome = await watch.run(inner, partial(_give, inner, agent, job.task, job.posts))
         self.effects.end_turn([agent])
         self._failed_reviews |= guards.failed_reviews()
         for verdict in watch.verdicts:
@@ -279,9 +281,8 @@ class TurnRunner:
 
         # A replay skips a finished branch, and then charges only the budgets that are given here.
         budget = self._budget_for(job.agent.name)
-        result = await branch.delegate(
-            _Branch(self._config.name, run), job.agent.name, budget=budget
-        )
+        stand_in = _Branch(self._config.name, run)
+        result = await _give(branch, stand_in, Task(job.agent.name), job.posts, budget=budget)
         agent, output, error, stopped, is_stuck = result.unwrap()
         result = replace(result, agent=agent, output=output)
         if error is not None:
@@ -340,6 +341,21 @@ class _Branch(BaseAgent[Any]):
 
     async def handle(self, task: Task[Any], ctx: Context[Any]) -> Any:
         return await self._run(ctx)
+
+
+async def _give(
+    ctx: Context[Any],
+    agent: BaseAgent[Any],
+    task: Task[Any],
+    posts: str,
+    **options: Unpack[RunOptions],
+) -> Result[Any]:
+    """Hand the conversation to an agent that answers the user, and delegate to any other."""
+    if posts != RESULT:
+        return await ctx.delegate(agent, task, review=isinstance(agent, Review), **options)
+    result = await ctx.hand_off(agent, task, can_hand_back=False, **options)
+    assert result is not None
+    return result
 
 
 def failed_result(ctx: Context[Any], agent: str, error: Exception) -> Result[Any]:

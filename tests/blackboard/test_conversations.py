@@ -17,6 +17,7 @@ from tests.blackboard.desk import (
     shipping,
     this_turn,
 )
+from tests.conversations.helpers import streamed
 from tests.support import bank
 
 
@@ -132,3 +133,24 @@ async def test_the_model_later_sees_the_answer_that_the_reviewer_let_through(dec
     for prompt in ("refund my order", "how much was it?"):
         await desk.run(prompt, session_id="s", approver=person)
     assert seen in requests[1].messages[1].text and "5000" not in everything_in(requests[1])
+
+
+async def test_each_route_is_reported_once_and_its_agent_speaks_to_the_user():
+    pay, _ = bank(approval=True)
+
+    async def refund(ctx):
+        return await ctx.call_tool("pay", {"cents": 5})
+
+    desk = desk_of(billing(refund, tools=[pay]), courier(lambda _: "In Leeds."))
+    desk.add(LoopAgent("log", model=FunctionModel(lambda _: "Noted.")), on="result")
+    events = await streamed(desk, "where is my parcel", session_id="s")
+    assert {e.agent: e.depth for e in events if e.type == "text"} == {"shipping": 0, "log": 1}
+    events += await streamed(desk, "yes", session_id="s")
+    events += await streamed(desk, "refund my order", session_id="s", approver=lambda item: True)
+    decisions = [event for event in events if event.type == "decision"]
+    assert [(each.kind, each.choice) for each in decisions] == [
+        ("route", "shipping"),
+        ("route", "shipping"),
+        ("route", "billing"),
+    ]
+    assert "follows up" in decisions[1].reason
