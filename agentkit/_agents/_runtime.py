@@ -27,6 +27,7 @@ from agentkit._agents._remote import RemoteAgent
 from agentkit._agents._urls import open_bus, open_store
 from agentkit._backends._memory_bus import MemoryBus
 from agentkit._backends._memory_store import MemoryStore
+from agentkit._calls._draining import CallGate
 from agentkit._calls._middleware import Middleware
 from agentkit._ports._bus import Bus
 from agentkit._ports._model import Embedder, Model
@@ -48,6 +49,7 @@ from agentkit._runs._services import Services
 from agentkit._runs._streaming import EventStream, with_events
 from agentkit._runs._supervisor import Supervisor
 from agentkit._runs._watching import Watcher
+from agentkit._storage._event_log import read_state
 from agentkit._storage._headers import RunInfo, RunStatus, run_info, signal_buffer
 from agentkit._storage._leases import Leases
 from agentkit._storage._listing import list_runs
@@ -96,6 +98,7 @@ class _Settings(NamedTuple):
     max_inline_sleep: float
     auto_recover: bool
     deps_factory: Callable[[RunInfo], Any] | None
+    grace: float
 
 
 class Runtime:
@@ -124,6 +127,8 @@ class Runtime:
             when a run is resumed in the background or by `recover`, and this process does not
             have the `deps` that the run was given. It is not called for a run that was given
             none, if the runtime has `deps`.
+        grace: When the runtime closes, running tools that are not idempotent get this many seconds
+            to finish, and no new call begins. A tool that is cut off is left in doubt.
 
     Raises:
         UsageError: A URL is malformed, or the store cannot commit atomically.
@@ -144,6 +149,7 @@ class Runtime:
         max_inline_sleep: float | timedelta = 5.0,
         auto_recover: bool = False,
         deps_factory: Callable[[RunInfo], Any] | None = None,
+        grace: float | timedelta = 0.0,
     ) -> None:
         if deps_factory is not None and not callable(deps_factory):
             raise UsageError(f"deps_factory must be a function, but got {deps_factory!r:.60}.")
@@ -173,6 +179,7 @@ class Runtime:
             max_inline_sleep=check_duration(max_inline_sleep, "max_inline_sleep"),
             auto_recover=auto_recover,
             deps_factory=deps_factory,
+            grace=check_duration(grace, "grace"),
         )
         self._blocking_entry = BlockingEntry(self)
         self._assemble()
@@ -185,6 +192,8 @@ class Runtime:
         self._repository = RunRepository(
             self.store, leases, private=private, keep_runs=settings.keep_runs
         )
+        self._gate = CallGate()
+        gates = (self._gate.middleware,) if settings.grace else ()
         self._services = Services(
             store=self.store,
             durable=not private,
@@ -194,7 +203,7 @@ class Runtime:
             telemetry=settings.telemetry,
             deps=settings.deps,
             tools=settings.tools,
-            middleware=settings.middleware,
+            middleware=(*gates, *settings.middleware),
             observers=settings.observers,
             find_model=self.model,
             find_event_loop=self._find_event_loop,
@@ -267,11 +276,13 @@ class Runtime:
                         await resource.aclose()
 
     async def _shut_down(self) -> None:
+        await self._gate.drain(self._settings.grace)
         self._manager.begin_closing()
         hosts = [host for agent in self.agents if (host := self._host_of(agent)) is not None]
         for host in hosts:
             host.stop_reading()
         await self._manager.wait_for_attempts()
+        self._gate.is_closed = False
         for host in reversed(hosts):
             await host.stop()
         self._mailbox.fail_requests(None)
@@ -820,6 +831,8 @@ class Runtime:
             for item in questions_in(stored.records.values())
         ]
         info.result = stored.result()
+        if info.records_events and (state := await read_state(self.store, run_id)) is not None:
+            info.event_count = state["count"]
         if info.parent_id is None:
             info.signals = await self._repository.signals.history(
                 signal_buffer(run_id, stored.header)

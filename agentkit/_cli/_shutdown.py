@@ -3,16 +3,12 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from typing import Any
 
 import anyio
 
-from agentkit import Call, Proceed
+from agentkit._calls._draining import CallGate
 from agentkit._cli._terminal import counted, print_note
 from agentkit.plugin import Signal
-
-_inside_tool = ContextVar("agentkit_inside_tool", default=False)
 
 
 class GracefulShutdown:
@@ -30,14 +26,15 @@ class GracefulShutdown:
         self.requested = False
         self._grace = grace
         self._loop = asyncio.get_running_loop()
-        self._running_tools = 0
+        self._gate = CallGate()
+        self.middleware = self._gate.middleware
         self._changed = Signal()
         self._until_requested = anyio.CancelScope()
         self._interruptible: anyio.CancelScope | None = None
 
     def request(self) -> None:
         """Begin the shutdown. A signal handler or another thread may call this."""
-        self.requested = True
+        self.requested = self._gate.is_closed = True
         with suppress(RuntimeError):  # The event loop has already closed.
             self._loop.call_soon_threadsafe(self._changed.notify)
 
@@ -57,22 +54,6 @@ class GracefulShutdown:
             self._loop.call_soon_threadsafe(scope.cancel)
         return scope is not None
 
-    async def middleware(self, call: Call, proceed: Proceed) -> Any:
-        """Count the running tools, and hold back new calls once a shutdown is requested."""
-        # A running tool may need calls of its own in order to finish.
-        if self.requested and not _inside_tool.get():
-            await anyio.sleep_forever()
-        if call.tool is None or call.tool.idempotent:
-            return await proceed(call)
-        self._running_tools += 1
-        token = _inside_tool.set(True)
-        try:
-            return await proceed(call)
-        finally:
-            _inside_tool.reset(token)
-            self._running_tools -= 1
-            self._changed.notify()
-
     def until_requested(self) -> anyio.CancelScope:
         """Return a scope that is cancelled as soon as the shutdown begins. Enter it only once."""
         return self._until_requested
@@ -82,10 +63,8 @@ class GracefulShutdown:
         while not self.requested:
             await self._changed.wait()
         self._until_requested.cancel()
-        if self._running_tools and self._grace:
-            calls = counted(self._running_tools, "tool call")
+        if self._gate.running_tools and self._grace:
+            calls = counted(self._gate.running_tools, "tool call")
             print_note(f"Stopping: waiting up to {self._grace:g} s for {calls} to finish.")
-        with anyio.move_on_after(self._grace):
-            while self._running_tools:
-                await self._changed.wait()
+        await self._gate.drain(self._grace)
         scope.cancel()

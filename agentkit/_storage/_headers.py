@@ -109,6 +109,8 @@ class RunInfo:
         signals: The signals that were sent to the run, in order. Each is a dict with `name`,
             `payload`, `trust`, `at` and `consumed`. Only `Runtime.inspect` sets it.
         records_events: Whether the run records its events, so that `Runtime.watch` can read them.
+        event_count: How many events it has recorded, apart from its result. Only
+            `Runtime.inspect` sets it.
         metadata: The `metadata` that the run was given.
     """
 
@@ -130,6 +132,7 @@ class RunInfo:
     queue: str | None = None
     signals: Sequence[dict[str, Any]] = ()
     records_events: bool = False
+    event_count: int = 0
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
 

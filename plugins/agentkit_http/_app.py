@@ -56,6 +56,7 @@ def create_app(
         MissingExtra: The `http` extra is not installed.
     """
     require("fastapi", extra="http")
+    require("ag_ui", extra="http")
     from agentkit_http._assembly import assemble
     from agentkit_http._gateway import Gateway
     from agentkit_http._service import RunService

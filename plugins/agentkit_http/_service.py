@@ -164,8 +164,13 @@ class RunService:
         session_id = narrowed.pop("session_id", None)
         for candidate in dict.fromkeys([session_id, session_id and full_id(caller, session_id)]):
             read = partial(self.runtime.runs, session_id=candidate, **narrowed)
-            if found := await _visible_page(caller, read, limit, after):
-                return found
+            try:
+                if found := await _visible_page(caller, read, limit, after):
+                    return found
+            except NotFound:
+                raise
+            except UsageError as error:
+                raise invalid("status", str(error)) from None
         return []
 
     # Acting on runs

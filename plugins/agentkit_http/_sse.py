@@ -26,16 +26,25 @@ class EventStreamResponse(Response):
         gateway: Counts the stream, and ends it when the server stops.
         caller: Whose stream it is.
         frames: Whole events in the wire format, each ending in a blank line.
+        farewell: The last frame, if the server stops before the others have ended.
     """
 
     media_type = MEDIA_TYPE
 
-    def __init__(self, gateway: Gateway, caller: Caller, frames: AsyncGenerator[str, None]) -> None:
+    def __init__(
+        self,
+        gateway: Gateway,
+        caller: Caller,
+        frames: AsyncGenerator[str, None],
+        *,
+        farewell: str = "",
+    ) -> None:
         self.status_code, self.background = 200, None
         self.init_headers(_HEADERS)
         self._gateway = gateway
         self._caller = caller
         self._frames = frames
+        self._farewell = farewell
         self._is_sending = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -48,9 +57,10 @@ class EventStreamResponse(Response):
                 tasks.start_soon(self._cancel_on_disconnect, receive, tasks.cancel_scope)
                 tasks.start_soon(self._keep_alive, send)
                 await self._send_frames(send)
+                self._farewell = ""
                 tasks.cancel_scope.cancel()
         with suppress(OSError):
-            await send({"type": "http.response.body", "body": b""})
+            await send({"type": "http.response.body", "body": self._farewell.encode()})
 
     async def _send_frames(self, send: Send) -> None:
         try:
