@@ -6,17 +6,25 @@ to the last turn. The weights come from a logistic regression on model-labelled 
 """
 
 import re
+from typing import NamedTuple
 
-_LIKE_A_REPLY_WEIGHT = 0.45
-_LIKE_LAST_TURN_WEIGHT = 0.5
-_LENGTH_WEIGHT = 0.45
-_PRONOUN_WEIGHT = 0.11
-_OPENER_WEIGHT = 0.3
-_EVIDENCE_NEEDED = 0.65
+_NEAREST_REPLY_WEIGHT = 0.26
+_REPLY_SCORE_WEIGHT = 0.2
+_LAST_TURN_WEIGHT = 0.47
+_LENGTH_WEIGHT = 0.18
+_EVIDENCE_NEEDED = 0.4
 _WORDS_OF_A_REQUEST = 6  # A message that is shorter than this is more likely to be a reply.
 _BYTES_PER_WORD = 6  # For scripts that put no spaces between words.
-_PRONOUNS = re.compile(r"\b(?:it|that|them|they|those|one|she|he|there)\b", re.I)
-_OPENERS = re.compile(r"\W*(?:yes|no|yeah|yep|nope|sure|well|sorry|but|not|only|just)\b", re.I)
+_TRANSITIONS = (
+    "also|now|next|another (?:thing|question)|different (?:question|topic)|something else"
+    "|by the way|unrelated|separately|one more thing"
+)
+_WEIGHTS_OF_WORDS = {
+    re.compile(r"\b(?:it|that|them|they|those|one|she|he|there)\b", re.I): -0.07,
+    re.compile(r"^\W*(?:yes|no|yeah|yep|nope|sure|well|sorry|but|not|only|just)\b", re.I): -0.06,
+    re.compile(r"\b(?:my|our|this)\b", re.I): 0.06,
+    re.compile(rf"\b(?:{_TRANSITIONS})\b", re.I): 0.04,
+}
 
 REPLIES = (
     "yes",
@@ -72,22 +80,26 @@ REPLIES = (
 """Things that people say in reply, whatever the subject is."""
 
 
-def changes_subject(text: str, score: float, like_a_reply: float, like_last_turn: float) -> bool:
-    """Return whether a message should go to another agent than the session's.
+class Likeness(NamedTuple):
+    """How much a message resembles a follow-up."""
 
-    Args:
-        text: The message.
-        score: The routing score of that other agent.
-        like_a_reply: The message's highest cosine with any of `REPLIES`.
-        like_last_turn: Its highest cosine with the previous prompt or answer.
-    """
+    nearest_reply: float
+    """Its highest cosine with any of `REPLIES`."""
+    reply_score: float
+    """About 1 for a reply and 0 for a request that stands alone, by a fit to examples of both."""
+    last_turn: float
+    """Its highest cosine with the previous prompt or answer."""
+
+
+def changes_subject(text: str, score: float, likeness: Likeness) -> bool:
+    """Return whether a message should go to another agent, whose routing score is `score`."""
     words = max(len(text.split()), len(text.encode()) // _BYTES_PER_WORD * (not text.isascii()))
     evidence = (
         score
         + _LENGTH_WEIGHT * min(1.0, words / _WORDS_OF_A_REQUEST)
-        - _LIKE_A_REPLY_WEIGHT * like_a_reply
-        - _LIKE_LAST_TURN_WEIGHT * like_last_turn
-        - _PRONOUN_WEIGHT * bool(_PRONOUNS.search(text))
-        - _OPENER_WEIGHT * bool(_OPENERS.match(text))
+        - _NEAREST_REPLY_WEIGHT * likeness.nearest_reply
+        - _REPLY_SCORE_WEIGHT * likeness.reply_score
+        - _LAST_TURN_WEIGHT * likeness.last_turn
+        + sum(weight for pattern, weight in _WEIGHTS_OF_WORDS.items() if pattern.search(text))
     )
     return evidence > _EVIDENCE_NEEDED

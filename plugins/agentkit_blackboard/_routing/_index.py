@@ -10,9 +10,9 @@ import numpy as np
 from agentkit import BaseAgent
 from agentkit_blackboard._routing._background import BACKGROUND
 from agentkit_blackboard._routing._decoys import ScriptSample, foreign_samples
-from agentkit_blackboard._routing._follow_ups import REPLIES
+from agentkit_blackboard._routing._follow_ups import REPLIES, Likeness
 from agentkit_blackboard._routing._routes import Offer, Route, routes_of
-from agentkit_blackboard._routing._scoring import Array, Decoys, Scorer
+from agentkit_blackboard._routing._scoring import Contrast, Decoys, Scorer
 from agentkit_blackboard._routing._space import Embed, Space, Vectors, space_of
 
 Corrections = Mapping[str, tuple[str, str | None]]
@@ -28,7 +28,7 @@ class RouteIndex:
         self.space = space
         unreadable = [sample for sample in samples if sample.is_unreadable(space)]
         self.unreadable_scripts = [sample.script for sample in unreadable]
-        self._replies: Array | None = None  # Their vectors, once a conversation has needed them.
+        self._replies: Contrast | None = None  # It is fitted once a conversation needs it.
         # Routes with the same texts are one class, so they tie exactly and do not compete.
         classes: dict[tuple[str, ...], list[Route]] = {}
         for route in sorted(routes, key=lambda route: route.cost):
@@ -59,17 +59,17 @@ class RouteIndex:
 
     async def likeness(
         self, vector: Sequence[float], last_turn: Sequence[str], embed: Embed
-    ) -> tuple[float, float]:
-        """Return a request's highest cosine with a typical reply, and with the texts of a turn."""
+    ) -> Likeness:
+        """Compare a message with typical replies, and with the texts of the last turn."""
         space = self.space
         if self._replies is None:
-            self._replies = space.placed_all(await embed(REPLIES), len(REPLIES))
-        request = space.placed([vector])
-        like_a_reply = float((self._replies @ request).max())
-        if not last_turn:
-            return like_a_reply, 0.0
-        turn = space.placed_all(await embed(last_turn), len(last_turn))
-        return like_a_reply, float((turn @ request).max())
+            replies = space.placed_all(await embed(REPLIES), len(REPLIES))
+            self._replies = Contrast(replies, space.vectors[space.rows(BACKGROUND)])
+        message, like_last_turn = space.placed([vector]), 0.0
+        if last_turn:
+            turn = space.placed_all(await embed(last_turn), len(last_turn))
+            like_last_turn = float((turn @ message).max())
+        return Likeness(*self._replies.compare(message), like_last_turn)
 
 
 async def build_index(

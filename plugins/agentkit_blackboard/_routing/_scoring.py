@@ -21,6 +21,7 @@ _SHORTLIST = 8
 _RIVALS = 128  # The nearest texts of other classes.
 _OWN = 256  # The most texts of its own class.
 _RIDGE = 0.1
+_CONTRAST_RIDGE = 0.3
 _SMALL = 4096  # With up to this many texts, rivals are sought among all of them.
 _NEARBY = 192  # With more, they are sought among about this many texts of the nearest classes.
 _HELD_OUT, _HELD_OUT_IF_LARGE = 2000, 500
@@ -28,6 +29,22 @@ _NEAREST_DECOY = 0.6  # The weight of the nearest decoy, against that of their c
 # How much nearer than the decoys a class must be, if the embedder can read them and if it cannot.
 _MARGIN_IF_READABLE, _MARGIN_IF_UNREADABLE = 0.04, 0.1
 _CHUNK = 128  # Rows are multiplied this many at a time, which bounds the memory.
+
+
+class Contrast:
+    """Tells one kind of text from another, by a kernel-ridge fit to some vectors of each."""
+
+    def __init__(self, own: Array, others: Array) -> None:
+        self._count = len(own)
+        self._vectors = np.concatenate([own, others])
+        gram = _kernel(self._vectors @ self._vectors.T)
+        gram += _CONTRAST_RIDGE * np.eye(len(gram), dtype=np.float32)
+        self._weights = np.linalg.solve(gram, np.arange(len(gram)) < self._count)
+
+    def compare(self, query: Array) -> tuple[float, float]:
+        """Return the highest cosine with the first kind, and a score that is about 1 for it."""
+        cosines = self._vectors @ query
+        return float(cosines[: self._count].max()), float(_kernel(cosines) @ self._weights)
 
 
 class Decoys:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 DEFAULT_CANDIDATES = 3
 _DEFAULT_THRESHOLD = 0.5  # Scores are scaled so that the calibrated line is here for any embedder.
 _NEAR_MISS = 0.35
+_LEXICAL_CHANCE = 0.06  # This much of a lexical score is put down to letters shared by chance.
 _TIE = 0.01
 
 
@@ -165,7 +166,8 @@ class RoutingTable:
         if is_contested and vector is not None:
             last_turn = [text[-MAX_CHARACTERS:] for text in (dialogue.prompt, dialogue.answer)]
             likeness = await index.likeness(vector, [each for each in last_turn if each], embed)
-            if changes_subject(task.prompt, rival.score, *likeness):
+            chance = _LEXICAL_CHANCE if isinstance(self._embedder, LexicalEmbedder) else 0.0
+            if changes_subject(task.prompt, rival.score - chance, likeness):
                 reason = f"The subject changes from {dialogue.agent} to {_listed([rival])}."
                 return self._choose(alone.candidates, reason), False
         reason = f"This follows up on the session's last turn, which went to {dialogue.agent}."
