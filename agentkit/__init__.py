@@ -88,6 +88,7 @@ from agentkit._values._events import (
     ToolCallEvent,
     ToolResultEvent,
 )
+from agentkit._values._files import File
 from agentkit._values._limits import Queue, RateLimit
 from agentkit._values._message import Message, Performative
 from agentkit._values._pending import Approver, Decision, Pending
@@ -130,6 +131,7 @@ __all__ = [
     "Embedder",
     "Entry",
     "Event",
+    "File",
     "FunctionAgent",
     "HandedBack",
     "Image",

@@ -1,7 +1,12 @@
 """This module has the names that plugins need in addition to those in `agentkit`."""
 
 from agentkit._agents._base import has_default_timeout
-from agentkit._agents._context import current_context, inherited_terms, suspend_on_store_error
+from agentkit._agents._context import (
+    current_context,
+    forbidden_tools,
+    inherited_terms,
+    suspend_on_store_error,
+)
 from agentkit._agents._guarding import guard_output, has_guard, has_output_guard
 from agentkit._agents._output_types import describe_output_type, set_output_type
 from agentkit._agents._own_timeout import enforce_own_timeout, own_timeout, watch_timeouts
@@ -9,6 +14,7 @@ from agentkit._agents._plugins import Hooks, hookimpl
 from agentkit._ports._store import key_parts, store_key
 from agentkit._recall._compaction import compaction_point, summarise
 from agentkit._recall._search import Hit, SearchIndex
+from agentkit._storage._files import FileStore
 from agentkit._tools._registry import ToolLike
 from agentkit._tools._source import ToolSource
 from agentkit._tools._tool import ToolOptions
@@ -27,6 +33,7 @@ from agentkit._values._trust import lowest_trust
 from agentkit._values._type_names import load_output
 
 __all__ = [
+    "FileStore",
     "Hit",
     "Hooks",
     "Owner",
@@ -42,6 +49,7 @@ __all__ = [
     "digest",
     "dump_error",
     "enforce_own_timeout",
+    "forbidden_tools",
     "from_json",
     "guard_output",
     "had_effect",

@@ -25,7 +25,7 @@ PLUGINS = sorted(
 )
 MODULES = ["agentkit", "agentkit.plugin", "agentkit.testing", *PLUGINS]
 # Users get these, and never make them.
-GIVEN = {"Context", "GoalQueue", "Intention", "Procedure", "RunHandle"}
+GIVEN = {"Context", "File", "GoalQueue", "Intention", "Procedure", "RunHandle"}
 SYNTAX = re.compile(r"__(a?enter|a?iter|add|await|call|contains|getitem|len)__")
 
 

@@ -1,6 +1,6 @@
 """The context, through which an agent does everything that is guarded, recorded or traced."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from datetime import datetime, timedelta
 from functools import partial
@@ -20,8 +20,10 @@ from agentkit._calls._questions import ask
 from agentkit._calls._steps import Charge, RecordedValue, RecordedWait, Spend, Step, report_decision
 from agentkit._calls._store_access import RunStore, Transaction, TransactionFunction, recorded_read
 from agentkit._calls._tool_chain import Arguments, ToolInvocation
+from agentkit._calls._tool_files import load_files
 from agentkit._calls._waits import SignalWait, Sleep, check_can_pause
 from agentkit._guards._budget import Budget
+from agentkit._guards._policy import allows_tool
 from agentkit._ports._model import Embedder, ModelChoice, model_name
 from agentkit._ports._store import Store, Write
 from agentkit._runs._background import CURRENT_CONTEXT
@@ -35,6 +37,7 @@ from agentkit._tracing._telemetry import UNTRACED, OperationSpan
 from agentkit._values._chat import ModelRequest, ModelResponse
 from agentkit._values._errors import Conflict, Rejected, StoreError, UsageError
 from agentkit._values._events import Observer
+from agentkit._values._files import has_files
 from agentkit._values._json import digest
 from agentkit._values._message import Message
 from agentkit._values._pending import Decision
@@ -201,7 +204,10 @@ class Context(InjectedContext, Generic[DepsT]):
             AgentkitError: The call was refused or it failed. The error's `safe_message` is what
                 a model may be told.
         """
-        return await self._scope.perform(ToolInvocation(self._scope, tool, arguments, call_id))
+        scope = self._scope
+        output = await scope.perform(call := ToolInvocation(scope, tool, arguments, call_id))
+        recorded = call.record["out"]
+        return await load_files(scope, tool, recorded) if has_files(recorded) else output
 
     async def call_model(
         self,
@@ -814,3 +820,15 @@ async def suspend_on_store_error() -> AsyncIterator[None]:
         raise
     except StoreError as error:
         await ctx.suspend(error)
+
+
+def forbidden_tools(ctx: Context[Any], tools: Iterable[Tool]) -> list[Tool]:
+    """Return the tools that a policy forbids by name, which a model should not be offered.
+
+    Args:
+        ctx: The context in which they would be called.
+        tools: The tools to check.
+    """
+    if not (policies := scope_of(ctx).config.policies):
+        return []
+    return [tool for tool in tools if not all(allows_tool(each, tool.name) for each in policies)]

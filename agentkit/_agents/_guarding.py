@@ -10,13 +10,16 @@ from agentkit._runs._guarding import OutputGuarding
 T = TypeVar("T")
 
 
-def has_output_guard(ctx: Context[Any]) -> bool:
+def has_output_guard(ctx: Context[Any], *, outer: bool = False) -> bool:
     """Return whether the agent that is at work has an `output_guard`.
 
     Args:
         ctx: The agent's context.
+        outer: Ask instead whether any of the agents that called this one has a guard.
     """
-    return agent_state(scope_of(ctx).state.agent).output_guard is not None
+    scope = scope_of(ctx)
+    has_own = agent_state(scope.state.agent).output_guard is not None
+    return scope.config.text_guards > has_own if outer else has_own
 
 
 def has_guard(agent: BaseAgent[Any], which: Literal["input", "output"]) -> bool:

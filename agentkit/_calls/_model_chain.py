@@ -11,9 +11,11 @@ from opentelemetry.trace import SpanKind
 
 from agentkit._calls._middleware import Call, run_middleware
 from agentkit._calls._output_limit import OutputLimit
+from agentkit._calls._partial_output import PartialOutput
 from agentkit._calls._responses import dump_response, load_response, normalize_response
 from agentkit._calls._waits import wait_for_rate_limit
 from agentkit._guards._budget import Amount
+from agentkit._guards._policy import check_hosted_tools
 from agentkit._guards._reservation import Reservation
 from agentkit._ports._model import Model, ModelChoice, model_name
 from agentkit._runs._config import is_model_picker
@@ -31,7 +33,15 @@ from agentkit._values._errors import (
     StoreError,
     UsageError,
 )
-from agentkit._values._events import AllEvents, MessageEnded, TextEvent, TextResetEvent
+from agentkit._values._events import (
+    AllEvents,
+    Event,
+    MessageEnded,
+    PartialOutputEvent,
+    ReasoningEvent,
+    TextEvent,
+    TextResetEvent,
+)
 from agentkit._values._json import digest, load_dataclass, new_id
 from agentkit._values._limits import RateLimit
 from agentkit._values._usage import Usage, dump_usage
@@ -73,6 +83,7 @@ class ModelInvocation(Operation[ModelResponse]):
         self._on_text = on_text
         self._has_emitted_text = False
         self._message_id: str | None = None  # of the reply that listeners have seen a part of
+        self._partial_output: PartialOutput | None = None
         self._reservation: Reservation | None = None
         self._usage: Usage | None = None  # of every model that was asked
         self._usage_by_model: list[tuple[str, Usage]] = []
@@ -280,6 +291,10 @@ class ModelInvocation(Operation[ModelResponse]):
 
     async def _complete(self, model: Model, request: ModelRequest) -> ModelResponse:
         """Call the model itself, and count its usage."""
+        if request.hosted_tools:
+            for policy in self.scope.config.policies:
+                check_hosted_tools(policy)
+            self.scope.state.lower_trust("untrusted")
         if isinstance(limit := getattr(model, "rate_limit", None), RateLimit):
             calls = (*self.scope.enclosing_calls, f"model {id(self)}")
             await wait_for_rate_limit(self.scope, limit, calls)
@@ -292,8 +307,10 @@ class ModelInvocation(Operation[ModelResponse]):
                     self._emit_text(response.text)
             else:
                 response = normalize_response(
-                    await stream(request, lambda text: self._receive_text(text, pieces))
+                    await stream(self._listen(request), lambda text: self._receive(text, pieces))
                 )
+                if self._partial_output is not None and self._partial_output.read():
+                    self._emit_part(PartialOutputEvent, output=self._partial_output.value)
         except BaseException as raised:
             # A provider bills for an answer that it rejected, and for one that was cut off.
             if reported := getattr(raised, "reported_usage", None):
@@ -317,20 +334,41 @@ class ModelInvocation(Operation[ModelResponse]):
         self._usage_by_model.append((model_name(model), usage))
         self._usage = usage if self._usage is None else self._usage + usage
 
-    def _receive_text(self, text: str, pieces: list[str]) -> None:
+    # Events
+
+    def _listen(self, request: ModelRequest) -> ModelRequest:
+        """Get ready to report the reasoning and the partial output, if anybody wants them."""
+        config = self.scope.config
+        if self._quiet or config.text_guards or not config.wants_all_events:
+            return request
+        schema = request.output_schema
+        self._partial_output = None if schema is None else PartialOutput(self.scope.state, schema)
+        return replace(request, on_reasoning=self._emit_reasoning)
+
+    def _receive(self, text: str, pieces: list[str]) -> None:
         if text:
             pieces.append(text)
             if self._on_text is not None:
                 self._on_text(text)
             self._emit_text(text)
+            if self._partial_output is not None and self._partial_output.feed(text):
+                self._emit_part(PartialOutputEvent, output=self._partial_output.value)
 
     def _emit_text(self, text: str) -> None:
-        scope, config = self.scope, self.scope.config
+        config = self.scope.config
         if text and config.observers and not (self._quiet or config.text_guards):
             self._has_emitted_text = config.streaming
-            if self._message_id is None and config.wants_all_events:
-                self._message_id = new_id()
-            scope.emit(TextEvent(**scope.event_source(), text=text, message_id=self._message_id))
+            self._emit_part(TextEvent, text=text)
+
+    def _emit_reasoning(self, text: str) -> None:
+        if text:
+            self._emit_part(ReasoningEvent, text=text)
+
+    def _emit_part(self, kind: Callable[..., Event], **fields: object) -> None:
+        scope = self.scope
+        if self._message_id is None and scope.config.wants_all_events:
+            self._message_id = new_id()
+        scope.emit(kind(**scope.event_source(), **fields, message_id=self._message_id))
 
     def _end_message(self, kind: type[MessageEnded | TextResetEvent]) -> None:
         if self._message_id is not None:

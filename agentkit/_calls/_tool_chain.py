@@ -13,6 +13,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from agentkit._calls._clearance import ValidatedCall, get_approval, may_need_approval, validate_call
 from agentkit._calls._middleware import Call, run_middleware
 from agentkit._calls._questions import ask
+from agentkit._calls._tool_files import keep_files
 from agentkit._calls._waits import wait_for_rate_limit
 from agentkit._runs._background import CURRENT_CONTEXT
 from agentkit._runs._failures import as_failure
@@ -37,6 +38,7 @@ from agentkit._values._errors import (
     suggest,
 )
 from agentkit._values._events import ToolCallEvent, ToolResultEvent
+from agentkit._values._files import has_files
 from agentkit._values._json import digest, from_json, same_data, stable_data, to_data
 from agentkit._values._names import former_name
 
@@ -165,6 +167,8 @@ class ToolInvocation(Operation[Any]):
             if run.journal.has_unreplayed and not run.suspending:
                 await run.suspend_on_outage(self.scope.settle_unreplayed())
             raise
+        if has_files(output):
+            output = await keep_files(self.scope, output)
         if run.journal.has_unreplayed:  # what an interrupted try did inside the call still counts
             await run.suspend_on_outage(self.scope.settle_unreplayed())
         if self.scope.config.observers:
@@ -276,7 +280,8 @@ class ToolInvocation(Operation[Any]):
                 self.save({"raw": {"error": dump_error(error)}})
                 await run.flush()
             raise
-        self.save({"raw": {"out": output}})
+        kept = await keep_files(self.scope, output) if has_files(output) else output
+        self.save({"raw": {"out": kept}})
         await run.flush()
         return function_of(call.tool).load_output(output)
 

@@ -111,3 +111,25 @@ def matches(tool: str, patterns: Iterable[str]) -> bool:
         fnmatchcase(tool, pattern) or (former is not tool and fnmatchcase(former, pattern))
         for pattern in patterns
     )
+
+
+def allows_tool(policy: Policy, tool: str) -> bool:
+    """Return whether a policy allows any call of a tool."""
+    is_listed = policy.allowed_tools is None or matches(tool, policy.allowed_tools)
+    return is_listed and not matches(tool, policy.forbidden_tools)
+
+
+def check_hosted_tools(policy: Policy) -> None:
+    """Raise `PolicyDenied` if a policy has a rule that a provider's own tools would escape."""
+    if (
+        policy.allowed_tools is not None
+        or policy.allowed_domains is not None
+        or policy.forbidden_tools
+        or policy.forbidden_domains
+        or policy.approval_tools
+        or policy.min_trust != "untrusted"
+    ):
+        raise PolicyDenied(
+            "Hosted tools were refused, because the provider runs them and the run's policy "
+            "restricts tools or domains. Use ordinary tools, or run without that policy."
+        )

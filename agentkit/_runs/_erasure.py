@@ -12,7 +12,7 @@ _RUNS_PER_PAGE = 200
 
 
 async def erase_runs(manager: RunManager, owner: Owner) -> int:
-    """Delete the owner's schedules, runs and usage, and return how many runs there were."""
+    """Delete the owner's schedules, runs, files and usage, and return how many runs there were."""
     repository = manager.services.repository
     for schedule in await repository.schedules.all():
         if owner.owns(schedule.tenant_id, schedule.user_id):
@@ -29,6 +29,7 @@ async def erase_runs(manager: RunManager, owner: Owner) -> int:
     for run_id in run_ids:
         if (header := await repository.find_header(run_id)) is not None:
             await repository.delete(run_id, header)
+    await repository.files.erase(owner)
     await repository.usage.erase(owner)
     return len(run_ids)
 

@@ -12,6 +12,7 @@ from agentkit._storage._records import Record
 from agentkit._tracing._attributes import as_text
 from agentkit._values._errors import PolicyDenied
 from agentkit._values._events import MessageEnded, TextEvent
+from agentkit._values._files import has_files
 from agentkit._values._json import new_id
 from agentkit._values._task import Task
 
@@ -62,7 +63,10 @@ class InputGuarding(_Guarding):
             )
         before, after = self._before, guarded.to_data()
         names = [name for name in before | after if before.get(name) != after.get(name)]
-        return {"changed": {name: after.get(name) for name in names}}
+        changed, run = {name: after.get(name) for name in names}, self.scope.run
+        if has_files(changed):
+            changed = await run.suspend_on_outage(run.files.keep(changed))
+        return {"changed": changed}
 
     def value(self) -> Task[Any]:
         if not (changed := self.record["changed"]):

@@ -32,6 +32,7 @@ from agentkit._values._errors import (
     safe_message,
 )
 from agentkit._values._events import AgentFinishedEvent, AgentStartedEvent, Event, RunStartedEvent
+from agentkit._values._files import has_files
 from agentkit._values._json import digest, to_data
 from agentkit._values._message import traceparent
 from agentkit._values._result import Result
@@ -199,12 +200,16 @@ class AgentInvocation:
         """Call `handle` between the agent's guards, and keep its output."""
         scope, agent, task, state = self.scope, self._agent, self._task, self.scope.state
         own = agent_state(agent)
+        if scope.run.task_has_files and not scope.path:
+            task = await scope.run.suspend_on_outage(scope.run.files.load_task(task))
         for message in task.conversation:
             state.lower_trust(message.trust)
         if scope.config.external_tools:
             add_external_tools(scope)
         if own.input_guard is not None:
-            task = await scope.perform(InputGuarding(scope, own.input_guard, task))
+            task = await scope.perform(guarding := InputGuarding(scope, own.input_guard, task))
+            if has_files(guarding.record):
+                task = await scope.run.suspend_on_outage(scope.run.files.load_task(task))
             self._guarded_prompt = task.prompt
         output = await agent.handle(task, ctx)
         if isinstance(output, Result):  # the agent passes on the work of another agent

@@ -13,6 +13,7 @@ from agentkit._guards._budget import Amount, Budget
 from agentkit._guards._reservation import SpendMeter
 from agentkit._ports._store import Write
 from agentkit._runs._activity import Activity
+from agentkit._runs._files import RunFiles
 from agentkit._runs._recording import Recorder
 from agentkit._runs._request import RunRequest
 from agentkit._runs._services import Services
@@ -45,6 +46,7 @@ from agentkit._values._errors import (
     UsageError,
 )
 from agentkit._values._events import AllEvents, PausedEvent
+from agentkit._values._files import has_files, split_contents
 from agentkit._values._json import new_id, same_data
 from agentkit._values._pending import Pending
 from agentkit._values._trust import lowest_trust
@@ -94,6 +96,9 @@ class Run:
         if request.config.session_id is None:
             request.config.session_id = new_id()
         self._header = request.new_header(services.leases.clock.estimate())
+        self.task_has_files = len(self._header["task"]) > 1 and has_files(self._header["task"])
+        if self.task_has_files:
+            self._header["task"] = split_contents(self._header["task"])[0]
         self._is_stored = request.is_resume
         self._claim: Claim
         self.queue_lane: str | None = None
@@ -128,6 +133,11 @@ class Run:
         return self.request.signal_buffer or signal_buffer(self.id, self._header)
 
     @property
+    def files(self) -> RunFiles:
+        config = self.request.config
+        return RunFiles(self.services.repository, self.id, config.tenant_id, config.user_id)
+
+    @property
     def meter(self) -> SpendMeter:
         if self._meter is None:
             self._meter = SpendMeter(f"{self.id}@{self.started_at}")
@@ -154,6 +164,8 @@ class Run:
         repository, leases = self.services.repository, self.services.leases
         if not repository.headers.is_current:
             await repository.headers.make_current()
+        if self.task_has_files and not self._is_stored:
+            await self.files.keep(self.request.task.to_data())
         if not self._is_stored and (claim := await self._create()) is not None:
             self._begin(claim, {})
             if self.request.records_events:
@@ -199,9 +211,10 @@ class Run:
         if stored is None or stored.header.get("placeholder"):
             return stored
         found, given = stored.header, self._header
+        task = split_contents(found["task"])[0] if self.task_has_files else found["task"]
         for what, is_same in (
             ("agent", found["agent"] == given["agent"]),
-            ("task", same_data(found["task"], given["task"])),
+            ("task", same_data(task, given["task"])),
             ("user", found["terms"].get("user_id") == given["terms"].get("user_id")),
             ("tenant", found["terms"].get("tenant_id") == given["terms"].get("tenant_id")),
         ):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from agentkit._ports._store import Append, Check, Delete, Put, Store, Write, store_key
 from agentkit._storage._event_log import delete_events
+from agentkit._storage._files import FileStore
 from agentkit._storage._header_store import HeaderStore, StoredHeader, id_in, open_key
 from agentkit._storage._headers import (
     FINAL_STATUSES,
@@ -39,6 +40,7 @@ from agentkit._values._pending import Pending
 from agentkit._values._result import CallRecord
 
 CancelListener = Callable[[str, Exception], Awaitable[None]]
+_TIME_TO_STORE_RUN = 3600
 CANCELLING = "cancelling/"
 """Has an entry for each cancelled run whose children and questions are not yet dealt with."""
 
@@ -68,6 +70,9 @@ class RunRepository:
         self.queues = Queues(store, headers, leases.clock)
         self.schedules = Schedules(store, headers, self.queues, leases.clock)
         self.usage = UsageLog(store)
+        self.files = FileStore(store)
+        self.has_files = False
+        """Whether any run of this runtime has had a file."""
         self.has_events = False
         """Whether any run of this runtime has recorded its events."""
         self._store = store
@@ -375,10 +380,13 @@ class RunRepository:
             if has_ended and not await self._is_needed_by_open_run(header):
                 await self.delete(id_in(entry), header)
                 count += 1
+        # A run keeps its files just before it is stored.
+        before = min(ended_before, self._leases.clock.estimate() - _TIME_TO_STORE_RUN)
+        await self.files.release_unstored("run/", before=before)
         return count
 
     async def delete(self, run_id: str, header: RunHeader) -> None:
-        """Delete a finished run, with its journal, questions, signals and events."""
+        """Delete a finished run, with its journal, questions, signals, events and files."""
         if header["status"] == "cancelled" and await self._store.get(open_key(run_id)):
             await self._finish_cancelling(run_id, header)
         await self._delete(run_id, header, questions_in(await self._readable_records(run_id) or ()))
@@ -416,6 +424,8 @@ class RunRepository:
         for deletions in self._erase_with_run.pop(oldest_id, ()):
             with suppress(Conflict):  # the data has been used since, so it stays
                 await self._store.commit(deletions)
+                for deletion in deletions if self.has_files else ():
+                    await self.files.release(deletion.key)
 
     async def _delete(
         self, run_id: str, header: RunHeader | None, items: Iterable[Pending]
@@ -427,6 +437,8 @@ class RunRepository:
             writes += await self.signals.deletion(signal_buffer(run_id, header))
             if header.get("events"):
                 await delete_events(self._store, run_id)
+        if self.has_files or not self._private:
+            await self.files.release(run_key(run_id))
         await self._store.commit(writes)
 
 

@@ -8,8 +8,10 @@ from typing import Any
 
 from pydantic_core import SchemaSerializer, core_schema
 
+from agentkit._values._chat import Image, dump_image, load_attachment
 from agentkit._values._codec import TypeCodec
 from agentkit._values._errors import DataError
+from agentkit._values._files import File, check_image_size, map_files, mentions_files
 from agentkit._values._json import from_json, to_data, to_json
 
 _BYTES_KEY = "$agentkit.bytes"
@@ -17,6 +19,7 @@ _BYTES_KEY = "$agentkit.bytes"
 
 _SECRET_MASK = b"**********"
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
+_ATTACHMENTS = frozenset({File, Image})
 _SERIALIZER = SchemaSerializer(core_schema.any_schema())
 
 
@@ -45,6 +48,11 @@ def dump_output(output: object, codec: TypeCodec | None) -> Any:
         return to_data(output)
     if isinstance(output, Iterator):  # It can be read only once, and may be needed twice below.
         output = list(output)
+    if isinstance(output, Image):
+        check_image_size(output.url)
+        return dump_image(output)
+    if isinstance(output, list | tuple) and not _ATTACHMENTS.isdisjoint(map(type, output)):
+        return [dump_output(item, None) for item in output]  # Each has a size limit of its own.
     try:
         data = to_data(output) if codec is None else codec.dump(output)
     except DataError:
@@ -68,8 +76,8 @@ def load_output(data: object, codec: TypeCodec | None) -> Any:
     """Convert a stored output to the tool's return type, or copy it if it does not fit."""
     if isinstance(data, (dict, list)):
         encoded = to_json(data)
-        if _BYTES_KEY.encode() in encoded:
-            value = _restore_bytes(data)
+        if _BYTES_KEY.encode() in encoded or mentions_files(encoded):
+            value = map_files(_restore_bytes(data), load_attachment)
             return value if codec is None else codec.convert_or_keep(value)
         if codec is None:
             return from_json(encoded)

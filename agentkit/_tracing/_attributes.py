@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from agentkit._ports._model import model_name
 from agentkit._values._chat import ChatMessage, Image, ModelRequest, ModelResponse, Text
+from agentkit._values._files import File
 from agentkit._values._json import to_json
 from agentkit._values._usage import Usage
 
@@ -128,6 +129,12 @@ def _image(image: Image) -> dict[str, Any]:
     }
 
 
+def _part(part: Text | Image | File) -> dict[str, Any]:
+    if isinstance(part, File):  # Its content is left out.
+        return _text(f"[{part!r}]")
+    return _text(part.text) if isinstance(part, Text) else _image(part)
+
+
 def _message(message: ChatMessage) -> dict[str, Any]:
     parts: list[dict[str, Any]]
     if message.role == "tool":
@@ -137,9 +144,7 @@ def _message(message: ChatMessage) -> dict[str, Any]:
     elif isinstance(message.content, str):
         parts = [_text(message.content)] if message.content else []
     else:
-        parts = [
-            _text(part.text) if isinstance(part, Text) else _image(part) for part in message.content
-        ]
+        parts = [*map(_part, message.content)]
     parts += [
         {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}
         for call in message.tool_calls

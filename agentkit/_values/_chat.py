@@ -1,10 +1,11 @@
 """The requests that are sent to a model, and its responses."""
 
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
+from agentkit._values._files import IMAGE_KEY, File
 from agentkit._values._json import to_json
 from agentkit._values._trust import Trust
 from agentkit._values._usage import Usage
@@ -16,7 +17,7 @@ _IMAGE_BYTES = 1000 * _BYTES_PER_TOKEN
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """The text part of a message that also holds images.
+    """The text part of a message that also holds images or files.
 
     Args:
         text: The text.
@@ -47,6 +48,15 @@ class Image:
             An image with a `data:` URL.
         """
         return cls(f"data:{media_type};base64,{b64encode(data).decode()}")
+
+
+def dump_image(image: Image) -> dict[str, Any]:
+    """Return an image of a tool as JSON data, whose content a store keeps as it does a file's."""
+    return {IMAGE_KEY: True, "url": image.url}
+
+
+def load_attachment(data: Mapping[str, Any]) -> Image | File:
+    return Image(data["url"]) if "url" in data else File(data)
 
 
 @dataclass(slots=True)
@@ -85,7 +95,7 @@ class ChatMessage:
 
     Args:
         role: Who wrote the message.
-        content: The text, or a sequence of text parts and images.
+        content: The text, or a sequence of text parts, images and files.
         tool_calls: The tools that an assistant's message asks to run.
         tool_call_id: The id of the call that a tool's message answers.
         is_error: Whether a tool's message reports a failure.
@@ -96,7 +106,7 @@ class ChatMessage:
     """
 
     role: Literal["user", "assistant", "tool"]
-    content: str | Sequence[Text | Image] = ""
+    content: str | Sequence[Text | Image | File] = ""
     _: KW_ONLY
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str | None = None
@@ -106,7 +116,7 @@ class ChatMessage:
 
     @property
     def text(self) -> str:
-        """The content without its images."""
+        """The content without its images and files."""
         if isinstance(self.content, str):
             return self.content
         return "\n".join(part.text for part in self.content if isinstance(part, Text))
@@ -115,7 +125,7 @@ class ChatMessage:
         """Return the message as JSON data, without its empty fields."""
         content: Any = self.content
         if not isinstance(content, str):
-            content = [{"text": p.text} if isinstance(p, Text) else {"url": p.url} for p in content]
+            content = [*map(self._dump_part, content)]
         data = {"role": self.role, "content": content}
         if self.tool_calls:
             data["tool_calls"] = [[c.id, c.name, c.arguments] for c in self.tool_calls]
@@ -129,6 +139,11 @@ class ChatMessage:
             data["trust"] = self.trust
         return data
 
+    def _dump_part(self, part: Text | Image | File) -> dict[str, Any]:
+        if isinstance(part, Image):
+            return dump_image(part) if self.role == "tool" else {"url": part.url}
+        return {"text": part.text} if isinstance(part, Text) else part.to_data()
+
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "ChatMessage":
         """Rebuild a message from JSON data.
@@ -138,7 +153,7 @@ class ChatMessage:
         """
         content = data["content"]
         if not isinstance(content, str):
-            content = [Text(p["text"]) if "text" in p else Image(p["url"]) for p in content]
+            content = [Text(p["text"]) if "text" in p else load_attachment(p) for p in content]
         return cls(
             data["role"],
             content,
@@ -162,6 +177,13 @@ class ModelRequest:
         temperature: The sampling temperature. None leaves it to the provider.
         output_schema: A JSON Schema that the answer should fit.
         settings: Further fields for the provider's request body.
+        tool_choice: `"auto"`, `"required"`, `"none"`, or the name of the tool that must be called.
+            None leaves it to the provider.
+        hosted_tools: Tools that the provider runs itself, in its own format. A request that has
+            any makes the run untrusted, and is refused under a policy that restricts tools or
+            domains.
+        on_reasoning: The kernel sets this when somebody listens to the model's reasoning. A model
+            that streams may call it with each new piece.
     """
 
     messages: Sequence[ChatMessage] = ()
@@ -171,6 +193,9 @@ class ModelRequest:
     temperature: float | None = None
     output_schema: Mapping[str, Any] | None = None
     settings: Mapping[str, Any] | None = None
+    tool_choice: str | None = None
+    hosted_tools: Sequence[Mapping[str, Any]] = ()
+    on_reasoning: Callable[[str], None] | None = field(default=None, compare=False, repr=False)
 
     def estimate_tokens(self) -> int:
         """Estimate the input's tokens, at four bytes of UTF-8 per token and 1,000 per image.
@@ -183,12 +208,20 @@ class ModelRequest:
                 size += len(content) if content.isascii() else _utf8_size(content)
             else:
                 for part in content:
-                    size += _utf8_size(part.text) if isinstance(part, Text) else _IMAGE_BYTES
+                    size += _size_of(part)
             for call in message.tool_calls:
                 size += len(call.name) + _utf8_size(call.arguments or "")
         for tool in self.tools:
             size += len(tool.name) + _utf8_size(tool.description) + len(to_json(tool.parameters))
         return size // _BYTES_PER_TOKEN + 1
+
+
+def _size_of(part: Text | Image | File) -> int:
+    if not isinstance(part, File):
+        return _utf8_size(part.text) if isinstance(part, Text) else _IMAGE_BYTES
+    if part.media_type.startswith("text/") or part.media_type.endswith(("json", "xml", "yaml")):
+        return part.size
+    return _IMAGE_BYTES + part.size // 100  # Most of a document's bytes are fonts and pictures.
 
 
 def _utf8_size(text: str) -> int:

@@ -51,6 +51,12 @@ class TypeCodec:
                 f"The output does not fit its type: {describe_validation_error(error)}"
             ) from None
 
+    def load_partial(self, text: str) -> Any:
+        """Convert the beginning of some JSON text to the type, or raise what validation raises."""
+        return self._adapter.validate_json(
+            text, by_name=True, experimental_allow_partial="trailing-strings"
+        )
+
     def load_or_keep(self, data: object) -> Any:
         """Convert JSON data to the type, or return it unchanged if it does not fit."""
         try:

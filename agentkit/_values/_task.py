@@ -9,10 +9,13 @@ from typing_extensions import TypeVar
 from agentkit._values._chat import ChatMessage, Image
 from agentkit._values._codec import codec_for
 from agentkit._values._errors import InvalidOutput, UsageError
+from agentkit._values._files import File
 from agentkit._values._json import stable_data, to_data
 from agentkit._values._schema import check_schema, schema_errors
 
 T = TypeVar("T", default=Any)
+_IMAGES_HINT = "Write images=[Image.from_bytes(data, 'image/png')] or images=[Image(url)]."
+_FILES_HINT = "Write files=[File.from_bytes(data, 'application/pdf')] or [File.from_path(path)]."
 
 
 def string_tuple(value: Iterable[str], option: str) -> tuple[str, ...]:
@@ -29,16 +32,18 @@ class Task(Generic[T]):
     """A request to an agent. Wherever a task is expected, a string can stand for its prompt.
 
     Args:
-        prompt: What to do, in words. It may be empty if there is data, a capability or an image.
+        prompt: What to do, in words. It may be empty if there is data, a capability or a file.
         data: Structured input. It is copied as JSON data when the task is created.
         tags: Labels that routers and auctions match against those of capabilities.
         capability: The name of the capability that an agent must have to get the task.
         images: Images for a model to look at.
+        files: Documents for a model to read.
         output_schema: A JSON Schema that the output must fit.
         output_type: A type that the output is converted to. Anything that pydantic can validate
             will do.
-        conversation: What was said before this prompt, oldest first, when the task comes from a
-            handoff. The agent begins with the lowest trust of these messages.
+        conversation: What has been said so far, oldest first, when the task comes from a handoff.
+            It includes this prompt only if tools have already run for it. The agent begins with
+            the lowest trust of these messages.
 
     Raises:
         UsageError: The task is empty, or an argument is not valid.
@@ -54,13 +59,14 @@ class Task(Generic[T]):
     output_schema: Mapping[str, Any] | None = None
     output_type: type[T] | None = None
     conversation: Sequence[ChatMessage] = ()
+    files: Sequence[File] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str):
             raise UsageError(
                 f"A task's prompt must be a string, but got a {type(self.prompt).__name__}."
             )
-        if not (self.prompt.strip() or self.data or self.capability or self.images):
+        if not (self.prompt.strip() or self.data or self.capability or self.images or self.files):
             raise UsageError("The task is empty. Give it a prompt, data or a capability.")
         to_data(self.prompt)  # This raises if the prompt could not be stored.
         self.data = stable_data(self.data, sort_numbers=False) if self.data else {}
@@ -70,7 +76,9 @@ class Task(Generic[T]):
             )
         self.tags = string_tuple(self.tags, "tags") if self.tags else ()
         if self.images:
-            _check_images(self.images)
+            _check_items("images", self.images, Image, _IMAGES_HINT)
+        if self.files:
+            _check_items("files", self.files, File, _FILES_HINT)
         if self.conversation and not all(isinstance(m, ChatMessage) for m in self.conversation):
             raise UsageError("conversation must be a list of ChatMessage objects.")
         if self.output_schema is not None:
@@ -115,6 +123,8 @@ class Task(Generic[T]):
             data["capability"] = self.capability
         if self.images:
             data["images"] = [image.url for image in self.images]
+        if self.files:
+            data["files"] = [file.to_data() for file in self.files]
         if self.conversation:
             data["conversation"] = [message.to_data() for message in self.conversation]
         if (schema := self.schema) is not None:
@@ -137,20 +147,20 @@ class Task(Generic[T]):
             tags=data.get("tags", ()),
             capability=data.get("capability"),
             images=[Image(url) for url in data.get("images", ())] or (),
+            files=[*map(File, data.get("files", ()))] or (),
             output_schema=data.get("output_schema"),
             conversation=[*map(ChatMessage.from_data, data.get("conversation", ()))] or (),
         )
 
 
-def _check_images(images: object) -> None:
-    wrong: list[object] = [images]
-    if isinstance(images, Collection) and not isinstance(images, str | bytes):
-        wrong = [item for item in images if not isinstance(item, Image)]
+def _check_items(option: str, items: object, kind: type, hint: str) -> None:
+    wrong: list[object] = [items]
+    if isinstance(items, Collection) and not isinstance(items, str | bytes):
+        wrong = [item for item in items if not isinstance(item, kind)]
     if wrong:
         raise UsageError(
-            "images must be a list of Image objects, but got a value of type "
-            f"{type(wrong[0]).__name__}. Write images=[Image.from_bytes(data, 'image/png')] "
-            "or images=[Image(url)]."
+            f"{option} must be a list of {kind.__name__} objects, but got a value of type "
+            f"{type(wrong[0]).__name__}. {hint}"
         )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from agentkit import (
     ContextOverflow,
+    File,
     Model,
     ModelRequest,
     ModelResponse,
@@ -131,7 +132,7 @@ def _read(path: Path) -> dict[str, dict[str, Any]]:
 
 
 def _dump_request(request: ModelRequest) -> dict[str, Any]:
-    data: dict[str, Any] = to_data(_set_fields(request))
+    data: dict[str, Any] = to_data(_set_fields(dataclasses.replace(request, on_reasoning=None)))
     if "settings" in data:
         data["settings"] = _without_credentials(data["settings"])
     return data
@@ -161,6 +162,8 @@ def _set_fields(value: Any) -> Any:
     """
     if isinstance(value, list | tuple):
         return [_set_fields(item) for item in value]
+    if isinstance(value, File):  # The id of its content is enough to recognise it.
+        return {name: item for name, item in value.to_data().items() if name != "data"}
     if not dataclasses.is_dataclass(value):
         return value
     fields = [field for field in dataclasses.fields(value) if field.init]

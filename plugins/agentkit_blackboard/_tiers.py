@@ -38,7 +38,11 @@ class Tiers:
         if not self.available:
             return None
         size = len(task.prompt) + (len(to_json(task.data)) if task.data else 0)
-        is_simple = size <= _MAX_SHORT_TASK and len(list(task.tags)) <= 1 and not task.images
+        is_simple = (
+            size <= _MAX_SHORT_TASK
+            and len(list(task.tags)) <= 1
+            and not (task.images or task.files)
+        )
         if certainty < _UNFAMILIAR_BELOW:
             level = 2
         else:

@@ -26,6 +26,7 @@ from agentkit import (
     Context,
     Embedder,
     Event,
+    HandedBack,
     InvalidOutput,
     ModelChoice,
     ModelResponse,
@@ -42,6 +43,7 @@ from agentkit import (
 from agentkit.plugin import ToolLike
 from agentkit_loop._conversation import Conversation, resolve_option
 from agentkit_loop._errors import StepLimitReached
+from agentkit_loop._handoffs import Handoffs, targets_by_tool
 from agentkit_loop._history import History, history_trust, with_history, with_trust
 from agentkit_loop._memory import Memory
 from agentkit_loop._options import reject_misspelled
@@ -50,7 +52,8 @@ from agentkit_loop._sessions import Sessions
 from agentkit_loop._skill import Skill, SkillRegistry
 from agentkit_loop._skill_format import load_skills
 from agentkit_loop._stores import AgentStores
-from agentkit_loop._toolbox import BaseTools, Toolbox, base_tools
+from agentkit_loop._tool_control import SelectTools, ToolChoice, ToolControl
+from agentkit_loop._toolbox import BaseTools, Toolbox, base_tools, with_transfers
 from agentkit_loop._turn import Turn
 
 OutputT = TypeVar("OutputT", default=str)
@@ -124,6 +127,17 @@ class LoopAgent(BaseAgent[OutputT]):
             words.
         on_step: A sync or async function that is called with each `Step`, after the step's tools
             have run. A resumed run does not report a step again.
+        handoffs: The agents to which the model may pass the conversation, each with a tool named
+            `transfer_to_NAME`. The target answers this turn, and the session's later turns until
+            it hands back. The list is read at each turn, so agents can be added to it later.
+        select_tools: A sync or async function that gets the allowed tools and the `Context` before
+            each step, and returns the tools to offer, or their names. No other tool is run.
+        tool_choice: `"auto"`, `"required"`, `"none"` or the name of a tool. A forced choice applies
+            to the first step of a turn. It may also be a sync or async function of the `Context`,
+            which is called at each step, and can force a later step by returning another choice.
+        hosted_tools: Tools that the provider runs itself, as dicts in its own format. No guard
+            sees their calls, so they make the run untrusted, and are refused under a policy that
+            restricts tools or domains.
         **options: The options of every agent, such as `tools`, `budget` and `timeout`, which is
             60 seconds by default. See `agentkit.AgentOptions`.
 
@@ -157,6 +171,10 @@ class LoopAgent(BaseAgent[OutputT]):
         memory: Store | str | None = None,
         embedder: Embedder | str | None = None,
         on_step: Callable[[Step], object] | None = None,
+        handoffs: Sequence[BaseAgent[Any]] = (),
+        select_tools: SelectTools | None = None,
+        tool_choice: ToolChoice | None = None,
+        hosted_tools: Sequence[Mapping[str, Any]] = (),
         **options: Unpack[AgentOptions],
     ) -> None:
         reject_misspelled("LoopAgent", options)
@@ -183,6 +201,9 @@ class LoopAgent(BaseAgent[OutputT]):
         self.model_settings = model_settings
         self.builtins = builtins
         self.on_step = on_step
+        # A subclass that was written for an earlier release may use these options' names.
+        self._agentkit_loop = ToolControl(handoffs, select_tools, tool_choice, hosted_tools)
+        targets_by_tool(name, handoffs)  # This checks them.
         self._store_options = sessions, memory, embedder
         self._stores: AgentStores | None = None
         self._base_tools: tuple[list[Tool], bool, BaseTools] | None = None
@@ -203,11 +224,13 @@ class LoopAgent(BaseAgent[OutputT]):
         model gave a usable reply. The result's `output` is then the model's last text.
 
         Args:
-            task: The task. Its `data` follows its prompt as JSON, and its `images` are sent too.
+            task: The task. Its `data` follows its prompt as JSON, and its images and files are
+                sent too.
             ctx: The run's context.
 
         Returns:
-            The answer, as text or as a value of the output type.
+            The answer, as text or as a value of the output type. After a handoff, it is the
+            target's `Result`.
 
         Raises:
             StepLimitReached: There was no answer after `max_steps` replies.
@@ -217,42 +240,74 @@ class LoopAgent(BaseAgent[OutputT]):
             OutcomeUnknown: A call's outcome is unknown, and the model asked for more tools.
             ModelError: The model failed, or its replies could not be used.
             BudgetExceeded: A budget has no room for the next call.
+            DepthExceeded: Agents keep handing the turn to each other.
             SessionPaused: An earlier turn of the session is paused.
         """
         # The trust is lowered first, because an `instructions` function can call tools too.
         ctx.lower_trust(history_trust(task))
-        output_spec, retries = self._output_spec(task), self.output_retries
+        output_spec, control = self._output_spec(task), self._agentkit_loop
         if not isinstance(instructions := self.instructions, str):
             instructions = await resolve_option(instructions, ctx) or ""
         async with Turn(ctx, self._stores_on(ctx.runtime)) as turn:
-            toolbox = Toolbox(self, ctx, turn, self._base_tools_for(ctx.tools))
+            tools, handoffs = self._base_tools_for(ctx.tools), None
+            if control.handoffs or ctx.handed_by:
+                handoffs = Handoffs(control.handoffs, ctx, turn, task)
+                tools = with_transfers(tools, handoffs.tools)
+            toolbox = Toolbox(self, ctx, turn, tools)
             schema = None if output_spec is None else output_spec.schema
-            conversation = Conversation(self, ctx, turn, toolbox, task, instructions, schema)
+            conversation = Conversation(
+                self, ctx, turn, toolbox, task, instructions, schema, control
+            )
             try:
-                for number in range(1, self.max_steps + 1):
-                    reply = await conversation.ask()
-                    results = await conversation.run_tools(reply) if conversation.calls else ()
-                    if self.on_step is not None:
-                        await self._report_step(ctx, number, reply, conversation.calls, results)
-                    if results:
-                        conversation.check_progress(reply, results)
-                        continue
-                    if not conversation.has_answer(reply, last_step=number == self.max_steps):
-                        continue
-                    try:
-                        return conversation.answer(reply, output_spec)
-                    except InvalidOutput as error:
-                        if output_spec is None or not retries or number == self.max_steps:
-                            raise
-                        retries -= 1
-                        turn.add(correction_message(output_spec, error))
-                raise StepLimitReached(
-                    f"Agent {self.name!r} had no answer after {self.max_steps} steps. "
-                    "Raise max_steps, or run another turn in the same session to continue."
-                )
+                if handoffs is not None and (holder := handoffs.holder()) is not None:
+                    result = await conversation.transfer(handoffs, holder, None, None)
+                    if result is not None:
+                        return result
+                return await self._take_steps(ctx, turn, conversation, handoffs, output_spec)
             except AgentkitError as error:
-                error.partial_output = conversation.last_text
+                if not isinstance(error, HandedBack):
+                    error.partial_output = conversation.last_text
                 raise
+
+    async def _take_steps(
+        self,
+        ctx: Context[Any],
+        turn: Turn,
+        conversation: Conversation,
+        handoffs: Handoffs | None,
+        output_spec: Task[Any] | None,
+    ) -> Any:
+        retries = self.output_retries
+        for number in range(1, self.max_steps + 1):
+            reply = await conversation.ask()
+            results = await conversation.run_tools(reply) if conversation.calls else ()
+            ending = conversation.ending_call(handoffs, results) if results else None
+            if self.on_step is not None:
+                await self._report_step(ctx, number, reply, conversation.calls, results)
+            if ending is not None:
+                call = conversation.calls[ending]
+                if handoffs is None or call.name not in handoffs.tools:
+                    output = conversation.final_output(call, output_spec)
+                    return await conversation.conclude(output, is_stored=False)
+                result = await conversation.transfer(handoffs, call.name, call, results[ending])
+                if result is not None:
+                    return result
+            elif results:
+                conversation.check_progress(reply, results)
+            elif conversation.has_answer(reply, last_step=number == self.max_steps):
+                try:
+                    output = conversation.answer(reply, output_spec)
+                except InvalidOutput as error:
+                    if output_spec is None or not retries or number == self.max_steps:
+                        raise
+                    retries -= 1
+                    turn.add(correction_message(output_spec, error))
+                else:
+                    return await conversation.conclude(output, is_stored=True)
+        raise StepLimitReached(
+            f"Agent {self.name!r} had no answer after {self.max_steps} steps. "
+            "Raise max_steps, or run another turn in the same session to continue."
+        )
 
     @property
     def sessions(self) -> Sessions:
@@ -410,6 +465,7 @@ class LoopAgent(BaseAgent[OutputT]):
 
     def settings(self) -> Mapping[str, Any]:
         """Return the options that shape the agent's behaviour, which `snapshot_id` includes."""
+        control = self._agentkit_loop
         models = self.model if isinstance(self.model, list | tuple) else [self.model]
         return {
             "builtins": self.builtins,
@@ -426,6 +482,10 @@ class LoopAgent(BaseAgent[OutputT]):
             "skills": [
                 [s.name, s.description, s.instructions, s.tools.names()] for s in self.skills
             ],
+            "handoffs": [target.name for target in control.handoffs] or None,
+            "select_tools": control.select_tools and _label(control.select_tools),
+            "tool_choice": control.tool_choice and _label(control.tool_choice),
+            "hosted_tools": [*control.hosted_tools] or None,
             "output": self.output_type and Task("schema", output_type=self.output_type).schema,
         }
 
@@ -472,6 +532,10 @@ class LoopAgent(BaseAgent[OutputT]):
             )
             if inspect.isawaitable(outcome := self.on_step(step)):
                 await outcome
+
+
+def stores_of(agent: LoopAgent[Any], runtime: Runtime) -> AgentStores:
+    return agent._stores_on(runtime)  # noqa: SLF001 - This is not public API.
 
 
 def _check_tool_names(agent: LoopAgent[Any]) -> None:

@@ -20,12 +20,17 @@ from agentkit import (
     ModelRequest,
     ModelResponse,
     OutcomeUnknown,
+    Result,
     Task,
+    Text,
     ToolCall,
     UsageError,
 )
+from agentkit.plugin import describe_output_type, digest, from_json, guard_output, set_output_type
+from agentkit_loop._attachments import split_output
 from agentkit_loop._compat import ReplyRules, json_text_in_0_1
 from agentkit_loop._errors import NoProgress
+from agentkit_loop._handoffs import Handoffs
 from agentkit_loop._history import (
     HISTORY_KEY,
     normalize_call,
@@ -36,7 +41,9 @@ from agentkit_loop._history import (
 from agentkit_loop._output import json_text, parse_answer, without_thinking
 from agentkit_loop._prompt import build_system_prompt
 from agentkit_loop._replies import Problem, cut_off_error, find_problem
+from agentkit_loop._tool_control import ToolControl, check_choice, is_forced, warn_if_ignored
 from agentkit_loop._toolbox import Toolbox
+from agentkit_loop._transcript import catch_up
 from agentkit_loop._turn import Turn
 from agentkit_loop._window import MAX_SUMMARY_TOKENS
 
@@ -49,6 +56,9 @@ _MAX_OVERFLOWS = 3
 _MAX_REPEATED_ASKS = 2
 _NOT_FOR_SUMMARIES = ("tools", "tool_choice", "parallel_tool_calls", "response_format", "stop")
 _INTERRUPTED = "\n\n[This answer was interrupted here.]"
+_HANDED_BACK = "{} has handed the conversation back to you, since it cannot help with this request."
+_NOT_TRANSFERRED = "The conversation was not transferred."
+_WITHHELD = "[The output is the answer, which had to pass a guard.]"
 _IN_DOUBT = "\n[An action has an unknown outcome. Call no more tools, and tell the user so.]"
 
 
@@ -72,7 +82,13 @@ class Conversation:
         task: Task[Any],
         instructions: str,
         schema: Mapping[str, Any] | None,
+        control: ToolControl,
     ) -> None:
+        self._control = control
+        self._choice: str | None = None
+        """The `tool_choice` of the next request."""
+        self._forced: str | None = None
+        """The forced choice that the model has made already, so that it may now answer."""
         self._agent = agent
         self._ctx = ctx
         self._turn = turn
@@ -110,7 +126,12 @@ class Conversation:
                 )
             )
         self._prompt = opening_message(task)
-        turn.add(self._prompt)
+        if task.conversation or ctx.handed_by:
+            last = (turn.base or {}).get("position")
+            messages, turn.position = catch_up(agent.name, task.conversation, self._prompt, last)
+            turn.add(*pair_calls_with_results(messages, turn.window.call_ids))
+        else:
+            turn.add(self._prompt)
 
     async def ask(self) -> ModelResponse:
         """Return the model's next reply, and add it to the history if it can be used."""
@@ -118,6 +139,11 @@ class Conversation:
         model: Any = (
             await resolve_option(agent.model, self._ctx) if callable(agent.model) else agent.model
         )
+        self._toolbox.leave_out_forbidden()
+        if self._control.select_tools is not None:
+            await self._toolbox.select(self._control.select_tools)
+        if self._control.tool_choice is not None:
+            await self._choose()
         self._context_window = (
             self._reported_window or agent.context_window or self._context_window_of(model)
         )
@@ -145,7 +171,21 @@ class Conversation:
         if self._context_window is not None:
             turn.window.calibrate(request, reply.usage)
         self._accept(reply)
+        if self._choice is not None and is_forced(self._choice) and self._problem is None:
+            self._forced = self._choice
+            if not (self._control.hosted_tools or reply.finish_reason == "length"):
+                warn_if_ignored(self._choice, reply.tool_calls, agent.name)
         return reply
+
+    async def _choose(self) -> None:
+        choice = await resolve_option(self._control.tool_choice, self._ctx)
+        if callable(self._control.tool_choice) and isinstance(choice, str | None):
+            choice = self._ctx.record("tool-choice", lambda: choice, optional=True)
+        self._choice = None if choice == self._forced else choice
+        offered = (spec.name for spec in self._toolbox.specs)
+        check_choice(self._choice, offered, bool(self._control.hosted_tools))
+        if choice == "none":
+            self._toolbox.withhold_all()
 
     def has_answer(self, reply: ModelResponse, *, last_step: bool) -> bool:
         """Tell whether `reply`, which ran no tools, is the answer or needs another step.
@@ -203,18 +243,87 @@ class Conversation:
             for record in records[self._checked_calls :]:
                 if record.in_doubt and self._tool_in_doubt is None:
                     self._tool_in_doubt = record.tool
-                    last = results[-1]
-                    results[-1] = dataclasses.replace(last, content=last.text + _IN_DOUBT)
+                    if isinstance(content := results[-1].content, str):
+                        results[-1].content = content + _IN_DOUBT
+                    else:
+                        results[-1].content = [*content, Text(_IN_DOUBT)]
             self._checked_calls = len(records)
         finally:
             self._turn.add(*results)
         return results
 
+    def ending_call(self, handoffs: Handoffs | None, results: Sequence[ChatMessage]) -> int | None:
+        """Return the position of the first call of the last reply that ends the turn.
+
+        That is a successful call of a final tool or of a transfer. After a call whose outcome is
+        unknown there is no transfer, since the target could repeat that call.
+        """
+        tools, ending = self._toolbox.tools, None
+        for index, call in enumerate(self.calls):
+            if call.id not in self._toolbox.outputs or call.name not in tools:
+                continue
+            if handoffs is not None and call.name in handoffs.tools:
+                if ending is None and self._tool_in_doubt is None:
+                    ending = index
+                else:
+                    note = "" if self._tool_in_doubt is None else _IN_DOUBT
+                    results[index].content, results[index].is_error = _NOT_TRANSFERRED + note, True
+            elif tools[call.name].final:
+                ending = index if ending is None else ending
+                if self._turn.is_guarded:
+                    results[index].content = _WITHHELD
+        return ending
+
+    def final_output(self, call: ToolCall, output_spec: Task[Any] | None) -> Any:
+        """Return what a final tool returned, or raise `InvalidOutput` if it has the wrong type."""
+        output = self._toolbox.outputs[call.id]
+        if output_spec is not None:
+            return output_spec.parse(output)
+        set_output_type(self._ctx, describe_output_type(self._toolbox.tools[call.name]))
+        return output
+
+    async def transfer(
+        self, handoffs: Handoffs, tool: str, call: ToolCall | None, result: ChatMessage | None
+    ) -> Result[Any] | None:
+        """Hand the turn over, and return the target's result, or None if it is handed back."""
+        reason = ""
+        if call is not None:
+            reason = str(from_json(call.arguments).get("reason") or f"The model called {tool}.")
+        if (outcome := await handoffs.transfer(tool, self._prompt, reason)) is None:
+            note = _HANDED_BACK.format(handoffs.name_of(tool))
+            if result is not None:
+                result.content = note
+            elif note not in self._instructions:
+                self._instructions = f"{self._instructions}\n\n{note}".lstrip()
+                self._system = self._system_prompt()
+        elif outcome.ok:
+            outcome.output = await self.conclude(outcome.output, is_stored=False)
+        return outcome
+
+    async def conclude(self, output: Any, *, is_stored: bool) -> Any:
+        """Guard the turn's answer, see that the session has it, and return it.
+
+        Args:
+            output: The answer.
+            is_stored: Whether the answer is the model's last reply, which the turn already has.
+        """
+        turn = self._turn
+        if turn.is_guarded:
+            output = await guard_output(self._ctx, output)
+        if not turn.has_outer_guard:  # Otherwise the next handoff brings the guarded answer.
+            if turn.is_guarded or not is_stored:
+                text = "" if output is None else split_output(output)[0]
+                turn.add(*[ChatMessage("assistant", text)] if text.strip() else ())
+            if turn.position is not None:
+                turn.position["answered"] = True
+        return output
+
     def check_progress(self, reply: ModelResponse, results: Sequence[ChatMessage]) -> None:
         """Raise `NoProgress` after too many steps in a row with no new call and no new result."""
         known = len(self._seen_calls)
         for call, result in zip(reply.tool_calls, results, strict=True):
-            self._seen_calls.add((call.name, call.arguments, result.text))
+            content = result.content if type(result.content) is str else digest(result.to_data())
+            self._seen_calls.add((call.name, call.arguments, content))
         self._repeats = self._repeats + 1 if len(self._seen_calls) == known else 0
         if self._repeats == self._agent.max_repeats:
             raise NoProgress(
@@ -241,7 +350,7 @@ class Conversation:
             if reply.finish_reason == "length" or not (calls or reply.text.strip()):
                 # The parts may hold a hosted call whose result is lost, so keep only their text.
                 paused = [ChatMessage("assistant", p.text) for p in paused if p.text.strip()]
-            turn.add(*paused)
+            turn.add_unguarded(*paused)
             self._paused, self._advice, self._repeated_asks = [], [], 0
         if calls:
             self.calls = [normalize_call(call, turn.window.call_ids) for call in calls]
@@ -249,7 +358,7 @@ class Conversation:
             data = reply.provider_data
             if self._context_window is not None:
                 data = turn.window.with_scale(data)
-            turn.add(
+            turn.add_unguarded(
                 ChatMessage("assistant", reply.text, tool_calls=self.calls, provider_data=data)
             )
 
@@ -266,7 +375,7 @@ class Conversation:
         """Keep what the user has read of an answer that was stopped."""
         # A run that is only suspended will ask the model again.
         if (text := without_thinking("".join(pieces))).strip() and not self._ctx.suspending:
-            self._turn.add(ChatMessage("assistant", text + _INTERRUPTED))
+            self._turn.add_unguarded(ChatMessage("assistant", text + _INTERRUPTED))
 
     def _request(self) -> ModelRequest:
         agent = self._agent
@@ -278,6 +387,8 @@ class Conversation:
             max_tokens=agent.max_tokens,
             temperature=agent.temperature,
             settings=agent.model_settings,
+            tool_choice=self._choice,
+            hosted_tools=self._control.hosted_tools,
         )
 
     def _system_prompt(self) -> str:

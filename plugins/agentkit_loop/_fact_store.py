@@ -38,7 +38,7 @@ class FactStore:
     """Reads and writes the facts on a store, and keeps each user's head record up to date."""
 
     def __init__(self, store: Store, embedder: Embedder | None) -> None:
-        self._store = store
+        self.store = store
         self._is_atomic = is_atomic(store)
         self._embedder = embedder
 
@@ -46,13 +46,13 @@ class FactStore:
         """Return the newest facts. On an atomic store this takes one read."""
         if not self._is_atomic:
             return (await self._all_index_entries(owner))[:_FACTS_IN_HEAD]
-        head = await self._store.get(head_key(owner))
+        head = await self.store.get(head_key(owner))
         return head.value["recent"] if head else ()
 
     async def read_all(self, owner: str) -> Sequence[Record]:
         """Return the records of all facts, newest first."""
         prefix = facts_prefix(owner)
-        records = [entry.value async for page in pages(self._store, prefix) for entry in page]
+        records = [entry.value async for page in pages(self.store, prefix) for entry in page]
         return sorted(records, key=lambda record: (-record["at"], record["key"]))
 
     async def update(self, owner: str, facts: Mapping[str, str]) -> None:
@@ -68,11 +68,11 @@ class FactStore:
         count = 0
         delete_head = [Delete(head_key(owner))] if self._is_atomic else []
         async with suspend_on_store_error():
-            async for page in pages(self._store, facts_prefix(owner)):
-                await self._store.commit([*delete_head, *(Delete(entry.key) for entry in page)])
+            async for page in pages(self.store, facts_prefix(owner)):
+                await self.store.commit([*delete_head, *(Delete(entry.key) for entry in page)])
                 count += len(page)
             if delete_head:
-                await self._store.commit(delete_head)
+                await self.store.commit(delete_head)
         return count
 
     async def change_once(self, ctx: Context[Any], key: str, value: str | None) -> bool:
@@ -82,12 +82,12 @@ class FactStore:
             False if there was no such fact to delete, and otherwise True.
         """
         owner, key = store_key(ctx.tenant_id, ctx.user_id), key.strip()
-        is_runtime_store, now = self._store is ctx.runtime.store, time.time()
+        is_runtime_store, now = self.store is ctx.runtime.store, time.time()
         # On another store, the write and its record in the journal cannot be one commit.
         if not is_runtime_store and (first_try_at := await ctx.step("now", lambda: now)) != now:
             # The first try may have been stored, and whatever was written since must be kept.
             async with suspend_on_store_error():
-                now, stored = first_try_at, await self._store.get(_fact_key(owner, key))
+                now, stored = first_try_at, await self.store.get(_fact_key(owner, key))
             if stored is None and value is None:  # The first try may have deleted it.
                 return True
             if stored is not None and stored.value["at"] >= first_try_at:
@@ -100,7 +100,7 @@ class FactStore:
 
     async def _commit(self, transaction: Transaction[bool]) -> bool:
         async with suspend_on_store_error():
-            return await run_transaction(self._store, transaction)
+            return await run_transaction(self.store, transaction)
 
     async def _new_records(self, facts: Mapping[str, str], now: float) -> dict[str, Record | None]:
         ctx = current_context()
@@ -114,7 +114,7 @@ class FactStore:
         return {record["key"]: record for record in records}
 
     async def _plan_deletion(self, owner: str, key: str) -> tuple[bool, Sequence[Write]]:
-        if await self._store.get(_fact_key(owner, key)) is None:
+        if await self.store.get(_fact_key(owner, key)) is None:
             return False, ()
         return await self._plan_changes(owner, {key: None})
 
@@ -129,7 +129,7 @@ class FactStore:
         ]
         if not self._is_atomic:  # Writers would overwrite each other's changes to a head record.
             return True, writes
-        entry = await self._store.get(head_key(owner))
+        entry = await self.store.get(head_key(owner))
         head: Record = entry.value if entry else {"epoch": new_id(), "serial": 0, "changed": []}
         added = [_index_entry(each) for each in reversed([*records.values()]) if each is not None]
         kept = [each for each in head.get("recent", ()) if each[0] not in records]

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import pydantic_core
 
-from agentkit import ChatMessage, Image, Task, Text, ToolCall, Trust, UsageError
+from agentkit import ChatMessage, File, Image, Task, Text, ToolCall, Trust, UsageError
 from agentkit.plugin import digest, lowest_trust, to_json
 
 HISTORY_KEY = "agentkit.history"
@@ -18,13 +18,13 @@ _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 
 
 def opening_message(task: Task[Any]) -> ChatMessage:
-    """Return the user's message for a task: its prompt, then its data as JSON, then its images."""
+    """Return the user's message for a task: its prompt, its data as JSON, its images and files."""
     text = task.prompt if task.prompt.strip() else task.capability or ""
     if task.data and (data := {k: v for k, v in task.data.items() if k != HISTORY_KEY}):
         text = f"{text}\n\n{to_json(data).decode()}".lstrip()
-    if not task.images:
+    if not (task.images or task.files):
         return ChatMessage("user", text)
-    return ChatMessage("user", [Text(text), *task.images] if text else list(task.images))
+    return ChatMessage("user", [*([Text(text)] if text else ()), *task.images, *task.files])
 
 
 def _is_json_object(text: str) -> bool:
@@ -156,7 +156,9 @@ def _parse_message(item: Mapping[str, Any]) -> ChatMessage:
     )
 
 
-def _parse_part(part: Mapping[str, Any]) -> Text | Image:
+def _parse_part(part: Mapping[str, Any]) -> Text | Image | File:
+    if "media_type" in part:
+        return File(part)
     return Text(part["text"]) if "text" in part else Image(part.get("image_url", part)["url"])
 
 

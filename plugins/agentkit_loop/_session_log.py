@@ -2,6 +2,9 @@
 
 A turn has the fields `id`, `run`, `at`, `status` and `messages`. Where they apply, it also has
 `named`, `trust`, `skills`, `memory` or `new_facts`, and `window` if it compacted the history.
+`files` says that it refers to files, whose contents the session holds in a `FileStore`. After
+a handoff, `targets` names the agents that got the turn, and `holder` the one that kept it. A turn
+that was handed to this agent has a `position`.
 
 The header sums up the turns, so that a reader need not read them all. `turns` is their number, and
 `start` is the position of the last one that has a `window`, which is where reading begins.
@@ -11,13 +14,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentkit import Append, Put, Store, Write
-from agentkit.plugin import lowest_trust, store_key
+from agentkit.plugin import FileStore, key_parts, lowest_trust, store_key
 from agentkit_loop._storage import RecentCache, is_atomic
 from agentkit_loop._window import Window
 
 Header = dict[str, Any]
 TurnRecord = dict[str, Any]
 
+SESSION_PREFIX = "session/"
 SUSPENDED_PREFIX = "waiting-"
 """Put before a session's key, it gives the place where the turns of suspended runs are kept."""
 _CACHED_WINDOWS = 128
@@ -29,12 +33,13 @@ class SessionLog:
     def __init__(self, store: Store, agent_name: str) -> None:
         self.store = store
         self.is_atomic = is_atomic(store)
+        self.files = FileStore(store)
         self._agent_key = store_key(agent_name)
         self._windows: RecentCache[tuple[Header, Window]] = RecentCache(_CACHED_WINDOWS)
 
     def key(self, owner: str, session_id: str) -> str:
         """Return a session's key. `owner` is `store_key(tenant_id, user_id)`."""
-        return f"session/{owner}/{self._agent_key}/{store_key(session_id)}"
+        return f"{SESSION_PREFIX}{owner}/{self._agent_key}/{store_key(session_id)}"
 
     async def read(self, key: str) -> tuple[Header | None, Window]:
         """Return a session's current header and window. The caller may change the window."""
@@ -49,7 +54,7 @@ class SessionLog:
         for turn in turns:
             _add_trust_and_skills(header, turn)
         uncounted = turns[header["turns"] - header["start"] :]
-        return _header_after_all(header, uncounted), _build_window(turns)
+        return header_after_all(header, uncounted), await self._build_window(key, turns)
 
     async def read_as_of(self, key: str, header: Header | None) -> Window:
         """Rebuild the window that `read` returned with `header`. A deleted session's is empty."""
@@ -57,14 +62,38 @@ class SessionLog:
         if not header or not entry or entry.value["created"] != header["created"]:
             return Window()
         start = header["start"]
-        return _build_window(await self.store.read(key, start=start, limit=header["turns"] - start))
+        turns = await self.store.read(key, start=start, limit=header["turns"] - start)
+        return await self._build_window(key, turns)
+
+    async def _build_window(self, key: str, turns: Sequence[TurnRecord]) -> Window:
+        window = Window()
+        for turn in latest_attempts(turns):
+            window.restore(await self.load_files(key, turn) if "files" in turn else turn)
+        return window
+
+    async def keep_files(self, key: str, turn: TurnRecord) -> TurnRecord:
+        """Store the contents of a turn's files, and return the turn as it is to be stored."""
+        _, tenant_id, user_id, *_ = key_parts(key)
+        kept: TurnRecord = await self.files.keep(
+            turn, holder=key, tenant_id=tenant_id, user_id=user_id
+        )
+        return turn if kept is turn else kept | {"files": True}
+
+    async def load_files(self, key: str, turn: TurnRecord) -> TurnRecord:
+        _, tenant_id, user_id, *_ = key_parts(key)
+        loaded: TurnRecord = await self.files.load(turn, tenant_id=tenant_id, user_id=user_id)
+        return loaded
 
     def cache_window(self, key: str, header: Header, window: Window) -> None:
         """Keep a window, so that the next `read` need not rebuild it if the header is the same."""
-        self._windows.put(key, (header, window))
+        if not window.has_files:  # They would take too much memory.
+            self._windows.put(key, (header, window))
 
     def forget_window(self, key: str) -> None:
         self._windows.take(key)
+
+    def forget_windows(self) -> None:
+        self._windows.clear()
 
     def plan_append(
         self, key: str, header: Header | None, turn: TurnRecord
@@ -87,7 +116,7 @@ class SessionLog:
         since = base["turns"] if base and is_same_session else 0
         later_turns = await self.store.read(key, start=since)
         counted = stored["turns"] if stored else 0
-        header = _header_after_all(stored, later_turns[max(0, counted - since) :])
+        header = header_after_all(stored, later_turns[max(0, counted - since) :])
         if header and any(_is_stored_as(other, turn) for other in later_turns):
             return header, () if header is stored else [Put(key, header)]
         if later_turns or (base and not is_same_session):
@@ -101,6 +130,12 @@ def suspended_turns_prefix(key: str) -> str:
     return f"{SUSPENDED_PREFIX}{key}/"
 
 
+def with_agent(key: str, agent_name: str) -> str:
+    """Return the key of another agent's part of the same session."""
+    prefix, _, session = key.rsplit("/", 2)
+    return f"{prefix}/{store_key(agent_name)}/{session}"
+
+
 def header_after(header: Header | None, turn: TurnRecord) -> Header:
     """Return a copy of a header that includes one more turn. With None, it is the first turn."""
     header = dict(header) if header else {"turns": 0, "start": 0, "created": turn["at"]}
@@ -109,6 +144,12 @@ def header_after(header: Header | None, turn: TurnRecord) -> Header:
     _add_trust_and_skills(header, turn)
     if turn.get("named"):
         header["named"] = True
+    header.pop("holder", None)
+    if "targets" in turn:
+        header["targets"] = [*dict.fromkeys([*header.get("targets", ()), *turn["targets"]])]
+    for field in ("holder", "position"):
+        if field in turn:
+            header[field] = turn[field]
     header["turns"] += 1
     header["updated"] = turn["at"]
     return header
@@ -126,8 +167,8 @@ def _add_trust_and_skills(header: Header, turn: TurnRecord) -> None:
         header["skills"] = [*dict.fromkeys([*header.get("skills", ()), *turn["skills"]])]
 
 
-def _header_after_all(header: Header | None, turns: Sequence[TurnRecord]) -> Header | None:
-    """Add the turns that a header does not count yet, as can happen without atomic commits."""
+def header_after_all(header: Header | None, turns: Sequence[TurnRecord]) -> Header | None:
+    """Add turns that a header does not count yet."""
     for turn in turns:
         header = header_after(header, turn)
     return header
@@ -140,10 +181,3 @@ def _is_stored_as(stored: TurnRecord, turn: TurnRecord) -> bool:
     """
     has_finished_since = stored["status"] == "interrupted" and turn["status"] != "interrupted"
     return stored["id"] == turn["id"] and not has_finished_since
-
-
-def _build_window(turns: Sequence[TurnRecord]) -> Window:
-    window = Window()
-    for turn in latest_attempts(turns):
-        window.restore(turn)
-    return window

@@ -1,18 +1,28 @@
-"""Lists, reads and deletes the stored sessions of an agent."""
+"""Lists, reads, forks and deletes the stored sessions of an agent."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from agentkit import ChatMessage, Delete, Store, Trust
-from agentkit.plugin import current_context, key_parts, store_key, suspend_on_store_error
+from agentkit import Append, ChatMessage, Delete, NotFound, Put, Store, Trust, UsageError
+from agentkit.plugin import (
+    current_context,
+    key_parts,
+    new_id,
+    store_key,
+    suspend_on_store_error,
+    wall_time,
+)
 from agentkit_loop._history import pair_calls_with_results, with_trust
 from agentkit_loop._session_log import (
     SUSPENDED_PREFIX,
     Header,
     SessionLog,
+    TurnRecord,
     header_after,
+    header_after_all,
     latest_attempts,
     suspended_turns_prefix,
+    with_agent,
 )
 from agentkit_loop._storage import pages
 
@@ -74,7 +84,10 @@ class Sessions:
         """
         key = self._key(tenant_id, user_id, session_id)
         async with suspend_on_store_error():
-            turns = latest_attempts(await self._log.store.read(key))
+            turns = [
+                await self._log.load_files(key, turn) if "files" in turn else turn
+                for turn in await self._turns(key)
+            ]
         ctx, messages = current_context(), []
         for turn in turns:
             trust = turn.get("trust", "trusted")
@@ -83,11 +96,84 @@ class Sessions:
             messages += with_trust(map(ChatMessage.from_data, turn["messages"]), trust)
         return pair_calls_with_results(messages, set())
 
+    async def fork(
+        self,
+        session_id: str,
+        *,
+        before_turn: int | None = None,
+        user_id: str | None,
+        tenant_id: str | None = None,
+    ) -> str:
+        """Copy the beginning of a session, to let a user edit a message or try again.
+
+        The copy has the trust, the loaded skills and the files of the turns that it keeps, and is
+        held by the agent that held it after them. Memory is shared, and is not rolled back.
+
+        Args:
+            session_id: The session to copy, which is not changed.
+            before_turn: The number of the first turn to leave out, counted from 1. By default
+                all turns are copied.
+            user_id: The user that the session belongs to.
+            tenant_id: The user's tenant.
+
+        Returns:
+            The id of the new session, which belongs to the same user.
+
+        Raises:
+            NotFound: The user has no such session.
+            UsageError: The session has no turn with that number.
+        """
+        key, ctx = self._key(tenant_id, user_id, session_id), current_context()
+        fork_id = new_id() if ctx is None else ctx.record("fork", new_id)
+        fork_key = self._key(tenant_id, user_id, fork_id)
+        async with suspend_on_store_error():
+            if ctx is not None and await self._log.store.get(fork_key) is not None:
+                return fork_id  # This is a replay.
+            if not (turns := await self._turns(key)):
+                raise NotFound(f"User {user_id!r} has no session {session_id!r} with this agent.")
+            if before_turn is not None:
+                if type(before_turn) is not int or not 1 <= before_turn <= len(turns):
+                    raise UsageError(
+                        f"before_turn must be a number from 1 to {len(turns)}, which are the turns "
+                        f"of session {session_id!r}, but got {before_turn!r:.40}."
+                    )
+                turns = turns[: before_turn - 1]
+            # The targets of handoffs come first, so that the fork is never seen without them.
+            runs = {turn["run"] for turn in turns}
+            for part in await self._target_parts(key):
+                own_turns = [turn for turn in await self._turns(part) if turn["run"] in runs]
+                await self._copy(own_turns, f"{part.rpartition('/')[0]}/{store_key(fork_id)}")
+            await self._copy(turns, fork_key)
+        return fork_id
+
+    async def _turns(self, key: str) -> Sequence[TurnRecord]:
+        return latest_attempts(await self._log.store.read(key))
+
+    async def _copy(self, turns: Sequence[TurnRecord], key: str) -> None:
+        if (header := header_after_all(None, turns)) is None or await self._log.store.get(key):
+            return
+        for turn in turns:
+            if "files" in turn:
+                await self._log.keep_files(key, turn)
+        now = wall_time()
+        header |= {"named": True, "created": now, "updated": now}
+        await self._log.store.commit([Append(key, turns), Put(key, header)])
+
+    async def _target_parts(self, key: str) -> Sequence[str]:
+        """Return the keys under which the targets of handoffs keep their parts of a session."""
+        keys = [key]
+        for each in keys:  # The list grows meanwhile.
+            if (entry := await self._log.store.get(each)) is not None:
+                found = [with_agent(key, name) for name in entry.value.get("targets", ())]
+                keys += [part for part in found if part not in keys]
+        return keys[1:]
+
     async def delete(
         self, session_id: str, *, user_id: str | None, tenant_id: str | None = None
     ) -> bool:
         """Erase a session, including any turn that is paused or was cancelled while paused.
 
+        That includes what the targets of its handoffs keep on the same store.
         The journals of its runs still hold its prompts, replies and tool calls, until
         `Runtime.prune` erases them.
 
@@ -100,12 +186,19 @@ class Sessions:
             Whether there was anything to erase.
         """
         key = self._key(tenant_id, user_id, session_id)
-        self._log.forget_window(key)
         async with suspend_on_store_error():
-            if suspended := await self._runtime_store.list(suspended_turns_prefix(key)):
-                await self._runtime_store.commit([Delete(entry.key) for entry in suspended])
-            found = await self._log.store.get(key) is not None
-            await self._log.store.commit([Delete(key)])
+            for part in reversed(await self._target_parts(key)):
+                await self._delete(part)
+            found = await self._delete(key)
+        return found
+
+    async def _delete(self, key: str) -> bool:
+        self._log.forget_window(key)
+        if suspended := await self._runtime_store.list(suspended_turns_prefix(key)):
+            await self._runtime_store.commit([Delete(entry.key) for entry in suspended])
+        found = await self._log.store.get(key) is not None
+        await self._log.store.commit([Delete(key)])
+        await self._log.files.release(key)
         return found or bool(suspended)
 
     async def list(

@@ -57,6 +57,9 @@ class RecentCache(Generic[T]):
         """Remove the value from the cache and return it, or return None if there is none."""
         return self._values.pop(key, None)
 
+    def clear(self) -> None:
+        self._values.clear()
+
     def put(self, key: str, value: T) -> None:
         self._values[key] = value
         if len(self._values) > self._size:

@@ -1,10 +1,14 @@
 """Opens an agent's sessions and memory on a runtime."""
 
+from weakref import WeakSet
+
 from agentkit import Embedder, Runtime, Store
 from agentkit_loop._fact_store import FactStore
 from agentkit_loop._memory import Memory
 from agentkit_loop._session_log import SessionLog
 from agentkit_loop._sessions import AgentSessions
+
+_open: "WeakSet[AgentStores]" = WeakSet()
 
 
 class AgentStores:
@@ -33,3 +37,9 @@ class AgentStores:
         self.sessions = AgentSessions(self.session_log, runtime.store)
         self.facts = FactStore(memory_store, embedder)
         self.memory = Memory(memory_store, embedder=embedder)
+        _open.add(self)
+
+
+def open_stores(runtime: Runtime) -> list[AgentStores]:
+    """Return the stores of the agents that have used a runtime, if only as delegates."""
+    return [stores for stores in list(_open) if stores.runtime is runtime]

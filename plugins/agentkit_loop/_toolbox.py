@@ -9,19 +9,21 @@ from agentkit import (
     AgentkitError,
     ChatMessage,
     Context,
-    DataError,
     LimitExceeded,
     ModelResponse,
+    Text,
     Tool,
     ToolCall,
     ToolSpec,
     UnknownTool,
 )
-from agentkit.plugin import from_json, suggest, to_json
+from agentkit.plugin import forbidden_tools, from_json, suggest
+from agentkit_loop._attachments import output_text, split_output
 from agentkit_loop._builtins import CURRENT_STORES, memory_tools, skill_text, skill_tools
 from agentkit_loop._history import interrupted_result, valid_tool_name
 from agentkit_loop._prompt import skill_opening
 from agentkit_loop._skill import Skill, SkillRegistry, source_of
+from agentkit_loop._tool_control import SelectTools, selected
 from agentkit_loop._turn import Turn
 
 if TYPE_CHECKING:
@@ -47,6 +49,11 @@ def base_tools(tools: Sequence[Tool], builtins: bool) -> BaseTools:
     return BaseTools(by_name, [tool.spec for tool in by_name.values()])
 
 
+def with_transfers(base: BaseTools, transfers: Mapping[str, Tool]) -> BaseTools:
+    by_name = {**base.by_name, **transfers}
+    return BaseTools(by_name, [tool.spec for tool in by_name.values()])
+
+
 class Toolbox:
     """The tools of one turn, by the names that the model calls them.
 
@@ -65,9 +72,29 @@ class Toolbox:
         """For each loaded skill, the names under which its clashing tools are offered."""
         self._base = base
         self.tools = base.by_name
-        self.specs = list(base.specs)
+        self._all_specs = self.specs = list(base.specs)
+        self._withheld: Container[str] = ()
+        """The tools that may not be called at this step, although no policy forbids them."""
+        self.outputs: dict[str, Any] = {}
+        """What the last reply's calls returned, by their ids. A call that failed is left out."""
         if agent.skills:
             self._offer_skills()
+
+    def leave_out_forbidden(self) -> None:
+        """Set `specs` for the next step. A call to a forbidden tool is left to the policy."""
+        self.specs, self._withheld = self._all_specs, ()
+        if forbidden := forbidden_tools(self._ctx, self.tools.values()):
+            self.specs = [spec for spec in self.specs if self.tools[spec.name] not in forbidden]
+
+    async def select(self, select_tools: SelectTools) -> None:
+        """Narrow `specs` to the tools that `select_tools` chooses."""
+        allowed = {spec.name: self.tools[spec.name] for spec in self.specs}
+        names = await selected(select_tools, allowed, self._ctx)
+        self.specs = [spec for spec in self.specs if spec.name in names]
+        self._withheld = allowed.keys() - names
+
+    def withhold_all(self) -> None:
+        self._withheld = self.tools
 
     async def skill_text(self, skill: Skill) -> str:
         """Return the text of a loaded skill, as the model should see it in this session."""
@@ -92,6 +119,7 @@ class Toolbox:
             LimitExceeded: A call reached a limit of the run.
         """
         done: dict[str, ChatMessage] = {}
+        self.outputs = {}
         token = CURRENT_STORES.set(self._turn.stores)
         try:
             if len(calls) == 1:
@@ -119,6 +147,10 @@ class Toolbox:
         ctx: Context[Any],
     ) -> None:
         requested, sent = reply.tool_calls[index], calls[index]
+        if requested.name in self._withheld:
+            text = f"Tool {requested.name!r} is not available at this step, so it was not run."
+            done[sent.id] = ChatMessage("tool", text, tool_call_id=sent.id, is_error=True)
+            return
         arguments = requested.arguments
         cut_off = reply.finish_reason == "length" and sent is calls[-1] and sent.arguments == "{}"
         if cut_off:
@@ -135,8 +167,10 @@ class Toolbox:
             unknown = isinstance(error, UnknownTool) and requested.name not in self.tools
             text = self._unknown_tool_message(requested.name) if unknown else error.safe_message
             text += _CUT_OFF if cut_off else ""
+            attachments = None
         else:
-            text, failed = _output_text(output), False
+            (text, attachments), failed = split_output(output), False
+            self.outputs[sent.id] = output
         if max_length is not None and len(text) > max_length and requested.name != "load_skill":
             text = _shortened(text, max_length)
         # The call that has just ended is the last one in the list.
@@ -144,14 +178,17 @@ class Toolbox:
             len(ctx.calls) > earlier_calls
             and (edited := ctx.calls[-1].edited_arguments) is not None
         ):
-            text = f"{_EDITED.format(_output_text(edited))}\n{text}"
-        done[sent.id] = ChatMessage("tool", text, tool_call_id=sent.id, is_error=failed)
+            text = f"{_EDITED.format(output_text(edited))}\n{text}"
+        content = [Text(text), *attachments] if attachments else text
+        done[sent.id] = ChatMessage("tool", content, tool_call_id=sent.id, is_error=failed)
 
     def _unknown_tool_message(self, name: str) -> str:
         for skill in self._agent.skills:
             if name in skill.tools:
                 return f"Tool {name!r} belongs to the skill {skill.name!r}. Load that first."
-        return f"There is no tool {name!r:.100}. {suggest(name, self.tools)}"
+        return (
+            f"There is no tool {name!r:.100}. {suggest(name, [spec.name for spec in self.specs])}"
+        )
 
     def _note_loaded(
         self, call: ToolCall, result: ChatMessage, earlier_results: Sequence[ChatMessage]
@@ -202,7 +239,7 @@ class Toolbox:
                     specs.append(spec)
                 if name != tool.name:
                     self._aliases.setdefault(skill.name, {})[tool.name] = name
-        self.tools, self.specs = tools, specs
+        self.tools, self.specs, self._all_specs = tools, specs, specs
 
 
 def _skill_loaders(skills: SkillRegistry) -> Iterator[tuple[Tool, ToolSpec]]:
@@ -225,13 +262,6 @@ def _spec_with_free_name(skill: Skill, tool: Tool, taken: Container[str]) -> Too
         alias = f"{qualified[:60]}_{number}"
     description = f"The {tool.name} tool of the skill {skill.name}. {tool.description}".strip()
     return ToolSpec(alias, description, tool.parameters)
-
-
-def _output_text(output: object) -> str:
-    try:
-        return output if isinstance(output, str) else to_json(output).decode()
-    except DataError:  # It holds bytes that are not text.
-        return repr(output)
 
 
 def _shortened(text: str, max_length: int) -> str:

@@ -4,8 +4,7 @@ A turn sees the same history however often its run is replayed, and is stored wh
 """
 
 import logging
-import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
@@ -17,13 +16,15 @@ from agentkit import (
     ChatMessage,
     Context,
     Delete,
+    HandedBack,
     NotFound,
     Put,
+    Runtime,
     SessionPaused,
     StoreError,
     Write,
 )
-from agentkit.plugin import new_id, store_key, suspend_on_store_error
+from agentkit.plugin import has_output_guard, new_id, store_key, suspend_on_store_error, wall_time
 from agentkit_loop._fact_store import INDEX_FACTS
 from agentkit_loop._fact_updates import fact_update
 from agentkit_loop._memory import Fact
@@ -31,10 +32,12 @@ from agentkit_loop._session_lock import SessionLock
 from agentkit_loop._session_log import Header, TurnRecord, suspended_turns_prefix
 from agentkit_loop._storage import Transaction, run_transaction
 from agentkit_loop._stores import AgentStores
+from agentkit_loop._transcript import Position
 from agentkit_loop._window import Window
 
 T = TypeVar("T")
 log = logging.getLogger("agentkit")
+ENDED = ("completed", "failed", "cancelled")
 _SAVE_TIMEOUT = 10.0
 """How many seconds an interrupted turn may take to store itself."""
 
@@ -52,7 +55,17 @@ class Turn:
         self.skills: list[str] = []
         """The names of the skills that the session has loaded, in order."""
         self.has_usable_reply = False
+        self.has_failed = False
         self.was_compacted = False
+        self.holder: str | None = None
+        """The agent that gets the session's next turn, if it is not this one."""
+        self.position: Position | None = None
+        """How far this agent has got in a conversation that it was handed."""
+        self.has_outer_guard = bool(ctx.handed_by) and has_output_guard(ctx, outer=True)
+        """Whether an agent that handed the conversation over has yet to guard the answer."""
+        self.is_guarded = self.has_outer_guard or has_output_guard(ctx)
+        self._unguarded: list[ChatMessage] = []
+        self._targets: list[str] = []
         self._ctx = ctx
         self._log = stores.session_log
         self._owner = store_key(ctx.tenant_id, ctx.user_id)
@@ -100,13 +113,16 @@ class Turn:
         self, kind: object, error: BaseException | None, _: TracebackType | None
     ) -> None:
         try:
+            if self._unguarded:
+                self._drop_unguarded_text()
             if error is not None and (self._ctx.suspending or not isinstance(error, Exception)):
                 if not isinstance(error, GeneratorExit):
                     await self._save_interrupted()
             # A prompt that got no usable reply is not stored, since it could fail later turns too.
             elif self.has_usable_reply:
+                has_failed = self.has_failed or not isinstance(error, HandedBack | None)
                 try:
-                    await self._save(self._to_record("completed" if error is None else "failed"))
+                    await self._save(self._to_record("failed" if has_failed else "completed"))
                 except anyio.get_cancelled_exc_class():
                     await self._save_interrupted()
                     raise
@@ -117,6 +133,26 @@ class Turn:
         """Add messages to the turn, and so to the next request."""
         self._messages += messages
         self.window.messages += messages
+
+    def add_unguarded(self, *messages: ChatMessage) -> None:
+        """Add messages whose text is not to be stored if the turn's answer has to pass a guard."""
+        self.add(*messages)
+        if self.is_guarded:
+            self._unguarded += messages
+
+    def _drop_unguarded_text(self) -> None:
+        for message in self._unguarded:
+            message.content, message.provider_data = "", None
+        empty = [message for message in self._unguarded if not message.tool_calls]
+        self._messages = [m for m in self._messages if not any(m is each for each in empty)]
+        self.window.remove(empty)
+
+    def note_handoff(self, agent: str) -> None:
+        self.holder = agent
+        self._targets.append(agent)
+
+    def has_run_tools(self, other_than: Container[str]) -> bool:
+        return any(call.name not in other_than for m in self._messages for call in m.tool_calls)
 
     # The facts that the model is shown
 
@@ -171,7 +207,7 @@ class Turn:
             root_id, base, turn = (entry.value[field] for field in ("root", "base", "turn"))
             if root_id == self._ctx.root_id:
                 continue
-            if (state := await _run_state(self._ctx, turn["run"])) == "paused":
+            if (state := await run_state(self._ctx.runtime, turn["run"])) == "paused":
                 return str(root_id)
             if state == "ended":
                 await self._merge_without_journal(base, turn)
@@ -185,7 +221,7 @@ class Turn:
         record: TurnRecord = {
             "id": self._id,
             "run": ctx.run_id,
-            "at": time.time(),
+            "at": wall_time(),
             "status": status,
             "messages": [*map(ChatMessage.to_data, self._messages)],
         }
@@ -197,10 +233,23 @@ class Turn:
             record["skills"] = loaded
         if self.was_compacted and status != "interrupted":
             record["window"] = self.window.to_data()
+        if self._targets:
+            record["targets"] = [*dict.fromkeys(self._targets)]
+        if self.holder is not None:
+            record["holder"] = self.holder
+        if self.position is not None:
+            record["position"] = self.position
         record.update(self._fact_update)
         return record
 
+    def _may_have_files(self) -> bool:
+        return self.window.has_files or any(type(m.content) is not str for m in self._messages)
+
     async def _save(self, record: TurnRecord) -> None:
+        if self._may_have_files():
+            async with suspend_on_store_error():
+                record = await self._log.keep_files(self._key, record)
+            self.window.has_files |= "files" in record
         is_simple = self._uses_runtime_store and not self._is_replay
         transaction = self._plan_append if is_simple else self._append_and_clean_up
         await self._ctx.transact("turn", partial(transaction, record))
@@ -242,11 +291,14 @@ class Turn:
         ctx, record = self._ctx, self._to_record("interrupted")
         try:
             with anyio.fail_after(_SAVE_TIMEOUT, shield=True):
+                if self._may_have_files():
+                    record = await self._log.keep_files(self._key, record)
                 if ctx.suspending:
                     suspended = {"root": ctx.root_id, "base": self.base, "turn": record}
                     await ctx.runtime.store.commit([Put(self._suspended_key(), suspended)])
                     if not ctx.session_named:
                         ctx.drop_with_run([Delete(self._suspended_key())])
+                    await self._undo_if_erased()
                     return
                 header = await self._merge_without_journal(self.base, record)
                 if self._is_replay:
@@ -255,6 +307,15 @@ class Turn:
             log.warning("The interrupted turn of run %r was not stored: %r", ctx.run_id, error)
             return
         self._drop_with_run_if_unnamed(header)
+
+    async def _undo_if_erased(self) -> None:
+        """Another process may have erased the user, which this run has only now noticed."""
+        try:
+            await self._ctx.runtime.inspect(self._ctx.run_id)
+        except NotFound:
+            await self._ctx.runtime.store.commit([Delete(self._suspended_key())])
+            if await self._log.store.get(self._key) is None:
+                await self._log.files.release(self._key)
 
     async def _merge_without_journal(self, base: Header | None, turn: TurnRecord) -> Header:
         transaction = partial(self._log.plan_merge, self._key, base, turn)
@@ -274,12 +335,12 @@ class Turn:
         return suspended_turns_prefix(self._key) + str(self._id)
 
 
-async def _run_state(ctx: Context[Any], run_id: str) -> Literal["paused", "open", "ended"]:
+async def run_state(runtime: Runtime, run_id: str) -> Literal["paused", "open", "ended"]:
     """Return whether a run is waiting, can continue by itself, or has ended."""
     try:
-        run = await ctx.runtime.inspect(run_id)
+        run = await runtime.inspect(run_id)
     except NotFound:
         return "ended"
     if run.status == "running":  # A run releases its sessions just before it is stored as paused.
         return "paused" if any(item.decision is None for item in run.questions) else "open"
-    return "ended" if run.status in ("completed", "failed", "cancelled") else "paused"
+    return "ended" if run.status in ENDED else "paused"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from agentkit import ChatMessage, ModelRequest, ModelResponse, Usage
+from agentkit import ChatMessage, File, ModelRequest, ModelResponse, Usage
 from agentkit.plugin import compaction_point, summarise
 from agentkit_loop._history import pair_calls_with_results
 from agentkit_loop._memory import Fact
@@ -28,6 +28,7 @@ class Window:
         "_notes",
         "_tokens",
         "call_ids",
+        "has_files",
         "index",
         "messages",
         "scale",
@@ -39,6 +40,7 @@ class Window:
         self.scale = 1.0
         """How many tokens the provider counts for each one that `estimate_tokens` does."""
         self.call_ids: set[str] = set()
+        self.has_files = False
         self.summary: str | None = None
         self.index: Sequence[Sequence[Any]] = ()
         """The memory index that the session's system prompt shows."""
@@ -49,6 +51,7 @@ class Window:
     def restore(self, turn: Mapping[str, Any]) -> None:
         """Add a stored turn."""
         self.update_facts(turn)
+        self.has_files |= "files" in turn
         if "window" in turn:
             self.summary, self.messages, self.call_ids = turn["window"]["summary"], [], set()
         stored = turn.get("window", turn)["messages"]
@@ -72,6 +75,15 @@ class Window:
     def shown_facts(self) -> list[Sequence[Any]]:
         """Return the facts of the index, and those that were announced after it."""
         return [*self.index, *(entry for _, entries in self._notes for entry in entries)]
+
+    def without_notes(self) -> list[ChatMessage]:
+        """Return the messages, except those that announced facts."""
+        return self._without_notes(self.messages)
+
+    def remove(self, messages: Sequence[ChatMessage]) -> None:
+        removed = {id(message) for message in messages}
+        self.messages = [message for message in self.messages if id(message) not in removed]
+        self._counted_messages = self._tokens = 0
 
     def _without_notes(self, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
         notes = {id(note) for note, _ in self._notes}
@@ -208,4 +220,6 @@ def _estimate_tokens(messages: Sequence[ChatMessage]) -> int:
 
 def _as_text(message: ChatMessage) -> str:
     calls = "".join(f" [calls {call.name}({call.arguments})]" for call in message.tool_calls)
-    return f"{message.role}: {message.text}{calls}"
+    parts = () if isinstance(message.content, str) else message.content
+    files = "".join(f" [attaches {p.name or 'a file'}]" for p in parts if isinstance(p, File))
+    return f"{message.role}: {message.text}{files}{calls}"

@@ -6,7 +6,7 @@ from functools import partial
 from hashlib import blake2b
 from typing import Any, ClassVar
 
-from agentkit import ChatMessage, Image, ModelRequest, ModelResponse, ToolCall, Usage
+from agentkit import ChatMessage, File, Image, ModelRequest, ModelResponse, Text, ToolCall, Usage
 from agentkit.plugin import to_json
 from agentkit_models._failures import from_error_body, missing_answer, stream_cut_short
 from agentkit_models._finish import finish_reason, set_finish
@@ -61,6 +61,11 @@ class AnthropicMessages(HTTPModel):
 
     def _limit_field(self, rules: Provider, settings: Json) -> str:
         return "max_tokens"
+
+    def _tool_choice(self, choice: str) -> object:
+        if choice in ("auto", "required", "none"):
+            return {"type": "any" if choice == "required" else choice}
+        return {"type": "tool", "name": choice}
 
     def _prepare(
         self, request: ModelRequest, rules: Provider, extra_tools: list[Json], stream: bool
@@ -149,10 +154,17 @@ def _tool_result_block(message: ChatMessage, id_style: str) -> Json:
 
 def _blocks(message: ChatMessage) -> list[Json]:
     return [
-        _image(part) if isinstance(part, Image) else {"type": "text", "text": part.text}
+        _block(part)
         for part in parts_of(message)
-        if isinstance(part, Image) or part.text.strip()  # Anthropic refuses blank text.
+        if not isinstance(part, Text) or part.text.strip()  # Anthropic refuses blank text.
     ]
+
+
+def _block(part: Text | Image | File) -> Json:
+    if not isinstance(part, File):
+        return _image(part) if isinstance(part, Image) else {"type": "text", "text": part.text}
+    source = {"type": "base64", "media_type": part.media_type, "data": part.base64}
+    return {"type": "document", "source": source} | ({"title": part.name} if part.name else {})
 
 
 def _image(image: Image) -> Json:
@@ -198,6 +210,10 @@ class _MessagesReader:
         elif kind == "message_stop":
             self.done = True
         return ""
+
+    def reasoning_in(self, event: Json) -> str:
+        part = event.get("delta") or event.get("content_block") or {}
+        return str(part.get("thinking") or "")
 
     def assembled(self) -> Json:
         if not self.done:

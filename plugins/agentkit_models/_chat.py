@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from agentkit import ChatMessage, Image, ModelRequest, Text
+from agentkit import ChatMessage, File, Image, ModelRequest, Text
 from agentkit_models._chat_reader import ChatReader
+from agentkit_models._files import data_url, file_name
 from agentkit_models._history import NO_REPLY, fit_call_id, valid_arguments, with_alternating_roles
 from agentkit_models._model import HTTPModel, Json, Reader
 from agentkit_models._providers import Provider
@@ -31,6 +32,11 @@ class OpenAICompatible(HTTPModel):
     def _limit_field(self, rules: Provider, settings: Json) -> str:
         preferred = "max_completion_tokens" if "max_completion_tokens" in settings else "max_tokens"
         return rules.chat_limit_field or preferred
+
+    def _tool_choice(self, choice: str) -> object:
+        if choice in ("auto", "required", "none"):
+            return choice
+        return {"type": "function", "function": {"name": choice}}
 
     def _prepare(
         self, request: ModelRequest, rules: Provider, extra_tools: list[Json], stream: bool
@@ -68,7 +74,7 @@ class OpenAICompatible(HTTPModel):
 
     def _messages(self, messages: Sequence[ChatMessage], rules: Provider) -> list[Json]:
         sent: list[Json] = []
-        images: list[Image] = []
+        attachments: list[Image | File] = []
         for count, message in enumerate(messages, 1):
             if message.role == "assistant":
                 sent.append(self._assistant_message(message, rules))
@@ -78,14 +84,14 @@ class OpenAICompatible(HTTPModel):
                 call_id = fit_call_id(message.tool_call_id, rules.call_ids)
                 sent.append({"role": "tool", "tool_call_id": call_id, "content": message.text})
                 if not isinstance(message.content, str):
-                    images += [part for part in message.content if isinstance(part, Image)]
+                    attachments += [part for part in message.content if not isinstance(part, Text)]
                 # A result can hold only text, and nothing may come between the results of one
-                # reply. So their images follow the last result, in a user message.
-                if images and (count == len(messages) or messages[count].role != "tool"):
+                # reply. So their images and files follow the last result, in a user message.
+                if attachments and (count == len(messages) or messages[count].role != "tool"):
                     if rules.strict_roles:
                         sent.append({"role": "assistant", "content": NO_REPLY})
-                    sent.append({"role": "user", "content": _content(images)})
-                    images = []
+                    sent.append({"role": "user", "content": _content(attachments)})
+                    attachments = []
         return sent
 
     def _assistant_message(self, message: ChatMessage, rules: Provider) -> Json:
@@ -125,12 +131,13 @@ def _response_format(schema: Mapping[str, Any], rules: Provider, has_tools: bool
     return None
 
 
-def _content(content: str | Sequence[Text | Image]) -> str | list[Json]:
-    if isinstance(content, str):
-        return content
-    return [
-        {"type": "text", "text": part.text}
-        if isinstance(part, Text)
-        else {"type": "image_url", "image_url": {"url": part.url}}
-        for part in content
-    ]
+def _content(content: str | Sequence[Text | Image | File]) -> str | list[Json]:
+    return content if isinstance(content, str) else [*map(_part, content)]
+
+
+def _part(part: Text | Image | File) -> Json:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    if isinstance(part, Image):
+        return {"type": "image_url", "image_url": {"url": part.url}}
+    return {"type": "file", "file": {"filename": file_name(part), "file_data": data_url(part)}}

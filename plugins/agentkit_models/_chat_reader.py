@@ -76,6 +76,12 @@ class ChatReader:
         self._texts["content"].append(text := _text(delta.get("content")))
         return text or _text(delta.get("refusal"))
 
+    def reasoning_in(self, event: Json) -> str:
+        choice = (event.get("choices") or [{}])[0]
+        delta = {} if choice.get("index") else choice.get("delta") or {}
+        # Some servers send the same text under both names.
+        return next(filter(None, (t for t in map(delta.get, _REASONING) if type(t) is str)), "")
+
     def assembled(self) -> Json:
         if not (self._has_started and (self.done or self._final_choice)):
             raise stream_cut_short()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from agentkit import ChatMessage, DataError, Image, Text, ToolCall
+from agentkit import ChatMessage, DataError, File, Image, Text, ToolCall
 from agentkit.plugin import digest, from_json, to_json
 
 _PORTABLE_ID = re.compile(r"[\w-]{1,40}", re.ASCII)
@@ -76,12 +76,12 @@ def with_alternating_roles(messages: Sequence[ChatMessage]) -> list[ChatMessage]
     return result
 
 
-def parts_of(message: ChatMessage) -> Sequence[Text | Image]:
+def parts_of(message: ChatMessage) -> Sequence[Text | Image | File]:
     """Return a message's content as a sequence of parts, even if it is a plain string."""
     return [Text(message.content)] if isinstance(message.content, str) else message.content
 
 
-def _joined(first: ChatMessage, second: ChatMessage) -> str | list[Text | Image]:
+def _joined(first: ChatMessage, second: ChatMessage) -> str | list[Text | Image | File]:
     if isinstance(first.content, str) and isinstance(second.content, str):
         return "\n\n".join(filter(None, [first.content, second.content]))
     return [*parts_of(first), *parts_of(second)]

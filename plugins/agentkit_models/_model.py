@@ -8,10 +8,12 @@ from typing import Any, ClassVar, Protocol, Unpack, get_args
 
 from agentkit import (
     ChatMessage,
+    ContextOverflow,
     ModelError,
     ModelRequest,
     ModelResponse,
     Price,
+    RateLimit,
     Tier,
     Usage,
     UsageError,
@@ -19,6 +21,7 @@ from agentkit import (
 from agentkit.plugin import from_json, new_id, to_json
 from agentkit_models._endpoint import SHAPE_ERRORS, ConnectionOptions, Endpoint, check_options
 from agentkit_models._failures import AttemptError
+from agentkit_models._files import files_in, with_sendable_files
 from agentkit_models._ollama import OllamaWindow
 from agentkit_models._prices import PriceListing
 from agentkit_models._providers import Provider, adjust_for_refusal
@@ -52,6 +55,8 @@ class ModelOptions(ConnectionOptions, total=False):
 
     If `genai-prices` is installed, the default comes from its bundled catalogue.
     """
+    rate_limit: RateLimit | None
+    """Limits how often runs call the model, in all processes on the runtime's store together."""
 
 
 class Reader(Protocol):
@@ -62,6 +67,9 @@ class Reader(Protocol):
 
     def feed(self, event: Json | None) -> str:
         """Take an event, or None for `[DONE]`, and return the text that it adds."""
+
+    def reasoning_in(self, event: Json) -> str:
+        """Return the readable reasoning that an event adds."""
 
     def assembled(self) -> Json:
         """Return the events so far in the form of a reply that was not streamed."""
@@ -94,6 +102,13 @@ class HTTPModel(ABC):
         """The tier that was given, or None."""
         self.latency = options.get("latency")
         """The latency that was given, in seconds, or None."""
+        self.rate_limit = options.get("rate_limit")
+        """The rate limit that was given, or None."""
+        if not isinstance(self.rate_limit, RateLimit | None):
+            raise UsageError(
+                "rate_limit must be a RateLimit(name, calls=..., per=...), but got "
+                f"{self.rate_limit!r:.60}."
+            )
         self._rules = self._endpoint.rules
         self._settings = dict(options.get("settings") or {})
         limits = filter(None, map(self._settings.get, _LIMIT_FIELDS))
@@ -178,6 +193,10 @@ class HTTPModel(ABC):
     def _limit_field(self, rules: Provider, settings: Json) -> str:
         """Return the provider's name for the limit on output tokens."""
 
+    @abstractmethod
+    def _tool_choice(self, choice: str) -> object:
+        """Return `ModelRequest.tool_choice` in the provider's format."""
+
     @cached_property
     def _listing(self) -> PriceListing | None:
         return PriceListing.find(self.name, self.base_url)
@@ -190,13 +209,20 @@ class HTTPModel(ABC):
         self, request: ModelRequest, on_text: Callable[[str], None] | None
     ) -> ModelResponse:
         """Make a call. If a refusal reveals one of the server's rules, adjust and send it again."""
+        if files_in(request):
+            request = with_sendable_files(request, self.name)
         if self._window_guard is not None:
             await self._window_guard.check(request)
         tried = [self._rules]
         while True:
             body, new_reader = self._build(request, tried[-1], on_text is not None)
             exchange = _Exchange(
-                self._endpoint, to_json(body), new_reader, on_text, self._with_cost
+                self._endpoint,
+                to_json(body),
+                new_reader,
+                on_text,
+                request.on_reasoning,
+                self._with_cost,
             )
             try:
                 response = await self._endpoint.retrying(
@@ -206,6 +232,7 @@ class HTTPModel(ABC):
             except ModelError as error:
                 refused = error.status in (400, 422) and not exchange.has_delivered()
                 if not refused or (rules := adjust_for_refusal(tried[-1], str(error))) in tried:
+                    _mention_files(error, request)
                     raise
                 tried.append(rules)
         if len(tried) > 1:
@@ -225,11 +252,14 @@ class HTTPModel(ABC):
             extra_tools += settings.pop("tools", None) or ()
             if limits := [layer[field] for field in _LIMIT_FIELDS if field in layer]:
                 configured_limit = min(filter(None, limits), default=None)
+        extra_tools += map(dict, request.hosted_tools)
         limit_field = self._limit_field(rules, settings)
         body, new_reader = self._prepare(
             request, rules, _without_duplicate_tools(request, extra_tools), stream
         )
         _merge(body, {name: value for name, value in settings.items() if name not in _LIMIT_FIELDS})
+        if request.tool_choice is not None:
+            body["tool_choice"] = self._tool_choice(request.tool_choice)
         if "tools" not in body:  # Providers refuse these two fields in a request without tools.
             body.pop("tool_choice", None)
             body.pop("parallel_tool_calls", None)
@@ -272,6 +302,16 @@ class HTTPModel(ABC):
         return usage
 
 
+def _mention_files(error: ModelError, request: ModelRequest) -> None:
+    """Add to a refusal that the request has a PDF, since servers seldom say so themselves."""
+    is_refusal = error.status in (400, 415, 422, 500) and not isinstance(error, ContextOverflow)
+    if is_refusal and (files := files_in(request)):
+        error.args = (
+            f"{error} The request has a file of the type {files[-1].media_type}, which this model "
+            "or server may be unable to take.",
+        )
+
+
 def _merge(target: Json, fields: Mapping[str, Any]) -> None:
     for name, value in fields.items():
         both_objects = isinstance(value, Mapping) and isinstance(target.get(name), Mapping)
@@ -299,14 +339,16 @@ class _Exchange:
         body: bytes,
         new_reader: Callable[[], Reader],
         on_text: Callable[[str], None] | None,
+        on_reasoning: Callable[[str], None] | None,
         with_cost: Callable[[Usage], Usage],
     ) -> None:
         self._endpoint = endpoint
         self._body = body
         self._new_reader = new_reader
         self._on_text = on_text
+        self._on_reasoning = on_reasoning
         self._with_cost = with_cost
-        self._delivered = False
+        self._delivered = self._has_reasoned = False
         self._usage: Usage | None = None
 
     def has_delivered(self) -> bool:
@@ -315,6 +357,8 @@ class _Exchange:
     async def attempt(self) -> ModelResponse:
         """Make one attempt. Its usage includes what the provider reported for earlier ones."""
         reader = self._new_reader()
+        if self._has_reasoned:  # This attempt's reasoning would run on from that of the last.
+            self._on_reasoning = None
         try:
             response = await self._receive(reader)
         except AttemptError as failure:
@@ -324,11 +368,14 @@ class _Exchange:
         return response
 
     async def _receive(self, reader: Reader) -> ModelResponse:
-        thinking_filter = ThinkingFilter()
+        thinking_filter = ThinkingFilter(self._deliver_reasoning)
 
         def on_event(data: str) -> bool:
             try:
-                text = reader.feed(None if data.strip() == "[DONE]" else from_json(data))
+                event = None if data.strip() == "[DONE]" else from_json(data)
+                text = reader.feed(event)
+                if event is not None and self._on_reasoning is not None:
+                    self._deliver_reasoning(reader.reasoning_in(event))
             except SHAPE_ERRORS as error:
                 raise _unreadable_reply(error, data) from None
             self._deliver(thinking_filter.feed(text))
@@ -353,6 +400,11 @@ class _Exchange:
             usage = self._with_cost(usage)
             self._usage = usage if self._usage is None else self._usage + usage
         return self._usage
+
+    def _deliver_reasoning(self, text: str) -> None:
+        if text and self._on_reasoning is not None:
+            self._has_reasoned = True
+            self._on_reasoning(text)
 
     def _deliver(self, text: str) -> None:
         if text and self._on_text is not None:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
-from agentkit import ChatMessage, ModelRequest, ModelResponse, Text, ToolCall, Usage
+from agentkit import ChatMessage, File, Image, ModelRequest, ModelResponse, Text, ToolCall, Usage
 from agentkit_models._failures import (
     AttemptError,
     from_error_body,
     missing_answer,
     stream_cut_short,
 )
+from agentkit_models._files import data_url, file_name
 from agentkit_models._finish import SUCCESSFUL, finish_reason, set_finish
 from agentkit_models._history import (
     arguments_text,
@@ -23,6 +24,7 @@ from agentkit_models._prices import reported_cost
 from agentkit_models._providers import Provider
 from agentkit_models._schemas import openai_format, prompt_with_schema, tool_parameters
 
+_REASONING_EVENTS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -45,6 +47,11 @@ class OpenAIResponses(HTTPModel):
 
     def _limit_field(self, rules: Provider, settings: Json) -> str:
         return "max_output_tokens"
+
+    def _tool_choice(self, choice: str) -> object:
+        if choice in ("auto", "required", "none"):
+            return choice
+        return {"type": "function", "name": choice}
 
     def _prepare(
         self, request: ModelRequest, rules: Provider, extra_tools: list[Json], stream: bool
@@ -107,14 +114,15 @@ class OpenAIResponses(HTTPModel):
 
 
 def _content(message: ChatMessage) -> str | list[Json]:
-    if isinstance(message.content, str):
-        return message.content
-    return [
-        {"type": "input_text", "text": part.text}
-        if isinstance(part, Text)
-        else {"type": "input_image", "image_url": part.url, "detail": "auto"}
-        for part in message.content
-    ]
+    return message.content if isinstance(message.content, str) else [*map(_part, message.content)]
+
+
+def _part(part: Text | Image | File) -> Json:
+    if isinstance(part, Text):
+        return {"type": "input_text", "text": part.text}
+    if isinstance(part, Image):
+        return {"type": "input_image", "image_url": part.url, "detail": "auto"}
+    return {"type": "input_file", "filename": file_name(part), "file_data": data_url(part)}
 
 
 class _ResponsesReader:
@@ -139,6 +147,9 @@ class _ResponsesReader:
             self.done = True
             self._reply = {"status": kind.removeprefix("response."), **event["response"]}
         return ""
+
+    def reasoning_in(self, event: Json) -> str:
+        return str(event.get("delta") or "") if event.get("type") in _REASONING_EVENTS else ""
 
     def assembled(self) -> Json:
         if not self.done:

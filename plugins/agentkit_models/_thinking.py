@@ -1,12 +1,19 @@
 """Keep a leading `<think>` block out of a reply's text, whether it is whole or streamed."""
 
+from collections.abc import Callable
+
 _TAGS = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
 
 
 class ThinkingFilter:
-    """Takes a reply's text piece by piece, and gives back the part that is the answer."""
+    """Takes a reply's text piece by piece, and gives back the part that is the answer.
 
-    def __init__(self) -> None:
+    Args:
+        on_thinking: Called with each piece of the thinking, without its tags.
+    """
+
+    def __init__(self, on_thinking: Callable[[str], None] = lambda text: None) -> None:
+        self._on_thinking = on_thinking
         self._buffer = ""
         self._closing_tag: str | None = None
         self._after_thinking = False
@@ -19,11 +26,13 @@ class ThinkingFilter:
         self._buffer += piece
         while True:
             if self._closing_tag is not None:
-                _, closed, rest = self._buffer.partition(self._closing_tag)
+                thinking, closed, rest = self._buffer.partition(self._closing_tag)
                 if not closed:
                     # Keep just enough to notice a tag that is split between two pieces.
-                    self._buffer = self._buffer[-len(self._closing_tag) :]
+                    self._on_thinking(thinking[: -len(self._closing_tag)])
+                    self._buffer = thinking[-len(self._closing_tag) :]
                     return ""
+                self._on_thinking(thinking)
                 self._buffer, self._closing_tag, self._after_thinking = rest, None, True
             start = self._buffer.lstrip()
             if opening := next((tag for tag in _TAGS if start.startswith(tag)), None):
@@ -38,6 +47,7 @@ class ThinkingFilter:
         """Return the text that was held back in case it began a tag."""
         held, self._buffer = self._buffer, ""
         if self._closing_tag is not None:
+            self._on_thinking(held)
             return ""
         return held.lstrip() if self._after_thinking else held
 

@@ -16,7 +16,7 @@ from openai.types.responses import ResponseCreateParams
 from pydantic import TypeAdapter
 from typing_extensions import get_type_hints, is_typeddict
 
-from agentkit import ChatMessage, Image, ModelRequest, Text, ToolCall, ToolSpec
+from agentkit import ChatMessage, File, Image, ModelRequest, Text, ToolCall, ToolSpec
 from agentkit_models import OpenAIEmbedder
 from tests.models.wires import CHAT, DONE, MESSAGES, RESPONSES, ask
 
@@ -88,6 +88,20 @@ async def test_a_request_that_uses_everything_fits_the_official_type(wire, serve
 
     assert [fits(body, REQUESTS[wire]) for body in server.bodies] == [True, True]
     assert len(wire.calls_in(server.bodies[1])) == len(wire.results_in(server.bodies[1])) == 3
+
+
+@pytest.mark.parametrize("choice", ["auto", "required", "none", "add"])
+async def test_files_and_tool_choices_fit_the_official_types(wire, server, model, choice):
+    server.will(wire.answer("hi"))
+    files = [File.from_bytes(b"x", kind) for kind in ("application/pdf", "text/csv", "image/png")]
+    messages = [
+        ChatMessage("user", [Text("Read these."), *files]),
+        ChatMessage("assistant", tool_calls=[ToolCall("a", "add")]),
+        ChatMessage("tool", [Text("three files"), *files], tool_call_id="a"),
+    ]
+    tools = [ToolSpec("add", "Add.", SCHEMA)]
+    await ask(model, ModelRequest(messages=messages, tools=tools, tool_choice=choice))
+    assert fits(server.bodies[0], REQUESTS[wire])
 
 
 async def test_the_check_finds_a_stray_a_missing_and_a_mistyped_field(wire, server, model):

@@ -57,7 +57,12 @@ class Observation:
     @property
     def is_small(self) -> bool:
         task = self.task
-        if task.images or len(task.prompt) > _MAX_PROMPT or len(self.calls) > _MAX_CALLS:
+        if (
+            task.images
+            or task.files
+            or len(task.prompt) > _MAX_PROMPT
+            or len(self.calls) > _MAX_CALLS
+        ):
             return False
         run = [task.data, [[call.arguments, call.output] for call in self.calls], self.output]
         return len(to_json(run)) <= _MAX_BYTES and len(list(scalars(run, ""))) <= _MAX_SCALARS
@@ -80,7 +85,7 @@ def as_seen_by(recipe: Recipe, value: Any) -> Any:
 
 def inputs_for(recipe: Recipe, task: Task[Any]) -> dict[str, Any] | None:
     """Return the task's input, if its prompt has the recipe's words around slots of like shape."""
-    if task.images or len(task.prompt) > _MAX_PROMPT:
+    if task.images or task.files or len(task.prompt) > _MAX_PROMPT:
         return None
     tokens = list(TOKEN.finditer(task.prompt))
     if _pattern(recipe, tokens) != recipe["pattern"]:
