@@ -20,6 +20,7 @@ from tests.redis_server import RedisServer
 TASKS = 1500
 TASKS_IF_ALL_ARE_ASKED = {1: 500, 10: 500, 100: 100}  # By the number of workers.
 NETS = [(1, None), (10, None), (100, None), (10, 8), (100, 8), (500, 8)]
+TARGET = 0.7  # The least rate of a large net with max_bidders, as a part of that of 10 workers.
 
 
 class Measurement(NamedTuple):
@@ -81,12 +82,21 @@ async def measure_all():
 
 
 async def main():
-    print("| Place | Workers | max_bidders | Tasks a second | Per CPU second | Tasks per worker |")
-    print("|---" * 6 + "|")
+    titles = ["Place", "Workers", "max_bidders", "Tasks a second", "Per CPU second"]
+    titles += ["Tasks per worker", f"Against 10 workers (target: {TARGET})"]
+    print("| " + " | ".join(titles) + " |\n" + "|---" * len(titles) + "|")
+    baselines = {}
     async for place, worker_count, max_bidders, found in measurements():
+        if (worker_count, max_bidders) == (10, None):
+            baselines[place] = found.per_cpu_second
         rates = f"{found.per_second:.0f} | {found.per_cpu_second:.0f}"
         share = f"{found.fewest_tasks} to {found.most_tasks}"
-        print(f"| {place} | {worker_count} | {max_bidders} | {rates} | {share} |", flush=True)
+        verdict = ""
+        if max_bidders and worker_count > 10:
+            ratio = found.per_cpu_second / baselines[place]
+            verdict = f"{ratio:.2f} {'met' if ratio >= TARGET else 'MISSED'}"
+        net = f"{place} | {worker_count} | {max_bidders}"
+        print(f"| {net} | {rates} | {share} | {verdict} |", flush=True)
 
 
 if __name__ == "__main__":
