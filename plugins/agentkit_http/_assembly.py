@@ -6,7 +6,7 @@ from functools import cache, partial
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
-from agentkit_http import _agui
+from agentkit_http import _a2a, _agui
 from agentkit_http._errors import add_error_handlers
 from agentkit_http._gateway import Gateway
 from agentkit_http._middleware import RequestChecks
@@ -30,6 +30,7 @@ def assemble(gateway: Gateway, *, allow_origins: Sequence[str], max_body_size: i
     app.include_router(router)
     app.include_router(public_router)
     app.include_router(_agui.router)
+    app.include_router(_a2a.router)
     add_error_handlers(app)
     app.add_middleware(RequestChecks, allow_origins=allow_origins, max_body_size=max_body_size)
     if allow_origins:

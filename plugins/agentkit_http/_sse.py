@@ -54,7 +54,7 @@ class EventStreamResponse(Response):
                     {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
                 )
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._cancel_on_disconnect, receive, tasks.cancel_scope)
+                tasks.start_soon(cancel_on_disconnect, receive, tasks.cancel_scope)
                 tasks.start_soon(self._keep_alive, send)
                 await self._send_frames(send)
                 self._farewell = ""
@@ -84,9 +84,9 @@ class EventStreamResponse(Response):
             await send({"type": "http.response.body", "body": frame.encode(), "more_body": True})
         self._is_sending = False
 
-    @staticmethod
-    async def _cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:
-        with suppress(Exception):  # a GET request may have a body that is too large
-            while (await receive())["type"] != "http.disconnect":
-                pass
-        scope.cancel()
+
+async def cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:
+    with suppress(Exception):  # a GET request may have a body that is too large
+        while (await receive())["type"] != "http.disconnect":
+            pass
+    scope.cancel()

@@ -11,8 +11,11 @@ from agentkit_http._caller import Caller
 def error_view(caller: Caller, error: Exception | None) -> models.RunError | None:
     if error is None:
         return None
-    message = str(error) if caller.operator else safe_message(error)
-    return models.RunError(type=type(error).__name__, message=message)
+    return models.RunError(type=type(error).__name__, message=error_message(caller, error))
+
+
+def error_message(caller: Caller, error: Exception) -> str:
+    return str(error) if caller.operator else safe_message(error)
 
 
 def pending_view(item: Pending) -> models.PendingItem:

@@ -22,6 +22,14 @@ def agui(**fields):
     return {"threadId": "t", "runId": "r", "messages": messages, **fields}
 
 
+def a2a(task_id=""):
+    parts = [{"text": "yes"}]
+    return {"message": {"messageId": "m", "role": "ROLE_USER", "parts": parts, "taskId": task_id}}
+
+
+RPC_CALL = {"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": a2a()}
+
+
 def resume(item):
     return agui(resume=[{"interruptId": item, "status": "resolved", "payload": True}])
 
@@ -53,6 +61,13 @@ TABLE = [
     ("POST /agui/internal", agui(),                       (401, 404, 404, 404, 200, 200, 200)),
     ("POST /agui/clerk", resume("{approval}"),            (401, 403, 404, 404, 200, 404, 200)),
     ("POST /agui/asker", resume("{external}"),            (401, 200, 404, 404, 200, 404, 200)),
+    ("GET /a2a/echo/.well-known/agent-card.json", None,   (401, 200, 200, 200, 200, 200, 200)),
+    ("POST /a2a/echo", RPC_CALL,                          (401, 200, 200, 200, 200, 200, 200)),
+    ("POST /a2a/internal", RPC_CALL,                      (401, 404, 404, 404, 200, 200, 200)),
+    ("POST /a2a/echo/message:send", a2a(),                (401, 200, 200, 200, 200, 200, 200)),
+    ("POST /a2a/clerk/message:send", a2a("{asking}"),     (401, 403, 404, 404, 200, 404, 200)),
+    ("GET /a2a/echo/tasks/{done}", None,                  (401, 200, 404, 404, 200, 404, 200)),
+    ("POST /a2a/waiter/tasks/{waiting}:cancel", None,     (401, 200, 404, 404, 200, 404, 200)),
 ]
 # fmt: on
 
@@ -67,7 +82,7 @@ def escalator():
 class Things(dict):
     """Makes a new run or item of sam's when its id is first looked up."""
 
-    RUNS = {"done": "echo", "waiting": "waiter"}
+    RUNS = {"done": "echo", "waiting": "waiter", "asking": "clerk"}
     ITEMS = {"approval": "clerk", "external": "asker", "escalation": "escalator"}
 
     async def fill_in(self, client, text):

@@ -141,6 +141,12 @@ async def http():
     assert "/v1/runs" in app.openapi()["paths"]
 
 
+async def a2a():
+    from agentkit_a2a import A2AAgent
+
+    assert "401" in str((await A2AAgent(f"http://{ADDRESS}").run("hi")).error)
+
+
 async def otel():
     import os
 
@@ -160,7 +166,7 @@ async def cli():
 
 
 EXTRAS = [bdi, contract_net, blackboard, loop, models, postgres, redis, cloudflare, mcp, cli, otel]
-EXTRAS += [http]
+EXTRAS += [http, a2a]
 
 
 async def main(extra):
