@@ -16,6 +16,7 @@ from agentkit._guards._policy import Policy
 from agentkit._ports._bus import Bus, Inbox
 from agentkit._ports._model import Embedder, Model, ModelChoice, StreamingModel, Tier
 from agentkit._ports._store import Append, Check, Delete, Entry, Put, Store, Write
+from agentkit._runs._checking import RunCheck
 from agentkit._runs._handle import RunHandle
 from agentkit._runs._options import RunOptions
 from agentkit._storage._headers import RunInfo
@@ -54,6 +55,7 @@ from agentkit._values._errors import (
     MissingExtra,
     ModelError,
     NoRoute,
+    NotExecuted,
     NotFound,
     OutcomeUnknown,
     PolicyDenied,
@@ -93,6 +95,7 @@ from agentkit._values._limits import Queue, RateLimit
 from agentkit._values._message import Message, Performative
 from agentkit._values._pending import Approver, Decision, Pending
 from agentkit._values._result import CallRecord, Result
+from agentkit._values._retry import Retry
 from agentkit._values._task import Capability, Task
 from agentkit._values._trust import Trust
 from agentkit._values._usage import Price, Usage
@@ -152,6 +155,7 @@ __all__ = [
     "ModelRequest",
     "ModelResponse",
     "NoRoute",
+    "NotExecuted",
     "NotFound",
     "OutcomeUnknown",
     "PartialOutputEvent",
@@ -171,7 +175,9 @@ __all__ = [
     "ReplayDiverged",
     "Result",
     "ResultEvent",
+    "Retry",
     "RunCancelled",
+    "RunCheck",
     "RunConflict",
     "RunHandle",
     "RunInfo",

@@ -11,6 +11,13 @@ from agentkit._agents._guarding import guard_output, has_guard, has_output_guard
 from agentkit._agents._output_types import describe_output_type, set_output_type
 from agentkit._agents._own_timeout import enforce_own_timeout, own_timeout, watch_timeouts
 from agentkit._agents._plugins import Hooks, hookimpl
+from agentkit._agents._replay import (
+    block_run,
+    is_check,
+    next_record,
+    recorded_name,
+    undo_on_failure,
+)
 from agentkit._ports._store import key_parts, store_key
 from agentkit._recall._compaction import compaction_point, summarise
 from agentkit._recall._search import Hit, SearchIndex
@@ -43,6 +50,7 @@ __all__ = [
     "ToolOptions",
     "ToolSource",
     "all_events",
+    "block_run",
     "compaction_point",
     "current_context",
     "describe_output_type",
@@ -58,13 +66,16 @@ __all__ = [
     "has_output_guard",
     "hookimpl",
     "inherited_terms",
+    "is_check",
     "key_parts",
     "load_error",
     "load_output",
     "lowest_trust",
     "new_id",
+    "next_record",
     "own_timeout",
     "printable",
+    "recorded_name",
     "require",
     "safe_message",
     "schema_errors",
@@ -75,6 +86,7 @@ __all__ = [
     "suspend_on_store_error",
     "to_data",
     "to_json",
+    "undo_on_failure",
     "wall_time",
     "watch_timeouts",
 ]

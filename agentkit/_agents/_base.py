@@ -85,6 +85,11 @@ class AgentOptions(TypedDict, total=False):
     It returns the output to use, or raises `PolicyDenied`. Listeners get no text of the agent or
     its delegates, except what the guard returns. A failed task has no partial output.
     """
+    undo_on_failure: bool
+    """If a task fails or is cancelled, undo each of its calls whose tool has an `undo`.
+
+    The calls are undone newest first, including those of delegates and of other processes.
+    """
 
 
 class _ConfigChanges(TypedDict, total=False):
@@ -171,6 +176,7 @@ class BaseAgent(Generic[OutputT]):
             has_on_cancelled=type(self).on_cancelled is not BaseAgent.on_cancelled,
             input_guard=options.get("input_guard"),
             output_guard=options.get("output_guard"),
+            undo_on_failure=bool(options.get("undo_on_failure")),
         )
 
     # For subclasses to override
@@ -331,6 +337,7 @@ class BaseAgent(Generic[OutputT]):
         ) -> Any:
             return (await ctx.delegate(self, Task(prompt, data=data or {}))).unwrap()
 
+        vars(delegate)["only_delegates"] = True
         # Calling it again is safe, because the delegate's own calls are in the journal.
         options.setdefault("idempotent", True)
         description = description or self.description or f"Ask the agent {self.name}."

@@ -17,7 +17,15 @@ from agentkit._calls._messaging import Sending
 from agentkit._calls._middleware import Middleware
 from agentkit._calls._model_chain import ModelInvocation
 from agentkit._calls._questions import ask
-from agentkit._calls._steps import Charge, RecordedValue, RecordedWait, Spend, Step, report_decision
+from agentkit._calls._steps import (
+    Charge,
+    RecordedValue,
+    RecordedWait,
+    Spend,
+    Step,
+    patched,
+    report_decision,
+)
 from agentkit._calls._store_access import RunStore, Transaction, TransactionFunction, recorded_read
 from agentkit._calls._tool_chain import Arguments, ToolInvocation
 from agentkit._calls._tool_files import load_files
@@ -32,13 +40,12 @@ from agentkit._runs._options import RunOptions, apply_options
 from agentkit._runs._scope import Scope
 from agentkit._tools._signature import InjectedContext
 from agentkit._tools._tool import Tool
-from agentkit._tracing._attributes import client_attributes, without_none
-from agentkit._tracing._telemetry import UNTRACED, OperationSpan
+from agentkit._tracing._attributes import client_attributes
+from agentkit._tracing._telemetry import OperationSpan
 from agentkit._values._chat import ModelRequest, ModelResponse
 from agentkit._values._errors import Conflict, Rejected, StoreError, UsageError
 from agentkit._values._events import Observer
 from agentkit._values._files import has_files
-from agentkit._values._json import digest
 from agentkit._values._message import Message
 from agentkit._values._pending import Decision
 from agentkit._values._result import CallRecord, Result
@@ -80,6 +87,11 @@ class Context(InjectedContext, Generic[DepsT]):
     def root_id(self) -> str:
         """The id of the run that a caller began. In a remote child it differs from `run_id`."""
         return self._scope.run.root_id
+
+    @property
+    def retry_of(self) -> str | None:
+        """The id of the failed run that this one continues, if `Runtime.retry` began it."""
+        return self._scope.run.retry_of
 
     @property
     def user_id(self) -> str | None:
@@ -174,9 +186,8 @@ class Context(InjectedContext, Generic[DepsT]):
 
     @property
     def idempotency_key(self) -> str:
-        """A key that is the same on every attempt at this call or scope, and unique to it."""
-        scope = self._scope
-        return digest([scope.config.tenant_id, scope.config.user_id, scope.run.id, scope.path])
+        """A key that is unique to this call or scope, and the same on every attempt and retry."""
+        return self._scope.idempotency_key
 
     @property
     def replaying(self) -> bool:
@@ -535,6 +546,21 @@ class Context(InjectedContext, Generic[DepsT]):
         )
         return value
 
+    def patched(self, name: str) -> bool:
+        """Guard code that is added while runs are open: `if ctx.patched("fraud-check"): ...`.
+
+        Once no open run has passed this line under the older code, you can remove the check and
+        keep the new code.
+
+        Args:
+            name: Identifies the change.
+
+        Returns:
+            False in a run that passed this point under older code, and True in any other. The
+            answer is recorded.
+        """
+        return patched(self._scope, name)
+
     async def record_wait(self, name: str, wait: Callable[[], Awaitable[T]]) -> T:
         """Like `step`, for a long wait. Unlike a step, it lets another branch pause the run.
 
@@ -705,7 +731,7 @@ class Context(InjectedContext, Generic[DepsT]):
     def __exit__(self, kind: object, error: object, traceback: object, /) -> None:
         CURRENT_CONTEXT.reset(self._token)
         del self._token
-        self._scope.leave()
+        self._scope.leave(error)
 
     async def interruptible(
         self,
@@ -776,9 +802,7 @@ class Context(InjectedContext, Generic[DepsT]):
             name: The span's name.
             attributes: The span's attributes.
         """
-        if (telemetry := self._scope.run.telemetry) is None:
-            return UNTRACED
-        return OperationSpan(telemetry, name, without_none(attributes or {}))
+        return self._scope.span(name, attributes or {})
 
 
 def scope_of(ctx: Context[Any]) -> Scope:

@@ -1,5 +1,6 @@
 """The runtime: a store, a bus, plugins, and the agents that are started on them."""
 
+import copy
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -12,7 +13,7 @@ import anyio
 from anyio.lowlevel import EventLoopToken
 from opentelemetry import metrics, trace
 
-from agentkit._agents._base import AgentOptions, BaseAgent
+from agentkit._agents._base import AgentOptions, BaseAgent, manager_of
 from agentkit._agents._blocking import (
     BlockingEntry,
     current_run,
@@ -34,17 +35,20 @@ from agentkit._ports._model import Embedder, Model
 from agentkit._ports._store import Store
 from agentkit._remote._replies import ReplyMailbox
 from agentkit._remote._serving import TaskServer
+from agentkit._remote._undoing import Undoer
 from agentkit._runs._agent import agent_state
 from agentkit._runs._background import CURRENT_CONTEXT
+from agentkit._runs._checking import ReadOnlyStore, RunCheck, check_open_runs
 from agentkit._runs._config import AnyMiddleware, RunConfig, inherited_part
 from agentkit._runs._erasure import erase_runs
 from agentkit._runs._event_feed import EventFeed
 from agentkit._runs._following import wait_for_run
 from agentkit._runs._handle import RunHandle, start_in_background
 from agentkit._runs._manager import RunManager
-from agentkit._runs._options import ResumeOptions, RunOptions, timeout_seconds
+from agentkit._runs._options import ResumeOptions, RetryOptions, RunOptions, timeout_seconds
 from agentkit._runs._recovery import Recovery
 from agentkit._runs._resumer import Resumer
+from agentkit._runs._retrying import retry_request
 from agentkit._runs._services import Services
 from agentkit._runs._streaming import EventStream, with_events
 from agentkit._runs._supervisor import Supervisor
@@ -122,7 +126,8 @@ class Runtime:
         max_inline_sleep: `Context.sleep` waits in place for up to this many seconds. A longer
             sleep pauses its run.
         auto_recover: Also resume, in the background, the started agents' runs that have lost their
-            process or whose questions were answered. Timers and signals need no such option.
+            process or whose questions were answered, and try each blocked run once. Timers and
+            signals need no such option.
         deps_factory: A sync or async function that builds `deps` from a `RunInfo`. It is called
             when a run is resumed in the background or by `recover`, and this process does not
             have the `deps` that the run was given. It is not called for a run that was given
@@ -194,7 +199,8 @@ class Runtime:
         )
         self._gate = CallGate()
         gates = (self._gate.middleware,) if settings.grace else ()
-        self._services = Services(
+        undoer = Undoer(lambda: (self._manager, self._mailbox))
+        self._services: Services = Services(
             store=self.store,
             durable=not private,
             leases=leases,
@@ -215,10 +221,13 @@ class Runtime:
             auto_recover=settings.auto_recover,
             deps_factory=settings.deps_factory,
             queue_changed=lambda lane: self._supervisor.queue_changed(lane),
+            undo_calls=undoer.undo_calls,
+            undo_run=undoer.undo_run,
+            is_read_only=isinstance(self.store, ReadOnlyStore),
         )
-        self._manager = RunManager(self._services, self.remote)
+        self._manager: RunManager = RunManager(self._services, self.remote)
         self._supervisor: Supervisor = Supervisor(self._manager)
-        self._mailbox = ReplyMailbox(self._manager, self.bus)
+        self._mailbox: ReplyMailbox = ReplyMailbox(self._manager, self.bus)
         self._server = TaskServer(self._manager, self._mailbox)
 
     def _reset_in_child(self) -> None:
@@ -601,7 +610,7 @@ class Runtime:
         return EventStream(with_events(events, partial(self._manager.resume, run_id, options)))
 
     async def recover(self) -> list[Result[Any]]:
-        """Resume the started agents' runs that have lost their process or have been answered.
+        """Resume the started agents' runs that lost their process, were answered or are blocked.
 
         It waits until a silent owner's lease has run out, and leaves a live owner's runs alone.
         Up to 100 runs go on at once, and an error in one does not affect the others.
@@ -611,11 +620,114 @@ class Runtime:
         """
         return await Recovery(self._manager).run()
 
+    async def retry(self, run_id: str, **options: Unpack[RetryOptions]) -> Result[Any]:
+        """Continue a failed run as a new run, without repeating the calls that succeeded.
+
+        The call whose error ended the run is made again, with the same idempotency key. If its
+        outcome is unknown, a person is asked first. Retrying a run twice gives the same new run.
+
+        Args:
+            run_id: A root run that has failed.
+            **options: A new `budget` or `timeout`, and `deps`, `approver` and `model` as `resume`
+                takes them. If the run was given `deps` and none are passed here, the runtime's
+                `deps_factory` builds them.
+
+        Returns:
+            The new run's result. Its totals include those of the failed run.
+
+        Raises:
+            NotFound: There is no such run, or its agent is not started here.
+            UsageError: The run has not failed, its session has moved on, or its calls were undone.
+        """
+        request = await retry_request(self._manager, run_id, options)
+        return await self._manager.execute(self._manager.new_run(request))
+
+    async def submit_retry(
+        self, run_id: str, *, stream: bool = True, **options: Unpack[RetryOptions]
+    ) -> RunHandle[Any]:
+        """Do what `retry` does in the background, whatever becomes of its caller.
+
+        Args:
+            run_id: A root run that has failed.
+            stream: Whether the handle keeps the new run's events.
+            **options: The options that `retry` takes.
+
+        Returns:
+            A handle, which has the new run's id.
+
+        Raises:
+            NotFound: There is no such run, or its agent is not started here.
+            UsageError: The runtime is not open, or the run cannot be retried.
+        """
+        request = await retry_request(self._manager, run_id, options)
+        return start_in_background(self._manager, request, keep_events=stream)
+
+    async def check_runs(
+        self, *agents: BaseAgent[Any], on_check: Callable[[RunCheck], object] | None = None
+    ) -> list[RunCheck]:
+        """Find out which open runs would be blocked if these agents resumed them.
+
+        Each run is replayed up to the end of its journal. This takes no lease, calls no tool or
+        model, sends no message and writes nothing, so it is safe on a store that is in use. It
+        does run the agents' own code, and `initialize`, guards and `deps_factory`.
+
+        Args:
+            *agents: The agents whose runs to check. They need not be started. Include those that
+                work as remote agents, since their child runs are checked separately.
+            on_check: Gets each result as soon as it is known. The list that is returned then holds
+                only the runs that are not `ok`.
+
+        Returns:
+            A `RunCheck` for each open run of these agents, in no particular order.
+
+        Raises:
+            UsageError: No agent was given.
+            StoreError: The store failed, or has a newer format.
+        """
+        if not agents or not all(isinstance(agent, BaseAgent) for agent in agents):
+            raise UsageError(f"check_runs() takes one or more agents, but got {agents!r:.80}.")
+        checks: list[RunCheck] = []
+
+        def report(check: RunCheck) -> None:
+            if on_check is not None:
+                on_check(check)
+            if on_check is None or not check.ok:
+                checks.append(check)
+
+        await self._repository.headers.check_format()
+        await self._repository.headers.write_postponed()
+        # A started agent may keep state about its runs, which a check must not touch.
+        unstarted = {
+            each.name: each if each.state == "stopped" else each.clone() for each in agents
+        }
+        async with copy.copy(self)._make_read_only() as reader:  # noqa: SLF001 - it is of this class
+            await check_open_runs(manager_of(reader), unstarted, report)
+        return checks
+
+    def _make_read_only(self) -> Self:
+        """Turn a copy of a runtime into one that writes nothing and can reach nobody."""
+        self.store, self.bus = cast(Store, ReadOnlyStore(self.store)), MemoryBus()
+        self._to_close = []
+        self._settings = self._settings._replace(
+            private=False,
+            telemetry=TelemetrySource(trace.NoOpTracerProvider(), metrics.NoOpMeterProvider()),
+            middleware=(),
+            observers=(),
+            auto_recover=False,
+        )
+        self._blocking_entry = BlockingEntry(self)
+        self._assemble()
+        self._repository.headers.is_current = True  # an older format is read as it is
+        return self
+
     async def cancel(self, run_id: str) -> bool:
         """End a run and its child runs for good, in any process that shares this store.
 
+        If the run has calls to undo, it has the status `undoing` until a process that has its agent
+        has done that. Use `wait` to wait for it.
+
         Args:
-            run_id: The run, which may be queued, running or paused.
+            run_id: The run, which may be queued, running, paused or blocked.
 
         Returns:
             False if the run had already ended.
@@ -662,7 +774,7 @@ class Runtime:
         self._supervisor.something_is_due()
 
     async def wait(self, run_id: str, *, timeout: float | timedelta | None = None) -> Result[Any]:
-        """Wait until a run has ended or needs a person, in whichever process it goes on.
+        """Wait until a run has ended, is blocked or needs a person, wherever it goes on.
 
         If the run is ready to go on and its agent is in this runtime, this resumes it. That
         includes a run whose questions were answered, and one that has lost its process.

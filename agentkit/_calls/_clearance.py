@@ -5,7 +5,7 @@ from typing import Any
 
 from agentkit._calls._questions import ask
 from agentkit._guards._budget import remaining_in
-from agentkit._guards._policy import matches
+from agentkit._guards._policy import Policy, matches
 from agentkit._runs._failures import run_guard
 from agentkit._runs._scope import Scope
 from agentkit._tools._tool import Tool, function_of
@@ -40,15 +40,24 @@ def validate_call(scope: Scope, tool: Tool, arguments: dict[str, Any]) -> Valida
         why = f"a validator raised {type(error).__name__}"
         raise InvalidArguments(f"Invalid arguments for tool {tool.name!r}: {why}") from error
     for policy in scope.config.policies:
-        policy.check_call(tool.name, arguments, trust=scope.state.trust)
+        name = _name_under(policy, tool) if tool.aliases else tool.name
+        policy.check_call(name, arguments, trust=scope.state.trust)
         # Validation also decodes JSON that was sent as a string, which could hide a URL.
         if (repaired := function_of(tool).parameters.repair(arguments)) != arguments:
-            policy.check_call(tool.name, repaired, trust=scope.state.trust)
+            policy.check_call(name, repaired, trust=scope.state.trust)
     if scope.config.budgets:
         remaining = remaining_in(scope.config.budgets)
         if remaining.tokens < 0 or remaining.usd < 0:
             raise BudgetExceeded(f"The budget is spent, so tool {tool.name!r} was not run.")
     return ValidatedCall(tool, arguments, values)
+
+
+def _name_under(policy: Policy, tool: Tool) -> str:
+    """An open run's policy may still use a former name, both to forbid and to allow."""
+    names = (tool.name, *tool.aliases)
+    forbidden = [name for name in names if matches(name, policy.forbidden_tools)]
+    allowed = [name for name in names if matches(name, policy.allowed_tools or ())]
+    return (*forbidden, *allowed, tool.name)[0]
 
 
 def may_need_approval(scope: Scope, tool: Tool) -> bool:
@@ -72,10 +81,12 @@ async def get_approval(
         Rejected: The answer was no.
     """
     tool, journal = call.tool, scope.run.journal
-    key = f"{scope.path}/ask:{digest([former_name(tool.name), call.arguments])}"
+    names = (former_name(tool.name), *tool.aliases)
+    keys = [f"{scope.path}/ask:{digest([name, call.arguments])}" for name in names]
+    key = next(filter(journal.peek, keys), keys[0])
     # A question that was asked must be answered, even if the reason for it has gone since.
-    was_asked = journal.peek(key) is not None
-    reason = "It was asked before." if was_asked else await _why_approval_is_needed(scope, call)
+    asked = journal.peek(key)
+    reason = "It was asked before." if asked else await _why_approval_is_needed(scope, call)
     if reason is None:
         return call
     decision = await ask(
@@ -92,7 +103,14 @@ async def get_approval(
         why = f": {decision.reason}" if decision.reason else "."
         raise Rejected(f"The call to {tool.name!r} was rejected{why}")
     if decision.arguments is not None and not same_data(decision.arguments, call.arguments):
-        call = validate_call(scope, tool, decision.arguments)
+        try:
+            call = validate_call(scope, tool, decision.arguments)
+        except InvalidArguments as error:
+            if asked and not same_data(
+                asked["item"].get("schema") or tool.parameters, tool.parameters
+            ):
+                await scope.run.diverge(f"A call was approved, but can no longer be made. {error}")
+            raise
     for recheck in () if has_begun else scope.config.rechecks:
         # If the store fails, that is no verdict, so the approval stands.
         await scope.run.suspend_on_outage(run_guard("A check before the approved call", recheck))
@@ -104,7 +122,7 @@ async def _why_approval_is_needed(scope: Scope, call: ValidatedCall) -> str | No
     if tool.sensitive and scope.state.trust == "untrusted":
         return f"Tool {tool.name!r} is sensitive, and the run has read untrusted content."
     for policy in scope.config.policies:
-        if matches(tool.name, policy.approval_tools):
+        if any(matches(name, policy.approval_tools) for name in (tool.name, *tool.aliases)):
             return f"Policy asks for approval of tool {tool.name!r}."
     is_needed = tool.approval
     if callable(is_needed):

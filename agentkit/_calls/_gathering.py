@@ -8,7 +8,6 @@ import anyio
 from agentkit._calls._interruption import abandon, abandonment_note
 from agentkit._runs._failures import as_failure
 from agentkit._runs._scope import Scope
-from agentkit._values._errors import ReplayDiverged
 
 Branch = Callable[[Any], Awaitable[Any]]
 
@@ -53,11 +52,16 @@ class _Gathering:
             for slot in self._slots:
                 slot.leave()
         if earlier is not None:
-            changed = f"Branch {earlier['failed']} of a gather failed, but not in its replay."
-            raise self._errors.get(earlier["failed"]) or ReplayDiverged(changed)
+            if (failed := earlier["failed"]) not in self._errors:
+                await run.diverge(f"Branch {failed} of a gather failed, but not in its replay.")
+            raise self._errors[failed]
         if not self._errors:
             return [self._outputs[index] for index in to_run]
         failed, ended = next(iter(self._errors)), sorted([*self._outputs, *self._errors])
+        if run.journal.has_unreplayed:
+            run.block_if_unreplayed(
+                self._slots[failed].path, f"raised {self._errors[failed]!r:.300}"
+            )
         if not run.suspending:  # otherwise the other branches will go on later
             await self._skip_all_except(ended)
             abandon(self._marker, {"failed": failed, "ended": ended})

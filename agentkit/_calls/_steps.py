@@ -14,6 +14,7 @@ from agentkit._values._codec import return_codec
 from agentkit._values._errors import UsageError
 from agentkit._values._events import DecisionEvent
 from agentkit._values._json import to_data
+from agentkit._values._limits import check_name
 from agentkit._values._usage import Usage, dump_usage
 
 
@@ -57,6 +58,17 @@ class RecordedValue(Operation[Any]):
 
     def value(self) -> Any:
         return to_data(self.record["value"]) if self._copy else self.record["value"]
+
+
+def patched(scope: Scope, name: str) -> bool:
+    """`Context.patched`."""
+    check_name(name, "The name of a patch")
+
+    def is_new_ground() -> bool:
+        return scope.run.journal.first_skipped(scope.path) is None
+
+    marker = RecordedValue(scope, f"ctx.patched:{name}", is_new_ground, copy=False, optional=True)
+    return bool(scope.perform_now(marker))
 
 
 def report_decision(scope: Scope, kind: str, choice: str, reason: str) -> None:

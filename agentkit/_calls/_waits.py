@@ -84,6 +84,28 @@ class Sleep(_DurableWait):
         return None
 
 
+class _Delay(_DurableWait):
+    """A sleep of the kernel's own."""
+
+    action = "wait before it goes on with a tool call"
+
+    def value(self) -> None:
+        return None
+
+
+async def delay_until(caller: Scope, key: str, until: float, calls: tuple[str, ...]) -> None:
+    """Wait for a moment, with a pause if the caller allows one. `calls` only wait meanwhile."""
+    if (seconds := until - caller.run.services.leases.clock.estimate()) <= 0:
+        return
+    if caller.inside_tool is not None:
+        with caller.run.activity.waiting(calls, is_short=True):
+            await short_sleep(seconds)
+        return
+    scope = caller.aside(caller.path)
+    scope.enclosing_calls = calls
+    await scope.perform(_Delay(scope, key, "timer", None, until=until))
+
+
 class SignalWait(_DurableWait):
     """`Context.wait_for_signal`."""
 

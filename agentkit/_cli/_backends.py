@@ -32,6 +32,15 @@ async def is_same_store(runtime: Runtime, url: str) -> bool:
             await runtime.store.commit([Delete(key)])
 
 
+async def has_same_runs(runtime: Runtime, url: str) -> bool:
+    """Guess what `is_same_store` finds out, without writing a marker."""
+    named = runtime.open_store(url)
+    if isinstance(named, SQLiteStore) and not os.path.exists(named.path):
+        return False
+    ours, theirs = [await store.list("run/", limit=1) for store in (runtime.store, named)]
+    return [entry.key for entry in ours] == [entry.key for entry in theirs]
+
+
 async def is_same_bus(runtime: Runtime, url: str) -> bool:
     """Return whether `url` names the bus of the open `runtime`."""
     mailbox = f"probe-{new_id()}"

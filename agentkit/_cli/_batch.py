@@ -7,7 +7,19 @@ from typing import Any
 
 import anyio
 
-from agentkit import AgentkitError, Budget, BudgetExceeded, NotFound, Result, RunInfo, Task, Usage
+from agentkit import (
+    AgentkitError,
+    Budget,
+    BudgetExceeded,
+    NotFound,
+    Result,
+    RunHandle,
+    RunInfo,
+    RunOptions,
+    Task,
+    Usage,
+    UsageError,
+)
 from agentkit._cli._history import BatchHistory
 from agentkit._cli._input import Line
 from agentkit._cli._program import Program
@@ -15,8 +27,10 @@ from agentkit._cli._report import BatchReport, NotRun, Outcome
 from agentkit._cli._results import how_to_continue
 from agentkit._cli._shutdown import GracefulShutdown
 from agentkit._cli._terminal import EXIT_FAILED, EXIT_PAUSED, counted, print_note, progress_bar
+from agentkit.plugin import had_effect
 
 _FINISHED = ("completed", "failed", "cancelled")
+_UNSUCCESSFUL = ("failed", "cancelled")
 _USAGE_LOOKUP_SECONDS = 1.0
 
 
@@ -28,7 +42,7 @@ class Batch:
         lines: The lines to run.
         name: Identifies the batch in the store.
         concurrency: How many lines may run at once.
-        retry_failed: Run the lines again that failed in an earlier command.
+        retry_failed: Retry the lines that failed or were cancelled in an earlier command.
         budget: The budget that all lines share, if there is one.
         as_json: Print each outcome as JSON.
     """
@@ -129,14 +143,22 @@ class Batch:
     async def _run_line(self, line: Line) -> Outcome:
         if not isinstance(line.task, Task):
             return line.task
-        options, stored = line.options.copy(), None
+        options, stored, handle, unused_id = line.options.copy(), None, None, None
         if self._runtime.durable and isinstance(run_id := options["run_id"], str):
-            options["run_id"], stored = await self._current_attempt(run_id)
+            stored, unused_id = await self._latest_run(run_id)
+            options["run_id"] = run_id if stored is None else stored.run_id
         is_finished = stored is not None and stored.status in _FINISHED
-        if not is_finished and self._is_out_of_budget():
+        goes_again = self._retry_failed and stored is not None and stored.status in _UNSUCCESSFUL
+        if (goes_again or not is_finished) and self._is_out_of_budget():
             return NotRun("skipped")
+        if goes_again and stored is not None:
+            if (handle := await self._retry(stored, options)) is not None:
+                is_finished = False
+            elif not _could_repeat_an_effect(stored):
+                options["run_id"], stored, is_finished = unused_id, None, False
         earlier_usage = stored.result.usage if stored and stored.result else Usage()
-        handle = self._runtime.submit(self._program.agent, line.task, stream=False, **options)
+        if handle is None:
+            handle = self._runtime.submit(self._program.agent, line.task, stream=False, **options)
         try:
             result = await handle.result()
         except anyio.get_cancelled_exc_class():
@@ -165,25 +187,37 @@ class Batch:
             if (result := (await self._runtime.inspect(run_id)).result) is not None:
                 self._report.add_usage(result.usage, earlier=earlier_usage)
 
-    async def _current_attempt(self, first_id: str) -> tuple[str, RunInfo | None]:
-        """Return the run id to use for a line, and the run that is stored under it, if any.
+    async def _latest_run(self, first_id: str) -> tuple[RunInfo | None, str]:
+        """Return a line's latest stored run, if it has any, and the id with which to begin afresh.
 
-        A failed run is final, so each retry has its own id: `ID.2`, `ID.3` and so on.
+        A line that is run afresh gets the ids `ID.2`, `ID.3` and so on.
         """
-        run_id, stored = first_id, await self._find_run(first_id)
-        for number in count(2):
-            if stored is None or stored.status not in ("failed", "cancelled"):
+        stored, numbers = await self._find_run(first_id), count(2)
+        unused_id = f"{first_id}.{next(numbers)}"
+        while stored is not None and stored.status in _UNSUCCESSFUL:
+            if (later := await self._find_run(stored.retried_as or unused_id)) is None:
                 break
-            next_id = f"{first_id}.{number}"
-            next_run = await self._find_run(next_id)
-            in_doubt = stored.result and any(call.in_doubt for call in stored.result.calls)
-            if next_run is None and (in_doubt or not self._retry_failed):
-                break
-            run_id, stored = next_id, next_run
-        return run_id, stored
+            if later.run_id == unused_id:
+                unused_id = f"{first_id}.{next(numbers)}"
+            stored = later
+        return stored, unused_id
+
+    async def _retry(self, stored: RunInfo, options: RunOptions) -> RunHandle[Any] | None:
+        """Continue a line's run under this command's limits, or return None if it cannot be."""
+        limits: Any = {"budget": options.get("budget")}
+        limits |= {name: options.get(name) for name in ("timeout", "model") if options.get(name)}
+        try:
+            return await self._runtime.submit_retry(stored.run_id, stream=False, **limits)
+        except UsageError:  # It was cancelled or undone, or its session has moved on.
+            return None
 
     async def _find_run(self, run_id: str) -> RunInfo | None:
         try:
             return await self._runtime.inspect(run_id)
         except NotFound:
             return None
+
+
+def _could_repeat_an_effect(run: RunInfo) -> bool:
+    calls = run.result.calls if run.result else ()
+    return any(had_effect(call) and call.undo != "done" for call in calls)

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from agentkit import BaseAgent, MemoryBus, Runtime, TraceStore, UsageError
-from agentkit._cli._backends import is_same_bus, is_same_store
+from agentkit._cli._backends import has_same_runs, is_same_bus, is_same_store
 from agentkit._cli._terminal import format_error
 from agentkit.plugin import digest, suggest
 
@@ -59,6 +59,11 @@ class Program:
         wanted = self.agents if isinstance(self.runtime.bus, MemoryBus) else self.chosen
         remote_type = type(self.runtime.remote("any"))
         await self.runtime.start(*(agent for agent in wanted if not isinstance(agent, remote_type)))
+
+    async def check_store_by_reading(self) -> None:
+        """Raise `UsageError` if the command line names another store. This writes nothing."""
+        if self.expected_store and not await has_same_runs(self.runtime, self.expected_store):
+            raise self._mismatch("store")
 
     def _mismatch(self, backend: str) -> UsageError:
         # The URL is not shown, because it may hold a password.

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import anyio
 import typer
 
-from agentkit import Result, RunInfo, Runtime, UsageError
-from agentkit._cli import _answers
+from agentkit import CallRecord, Result, RunInfo, Runtime, UsageError
+from agentkit._cli import _answers, _checking, _restoring, _retrying
 from agentkit._cli import _options as option
 from agentkit._cli._process import CommandProcess
 from agentkit._cli._program import load_program
@@ -38,7 +38,7 @@ from agentkit._values._trust import Trust
 from agentkit._values._waits import WaitKind
 from agentkit.plugin import to_data
 
-runs = typer.Typer(help="List, answer, signal, resume, cancel and prune the runs in a store.")
+runs = typer.Typer(help="Work on the runs in a store: list, answer, check, retry and more.")
 
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")]
 
@@ -109,10 +109,15 @@ def show(run_id: RunId, store: option.Store = None, as_json: option.Json = False
         print_json(result_data(result) | _run_data(run) | details)
         return
     done_by = f" (done by {result.agent})" if result.agent != run.agent else ""
+    is_undo_stuck = run.status == "undoing" and str(run.error) != str(result.error or run.error)
     rows = [
         ("status", run.status),
         *(("waits for", describe_wait(wait)) for wait in run.waiting_for),
         ("agent", run.agent + done_by),
+        ("version", run.version),
+        ("retry of", run.retry_of),
+        ("retried as", run.retried_as),
+        ("restored", "its new calls count as in doubt" if run.after_restore else None),
         ("queue", run.queue),
         ("task", run.task.prompt),
         ("data", run.task.data or None),
@@ -124,7 +129,7 @@ def show(run_id: RunId, store: option.Store = None, as_json: option.Json = False
         ("started", format_time(run.started_at)),
         ("took", f"{result.duration:.2f} s"),
         ("spent", f"{result.usage.total_tokens:,} tokens, ${result.usage.usd:.6f}"),
-        *(("call", f"{c.status}: {c.tool} {as_text(c.arguments)}") for c in result.calls),
+        *(row for call in result.calls for row in _call_rows(call)),
         *(
             ("item", f"{item.id} {describe_decision(item)}: {describe_pending(item)}")
             for item in run.questions
@@ -132,6 +137,7 @@ def show(run_id: RunId, store: option.Store = None, as_json: option.Json = False
         *(("signal", _describe_signal(sent)) for sent in run.signals),
         ("output", result.output),
         ("error", result.error and format_error(result.error)),
+        ("blocked", format_error(run.error) if run.error and is_undo_stuck else None),
     ]
     print_table(
         ("run", run.run_id), ((k, as_text(value)) for k, value in rows if value is not None)
@@ -139,6 +145,8 @@ def show(run_id: RunId, store: option.Store = None, as_json: option.Json = False
 
 
 for command in (_answers.pending, _answers.approve, _answers.reject, _answers.resolve):
+    runs.command()(command)
+for command in (_checking.check, _retrying.retry, _restoring.clear):  # type: ignore[assignment]
     runs.command()(command)
 
 
@@ -183,7 +191,7 @@ def resume(
     grace: option.Grace = 2,
     as_json: option.Json = False,
 ) -> None:
-    """Continue a paused or interrupted run."""
+    """Continue a paused, blocked or interrupted run."""
     with CommandProcess(results_only=as_json) as process:
         program = load_program(target, store=store, bus=bus, traces=traces)
         runtime = require_store(program.runtime)
@@ -261,7 +269,19 @@ def _run_data(run: RunInfo) -> dict[str, Any]:
         "error": run.error and error_data(run.error),
         "version": run.version,
         "queue": run.queue,
+        "retry_of": run.retry_of,
+        "retried_as": run.retried_as,
+        "after_restore": run.after_restore,
     }
+
+
+def _call_rows(call: CallRecord) -> list[tuple[str, str | None]]:
+    return [
+        ("call", f"{call.status}: {call.tool} {as_text(call.arguments)}"),
+        *(("  retried", f"after {shorten(error, 200)}") for error in call.retries),
+        ("  reconciled", call.reconciled),
+        ("  undo", call.undo),
+    ]
 
 
 def _describe_signal(sent: Mapping[str, Any]) -> str:

@@ -9,10 +9,13 @@ import anyio
 import typer
 
 from agentkit import MemoryStore, Runtime, SQLiteStore, UsageError
+from agentkit._cli._restoring import restored
 from agentkit._cli._store_copy import CopyableStore, StoreCopy, Totals
 from agentkit._cli._terminal import counted, print_note, print_result
 
 store = typer.Typer(help="Work on a store as a whole.", no_args_is_help=True)
+
+store.command()(restored)
 
 _SECONDS_BETWEEN_REPORTS = 2.0
 

@@ -31,6 +31,7 @@ from agentkit._storage._headers import FINAL_STATUSES
 from agentkit._storage._records import (
     Record,
     UsageTotals,
+    child_run_id,
     child_totals,
     is_unfinished_child,
 )
@@ -50,7 +51,7 @@ from agentkit._values._errors import (
     UnknownReceiver,
 )
 from agentkit._values._events import load_event
-from agentkit._values._json import digest, to_data
+from agentkit._values._json import to_data
 from agentkit._values._message import Message
 from agentkit._values._pending import Pending, load_pending
 from agentkit._values._result import Result, had_effect
@@ -78,6 +79,7 @@ class RemoteCall(Operation[Record]):
         lease: How many seconds the remote agent may be silent.
         mailbox: Where replies arrive.
         manager: The manager of the caller's runtime.
+        undo: If the task is only to undo an earlier child run, the value of `RunRequest.undo`.
     """
 
     blocks_pause = checks_replay_first = stored_at_once = False
@@ -92,6 +94,7 @@ class RemoteCall(Operation[Record]):
         lease: float,
         mailbox: ReplyMailbox,
         manager: RunManager,
+        undo: Record | None = None,
     ) -> None:
         super().__init__(scope, scope.path + "/child")
         self._run = run = scope.run
@@ -100,7 +103,8 @@ class RemoteCall(Operation[Record]):
         self._lease = lease
         self._mailbox = mailbox
         self._manager = manager
-        self._id = "child-" + digest([run.id, run.started_at, scope.path])
+        self._undo = undo
+        self._id = child_run_id(run.id, run.started_at, scope.path)
         self._deadline = anyio.current_effective_deadline()
         self._beat = min(lease, run.services.leases.ttl) / 4
         self._budget = ChildBudget(scope, self._id)
@@ -276,6 +280,9 @@ class RemoteCall(Operation[Record]):
             "signals": run.signal_buffer,
             "inside_tool": self.scope.inside_tool,
             "share": share,
+            "continues": self.record.get("continues", []),
+            "must_continue": bool(self.record.get("calls")),
+            "undo": self._undo,
         }
         return Message(
             "request",
@@ -364,6 +371,9 @@ class RemoteCall(Operation[Record]):
                 self.save({"taken": True})
         if reply.performative != "failure" or content.get("stopped"):
             return None
+        if "blocked" in content:
+            self._run.block(error := load_error(content["blocked"]))
+            await self._run.abort(error, resumable=True)
         if "raised" in content:
             raise _NoResult(load_error(content["raised"]))
         if self.record.get("taken"):  # its mailbox closed, but another instance may go on with it
@@ -380,9 +390,13 @@ class RemoteCall(Operation[Record]):
         request.parent, request.parent_id, request.root_id = run, run.id, run.root_id
         request.parent_deadline, request.inside_tool = self._deadline, self.scope.inside_tool
         request.signal_buffer, request.given_outcomes = run.signal_buffer, self._outcomes
+        request.continues, request.undo = self.record.get("continues", ()), self._undo
+        request.must_continue, config.is_aside = bool(self.record.get("calls")), False
         child = self._manager.new_run(request)
         result = await self._manager.execute(child)
         if result.error is not None and child.was_interrupted_by(result.error):
+            if child.status == "blocked":
+                run.block(result.error)
             await run.abort(result.error, resumable=True)
         self._child_waits = [*child.waits.values()]
         return result

@@ -2,14 +2,14 @@
 
 A task's content has `task` and `run_id`. One that another agent sends also has `parent`, `root`,
 `timeout`, `beat`, `shared_beat`, `stream`, `all_events`, `decisions`, `share`, `signals`,
-`outcomes` and `inside_tool`. These are the replies:
+`outcomes`, `inside_tool`, `continues`, `must_continue` and `undo`. These are the replies:
 
 - `confirm` with `busy`, while the task waits in the mailbox of an agent that has no room for it.
 - `confirm` with `address`, once the run is stored, and again every `beat` seconds. With
   `shared_beat`, one such message names the caller's other tasks in `also`.
 - `inform` with `events`, or with `budget` to ask for a larger share.
 - At the end, `inform` or `failure` with `result` and `waits`. If there is no result, `failure`
-  with `error`, and with `stopped` if the run is still open.
+  with `error`, and with `stopped` or `blocked` if the run is still open.
 """
 
 import math
@@ -148,6 +148,8 @@ class ServedTask:
             content.get("inside_tool"),
         )
         request.given_outcomes = outcomes = content.get("outcomes", {})
+        request.continues, request.undo = content.get("continues", ()), content.get("undo")
+        request.must_continue = content.get("must_continue", False)
         request.in_background, request.on_stored = True, self._on_stored
         self._run = manager.new_run(request)
 
@@ -201,6 +203,9 @@ class ServedTask:
                 with suppress(UsageError):  # a store that is shared with the caller has it already
                     await pending_items.answer(item_id, decision, by_person=False)
             result = await self._manager.execute(self._run)
+            if self._run.status == "blocked" and self._run.left_open_by is None and result.error:
+                blocked = {"error": str(result.error), "blocked": dump_error(result.error)}
+                return self._reply("failure", blocked)
             if self._run.was_interrupted_by(result.error):
                 return None
             content = {"result": result.to_data(), "waits": [*self._run.waits.values()]}

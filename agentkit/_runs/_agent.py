@@ -75,6 +75,7 @@ class AgentState:
     """The agent enforces its default timeout itself, so the kernel does not."""
     input_guard: Guard | None = None
     output_guard: Guard | None = None
+    undo_on_failure: bool = False
     host: Any = None
     """The `AgentHost`, while the agent is started."""
     runtime: Any = None
@@ -104,6 +105,7 @@ class AgentState:
             self.applies_default_timeout,
             self.input_guard,
             self.output_guard,
+            self.undo_on_failure,
         )
         state.runtime = state.creator = self.creator
         return state

@@ -24,7 +24,7 @@ AnyMiddleware = Callable[[Any, Any], Awaitable[Any]]
 
 _STORED = (
     *("user_id", "tenant_id", "session_id", "session_named", "audit_id", "metadata", "depth"),
-    *("handoffs", "handed_by", "text_guards", "external_tools"),
+    *("handoffs", "handed_by", "text_guards", "external_tools", "after_restore"),
 )
 _INHERITED = ("user_id", "tenant_id", "audit_id", "metadata", "policies", "budgets")
 
@@ -53,6 +53,8 @@ class RunConfig:
     """How many guards the text of a model has yet to pass before listeners may see it."""
     external_tools: Sequence[Mapping[str, Any]] = ()
     """The `ToolSpec`s, as JSON data, of the tools that the run's caller runs."""
+    after_restore: bool = False
+    """The store was restored from a backup, so a new call may have been made already."""
     policies: tuple[Policy, ...] = ()
     budgets: tuple[Budget, ...] = ()
     # The remaining fields are never stored or sent to another process.
@@ -63,6 +65,8 @@ class RunConfig:
     rechecks: tuple[Recheck, ...] = ()
     """Functions that are called just before an approved call, and may void the approval."""
     streaming: bool = False
+    is_aside: bool = False
+    """This is work that a replay does not enter, such as an undo, so its records are optional."""
     model: ModelOverride | None = None
 
     @property

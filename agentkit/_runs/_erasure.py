@@ -23,7 +23,7 @@ async def erase_runs(manager: RunManager, owner: Owner) -> int:
     while open_ids := [id_ for id_, is_open in (await _runs_of(manager, owner)).items() if is_open]:
         for run_id in reversed(open_ids):
             with suppress(NotFound):
-                await manager.cancel(run_id)
+                await manager.cancel(run_id, undo=False)
     await repository.finish_interrupted_cancellations()
     run_ids = await _runs_of(manager, owner)
     for run_id in run_ids:

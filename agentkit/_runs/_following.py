@@ -18,7 +18,7 @@ from agentkit._values._result import Result
 async def wait_for_run(
     manager: RunManager, resumer: Resumer, run_id: str, timeout: float | None
 ) -> Result[Any]:
-    """Return the result once the run has ended or needs a person, and resume it when it is ready.
+    """Return the result once the run has ended, is blocked or needs a person. Resume it if ready.
 
     Raises:
         NotFound: There is no such run.
@@ -32,7 +32,7 @@ async def wait_for_run(
         header = await services.repository.get_header(run_id)
         ready = _readiness(header, await services.leases.clock.wall_time())
         needs_person = header["status"] == "paused" and header["pending"] and ready is None
-        if header["status"] in FINAL_STATUSES or needs_person:
+        if header["status"] in (*FINAL_STATUSES, "blocked") or needs_person:
             return await manager.stored_result(run_id, header, task)
         if (now := anyio.current_time()) >= deadline:
             raise TimeoutError(f"Run {run_id!r} is still {header['status']} after {timeout:g} s.")

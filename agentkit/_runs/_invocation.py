@@ -18,16 +18,17 @@ from agentkit._runs._guarding import InputGuarding, OutputGuarding
 from agentkit._runs._output import output_as_data, typed_output
 from agentkit._runs._scope import Scope
 from agentkit._runs._source_tools import add_external_tools, source_tools
+from agentkit._runs._undo_scope import UndoScope
 from agentkit._storage._headers import FINAL_STATUSES, TRACE_RECORD, RunStatus
 from agentkit._storage._records import Record
+from agentkit._storage._retry_journal import EARLIER_USAGE
 from agentkit._tracing._attributes import as_text, message_attribute, total_attributes
 from agentkit._tracing._telemetry import OperationSpan, Telemetry
-from agentkit._values._error_codec import dump_error, load_error
+from agentkit._values._error_codec import dump_error, error_trail, load_error
 from agentkit._values._errors import (
     AgentkitError,
     DataError,
     HandedBack,
-    ReplayDiverged,
     RunTimeout,
     safe_message,
 )
@@ -81,6 +82,7 @@ class AgentInvocation:
         self._timed_out = False
         self._trace_id: str | None = None
         self._guarded_prompt: str | None = None
+        self._undo_scope: UndoScope | None = None
 
     @property
     def has_failed(self) -> bool:
@@ -112,11 +114,19 @@ class AgentInvocation:
         if run.is_root and (config := self.scope.config).observers and config.wants_all_events:
             source = self.scope.event_source()
             self.scope.emit(RunStartedEvent(**source, session_id=config.session_id))
+        if run.journal.has_unreplayed and (earlier := run.journal.take(EARLIER_USAGE)):
+            self.scope.restore([earlier])
         await self._call_agent(run.cancel_scope, timeout, now)
-        had_failed = self.error is not None
+        # A root run is undone by an attempt of its own, and so is a child run that was cut short.
+        if self._undo_scope is not None and not (run.is_root or run.cancel_scope.cancel_called):
+            run.cancel_scope.deadline = math.inf
+            with run.linked_cancel_scope():
+                await self._undo_if_failed(self._undo_scope)
         status, self.error = run.decide_status(self.error)
-        if not had_failed and isinstance(self.error, ReplayDiverged):
+        if status == "blocked":
             self.output_data = None
+        elif self._undo_scope is not None and status in FINAL_STATUSES and not self.has_failed:
+            await self._undo_scope.keep()
         if self.scope.config.observers and status in FINAL_STATUSES:
             self._report_end()
         return status
@@ -138,16 +148,30 @@ class AgentInvocation:
         is_tighter = deadline < anyio.current_effective_deadline()
         time_limit = anyio.CancelScope(deadline=deadline) if is_tighter else None
         await self._call_agent(time_limit, timeout, now)
+        if self.error is None and run.journal.has_unreplayed:
+            run.block_if_unreplayed(self.scope.path, f"of agent {self._agent.name!r} finished")
         if run.cancel_scope.cancel_called or run.suspending:
             # What the agent returned or raised while the run was unwinding is not its result.
             await checkpoint_if_cancelled()
         if self._timed_out and run.journal.has_unreplayed:
             await run.suspend_on_outage(self.scope.settle_unreplayed())
+        if self._undo_scope is not None:
+            await (
+                self._undo_if_failed(self._undo_scope)
+                if self.has_failed
+                else self._undo_scope.keep()
+            )
         if self.scope.config.observers:
             self._report_end()
 
+    async def _undo_if_failed(self, undo_scope: UndoScope) -> None:
+        if self.error is not None and self.has_failed:
+            await undo_scope.undo(self.error)
+
     def _timeout_to_enforce(self, timeout: float | None) -> float | None:
         """Leave a timeout that nobody chose to an agent that has asked to enforce it itself."""
+        if self.scope.run.is_undoing and not self.scope.path:
+            return None
         state = agent_state(self._agent)
         is_default = timeout == self._agent.timeout == DEFAULT_TIMEOUT
         if state.applies_default_timeout and is_default and not state.is_timeout_given:
@@ -186,6 +210,12 @@ class AgentInvocation:
             if (error := as_failure(raised)) is None:
                 raise
             self.error = error
+            if run.journal.has_unreplayed and not (
+                self._timed_out or run.cancel_scope.cancel_called
+            ):
+                run.block_if_unreplayed(self.scope.path, f"raised {error!r:.300}")
+                if run.suspending:
+                    log.error("Agent %r raised during a replay", agent.name, exc_info=raised)
             if isinstance(error, AgentkitError):
                 self._accept_partial_output(error)
             elif not run.cancel_scope.cancel_called:
@@ -200,6 +230,14 @@ class AgentInvocation:
         """Call `handle` between the agent's guards, and keep its output."""
         scope, agent, task, state = self.scope, self._agent, self._task, self.scope.state
         own = agent_state(agent)
+        if not scope.path and scope.run.is_undoing:
+            self.output = self.output_data = await scope.run.services.undo_run(scope)
+            return
+        if own.undo_on_failure:
+            self._undo_scope = UndoScope(scope)
+            if (error := self._undo_scope.earlier_error) is not None:  # it may have been a timeout
+                await scope.run.suspend_on_outage(scope.settle_unreplayed())
+                raise error
         if scope.run.task_has_files and not scope.path:
             task = await scope.run.suspend_on_outage(scope.run.files.load_task(task))
         for message in task.conversation:
@@ -242,6 +280,8 @@ class AgentInvocation:
         record: Record = {"out": self.output_data}
         if self.error is not None:
             record["error"] = dump_error(self.error)
+            if len(trail := error_trail(self.error)) > 1:
+                record["trail"] = trail[1:]
         if self._done_by != self._agent.name:
             record["by"] = self._done_by
         if self.scope.state.output_type is not None:
@@ -258,7 +298,7 @@ class AgentInvocation:
 
     def result(self) -> Result[Any]:
         scope, state = self.scope, self.scope.state
-        if self.error is None:
+        if self.error is None and (scope.path or not scope.run.is_undoing):
             output = typed_output(self._agent, self._task, self.output_data, state.output_type)
         else:
             output = to_data(self.output_data)
@@ -281,7 +321,8 @@ class AgentInvocation:
 
     def _is_reported(self) -> bool:
         """A stand-in for a remote agent is left out, since that agent reports itself."""
-        return self.scope.config.wants_all_events and not agent_state(self._agent).is_remote
+        is_hidden = agent_state(self._agent).is_remote or self.scope.run.is_undoing
+        return self.scope.config.wants_all_events and not is_hidden
 
     def _task_id(self) -> str:
         return digest([self.scope.run.id, self.scope.path])
@@ -308,6 +349,8 @@ class AgentInvocation:
         }
         if not self.scope.path:
             attributes["agentkit.run.root"] = run.root_id
+            if run.retry_of is not None:
+                attributes["agentkit.run.retry_of"] = run.retry_of
         if agent.workflow:
             attributes["gen_ai.workflow.name"] = agent.name
         if is_remote:

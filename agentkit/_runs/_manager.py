@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -21,7 +21,15 @@ from agentkit._runs._scope import InvocationState, Scope, notify_observers
 from agentkit._runs._services import Services
 from agentkit._runs._waiting_line import WaitingLine
 from agentkit._storage._header_store import StoredHeader
-from agentkit._storage._headers import FINAL_STATUSES, RunHeader, RunStatus, StoredRun, run_info
+from agentkit._storage._headers import (
+    FINAL_STATUSES,
+    RESTING_STATUSES,
+    RunHeader,
+    RunStatus,
+    StoredRun,
+    run_info,
+)
+from agentkit._storage._undo import LEFT_TO_UNDO
 from agentkit._values._errors import AgentStopped, LeaseLost, NotFound, StoreError, UsageError
 from agentkit._values._events import Observer, PausedEvent, ResultEvent
 from agentkit._values._result import Result
@@ -146,6 +154,34 @@ class RunManager:
         tasks, request = self.services.tasks, run.request
         if request.agent.spawns and not tasks.can_start:
             return await tasks.run_with_own_group(partial(self.execute, run, wait=wait))
+        try:
+            result = await self._attempt(run, wait, is_counted)
+        except BaseException:
+            if run.undo_follows and run.queue_lane is None:  # the caller was cancelled
+                with anyio.CancelScope(shield=True):
+                    await self._undo(run)
+            raise
+        if run.undo_follows and run.left_open_by is None:
+            undone = await self._undo(run)
+            if undone.status == "paused":
+                result = undone
+            else:
+                result.calls = undone.calls or result.calls
+        was_given_up = request.only_if is not None and run.status is None
+        if request.config.observers and run.is_root and not was_given_up:
+            _announce(run, result)
+        return result
+
+    async def _undo(self, ended: Run) -> Result[Any]:
+        """Make the attempt that undoes the calls of a run which has just ended."""
+        request = replace(
+            ended.request, run_id=ended.id, is_resume=True, config=ended.request.config.copy()
+        )
+        request.only_if = request.on_stored = None
+        return await self._attempt(self.new_run(request), True, False)
+
+    async def _attempt(self, run: Run, wait: bool, is_counted: bool) -> Result[Any]:
+        tasks, request = self.services.tasks, run.request
         # Once a runtime has closed, its agents are stopped, and could only fail a resumed run.
         if self._shutdown_error and (
             self._is_closing or (request.is_resume and self.services.durable)
@@ -167,9 +203,6 @@ class RunManager:
                 listener(run)
             if not is_counted:
                 tasks.end_work()
-        was_given_up = request.only_if is not None and run.status is None
-        if request.config.observers and run.is_root and not was_given_up:
-            _announce(run, result)
         return result
 
     def add_attempt_listener(self, listener: Callable[[Run], None]) -> None:
@@ -212,11 +245,13 @@ class RunManager:
                 await self._close(run, invocation, status)
             raise
         await self._close(run, invocation, status)
-        if isinstance(invocation.error, LeaseLost):  # it may have been cancelled from elsewhere
+        # It may have been cancelled from elsewhere. If it was undoing, it had its result already.
+        if isinstance(invocation.error, LeaseLost) or (run.is_undoing and run.is_root):
             with suppress(StoreError):
                 header = await self.services.repository.find_header(run.id)
-                if header is not None and header["status"] in FINAL_STATUSES:
-                    self._open_runs.pop(run.id, None)
+                if header is not None and "end" in header:
+                    if header["status"] in FINAL_STATUSES:
+                        self._open_runs.pop(run.id, None)
                     stored = await self.services.repository.load(run.id, header)
                     return _typed_result(stored, request)
         return _live_result(run, invocation, status)
@@ -235,7 +270,7 @@ class RunManager:
                 return await run.claim(wait=True)
             except NeedsPlace as queued:
                 stored = queued.stored
-            if has_queued and stored.header["status"] == "paused":
+            if has_queued and stored.header["status"] in RESTING_STATUSES:
                 return await repository.load(run.id, stored.header)
 
     async def _close(self, run: Run, invocation: AgentInvocation, status: RunStatus) -> None:
@@ -248,7 +283,8 @@ class RunManager:
                 except StoreError as error:
                     run.leave_open(error)
                     status = "running"
-            await run.close(status, invocation.outcome(), invocation.duration)
+            can_undo = any(call.undo in LEFT_TO_UNDO for call in invocation.scope.state.calls)
+            await run.close(status, invocation.outcome(), invocation.duration, can_undo=can_undo)
         except StoreError as error:
             run.leave_open(error)
         finally:
@@ -256,11 +292,16 @@ class RunManager:
                 del self._live[run.id]
         if run.left_open_by is not None:
             invocation.fail(run.left_open_by)
-        if status in FINAL_STATUSES and run.left_open_by is None:
+        if self.services.is_read_only:
+            return
+        has_ended = status in FINAL_STATUSES and run.left_open_by is None
+        if has_ended and not run.is_undoing:
             succeeded = status == "completed"
             agent_state(request.agent).count_run(succeeded=succeeded, duration=invocation.duration)
-        elif run.is_root:
+        if run.is_root and (run.undo_follows or not has_ended):
             self._remember(run)
+        elif run.is_root and status == "failed":
+            self._agents_with_open_runs[request.agent.name] = request.agent  # for a retry
 
     # Resuming
 
@@ -323,13 +364,18 @@ class RunManager:
         self, run_id: str, header: RunHeader, options: ResumeOptions | None = None
     ) -> RunRequest:
         """Return the request for a resume whose `deps` are built, unless this process has them."""
-        request, factory = self.resume_request(run_id, header, options), self.services.deps_factory
+        request = self.resume_request(run_id, header, options)
+        await self.build_deps(request, header)
+        return request
+
+    async def build_deps(self, request: RunRequest, header: RunHeader) -> None:
+        """Give a stored run the `deps` that `deps_factory` builds, if it needs them."""
+        factory = self.services.deps_factory
         needs_deps = "deps" in header.get("needs", ()) or self.services.deps is None
         if factory is not None and needs_deps and request.config.deps is None:
-            deps = factory(run_info(run_id, header))
+            deps = factory(run_info(request.run_id or "", header))
             request.config.deps = await deps if inspect.isawaitable(deps) else deps
             request.has_built_deps = True
-        return request
 
     def missing_objects(self, run_id: str, needs: Sequence[str]) -> list[str]:
         """Return which of the objects that a run was given this process cannot supply."""
@@ -408,22 +454,29 @@ class RunManager:
     def live_runs_of(self, agent: Agent) -> list[Run]:
         return [run for run in self._live.values() if run.request.agent is agent]
 
-    async def cancel(self, run_id: str) -> bool:
+    async def cancel(self, run_id: str, *, undo: bool = True) -> bool:
         """End a run for good, wherever it is. Return False if it had already ended."""
         repository, error = self.services.repository, run_cancelled(run_id)
         if (live := self._live.get(run_id)) is not None:
+            if not undo:
+                live.forgo_undo()
+            elif live.is_undoing and live.is_root:
+                return False
             live.stop(error, resumable=False)
             await self.services.tasks.wait_until(lambda: self._live.get(run_id) is not live)
-        if await repository.cancel(run_id, error) or live is not None:
+        if await repository.cancel(run_id, error, undo=undo) or live is not None:
             return True
         await repository.get_header(run_id)  # raises if there is no such run
         return False
 
     async def note_cancelled(self, run_id: str, error: Exception) -> None:
         """Act on the news that a run has been cancelled in the store."""
-        if (live := self._live.get(run_id)) is not None:
+        if (live := self._live.get(run_id)) is not None and not (live.is_undoing and live.is_root):
             live.stop(error, resumable=False)
-        if (known := self._open_runs.pop(run_id, None)) is not None:
+        if (known := self._open_runs.get(run_id)) is not None:
+            header = await self.services.repository.find_header(run_id)
+            if header is None or "undoing" not in header:  # an undo needs the run's deps
+                self._open_runs.pop(run_id, None)
             await known.agent.on_cancelled(run_id)
 
     async def note_ended_elsewhere(self, run_id: str) -> None:

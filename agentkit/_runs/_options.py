@@ -25,6 +25,15 @@ class ResumeOptions(TypedDict, total=False):
     """The model that every agent below uses instead of its own, or a function that picks it."""
 
 
+class RetryOptions(ResumeOptions, total=False):
+    """The keyword options of `Runtime.retry`. The other options of the failed run are kept."""
+
+    budget: Budget | Sequence[Budget] | None
+    """Replaces the budgets that the run was given. What the run has spent counts against it."""
+    timeout: float | timedelta | None
+    """Replaces the run's timeout, which begins again in any case."""
+
+
 class RunOptions(ResumeOptions, total=False):
     """The keyword options of `run`, `stream`, `submit` and `delegate`."""
 

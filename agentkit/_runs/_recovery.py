@@ -71,7 +71,9 @@ class Recovery:
         async for run_id, header in self._repository.open_runs():
             if header["status"] in FINAL_STATUSES:
                 await self._finish_cancelling(run_id)
-            elif not is_running(header) and not any(is_due(why, now, header) for why in REASONS):
+            elif header["status"] not in ("running", "blocked") and not any(
+                is_due(why, now, header) for why in REASONS
+            ):
                 continue
             elif "parent" not in header and self._manager.agent_for(run_id, header) is not None:
                 ready[run_key(run_id)] = run_id, header
@@ -134,18 +136,18 @@ async def resume_lost_runs(manager: RunManager, resumer: Resumer) -> None:
     """Look once for running runs that no live process holds, and resume them in the background.
 
     Without `auto_recover`, that covers only runs from queues and schedules, runs that a timer or
-    a signal woke, and runs with both `auto_resume` and `record_events`, as a server starts them.
-    Those have no caller who could recover them.
+    a signal woke, runs that are undoing, and runs with both `auto_resume` and `record_events`, as
+    a server starts them. Those have no caller who could recover them.
     """
     services, repository = manager.services, manager.services.repository
     await repository.headers.make_current()
-    prefix = UNATTENDED
+    entries = await scan_all(services.store, UNATTENDED)
     if resumer.auto_recover:
-        prefix = listing_prefix("runs-by", "status", "running")
+        entries += await scan_all(services.store, listing_prefix("runs-by", "status", "running"))
         await repository.finish_interrupted_cancellations()
     candidates = {
         run_key(entry.value): entry.value
-        for entry in reversed(await scan_all(services.store, prefix))
+        for entry in reversed(entries)
         if manager.live_run(entry.value) is None and not resumer.is_resuming(entry.value)
     }
     for leases in (await services.leases.held_by_others()).values() if candidates else ():

@@ -1,7 +1,7 @@
 """What somebody asks to have run, and the header under which that is stored."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -64,6 +64,13 @@ class RunRequest:
     """The waits that the caller has seen end, by id, each with its signal if it got one."""
     inside_tool: str | None = None
     """The tool that is not idempotent, if the caller is inside one."""
+    continues: Sequence[str] = ()
+    """In a retry, the ids of the child runs that this one continues, latest first."""
+    must_continue: bool = False
+    """One of those made calls, so the task must not begin afresh."""
+    undo: Mapping[str, Any] | None = None
+    """The run only undoes the calls of the first of the child `runs` that began. If `all` is
+    false, it undoes only those that are due."""
 
     def objects_given(self) -> list[str]:
         """Return the names of the options that were given as objects, which cannot be stored."""

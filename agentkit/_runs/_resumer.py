@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 
 from agentkit._runs._manager import RunManager
-from agentkit._storage._headers import RunHeader
+from agentkit._storage._headers import RESTING_STATUSES, RunHeader
 from agentkit._storage._index import RunSummary
 from agentkit._values._errors import DamagedRecord, StoreError
 from agentkit._values._result import Result
@@ -129,7 +129,7 @@ class Resumer:
         stored = await self._services.repository.headers.find(run_id)
         if stored is None or not only_if(stored.header):
             return
-        if "queue" in stored.header and stored.header["status"] == "paused":
+        if "queue" in stored.header and stored.header["status"] in RESTING_STATUSES:
             await manager.waiting_line.rejoin(stored, [])
             return
         request = await manager.unattended_request(run_id, stored.header)

@@ -1,6 +1,7 @@
 """One attempt at a run, from taking its lease to storing how it ended."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
@@ -13,6 +14,7 @@ from agentkit._guards._budget import Amount, Budget
 from agentkit._guards._reservation import SpendMeter
 from agentkit._ports._store import Write
 from agentkit._runs._activity import Activity
+from agentkit._runs._divergence import diverged, skipped_record
 from agentkit._runs._files import RunFiles
 from agentkit._runs._recording import Recorder
 from agentkit._runs._request import RunRequest
@@ -21,26 +23,33 @@ from agentkit._storage._event_log import EventLog, read_state
 from agentkit._storage._header_store import StoredHeader
 from agentkit._storage._headers import (
     FINAL_STATUSES,
+    RESTING_STATUSES,
     TRACE_RECORD,
     RunHeader,
     RunStatus,
     StoredRun,
+    as_undoing,
     is_running,
+    origin_of,
     run_key,
     signal_buffer,
     wake_times,
 )
+from agentkit._storage._index import blocked_key
 from agentkit._storage._journal import Journal, journal_too_large
 from agentkit._storage._leases import Lease, lease_lost
 from agentkit._storage._records import Record, questions_in, read_records
 from agentkit._storage._repository import Claim
+from agentkit._storage._retries import find_run_to_continue, store_retry
 from agentkit._storage._shared_budgets import charge_write
+from agentkit._storage._undo import UNDO_PATH
+from agentkit._values._error_codec import dump_error
 from agentkit._values._errors import (
     Conflict,
     NotFound,
-    ReplayDiverged,
     RunCancelled,
     RunConflict,
+    RunPaused,
     RunTimeout,
     StoreError,
     UsageError,
@@ -93,6 +102,10 @@ class Run:
         """How many seconds of the timeout earlier attempts used."""
         self.first_span: str | None = None
         """The trace context of the run's first attempt, if that was an earlier one."""
+        self.blocked_key: str | None = None
+        """If the attempt ended as blocked, the key under which the run is indexed for that."""
+        self.undo_follows = False
+        """The run has ended, and is stored as open so that another attempt undoes its calls."""
         if request.config.session_id is None:
             request.config.session_id = new_id()
         self._header = request.new_header(services.leases.clock.estimate())
@@ -107,6 +120,8 @@ class Run:
         # Stopping
         self._stop_error: Exception | None = None
         self._is_suspended = False
+        self._is_blocked = False
+        self._may_undo = True
         self._is_stopping = False  # it was stopped, or it has ended
         self._closing_error: Exception | None = None
         self._lease_wait: anyio.CancelScope | None = None
@@ -128,6 +143,20 @@ class Run:
         return self._header["started"]
 
     @property
+    def first_id(self) -> str:
+        """The id of the run that this one is a retry of, at any remove, or else its own."""
+        return str(origin_of(self.id, self._header)[0])
+
+    @property
+    def retry_of(self) -> str | None:
+        return self._header.get("retry_of")
+
+    @property
+    def is_undoing(self) -> bool:
+        """Whether this attempt only undoes calls, and does not call the agent."""
+        return "undoing" in self._header or self.request.undo is not None
+
+    @property
     def signal_buffer(self) -> str:
         """The id of the signals that are sent to this run's root."""
         return self.request.signal_buffer or signal_buffer(self.id, self._header)
@@ -140,7 +169,7 @@ class Run:
     @property
     def meter(self) -> SpendMeter:
         if self._meter is None:
-            self._meter = SpendMeter(f"{self.id}@{self.started_at}")
+            self._meter = SpendMeter("{}@{}".format(*origin_of(self.id, self._header)))
         return self._meter
 
     # Beginning the attempt
@@ -166,6 +195,8 @@ class Run:
             await repository.headers.make_current()
         if self.task_has_files and not self._is_stored:
             await self.files.keep(self.request.task.to_data())
+        if self.request.continues:
+            await self._continue_failed_child()
         if not self._is_stored and (claim := await self._create()) is not None:
             self._begin(claim, {})
             if self.request.records_events:
@@ -183,6 +214,24 @@ class Run:
                 return None
             await leases.release(lease)
         return await repository.load(self.id, stored.header)
+
+    async def _continue_failed_child(self) -> None:
+        """Store this child run with the journal of the one that it continues, unless it exists."""
+        headers, request = self.services.repository.headers, self.request
+        while await headers.find(self.id) is None:
+            if (failed := await find_run_to_continue(headers, request.continues)) is None:
+                if request.must_continue:
+                    raise NotFound(
+                        f"The child run {request.continues[0]!r} has been deleted, so a retry "
+                        "cannot tell which of its calls were made."
+                    )
+                return
+            if failed.header["status"] not in FINAL_STATUSES:  # it is on a store of its own
+                await self.services.repository.cancel(failed.run_id, run_cancelled(failed.run_id))
+                continue
+            with suppress(Conflict):
+                await store_retry(self.services.store, headers, failed, self.id, self._header)
+        self._is_stored = True
 
     async def _create(self) -> Claim | None:
         repository, is_new_id = self.services.repository, self.request.run_id is None
@@ -231,7 +280,8 @@ class Run:
             self.queue_lane = stored.header["queue"]["lane"]
         if self.request.on_stored is not None:
             self.request.on_stored()
-        if "queue" in stored.header and not is_running(stored.header):
+        must_queue = "queue" in stored.header and not self.services.is_read_only
+        if must_queue and not is_running(stored.header):
             raise NeedsPlace(stored)
 
     async def _acquire_lease(self, wait: bool) -> Lease:
@@ -266,18 +316,23 @@ class Run:
     def _restore(self, stored: RunHeader) -> None:
         """Take over the configuration, the trust and the time that the run began with."""
         config = self.request.config
-        # A child run gets its budgets and its time anew from its caller.
-        config.restore(stored["terms"] if self.is_root else stored["terms"] | {"budgets": []})
+        # A child run gets these and its time anew from its caller.
+        anew = {} if self.is_root else {"budgets": [], "after_restore": config.after_restore}
+        config.restore(stored["terms"] | anew)
         config.model = config.model or stored.get("model")
         self.trust = lowest_trust(self.trust, stored.get("trust", "trusted"))
         if self.is_root:
             self.timeout, self.elapsed_before = stored["timeout"], stored.get("elapsed", 0.0)
+        if "undoing" in stored:
+            self.timeout = None
 
     def _begin(self, claim: Claim, records: dict[str, Record]) -> None:
         self._claim, self._header, lease = claim, claim.stored.header, claim.lease
         if records:
             self.first_span = records.pop(TRACE_RECORD, {}).get("parent")
             self._asked = questions_in(records.values())
+            if "undoing" in self._header:
+                records = {k: record for k, record in records.items() if k.startswith(UNDO_PATH)}
         self.journal.begin(lease, records)
         if self.services.durable:
             lease.on_lost = lambda: self.stop(lease_lost(lease.key), resumable=True)
@@ -312,11 +367,32 @@ class Run:
             resumable: Whether the run stays open.
         """
         if self._stop_error is None and not self._is_suspended:
-            self._stop_error, self._is_suspended = error, resumable
+            is_unfinished_undo = "undoing" in self._header and self._may_undo
+            self._stop_error, self._is_suspended = error, resumable or is_unfinished_undo
         self._is_stopping = True
         self.cancel_scope.cancel()
         for scope in self._other_cancel_scopes:
             scope.cancel()
+
+    def block(self, error: Exception) -> None:
+        """Stop the run and leave it open, because this process's code cannot go on with it."""
+        self._is_blocked |= self._stop_error is None and not self._is_suspended
+        self.stop(error, resumable=True)
+
+    async def diverge(self, problem: str) -> NoReturn:
+        """Block the run from inside. `problem` is a sentence that says what does not match."""
+        self.block(error := diverged(self.id, problem))
+        await self.abort(error, resumable=True)
+
+    def block_if_unreplayed(self, path: str, instead: str) -> None:
+        """Block the run if a scope has ended before its replay reached all of its records."""
+        if (key := self.journal.first_unreplayed(path)) is not None:
+            problem = skipped_record(key, self.journal.peek(key) or {}, instead)
+            self.block(diverged(self.id, problem))
+
+    def forgo_undo(self) -> None:
+        """Let the run end without undoing anything, because it is about to be erased."""
+        self._may_undo = False
 
     def stop_for_shutdown(self, error: Exception) -> None:
         """Leave the run open because its owner is going away, and stop waiting for its lease."""
@@ -369,18 +445,23 @@ class Run:
         Args:
             error: What the agent raised, if anything. A reason to stop the run outranks it.
         """
+        if error is None and self.journal.has_unreplayed:
+            self.block_if_unreplayed("", "finished")
+        elif error is not None and "undoing" in self._header:
+            self.block(error)
+        if self._is_blocked:
+            return "blocked", self._stop_error
         if self._is_suspended:
             return "paused" if self._stop_error is None else "running", self._stop_error
         if self._stop_error is not None:
             is_cancelled = isinstance(self._stop_error, RunCancelled)
             return "cancelled" if is_cancelled else "failed", self._stop_error
-        if error is None and (skipped := self.journal.first_unreplayed()) is not None:
-            error = self._diverged(skipped, "finished")
         return "completed" if error is None else "failed", error
 
     def decide_status_when_cancelled(self) -> tuple[RunStatus, Exception | None]:
         """Return the status and the error when the task that awaits the run is cancelled."""
-        self._is_suspended |= self.request.in_background and self._stop_error is None
+        goes_on_later = self.request.in_background or "undoing" in self._header
+        self._is_suspended |= goes_on_later and self._stop_error is None
         if self.suspending:
             return "running", None
         if self._stop_error is None and anyio.current_time() >= self.request.parent_deadline:
@@ -408,11 +489,16 @@ class Run:
             or journal.is_full
             or self._budgets_to_update
             or self._after_replay
+            or self.services.is_read_only
         ):
             await self._catch_up(path, action)
 
     async def _catch_up(self, path: str, action: str) -> None:
+        if self.services.is_read_only:
+            await self._end_check(path, action)
         if self.cancel_scope.cancel_called:
+            if self._is_blocked and self._stop_error is not None:
+                raise self._stop_error
             return  # shielded clean-up code may still record what it does
         if self._budgets_to_update:
             await self.write_charges()
@@ -420,11 +506,38 @@ class Run:
             await self.abort(journal_too_large(), resumable=False)
         if self.journal.unreplayed_count:
             await self._wait_for_replay(path, action)
+            self.journal.release_held()
         if self._after_replay:
             for scope in [each for each in self._after_replay if f"{path}/".startswith(f"{each}/")]:
                 for callback in self._after_replay.pop(scope):
                     callback()
             await checkpoint_if_cancelled()
+
+    async def _end_check(self, path: str, action: str) -> NoReturn:
+        """Stop instead of doing something new, once the other branches have been replayed too."""
+        give_up_at, left = math.inf, None
+        while self.journal.unreplayed_count and self.now() < give_up_at and not self._is_stopping:
+            if left != (left := self.journal.unreplayed_count):
+                give_up_at = self.now() + CATCH_UP_TIME
+            await self._wait_for_replay(path, action)
+            await anyio.sleep(0.01)
+        await self.abort(
+            RunPaused("The replay has reached the end of the journal."), resumable=True
+        )
+
+    @property
+    def has_reached_end_of_journal(self) -> bool:
+        """Whether a read-only attempt was stopped because it had nothing more to replay."""
+        return isinstance(self._stop_error, RunPaused)
+
+    def add_record(self, path: str, key: str, fields: Record) -> None:
+        """Queue fields that code in the scope `path` has recorded, perhaps during a replay."""
+        if self.journal.has_unreplayed and self.journal.first_skipped(path) is not None:
+            # The code has changed. If it is rolled back, the old code will not ask for this.
+            is_new = not self.journal.has_records_for(key)
+            self.journal.hold(key, fields | {"optional": True} if is_new else fields)
+        else:
+            self.journal.add(key, fields)
 
     def call_after_replay(self, path: str, callback: Callable[[], object]) -> None:
         """Have `callback` called just before the next new call in a scope."""
@@ -442,17 +555,10 @@ class Run:
             if journal.unreplayed_count < left:
                 left, waited = journal.unreplayed_count, 0.0
             if waited >= CATCH_UP_TIME:
-                await self.abort(self._diverged(skipped, f"went on to {action}"), resumable=False)
+                record = journal.peek(skipped) or {}
+                await self.diverge(skipped_record(skipped, record, f"went on to {action}"))
             await anyio.sleep(delay)
             waited, delay = waited + delay, min(0.1, delay * 2 + 0.0005)
-
-    def _diverged(self, skipped: str, instead: str) -> ReplayDiverged:
-        record = self.journal.peek(skipped) or {}
-        call = f"{record['tool']}({record['args']}) at " if "tool" in record else ""
-        return ReplayDiverged(
-            f"Run {self.id!r} recorded {call}{skipped}, but its replay skipped that and "
-            f"{instead}. Wrap values that vary, such as times and random choices, in ctx.step."
-        )
 
     def _check_not_ended(self) -> None:
         if self.status is not None:
@@ -565,13 +671,19 @@ class Run:
 
     # Ending the attempt
 
-    async def close(self, status: RunStatus, outcome: Record, duration: float) -> None:
+    async def close(
+        self, status: RunStatus, outcome: Record, duration: float, *, can_undo: bool
+    ) -> None:
         """Store how the attempt ended, and release the lease in the same commit.
+
+        `can_undo` says that the run has made calls which could be undone.
 
         Raises:
             StoreError: The ending was not stored, so the run stays open.
         """
         try:
+            if status in FINAL_STATUSES:
+                self.journal.release_held()
             if self._budgets_to_update or self.journal.has_unwritten_charges:
                 # A child's result tells its caller about the budgets that have no key.
                 self._budgets_to_update = [b for b in self._budgets_to_update if b.key is not None]
@@ -580,6 +692,11 @@ class Run:
             if status in FINAL_STATUSES:
                 for record in self.journal.unfinished_children:
                     await self.cancel_child(record, RunCancelled("The task's caller has ended."))
+                if can_undo and self._may_undo and self.is_root and not self.is_undoing:
+                    with anyio.CancelScope(shield=True):
+                        await self.journal.commit()
+                        repository = self.services.repository
+                        self.undo_follows = await repository.is_undo_due(self.id, self._header)
         except BaseException:
             with suppress(StoreError):
                 await self._store_ending("running", outcome, duration)
@@ -598,8 +715,17 @@ class Run:
         self._is_stopping = True
         header["updated"] = self.services.leases.clock.estimate()
         header["elapsed"] = self.elapsed_before + duration - self.activity.time_stood_still
+        if status == "blocked" and self._stop_error is not None:
+            since = header["blocked"]["since"] if "blocked" in header else header["updated"]
+            header["blocked"] = {"error": dump_error(self._stop_error), "since": since}
+            self.blocked_key = blocked_key(self.id, header)
+        elif status != "running":
+            header.pop("blocked", None)
         if status in FINAL_STATUSES:
-            header["end"] = outcome
+            if (ends_as := header.pop("undoing", None)) is not None and status == "completed":
+                self.status = header["status"] = ends_as
+            else:
+                header["end"] = outcome
             withdrawn = self._asked
         else:
             waited_for = header["pending"] = [item.id for item in self.pending]
@@ -609,13 +735,17 @@ class Run:
             header["wake"] = wake_times(header["waits"], header["updated"])
         if self._recorder is not None:
             pause = PausedEvent(agent=header["agent"], run_id=self.id, pending=self.pending)
-            self._recorder.close(pause if status == "paused" else None)
+            self._recorder.close(pause if status in RESTING_STATUSES else None)
+        if self.undo_follows:  # other processes leave it alone at first, so that this one goes on
+            header = as_undoing(header, header["updated"] + self.services.leases.ttl)
+            self.status = header["status"]
         is_finished = False
         try:
             await self.journal.close(repository, self._claim, header, withdrawn)
-            is_finished = status in FINAL_STATUSES
+            is_finished = self.status in FINAL_STATUSES
         finally:
-            if not is_finished and self._meter is not None and self.request.meter is None:
+            may_go_on = not is_finished or self.status == "failed"
+            if may_go_on and self._meter is not None and self.request.meter is None:
                 self._meter.keep_for_resume()
         if is_finished:
             await repository.note_finished(self.id, self._asked)

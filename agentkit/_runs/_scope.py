@@ -1,11 +1,13 @@
 """Scopes, and the one way in which anything is recorded and replayed."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Generic, TypeVar
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
+from opentelemetry.trace import Span
 
 from agentkit._guards._budget import Amount
 from agentkit._ports._store import Write
@@ -17,15 +19,20 @@ from agentkit._storage._journal import journal_too_large
 from agentkit._storage._records import Record, UsageTotals, is_unfinished_child
 from agentkit._storage._usage import UsageRow, usage_entry
 from agentkit._tools._registry import ToolRegistry
-from agentkit._values._error_codec import dump_error, load_error
+from agentkit._tracing._attributes import without_none
+from agentkit._tracing._telemetry import UNTRACED, OperationSpan
+from agentkit._values._error_codec import dump_error, error_trail, load_error
 from agentkit._values._errors import Conflict
 from agentkit._values._events import BASIC_TYPES, AllEvents, Event, MessageEnded, Observer
+from agentkit._values._json import digest
 from agentkit._values._task import Task
 from agentkit._values._trust import Trust, lowest_trust
 from agentkit._values._usage import load_usage
 
 T = TypeVar("T")
 log = logging.getLogger("agentkit")
+_NEVER_KEPT_BACK = ("began", "child", "usage", "wait")
+"""A record with one of these fields is stored even if the replay turns out to have diverged."""
 
 
 class InvocationState(UsageTotals):
@@ -136,15 +143,21 @@ class Operation(Generic[T]):
         scope = self.scope
         if scope.state.trust != "trusted":
             fields["trust"] = scope.state.trust
-        if self.is_optional:
+        if self.is_optional or scope.config.is_aside:
             fields["optional"] = True
+        is_new, journal = not self.record, scope.run.journal
         self.record |= fields
-        scope.run.journal.add(self.key, fields)
+        if journal.has_unreplayed and is_new and fields.keys().isdisjoint(_NEVER_KEPT_BACK):
+            scope.run.add_record(scope.path, self.key, fields)
+        else:
+            journal.add(self.key, fields)
 
     async def commit(self, fields: Record, writes: Sequence[Write]) -> int:
         """Add fields to the record, in one commit with `writes`. On `Conflict` neither is made."""
         if self.scope.state.trust != "trusted":
             fields["trust"] = self.scope.state.trust
+        if self.scope.config.is_aside:
+            fields["optional"] = True
         revision = await self.scope.run.commit(writes, (self.key, fields))
         self.record |= fields
         return revision
@@ -166,6 +179,7 @@ class Scope:
         "_counts",
         "config",
         "enclosing_calls",
+        "given_key",
         "inside_tool",
         "model_calls",
         "path",
@@ -188,6 +202,8 @@ class Scope:
         self.state = state
         self.enclosing_calls = enclosing_calls
         self.inside_tool = inside_tool
+        self.given_key: str | None = None
+        """The idempotency key, if it is not the one that follows from the path."""
         self.model_calls: list[Any] = []
         """The model calls that are in progress in this scope."""
         self._counts: dict[str, int] = {}
@@ -196,6 +212,13 @@ class Scope:
     def added_tools(self) -> ToolRegistry:
         """The tools that the agent has besides its own, from sources and from plugins."""
         return self.state.added_tools or self.run.services.tools
+
+    @property
+    def idempotency_key(self) -> str:
+        config = self.config
+        return self.given_key or digest(
+            [config.tenant_id, config.user_id, self.run.first_id, self.path]
+        )
 
     def peek_key(self, name: str) -> str:
         """Return the key that the next operation called `name` would get."""
@@ -223,8 +246,28 @@ class Scope:
             self.inside_tool,
         )
 
-    def leave(self) -> None:
-        self.run.leave_scope(self.path)
+    def leave(self, error: object = None) -> None:
+        """Close the scope. If it ends with an error, note that for a retry."""
+        run = self.run
+        if isinstance(error, Exception) and not run.suspending and run.status is None:
+            if not run.journal.has_records_for(key := f"{self.path}/ctx.raised"):
+                run.add_record(self.path, key, {"raised": error_trail(error), "optional": True})
+            run.journal.take(key)
+        run.leave_scope(self.path)
+
+    def aside(self, path: str, *, idempotency_key: str | None = None) -> "Scope":
+        """Return a scope for work that a replay does not enter, such as an undo."""
+        config = self.config.copy()
+        config.is_aside = True
+        scope = Scope(self.run, path, config, self.state, self.enclosing_calls, self.inside_tool)
+        scope.given_key = idempotency_key
+        return scope
+
+    def span(self, name: str, attributes: Mapping[str, Any]) -> AbstractContextManager[Span]:
+        """Return a span, which is free if nothing is recording."""
+        if (telemetry := self.run.telemetry) is None:
+            return UNTRACED
+        return OperationSpan(telemetry, name, without_none(attributes))
 
     def new_context(self) -> Any:
         """Return a public `Context` for this scope."""
@@ -271,7 +314,9 @@ class Scope:
         try:
             if operation.has_hooks:
                 operation.on_begin()
-            if operation.checks_replay_first:
+            if operation.checks_replay_first or (
+                run.services.is_read_only and not operation.has_inner_records
+            ):
                 await run.admit(self.path, operation.action)
             try:
                 outcome, error = await operation.execute(), None

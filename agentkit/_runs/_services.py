@@ -1,6 +1,6 @@
 """What all runs of one runtime share."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from agentkit._storage._rate_limits import RateLimits
 from agentkit._storage._repository import RunRepository
 from agentkit._storage._shared_budgets import BudgetAccounts
 from agentkit._tools._registry import ToolRegistry
+from agentkit._tools._tool import Tool
 from agentkit._tracing._telemetry import TelemetrySource
 from agentkit._values._events import Observer
 
@@ -53,6 +54,14 @@ class Services:
     deps_factory: Callable[[RunInfo], Any] | None
     queue_changed: Callable[[str | None], None]
     """Has the dispatcher look at one lane of a queue, or at all lanes."""
+    undo_calls: Callable[[Any], Awaitable[None]]
+    """Undoes the calls inside a `Scope`."""
+    undo_run: Callable[[Any], Awaitable[Any]]
+    """Does the work of a run that exists only to undo calls, given its root `Scope`."""
+    is_read_only: bool
+    """Runs only replay their journals, and stop before they do anything new."""
+    undoable_calls: dict[str, Tool] = field(default_factory=dict)
+    """The tools of the latest calls that can be undone, by idempotency key."""
     tasks: BackgroundTasks = field(default_factory=BackgroundTasks)
     connections: SourceConnections = field(default_factory=SourceConnections)
     model_maximums: dict[str, int] = field(default_factory=dict)

@@ -11,6 +11,7 @@ from agentkit._runs._polling import POLL_INTERVAL, Poller
 from agentkit._runs._recovery import resume_lost_runs
 from agentkit._runs._resumer import Resumer
 from agentkit._runs._run import Run
+from agentkit._runs._unblocking import Unblocker
 from agentkit._runs._waker import LATEST_COMMIT, Waker
 from agentkit._storage._index import ENDED, time_key
 from agentkit._storage._scanning import Cursor
@@ -18,7 +19,7 @@ from agentkit._values._clock import timer_owners
 
 
 class Supervisor:
-    """Runs four pollers: for what is due, for queues, for lost runs, and for runs that ended.
+    """Runs the pollers for runs that are due, queued, lost or blocked, or that have ended.
 
     They read the store only while this process has an agent started or a run open.
     """
@@ -32,6 +33,8 @@ class Supervisor:
         self._due = self._poller("runs that are due", self._look_for_due_runs)
         self._queued = self._poller("queued runs", self._dispatcher.look)
         self._lost = self._poller("runs that lost their process", self._look_for_lost_runs)
+        self._unblocker = Unblocker(services, self.resumer)
+        self._blocked = self._poller("blocked runs", self._unblocker.look)
         self._ended = self._poller("runs that have ended", self._look_for_endings)
         self._endings_seen_at = 0.0
         manager.add_attempt_listener(self._after_attempt)
@@ -41,7 +44,7 @@ class Supervisor:
         """Start the pollers in the runtime's task group."""
         timer_owners.add(self)
         self._endings_seen_at = self._services.leases.clock.estimate()
-        for poller in (self._due, self._queued, self._lost, self._ended):
+        for poller in (self._due, self._queued, self._lost, self._blocked, self._ended):
             poller.start()
 
     def agents_changed(self) -> None:
@@ -50,6 +53,7 @@ class Supervisor:
         self.queue_changed(None)
         if self._services.durable:
             self._lost.wake()
+            self._blocked.wake()
             self._ended.wake()
 
     def something_is_due(self) -> None:
@@ -105,6 +109,8 @@ class Supervisor:
         return POLL_INTERVAL
 
     def _after_attempt(self, run: Run) -> None:
+        if self._services.durable:
+            self._unblocker.note_attempt(run)
         if run.is_root and run.status == "paused":
             self._due.wake()
             if self._services.durable:

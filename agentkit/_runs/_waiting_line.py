@@ -10,7 +10,7 @@ from agentkit._runs._polling import POLL_INTERVAL
 from agentkit._runs._run import Run
 from agentkit._runs._services import Services
 from agentkit._storage._header_store import StoredHeader
-from agentkit._storage._headers import RunHeader
+from agentkit._storage._headers import RESTING_STATUSES, RunHeader
 from agentkit._storage._index import queue_position
 from agentkit._storage._queues import group_of, lane_of
 from agentkit._values._errors import UsageError
@@ -59,7 +59,7 @@ class WaitingLine:
                 "use `async with Runtime()`."
             )
         header: RunHeader | None = stored.header
-        if stored.header["status"] == "paused":
+        if stored.header["status"] in RESTING_STATUSES:
             header = await self.rejoin(stored, run.request.objects_given())
         if header is None:
             return False

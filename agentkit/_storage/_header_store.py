@@ -102,6 +102,14 @@ class HeaderStore:
             stored = await self.get(stored.header["parent"])
         return stored
 
+    async def latest_retry(self, stored: StoredHeader) -> StoredHeader:
+        """Return the header of a run's latest retry, or its own if it has none."""
+        while "retried_as" in stored.header:
+            if (later := await self.find(stored.header["retried_as"])) is None:
+                break
+            stored = later
+        return stored
+
     # Writing
 
     def postpone_creation(self, run_id: str, header: RunHeader) -> None:
@@ -125,7 +133,7 @@ class HeaderStore:
     ) -> list[Write]:
         """Return the writes that replace a header, provided that it has the version `expect`."""
         writes: list[Write] = [Put(run_key(run_id), new, expect=expect)]
-        if self.has_listings or "pending" in new or "queue" in new or "schedule" in new:
+        if self.has_listings or not new.keys().isdisjoint(("pending", "queue", "schedule")):
             writes += index_changes(self._entries(run_id, old), self._entries(run_id, new))
         return writes
 

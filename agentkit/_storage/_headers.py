@@ -16,11 +16,16 @@ from agentkit._values._task import Task
 from agentkit._values._trust import Trust
 from agentkit._values._waits import StoredWait, Wait, public_waits
 
-RunStatus = Literal["queued", "running", "paused", "completed", "failed", "cancelled"]
+RunStatus = Literal[
+    "queued", "running", "paused", "blocked", "undoing", "completed", "failed", "cancelled"
+]
+"""A header never has the status `undoing`. `public_status` derives it from the field `undoing`."""
 WakeReason = Literal["event", "answer"]
 """An event is a timer or a signal. Any runtime acts on one, but only some act on an answer."""
 REASONS: tuple[WakeReason, ...] = ("event", "answer")
 FINAL_STATUSES = frozenset({"completed", "failed", "cancelled"})
+RESTING_STATUSES = frozenset({"paused", "blocked"})
+"""An open run with one of these has no process and no place in its queue."""
 TRACE_RECORD = "/trace"
 """The key of the record that holds the first attempt's span, which later attempts continue."""
 
@@ -35,6 +40,14 @@ class QueueEntry(TypedDict):
     """When the run last joined the queue."""
     place: NotRequired[int]
     """The number of the place that it has while it is running."""
+
+
+class Blockage(TypedDict):
+    """Why a run cannot go on with the code that last tried it."""
+
+    error: dict[str, Any]
+    since: float
+    """It stays the same until an attempt gets further, so that each process tries only once."""
 
 
 class RunHeader(TypedDict):
@@ -78,7 +91,16 @@ class RunHeader(TypedDict):
     wake: NotRequired[dict[WakeReason, float]]
     """When the run is due to go on, for each reason."""
     end: NotRequired[Record]
-    """The outcome of a finished run."""
+    """The outcome of a run that is finished, or that has only its undoing left."""
+    blocked: NotRequired[Blockage]
+    undoing: NotRequired[RunStatus]
+    """The run is still open only to undo its calls. Afterwards it gets this status."""
+    erased: NotRequired[bool]
+    """The run was cancelled in order to be erased, so nothing is undone."""
+    retry_of: NotRequired[str]
+    retried_as: NotRequired[str]
+    origin: NotRequired[list[Any]]
+    """For a retry, the id and the start time of the first run."""
     placeholder: NotRequired[bool]
     """The run was cancelled before this store knew of it, so that it can never begin."""
 
@@ -91,7 +113,8 @@ class RunInfo:
         run_id: The run's id.
         agent: The name of its agent.
         status: Its state. A run that is `running` may have lost its process: see
-            `Runtime.recover`.
+            `Runtime.recover`. A `blocked` run no longer matches its journal, and goes on once
+            matching code resumes it. An `undoing` run has ended, but has calls left to undo.
         task: What the agent was asked to do.
         user_id: The user that the run is for.
         tenant_id: The tenant that the run is for.
@@ -103,7 +126,7 @@ class RunInfo:
         questions: Everything that people were asked, with their decisions. Only
             `Runtime.inspect` sets it.
         waiting_for: What a paused run is waiting for.
-        error: Why the run failed or was cancelled.
+        error: Why the run failed, was cancelled or is blocked.
         version: The `version` of the agent that began the run. Release 0.1 did not record it.
         queue: The name of the queue that the run was submitted to, if any.
         signals: The signals that were sent to the run, in order. Each is a dict with `name`,
@@ -112,6 +135,10 @@ class RunInfo:
         event_count: How many events it has recorded, apart from its result. Only
             `Runtime.inspect` sets it.
         metadata: The `metadata` that the run was given.
+        retry_of: The failed run that this one continues, if `Runtime.retry` began it.
+        retried_as: The run that continues this one, if it has been retried.
+        after_restore: Whether `agentkit store restored` has marked the run, so that it treats each
+            new call that is not idempotent as in doubt.
     """
 
     run_id: str
@@ -134,14 +161,18 @@ class RunInfo:
     records_events: bool = False
     event_count: int = 0
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    retry_of: str | None = None
+    retried_as: str | None = None
+    after_restore: bool = False
 
 
 def run_info(run_id: str, header: RunHeader) -> RunInfo:
     config, end = header["terms"], header.get("end", {})
+    error = header["blocked"]["error"] if header["status"] == "blocked" else end.get("error")
     return RunInfo(
         run_id=run_id,
         agent=header["agent"],
-        status=header["status"],
+        status=public_status(header),
         task=Task.from_data(header["task"]),
         user_id=config.get("user_id"),
         tenant_id=config.get("tenant_id"),
@@ -150,12 +181,35 @@ def run_info(run_id: str, header: RunHeader) -> RunInfo:
         started_at=header["started"],
         updated_at=header.get("updated") or header["started"],
         waiting_for=public_waits(waits_in(header)),
-        error=load_error(end["error"]) if "error" in end else None,
+        error=None if error is None else load_error(error),
         version=header.get("version"),
         queue=header["queue"]["name"] if "queue" in header else None,
         records_events=header.get("events", False),
         metadata=config.get("metadata", {}),
+        retry_of=header.get("retry_of"),
+        retried_as=header.get("retried_as"),
+        after_restore=config.get("after_restore", False),
     )
+
+
+def public_status(header: RunHeader) -> RunStatus:
+    """Return the status that users see. A run that is undoing also runs, pauses and so on."""
+    return "undoing" if "undoing" in header else header["status"]
+
+
+def as_undoing(ended: RunHeader, due_at: float) -> RunHeader:
+    """Return the header of an ended run as it is while the run waits to have its calls undone."""
+    header = ended.copy()
+    header["undoing"], header["status"] = ended["status"], "paused"
+    header["pending"], header["waits"], header["wake"] = [], [], {"event": due_at}
+    header["needs"] = [name for name in ended.get("needs", ()) if name != "model"]
+    header.pop("blocked", None)
+    return header
+
+
+def origin_of(run_id: str, header: RunHeader) -> list[Any]:
+    """Return the id and the start time of the first run, which all of its retries share."""
+    return header.get("origin") or [run_id, header["started"]]
 
 
 def run_key(run_id: str) -> str:
@@ -165,11 +219,20 @@ def run_key(run_id: str) -> str:
 
 def signal_buffer(run_id: str, header: RunHeader) -> str:
     """Return the id of a root run's signals, which a later run with the same id does not share."""
-    return digest([run_id, header["started"]])
+    return digest(origin_of(run_id, header))
+
+
+def once_prefix(buffer: str) -> str:
+    """Return where a root run, its children and its retries note their calls of `once` tools."""
+    return f"once/{buffer}/"
 
 
 def is_running(header: RunHeader) -> bool:
     return header["status"] == "running"
+
+
+def is_blocked(header: RunHeader) -> bool:
+    return header["status"] == "blocked"
 
 
 def is_due(reason: WakeReason, now: float, header: RunHeader) -> bool:
@@ -232,13 +295,22 @@ class StoredRun:
         return self.header["status"] in FINAL_STATUSES
 
     def result(self) -> Result[Any]:
-        """Return the result, with its output as JSON data. An unfinished run counts as paused."""
+        """Return the result, with its output as JSON data.
+
+        A blocked run counts as failed, and any other run that has no outcome yet as paused.
+        """
         header, totals = self.header, UsageTotals.of(self.records.values())
         end, span = header.get("end", {}), self.records.get(TRACE_RECORD)
         questions = questions_in(self.records.values()) if header["status"] == "paused" else []
         status: Literal["completed", "failed", "paused"] = "paused"
-        if self.is_finished:
-            status = "completed" if header["status"] == "completed" else "failed"
+        pending = [item for item in questions if item.id in header["pending"]]
+        if is_blocked(header):
+            end = end if "error" in end else {"error": header["blocked"]["error"]}
+            status = "failed"
+        elif pending:
+            end = {}  # a run that is undoing has an outcome already
+        elif "end" in header:
+            status = "failed" if "error" in end else "completed"
         return Result(
             status=status,
             output=end.get("out"),
@@ -251,7 +323,7 @@ class StoredRun:
             calls=totals.calls,
             duration=header.get("elapsed", 0.0),
             trust=end.get("trust", "trusted"),
-            pending=[item for item in questions if item.id in header["pending"]],
+            pending=pending,
             waiting_for=public_waits(waits_in(header)),
             trace_id=span["parent"].split("-")[1] if span else None,
         )

@@ -9,7 +9,8 @@ the header. An index therefore never disagrees with the runs, and no key is shar
 | `due/` | Each reason to wake a paused run, and each schedule | When it is due |
 | `queued/` | Each run that waits in a queue | Queue, agent and turn |
 | `place/` | Each place in a queue that is taken | Queue |
-| `unattended/` | Each running run that a queue, schedule, timer or signal set going | Id |
+| `unattended/` | Each running run that has no caller, such as one that a timer woke | Id |
+| `blocked/` | Each run whose last attempt was blocked | Time |
 | `ended/` | Each ended run that another process may remember as paused or queued | Time |
 | `changed/` | Each ended run that records its events. `_event_log.py` adds entries too | Time |
 """
@@ -18,12 +19,18 @@ from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
 from agentkit._ports._store import Delete, Put, Write, store_key
-from agentkit._storage._headers import FINAL_STATUSES, QueueEntry, RunHeader, waits_in
+from agentkit._storage._headers import (
+    FINAL_STATUSES,
+    QueueEntry,
+    RunHeader,
+    public_status,
+    waits_in,
+)
 from agentkit._values._json import digest
 
 DUE, QUEUED, PLACE, UNATTENDED, ENDED = "due/", "queued/", "place/", "unattended/", "ended/"
-CHANGED = "changed/"
-INDEXES = ("runs-by/", DUE, QUEUED, PLACE, UNATTENDED, ENDED, CHANGED)
+CHANGED, BLOCKED = "changed/", "blocked/"
+INDEXES = ("runs-by/", DUE, QUEUED, PLACE, UNATTENDED, ENDED, CHANGED, BLOCKED)
 _END_OF_TIME = 3e11  # It is after the year 9999, and its microseconds have 18 digits.
 
 
@@ -35,11 +42,13 @@ class RunSummary(TypedDict):
     needs: NotRequired[list[str]]
     auto: NotRequired[bool]
     remote: NotRequired[bool]
+    undoing: NotRequired[str]
+    parent: NotRequired[str]
 
 
 def summary_of(run_id: str, header: RunHeader) -> RunSummary:
     summary = RunSummary(run=run_id, agent=header["agent"])
-    for name in ("needs", "auto", "remote"):
+    for name in ("needs", "auto", "remote", "undoing", "parent"):
         if header.get(name):
             summary[name] = header[name]
     return summary
@@ -77,7 +86,7 @@ def listing_fields(header: RunHeader) -> list[tuple[str, Any]]:
         ("session_id", config.get("session_id")),
         ("user_id", config.get("user_id")),
         *(("waiting_for", kind) for kind in sorted({wait["kind"] for wait in waits_in(header)})),
-        ("status", header["status"]),
+        ("status", public_status(header)),
         ("agent", header["agent"]),
         ("is_root", "parent" not in header),
     ]
@@ -95,6 +104,10 @@ def queue_position(run_id: str, header: RunHeader) -> str:
     return f"{QUEUED}{queue['lane']}/{digest([header['agent'], header.get('needs')])}/{turn}"
 
 
+def blocked_key(run_id: str, header: RunHeader) -> str:
+    return f"{BLOCKED}{time_key(header['blocked']['since'])}-{digest(run_id)}"
+
+
 def place_key(queue: QueueEntry) -> str:
     return f"{PLACE}{queue['lane']}/{queue['place']}"
 
@@ -109,13 +122,15 @@ def index_entries(
         position, tenant_id = listing_position(run_id, header), header["terms"].get("tenant_id")
         for prefix in listing_prefixes("runs-by", listing_fields(header), tenant_id):
             entries[prefix + position] = run_id
+    if "blocked" in header and status not in FINAL_STATUSES:
+        entries[blocked_key(run_id, header)] = summary_of(run_id, header)
     if "parent" in header:  # a child run is resumed only by its caller
         return entries
     if status == "running":
         if queue is not None:
             entries[place_key(queue)] = run_id
         is_served = "auto" in header and "events" in header  # its client can only watch it
-        if queue is not None or "schedule" in header or "woken" in header or is_served:
+        if is_served or not header.keys().isdisjoint(("queue", "schedule", "woken", "undoing")):
             entries[UNATTENDED + store_key(run_id)] = run_id
     elif status in FINAL_STATUSES:
         if endings and (queue is not None or "pending" in header):
@@ -125,7 +140,7 @@ def index_entries(
     elif status == "queued" and queue is not None:
         summary = summary_of(run_id, header)
         entries[queue_position(run_id, header)] = {**summary, "limit": queue["concurrency"]}
-    else:
+    elif status != "blocked":
         for reason, at in header.get("wake", {}).items():
             key = f"{DUE}{time_key(at)}-{digest([run_id, reason])}"
             entries[key] = {**summary_of(run_id, header), "reason": reason}

@@ -5,6 +5,7 @@ name in the scope, as in `/helper:1f..#0/pay:9c..#0`.
 """
 
 from bisect import bisect_left
+from collections import OrderedDict
 from collections.abc import Sequence
 
 import anyio
@@ -63,6 +64,7 @@ class Journal:
         self._unfinished_children: dict[str, Record] = {}
         # Replaying
         self._required: dict[str, Record] = {}
+        self._held: list[tuple[str, Record]] = []
         self._optional: dict[str, Record] = {}
         self._positions: dict[str, int] = {}
         self._sorted_keys: list[str] = []
@@ -74,6 +76,7 @@ class Journal:
         if not records:
             return
         self._room -= len(records)
+        self._required = OrderedDict()  # its first key is quick to find after many deletions
         self.has_unreplayed = True
         self._sorted_keys = sorted(records)
         for position, (key, record) in enumerate(records.items()):
@@ -97,11 +100,18 @@ class Journal:
         """Return the unreplayed record with this key, if there is one, and mark it as replayed."""
         record = (self._required if key in self._required else self._optional).pop(key, None)
         self.has_unreplayed = bool(self._required or self._optional)
+        if self._held and not self._required:
+            self.release_held()
         return record
 
-    def take_under(self, path: str) -> dict[str, Record]:
-        """Take all unreplayed records inside a scope, in the order in which they were written."""
+    def take_under(self, path: str, *, but: str | None = None) -> dict[str, Record]:
+        """Take the unreplayed records inside a scope, in the order in which they were written.
+
+        Those inside the scope `but` are left.
+        """
         keys = sorted(self._keys_under(path), key=self._positions.__getitem__)
+        if but is not None:
+            keys = [key for key in keys if not f"{key}/".startswith(f"{but}/")]
         return {key: record for key in keys if (record := self.take(key)) is not None}
 
     def has_records_for(self, key: str) -> bool:
@@ -126,15 +136,24 @@ class Journal:
         Records in another active scope belong to a concurrent branch, so they do not count.
         """
         for key in self._required:
-            owner = key.rpartition("/")[0]
-            while owner and owner not in self._active_scopes:
-                owner = owner.rpartition("/")[0]
-            if path == owner or path.startswith(owner + "/"):
+            if path == (owner := self._owner_of(key)) or path.startswith(owner + "/"):
                 return key
         return None
 
-    def first_unreplayed(self) -> str | None:
-        return next(iter(self._required), None)
+    def next_in_scope(self, path: str) -> str | None:
+        """Return the key of the next record that code in the scope `path` itself must reach."""
+        return next((key for key in self._required if self._owner_of(key) == path), None)
+
+    def _owner_of(self, key: str) -> str:
+        """Return the innermost active scope that a record lies in."""
+        owner = key.rpartition("/")[0]
+        while owner and owner not in self._active_scopes:
+            owner = owner.rpartition("/")[0]
+        return owner
+
+    def first_unreplayed(self, path: str = "") -> str | None:
+        """Return the key of the first record inside a scope that the replay must still reach."""
+        return next((key for key in self._required if key.startswith(path + "/")), None)
 
     def has_unreplayed_wait(self) -> bool:
         """Return whether the replay has yet to reach a wait or a child run that is still open."""
@@ -165,6 +184,19 @@ class Journal:
             self._unfinished_children.pop(key, None)
         elif "child" in fields:
             self._unfinished_children[key] = fields
+
+    def hold(self, key: str, fields: Record) -> None:
+        """Keep back a record that changed code has made in the middle of a replay.
+
+        It is stored only if the replay goes on to match, so a blocked run's journal is unchanged.
+        """
+        self._held.append((key, fields))
+
+    def release_held(self) -> None:
+        """Queue the records that were kept back."""
+        held, self._held = self._held, []
+        for key, fields in held:
+            self.add(key, fields)
 
     def add_charges(self, key: str, charges: Sequence[Write]) -> None:
         """Queue charges to keyed budgets, to be written exactly once, with the record `key`."""

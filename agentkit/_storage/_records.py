@@ -9,6 +9,8 @@ format, so a new kind of record must not use them for anything else:
 - `item`: a question to a person.
 - `child`: the id of a child run. Once the child has ended, the record also has `end`.
 - `wait`: a timer or a wait for a signal. Once it is over, the record also has `signal`.
+- `undo_scope`: the path of work that is to be undone if it fails. See `_undo.py`.
+- `raised`: the errors with which a scope ended, from which a retry finds the call that failed.
 - `optional`: a replay may skip the record.
 """
 
@@ -17,7 +19,7 @@ from typing import Any
 
 from agentkit._ports._store import Store
 from agentkit._values._errors import DamagedRecord
-from agentkit._values._json import load_dataclass, to_data
+from agentkit._values._json import digest, load_dataclass, to_data
 from agentkit._values._pending import Pending, load_pending
 from agentkit._values._result import CallRecord
 from agentkit._values._usage import Usage, dump_usage, load_usage
@@ -30,8 +32,12 @@ async def read_records(store: Store, key: str) -> dict[str, Record]:
 
     The stored log is a list of batches of `[key, fields]`. A later batch adds fields to a record.
     """
+    return merge_batches(key, await store.read(key))
+
+
+def merge_batches(key: str, batches: Iterable[Any]) -> dict[str, Record]:
+    """Return the records of the journal under `key`, given the items of its log."""
     records: dict[str, Record] = {}
-    batches = await store.read(key)
     try:
         for batch in batches:
             for record_key, fields in batch:
@@ -80,6 +86,11 @@ class UsageTotals:
             for call in record["calls"]:
                 self._add_call(load_dataclass(CallRecord, call))
 
+    def replace_call(self, old: CallRecord, new: CallRecord) -> None:
+        """Bring a counted call up to date, if there is one like `old`, after it has been undone."""
+        if call := next((each for each in reversed(self.calls) if each == old), None):
+            call.undo, call.reconciled = new.undo, new.reconciled
+
     def _add_usage(self, usage: list[Any], steps: int) -> None:
         totals: UsageTotals | None = self
         while totals is not None:
@@ -99,13 +110,49 @@ def call_record(record: Record) -> CallRecord:
     return CallRecord(
         tool=record["tool"],
         arguments=record["used" if "used" in record else "args"],
-        status=record.get("status", "unknown"),
+        status=record.get("status") or ("unknown" if is_in_doubt(record) else "failed"),
         agent=record["agent"],
         idempotent=record.get("idempotent", False),
         output=record.get("out"),
         error=record["error"]["text"] if record.get("error") else None,
         edited_arguments=record.get("edited"),
+        retries=record.get("retries", []),
+        reconciled=record.get("reconciled"),
+        undo=undo_state(record) if "undo" in record else None,
     )
+
+
+def is_in_doubt(record: Record) -> bool:
+    """Return whether the latest attempt at a tool call began, and is not known to have failed."""
+    return bool(record.get("began", 0) > record.get("settled", 0))
+
+
+def known_outcome(record: Record) -> Record | None:
+    """Return what a tool's function gave: `out`, `error`, or neither if it has yet to run.
+
+    Returns:
+        None if the call is in doubt.
+    """
+    if own := record.get("found") or record.get("raw"):
+        return None if own.get("unknown") else dict(own)
+    if record.get("status") == "completed":
+        return {"out": record["out"]}
+    if not is_in_doubt(record):
+        return {}
+    return {"error": record["error"]} if record.get("status") == "failed" else None
+
+
+def undo_state(record: Record) -> Any:
+    """Return `CallRecord.undo` for a call. One that is known to have failed has nothing to undo."""
+    if (state := record.get("undo")) != "available":
+        return state
+    outcome = known_outcome(record)
+    return state if outcome is None or "out" in outcome else None
+
+
+def child_run_id(parent_id: str, parent_started_at: float, path: str) -> str:
+    """Return the id of the child run that the scope at `path` starts."""
+    return "child-" + digest([parent_id, parent_started_at, path])
 
 
 def child_totals(usage: Usage, steps: int, calls: Iterable[CallRecord]) -> Record:

@@ -1,7 +1,7 @@
 """Stored runs: beginning and ending their attempts, and reading, cancelling and deleting them."""
 
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,7 +13,9 @@ from agentkit._storage._headers import (
     FINAL_STATUSES,
     RunHeader,
     StoredRun,
+    as_undoing,
     header_in,
+    once_prefix,
     run_key,
     signal_buffer,
     waits_in,
@@ -33,6 +35,7 @@ from agentkit._storage._records import (
 from agentkit._storage._scanning import Cursor, scan_all, warn_skipped
 from agentkit._storage._schedules import Schedules
 from agentkit._storage._signals import Signals
+from agentkit._storage._undo import UNDO_PATH, due_scopes, has_work_to_undo, is_inside
 from agentkit._storage._usage import UsageLog
 from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import Conflict, DamagedRecord, NotFound
@@ -75,6 +78,8 @@ class RunRepository:
         """Whether any run of this runtime has had a file."""
         self.has_events = False
         """Whether any run of this runtime has recorded its events."""
+        self.has_once_claims = False
+        """Whether any run of this runtime has called a tool that has `once`."""
         self._store = store
         self._leases = leases
         self._private = private
@@ -198,6 +203,29 @@ class RunRepository:
             totals.calls.append(CallRecord("a remote call", {}, status="unknown", agent=agent))
         return child_totals(totals.usage, totals.steps, totals.calls)
 
+    async def is_undo_due(self, run_id: str, header: RunHeader) -> bool:
+        """Return whether a run that ends now leaves calls that have to be undone."""
+        return bool(await self.records_to_undo((await self.load(run_id, header)).records))
+
+    async def records_to_undo(self, records: Mapping[str, Record]) -> dict[str, bool]:
+        """Return the keys of the calls and child runs that have something due to be undone.
+
+        A key has the value False if it is of a child run of which only a part is due.
+        """
+        paths, found = due_scopes(records), {}
+        for key, record in records.items():
+            if not has_work_to_undo(record):
+                continue
+            if is_inside(key, paths):
+                found[key] = True
+            elif (
+                "child" in record
+                and (child := await self.find_header(record["child"])) is not None
+                and await self.is_undo_due(record["child"], child)
+            ):
+                found[key] = False
+        return found
+
     async def open_runs(self) -> AsyncIterator[tuple[str, RunHeader]]:
         """Yield the runs in the index of open runs, skipping damaged ones with a warning.
 
@@ -224,6 +252,7 @@ class RunRepository:
         *,
         placeholder: RunHeader | None = None,
         conditions: Sequence[Check] = (),
+        undo: bool = True,
     ) -> bool:
         """End a run and all of its descendants, and take their leases away from their owners.
 
@@ -235,6 +264,7 @@ class RunRepository:
             error: Why it was cancelled.
             placeholder: The header to store if the run does not exist yet, so that it never begins.
             conditions: Leases that the caller must still hold.
+            undo: Whether a root run that has calls to undo stays open for that.
 
         Returns:
             False if the run had already ended, or does not exist.
@@ -243,9 +273,9 @@ class RunRepository:
             LeaseLost: One of the `conditions` failed.
         """
         header, has_ended_now = await self._store_as_cancelled(
-            run_id, error, placeholder, conditions
+            run_id, error, placeholder, conditions, undo=undo
         )
-        if header is None or header["status"] != "cancelled":
+        if header is None or not (has_ended_now or header["status"] == "cancelled"):
             return False
         if has_ended_now or await self._store.get(open_key(run_id)):
             await self._finish_cancelling(run_id, header)
@@ -267,6 +297,8 @@ class RunRepository:
         error: Exception,
         placeholder: RunHeader | None,
         conditions: Sequence[Check],
+        *,
+        undo: bool,
     ) -> tuple[RunHeader | None, bool]:
         key = run_key(run_id)
         await self.headers.make_current()
@@ -283,9 +315,16 @@ class RunRepository:
                 writes += await self._search_indexes(run_id)
             if header is None or header["status"] in FINAL_STATUSES:
                 return header, False
+            if undo and "undoing" in header:
+                return header, False
             header = header.copy()
             header["status"], header["updated"] = "cancelled", self._leases.clock.estimate()
             header["end"] = {"error": dump_error(error)}
+            header.pop("undoing", None)
+            if not undo:
+                header["erased"] = True
+            elif old is not None and await self._needs_undoing(run_id, header):
+                header = as_undoing(header, header["updated"])
             writes += self.headers.change(run_id, old, header, expect=version)
             try:
                 await self._store.commit([*conditions, *writes])
@@ -294,6 +333,14 @@ class RunRepository:
                     raise lease_lost(conflict.key) from None
             else:
                 return header, True
+
+    async def _needs_undoing(self, run_id: str, header: RunHeader) -> bool:
+        if "parent" in header or "erased" in header:
+            return False
+        try:
+            return await self.is_undo_due(run_id, header)
+        except DamagedRecord:
+            return False
 
     async def _search_indexes(self, run_id: str) -> list[Write]:
         """Return the deletions of a run's index entries, when its header cannot say which."""
@@ -307,7 +354,7 @@ class RunRepository:
     async def _finish_cancelling(self, run_id: str, header: RunHeader) -> None:
         """Cancel the run's children, withdraw its questions, and remove it from the index."""
         error = load_error(header["end"]["error"])
-        records = await self._readable_records(run_id)
+        records = await self._readable_records(run_id, but=UNDO_PATH if "undoing" in header else "")
         if records is None:  # the journal is damaged, so search for what belongs to the run
             items = await self.pending_items.unanswered({"run_id": run_id})
             records = [
@@ -319,15 +366,33 @@ class RunRepository:
             if is_unfinished_child(record):
                 await self.cancel_child(run_id, record, error)
         writes = [write for item in items for write in self.pending_items.withdraw(item)]
-        writes += Delete(open_key(run_id)), Delete(_cancelling_key(run_id))
+        writes.append(Delete(_cancelling_key(run_id)))
+        may_undo = any("undo_scope" in record or "child" in record for record in records)
+        is_open = "undoing" in header
         while True:
             with suppress(Conflict):
-                await self._store.commit(writes + await self._waking_of_root(header))
+                last = [] if is_open else await self._closing(run_id, header, may_undo=may_undo)
+                await self._store.commit([*writes, *last])
+                is_open = not any(write.key == open_key(run_id) for write in last)
                 break
-        if not self._leases.is_held_here(run_key(run_id)):  # otherwise its attempt does this
+        # If the lease is held here, the attempt does this.
+        if not (is_open or self._leases.is_held_here(run_key(run_id))):
             await self.note_finished(run_id, items)
         for listener in self._cancel_listeners:
             await listener(run_id, error)
+
+    async def _closing(self, run_id: str, header: RunHeader, *, may_undo: bool) -> list[Write]:
+        """Return the writes that close a cancelled run, now that its journal can grow no more.
+
+        If a call that must be undone began just before the cancellation, they reopen it instead.
+        """
+        if not (may_undo and await self._needs_undoing(run_id, header)):
+            return [Delete(open_key(run_id)), *await self._waking_of_root(header)]
+        _, current, version = await self.headers.get(run_id)
+        if current["status"] != "cancelled":  # another process has done this
+            return []
+        undoing = as_undoing(current, self._leases.clock.estimate())
+        return self.headers.change(run_id, current, undoing, expect=version)
 
     async def _waking_of_root(self, header: RunHeader) -> list[Write]:
         """If a cancelled child had paused its root, return the writes that let the root go on."""
@@ -357,12 +422,13 @@ class RunRepository:
             placeholder=True,
         )
 
-    async def _readable_records(self, run_id: str) -> list[Record] | None:
-        """Return a run's records, or None if its journal is damaged."""
+    async def _readable_records(self, run_id: str, *, but: str = "") -> list[Record] | None:
+        """Return a run's records outside the scope `but`, or None if its journal is damaged."""
         try:
-            return [*(await read_records(self._store, run_key(run_id))).values()]
+            records = await read_records(self._store, run_key(run_id))
         except DamagedRecord:
             return None
+        return [record for key, record in records.items() if not (but and is_inside(key, [but]))]
 
     # Deleting
 
@@ -394,14 +460,20 @@ class RunRepository:
             self._finished[run_id] = None
 
     async def _is_needed_by_open_run(self, header: RunHeader) -> bool:
-        """If the run were gone, a replay of the run that started it would start it again."""
-        if (starter_id := header.get("parent") or header.get("cause")) is None:
-            return False
+        """If the run were gone, a replay of the run that started it would start it again.
+
+        An open retry also needs the runs before it, since signals are sent to the first one's id.
+        """
+        other_id = header.get("parent") or header.get("retried_as") or header.get("cause")
         try:
-            starter = await self.find_header(starter_id)
+            if other_id is None or (other := await self.headers.find(other_id)) is None:
+                return False
+            latest = (await self.headers.latest_retry(other)).header
+            # An open run may yet have to undo the calls of its finished descendants.
+            is_needed_above = "parent" in latest and await self._is_needed_by_open_run(latest)
         except DamagedRecord:
             return True
-        return starter is not None and starter["status"] not in FINAL_STATUSES
+        return is_needed_above or latest["status"] not in FINAL_STATUSES
 
     def erase_with_run(self, run_id: str, deletions: Sequence[Write]) -> None:
         """Commit `deletions`, unless they conflict, when a private store forgets this run."""
@@ -418,7 +490,8 @@ class RunRepository:
             return
         oldest_id, oldest_items = self._finished.popitem(last=False)
         if oldest_items is not None:  # otherwise a new run may have taken the id
-            has_more_keys = self.headers.has_listings or self.signals.has_stored or self.has_events
+            has_more_keys = self.headers.has_listings or self.signals.has_stored
+            has_more_keys |= self.has_events or self.has_once_claims
             header = await self.find_header(oldest_id) if has_more_keys else None
             await self._delete(oldest_id, header, oldest_items)
         for deletions in self._erase_with_run.pop(oldest_id, ()):
@@ -434,7 +507,12 @@ class RunRepository:
         for item in items:
             writes += self.pending_items.erase(item)
         if header is not None:
-            writes += await self.signals.deletion(signal_buffer(run_id, header))
+            if "retried_as" not in header:  # otherwise these belong to the retry
+                buffer = signal_buffer(run_id, header)
+                writes += await self.signals.deletion(buffer)
+                if "parent" not in header and (self.has_once_claims or not self._private):
+                    claims = await scan_all(self._store, once_prefix(buffer))
+                    writes += [Delete(entry.key) for entry in claims]
             if header.get("events"):
                 await delete_events(self._store, run_id)
         if self.has_files or not self._private:

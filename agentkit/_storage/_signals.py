@@ -82,7 +82,7 @@ class Signals:
                     return await self._try_to_send(await self._receiver(run_id), signal, key)
 
     async def _receiver(self, run_id: str) -> StoredHeader:
-        stored = await self._headers.get_root(run_id)
+        stored = await self._headers.latest_retry(await self._headers.get_root(run_id))
         if stored.header["status"] in FINAL_STATUSES:
             status = stored.header["status"]
             raise NotFound(f"Run {run_id!r} has ended ({status}), so it takes no more signals.")

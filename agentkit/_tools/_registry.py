@@ -32,7 +32,7 @@ class ToolRegistry:
 
     def __init__(self, tools: Iterable[ToolLike | ToolSource] = ()) -> None:
         self._tools: dict[str, Tool] = {}
-        # Release 0.1 derived some names differently, and a replay may still ask for those.
+        # A replay may ask for an alias, or for a name that release 0.1 derived differently.
         self._by_former_name: dict[str, set[str]] = {}
         self.sources: tuple[ToolSource, ...] = (
             tools.sources if isinstance(tools, ToolRegistry) else ()
@@ -57,16 +57,33 @@ class ToolRegistry:
             The registered tool.
 
         Raises:
-            UsageError: Another tool has the same name, or the function cannot be a tool.
+            UsageError: Another tool has the same name or alias, or the function cannot be a tool.
         """
         added = item if isinstance(item, Tool) else tool(item)
+        if added.aliases or self._by_former_name:
+            self._check_aliases(added)
         if self._tools.setdefault(added.name, added) is not added:
             raise UsageError(
                 f"Two tools are named {added.name!r}. Rename one with tool(function, name=...)."
             )
         if (former := former_name(added.name)) != added.name:
             self._by_former_name.setdefault(former, set()).add(added.name)
+        for alias in added.aliases:
+            self._by_former_name.setdefault(alias, set()).add(added.name)
         return added
+
+    def _check_aliases(self, added: Tool) -> None:
+        for name in (added.name, *added.aliases):
+            other = self.get(name)
+            if (
+                other is not None
+                and other is not added
+                and name in (*added.aliases, *other.aliases)
+            ):
+                raise UsageError(
+                    f"Tools {other.name!r} and {added.name!r} both go by the name {name!r}, so a "
+                    "recorded call could mean either. Remove the alias, or rename the tool."
+                )
 
     def remove(self, name: str) -> None:
         """Remove a tool.

@@ -1,13 +1,15 @@
 """Tools: functions that an agent may call, with the options that the guards need."""
 
 import copy
+import inspect
 import math
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from numbers import Real
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypedDict, Unpack, overload
+from weakref import WeakSet
 
 from typing_extensions import TypeVar
 
@@ -16,14 +18,17 @@ from agentkit._tools._function import ToolFunction
 from agentkit._tools._signature import (
     InjectedContext,
     docstring_without_parameters,
+    open_parameters,
     read_docstring,
     underlying,
 )
 from agentkit._tools._snapshot import description_hashed_as
 from agentkit._tools._threads import run_in_thread
 from agentkit._values._chat import ToolSpec
+from agentkit._values._durations import check_duration
 from agentkit._values._errors import UsageError, suggest
 from agentkit._values._limits import RateLimit
+from agentkit._values._retry import Retry
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,6 +38,10 @@ FunctionT = TypeVar("FunctionT", covariant=True, default=Any)
 
 _VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 Approval = bool | Callable[[dict[str, Any], Any], bool | str | Awaitable[bool | str]]
+
+
+tools_with_undo: "WeakSet[Tool]" = WeakSet()
+"""After a restart, this is how a run finds the tools of delegates that it does not enter again."""
 
 
 class ToolOptions(TypedDict, total=False):
@@ -72,6 +81,37 @@ class ToolOptions(TypedDict, total=False):
     A call pauses the run with a pending item of kind `external`, until `Runtime.resolve` supplies
     the output.
     """
+    aliases: Sequence[str]
+    """The tool's former names. Open runs that recorded or call one of them still find the tool.
+
+    A policy's patterns apply to these names too.
+    """
+    retry: Retry | None
+    """Says after which errors the call is tried again. By default it is tried once."""
+    reconcile: Callable[[dict[str, Any], Any], Any] | None
+    """Finds out what became of a call whose outcome is unknown, before a person is asked.
+
+    It is a sync or async function of the arguments and a `Context` that has the call's
+    `idempotency_key`. What it returns is the call's output. If it raises `NotExecuted`, the tool
+    runs again. Any other error leaves the call in doubt.
+    """
+    reconcile_after: float | timedelta
+    """How long an interrupted attempt may still take effect after it began. The default is 60 s.
+
+    `NotExecuted` counts only once this time has passed, or the attempt is known to have ended.
+    """
+    undo: Callable[[dict[str, Any], Any, Any], Any] | None
+    """Reverses a completed call when an agent or a plan with `undo_on_failure=True` fails.
+
+    It is a sync or async function of the arguments, the output and a `Context` that has an
+    `idempotency_key` of its own.
+    """
+    once: bool | Sequence[str]
+    """The arguments for whose values the tool runs at most once in a root run and its retries.
+
+    True means all of them. A later call gets the first one's output, and is refused with
+    `PolicyDenied` if its other arguments differ.
+    """
     metadata: Mapping[str, Any]
     """Data of your own, which the library does not read."""
 
@@ -103,6 +143,12 @@ class Tool(Generic[FunctionT]):
         rate_limit: The limit on how often it is called, if there is one.
         final: Whether its output is the answer of the turn.
         external: Whether somebody else runs it.
+        aliases: Its former names.
+        retry: When a failed call is tried again.
+        reconcile: The function that finds out what became of an interrupted call.
+        reconcile_after: How many seconds an interrupted attempt may still take effect.
+        undo: The function that reverses a call.
+        once: The arguments for whose values it runs at most once, or True for all of them.
         metadata: Data of your own, which the library does not read.
 
     Raises:
@@ -117,6 +163,12 @@ class Tool(Generic[FunctionT]):
     external = False
     timeout: float | None = None
     rate_limit: RateLimit | None = None
+    aliases: Sequence[str] = ()
+    retry: Retry | None = None
+    reconcile: Callable[[dict[str, Any], Any], Any] | None = None
+    reconcile_after = 60.0
+    undo: Callable[[dict[str, Any], Any, Any], Any] | None = None
+    once: bool | Sequence[str] = False
     metadata: Mapping[str, Any] = {}
 
     def __init__(
@@ -150,6 +202,13 @@ class Tool(Generic[FunctionT]):
         self.description = description
         self.parameters: Mapping[str, Any] = self._function.parameters.schema
         self.spec = ToolSpec(name, description, self.parameters)
+        if "reconcile_after" in options:
+            self.reconcile_after = check_duration(options["reconcile_after"], "reconcile_after")
+        if options:
+            _check_names(self)
+            _check_failure_options(self)
+        if self.undo is not None:
+            tools_with_undo.add(self)
 
     def replace(
         self,
@@ -300,6 +359,50 @@ def copy_with_function(tool: Tool, function: ToolFunction) -> Tool:
     other = copy.copy(tool)
     other._function = function  # noqa: SLF001 - The copy is not complete until this is set.
     return other
+
+
+def _check_names(tool: Tool) -> None:
+    """Check the options that are lists of names."""
+    once = () if isinstance(tool.once, bool) else tool.once
+    for option, names in (("aliases", tool.aliases), ("once", once)):
+        if not (isinstance(names, list | tuple) and all(isinstance(n, str) for n in names)):
+            raise UsageError(
+                f"{option}= of tool {tool.name!r} takes a list of names, but got {names!r:.60}."
+            )
+    if tool.name in tool.aliases:
+        raise UsageError(f"Tool {tool.name!r} has its own name among its aliases. Remove it.")
+    known = tool.parameters.get("properties", {})
+    if unknown := [name for name in once if name not in known]:
+        raise UsageError(
+            f"once= names {unknown[0]!r}, but tool {tool.name!r} has no such parameter. "
+            f"{suggest(unknown[0], known)}"
+        )
+
+
+def _check_failure_options(tool: Tool) -> None:
+    if not isinstance(tool.retry, Retry | None):
+        raise UsageError(f"retry= takes a Retry(attempts=..., on=...), but got {tool.retry!r:.60}.")
+    if tool.retry is not None and tool.retry.on is None and not tool.idempotent:
+        raise UsageError(
+            f"Tool {tool.name!r} is not idempotent, so another attempt could repeat its effect. "
+            "Name the errors after which that is safe, as in Retry(on=ConnectionError)."
+        )
+    for option, function, parameters in (
+        ("reconcile", tool.reconcile, ("arguments", "ctx")),
+        ("undo", tool.undo, ("arguments", "output", "ctx")),
+    ):
+        try:
+            if function is not None:
+                inspect.Signature(open_parameters(function)).bind(*parameters)
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"{option}= of tool {tool.name!r} must be a function of "
+                f"({', '.join(parameters)}), but got {function!r:.80}."
+            ) from None
+    if tool.external and (tool.retry or tool.reconcile or tool.undo or tool.once):
+        raise UsageError(
+            f"Tool {tool.name!r} is external, so it takes no retry, reconcile, undo or once."
+        )
 
 
 def _timeout_in_seconds(name: str, timeout: Any) -> float | None:

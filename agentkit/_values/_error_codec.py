@@ -17,6 +17,7 @@ from agentkit._values._json import to_data
 
 _MAX_DEPTH = 8  # How deeply causes and the members of exception groups are followed.
 _MAX_TEXT_LENGTH = 20_000
+_LABEL_LENGTH = 200
 # These slots of built-in errors hold the whole object that an operation failed on.
 _SKIPPED_SLOTS = frozenset({"obj", "object"})
 # The attribute under which a loaded error keeps the data that it was loaded from.
@@ -34,6 +35,25 @@ def dump_error(error: BaseException) -> dict[str, Any]:
         Data for `load_error`. Its `type` is the class's full name, and its `text` is the message.
     """
     return _dump(error, ())
+
+
+def error_label(data: dict[str, Any]) -> str:
+    """Return a short text by which to recognise a dumped error."""
+    return f"{data['type']}: {data['text'][:_LABEL_LENGTH]}"
+
+
+def error_trail(error: BaseException) -> list[str]:
+    """Return the labels of an error and of those that caused it or were being handled."""
+    labels: list[str] = []
+    errors = [error]
+    while errors and len(labels) < _MAX_DEPTH:
+        error = errors.pop(0)
+        own = {"type": _full_name(type(error)), "text": _text(error)}
+        if (label := error_label(vars(error).get(_SOURCE, own))) not in labels:
+            labels.append(label)
+            errors += filter(None, (error.__cause__, error.__context__))
+            errors += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    return labels
 
 
 def _dump(error: BaseException, enclosing: tuple[int, ...]) -> dict[str, Any]:

@@ -23,7 +23,8 @@ AgentkitError
 │   ├── UnknownTool
 │   ├── InvalidArguments
 │   ├── ToolCrashed
-│   └── OutcomeUnknown
+│   ├── OutcomeUnknown
+│   └── NotExecuted
 ├── ModelError
 │   └── ContextOverflow
 ├── InvalidOutput
@@ -136,7 +137,7 @@ class HandedBack(_Explained):
 
 
 class ReplayDiverged(AgentkitError):
-    """A resumed run did something different from what its journal records."""
+    """A resumed run no longer matches its journal. The run is blocked, and is not lost."""
 
 
 class PolicyDenied(_Explained):
@@ -182,6 +183,10 @@ class ToolCrashed(ToolError):
 
 class OutcomeUnknown(ToolError):
     """A tool began and may or may not have had its effect."""
+
+
+class NotExecuted(ToolError):
+    """A tool's `reconcile` function raises this to say that the call had no effect."""
 
 
 class ModelError(AgentkitError):

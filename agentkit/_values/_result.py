@@ -33,6 +33,13 @@ class CallRecord:
         error: The error's message, if the call did not complete.
         edited_arguments: The arguments that an approver gave, if they are not those that were
             asked for. Middleware may have changed them further.
+        retries: The error of each attempt after which the tool's `retry` tried again.
+        reconciled: What the tool's `reconcile` last found: the call was `executed` or
+            `not executed`, or the function `failed`. It is None if it was not asked.
+        undo: None unless the tool has an `undo` and the call may have taken effect. It is
+            `available` until the call is undone, and then `done`. If the undo `failed` or its
+            outcome is `unknown`, a person is asked. It is `skipped` if the call turned out to
+            have had no effect, or a person said to leave it.
     """
 
     tool: str
@@ -43,6 +50,9 @@ class CallRecord:
     output: Any = None
     error: str | None = None
     edited_arguments: dict[str, Any] | None = None
+    retries: Sequence[str] = field(default_factory=list)
+    reconciled: Literal["executed", "not executed", "failed"] | None = None
+    undo: Literal["available", "unknown", "failed", "done", "skipped"] | None = None
 
     @property
     def in_doubt(self) -> bool:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from agentkit import Context, Trust
-from agentkit.plugin import lowest_trust
+from agentkit.plugin import lowest_trust, next_record
 from agentkit_bdi._beliefs import Beliefs
 from agentkit_bdi._goal import Goal, Skipped, state_of
 from agentkit_bdi._plans import Plan
@@ -15,12 +15,25 @@ from agentkit_bdi._watching import Reading
 log = logging.getLogger("agentkit")
 
 
+class PlanIsGone(Exception):
+    """The journal has a plan that the agent no longer has. The argument is its name."""
+
+
 def choose(ctx: Context[Any], beliefs: Beliefs, goal: Goal, plans: Sequence[Plan]) -> Plan | None:
     """Return the first plan that applies, and add those that were skipped to the goal's history."""
     if not plans:
         return None
     first = plans[0]
-    if first.when is None and not callable(first.goal):
+    is_decided = first.when is None and not callable(first.goal)
+    if ctx.replaying and (upcoming := next_record(ctx)) is not None:
+        # The plans may have been added to or reordered since, so the journal decides.
+        name, value = upcoming
+        if name == "choice":
+            name = value[0] if isinstance(value, list) else value
+            is_decided &= not _is_for(goal, _named(plans, name))
+        elif _is_for(goal, plan := _named(plans, name)):
+            return plan
+    if is_decided:
         return first  # There is nothing to decide, and so nothing to record.
     choice = ctx.record("choice", partial(_decide, beliefs, goal, plans), copy=False)
     if choice == first.name:
@@ -29,7 +42,18 @@ def choose(ctx: Context[Any], beliefs: Beliefs, goal: Goal, plans: Sequence[Plan
     name, trust, skipped = whole
     ctx.lower_trust(trust)
     state_of(goal).add_skipped(Skipped(*each) for each in skipped)
-    return next((plan for plan in plans if plan.name == name), None)
+    if name is not None and _named(plans, name) is None:
+        raise PlanIsGone(name)
+    return _named(plans, name)
+
+
+def _named(plans: Sequence[Plan], name: object) -> Plan | None:
+    return next((plan for plan in plans if name == plan.name or name in plan.aliases), None)
+
+
+def _is_for(goal: Goal, plan: Plan | None) -> bool:
+    """A plan that serves several goals may have been chosen for the next one, and not for this."""
+    return plan is not None and plan.goal == goal.name
 
 
 def why_not_applicable(plan: Plan, reading: Reading, goal: Goal) -> str | None:

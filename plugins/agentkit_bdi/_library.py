@@ -33,6 +33,10 @@ class ReactionOptions(TypedDict, total=False):
     """Names the handler and its goals. The default is the function's name."""
     cleanup: Step
     """A function of an `Intention` that runs after the handler fails, times out or is dropped."""
+    aliases: Sequence[str]
+    """Its former names, which runs that are open during a deploy may have recorded."""
+    undo_on_failure: bool
+    """If it fails or is dropped, undo each of its calls whose tool has an `undo`."""
     priority: float
     """The priority of the handler's goals. The default is 5."""
 
@@ -48,6 +52,10 @@ class PlanOptions(TypedDict, total=False):
     """Names the plan in explanations, spans and journals. The default is the function's name."""
     cleanup: Step
     """A function of an `Intention` that runs after the plan fails, times out or is dropped."""
+    aliases: Sequence[str]
+    """Its former names, which runs that are open during a deploy may have recorded."""
+    undo_on_failure: bool
+    """If it fails or is dropped, undo each of its calls whose tool has an `undo`."""
     reconsider: bool
     """Drop the running plan as soon as `when` is false. The default is the agent's setting."""
     description: str
@@ -109,6 +117,9 @@ class Declarations:
                   the agent's setting.
                 - `name`: Names the plan in explanations, spans and journals. The default is the
                   function's name.
+                - `aliases`: The plan's former names, so that open runs survive a renaming.
+                - `undo_on_failure`: If the plan fails or is dropped, undo each of its calls whose
+                  tool has an `undo`, before its clean-up runs and the next plan is tried.
                 - `description`, `examples`: Either makes the goal a `Capability`, which routers
                   and auctions can match. `tags`, `cost` and `required_tools` are passed to it.
 
@@ -310,6 +321,10 @@ class Declarations:
         if not isinstance(name := options.get("name", default_name), str) or not name:
             raise UsageError(f"name must be a non-empty string, but got {name!r:.60}.")
         plan = Plan(name, [_as_async(step, "A plan or a handler") for step in steps], **fields)
+        plan.aliases = aliases = options.get("aliases", ())
+        if not (isinstance(aliases, list | tuple) and all(isinstance(n, str) for n in aliases)):
+            raise UsageError(f"aliases must be a list of names, but got {aliases!r:.60}.")
+        plan.undo_on_failure = bool(options.get("undo_on_failure"))
         if (cleanup := options.get("cleanup")) is not None:
             step = _as_async(cleanup, "cleanup=")
             plan.cleanup = Plan("", [step], why="the plan was given up", is_cleanup=True)

@@ -8,7 +8,7 @@ from heapq import merge
 from operator import attrgetter
 from typing import Any
 
-from agentkit import Capability, Message
+from agentkit import Capability, Message, UsageError
 from agentkit.plugin import digest
 from agentkit_bdi._belief import BeliefChange
 from agentkit_bdi._beliefs import Beliefs
@@ -36,6 +36,9 @@ class Plan:
     reconsider: bool | None = None
     fallback_on: tuple[type[Exception], ...] | None = None
     """The errors after which the goal's next plan is tried. None means any."""
+    aliases: Sequence[str] = ()
+    """Its former names, under which open runs may have recorded it."""
+    undo_on_failure: bool = False
     capability: Capability | None = None
     rank: int = 0
     """Its position among the plans, in the order in which they were declared."""
@@ -63,12 +66,21 @@ class PlanIndex:
         self.capabilities: dict[str, Capability] = {}
         self.has_cleanups = False
         self.digest = ""
+        self._by_alias: dict[str, Plan] = {}
         self._by_predicate: list[Plan] = []
         self._by_belief: KeyIndex[Plan] = KeyIndex()
         self._namesakes: dict[str, int] = {}
 
     def add(self, plan: Plan) -> None:
         self._give_unique_name(plan)
+        for name in (plan.name, *plan.aliases):
+            other = self.find(name)
+            if other is not None or (name in plan.aliases and name == plan.name):
+                raise UsageError(
+                    f"Plans {(other or plan).name!r} and {plan.name!r} both go by the name "
+                    f"{name!r}, so a recorded choice could mean either. Remove the alias."
+                )
+        self._by_alias |= dict.fromkeys(plan.aliases, plan)
         plan.rank = len(self.by_name)
         self.by_name[plan.name] = plan
         if isinstance(plan.goal, str):
@@ -84,6 +96,10 @@ class PlanIndex:
             self.capabilities[new.name] = old if old is new else _merge_capabilities(old, new)
         self.has_cleanups |= plan.cleanup is not None
         self.digest = digest([self.digest, _hashed_facts(plan)])
+
+    def find(self, name: str) -> Plan | None:
+        """Return the plan that has this name now, or had it once."""
+        return self.by_name.get(name) or self._by_alias.get(name)
 
     def for_goal(self, name: str) -> Sequence[Plan]:
         """Return the plans for a goal's name and those with a predicate, in their order."""
@@ -118,6 +134,7 @@ class PlanIndex:
             plan.name = f"{wanted}-{self._namesakes[wanted]}"
         if plan.cleanup is not None:
             plan.cleanup.name = f"{plan.name} clean-up"
+            plan.cleanup.aliases = [f"{alias} clean-up" for alias in plan.aliases]
 
 
 def _matches(key: str, pattern: str) -> bool:

@@ -26,7 +26,8 @@ from agentkit import (
     UnknownTool,
     UsageError,
 )
-from agentkit_bdi._choice import choose
+from agentkit.plugin import block_run, recorded_name, undo_on_failure
+from agentkit_bdi._choice import PlanIsGone, choose
 from agentkit_bdi._condition import PlanCondition
 from agentkit_bdi._errors import GoalDropped, describe
 from agentkit_bdi._execution import Continuation, Execution, GoalRun
@@ -208,7 +209,11 @@ class Pursuit:
                 if len(ctx.calls) > earlier_calls:
                     options = _with_rejections(ctx, earlier_calls, options)
                 await self._next_step(ctx)
+            if not parent and root.origin.reaction and ctx.replaying and not state.history:
+                raise PlanIsGone(root.origin.reaction)
             raise self._failure(goal, last_error)
+        except PlanIsGone as gone:
+            await block_run(ctx, f"The journal has the plan {gone.args[0]!r}, which is gone.")
         except Exception as error:
             dropped = root.drop_reason if parent is None else None
             state.end("dropped" if dropped else "failed", dropped or describe(error))
@@ -221,7 +226,7 @@ class Pursuit:
     def _plans_for(self, goal: Goal, reaction: str | None) -> Sequence[Plan]:
         plans, fallback = self._parts.plans, self._parts.fallback
         if reaction is not None:
-            return [plans.by_name[reaction]] if reaction in plans.by_name else []
+            return [] if (plan := plans.find(reaction)) is None else [plan]
         relevant = plans.for_goal(goal.name)
         return relevant if fallback is None else [*relevant, fallback]
 
@@ -236,11 +241,12 @@ class Pursuit:
     ) -> Execution:
         """Open the scope in which a plan runs, and add the plan to the goal's history."""
         condition, depth = (None, 0) if parent is None else (parent.condition, parent.depth + 1)
+        name = recorded_name(ctx, [plan.name, *plan.aliases]) if plan.aliases else plan.name
         if plan.when is None:
-            scope = ctx.scope(plan.name, **options)
+            scope = ctx.scope(name, **options)
         else:
             condition = PlanCondition(self._parts.beliefs, goal, plan, condition)
-            scope = ctx.scope(plan.name, recheck=condition.check_approval, **options)
+            scope = ctx.scope(name, recheck=condition.check_approval, **options)
         state = state_of(goal)
         scope.report_decision(
             "plan", plan.name, why_chosen(goal, plan) if state.history else plan.why
@@ -251,7 +257,13 @@ class Pursuit:
     # Executing a plan
 
     def _execute(self, execution: Execution) -> Awaitable[Any]:
+        if execution.plan.undo_on_failure:
+            return self._run_plan_or_undo_it(execution)
         return (self._run_plan_in_span if self._is_traced else self._run_plan)(execution)
+
+    async def _run_plan_or_undo_it(self, execution: Execution) -> Any:
+        async with undo_on_failure(execution.ctx):
+            return await (self._run_plan_in_span if self._is_traced else self._run_plan)(execution)
 
     async def _run_plan(self, execution: Execution) -> Any:
         ctx, plan, attempt = execution.ctx, execution.plan, execution.attempt
@@ -416,7 +428,7 @@ class Pursuit:
         """A replay never reaches the sub-goals that were cut short, so new goals stand in."""
         found: list[tuple[Plan, Goal, Execution | None]] = []
         for plan_name, goal_name, params in note.get("below", ()):
-            if (plan := self._parts.plans.by_name.get(plan_name)) is not None:
+            if (plan := self._parts.plans.find(plan_name)) is not None:
                 goal = Goal(goal_name, params=params)
                 goal.prompt = failed.goal.prompt
                 state_of(goal).activate(self._run_id, self._root_id)
@@ -433,7 +445,7 @@ class Pursuit:
         options: RunOptions,
     ) -> Execution:
         attempt = state_of(failed.goal).add_attempt(cleanup.name, cleanup.why)
-        scope = ctx.scope(cleanup.name, **options)
+        scope = ctx.scope(recorded_name(ctx, [cleanup.name, *cleanup.aliases]), **options)
         condition = None if above is None else above.condition
         return Execution(self._run, goal, cleanup, attempt, scope, condition, failed.depth, None)
 

@@ -34,6 +34,7 @@ from agentkit.plugin import (
     ToolLike,
     describe_output_type,
     digest,
+    is_check,
     key_parts,
     load_output,
     safe_message,
@@ -248,7 +249,7 @@ class Coordinator(BaseAgent[Any]):
             NoWorker: No worker takes the task, or the coordinator is not started.
         """
         net = self._contract_net
-        if self.state == "stopped":
+        if self.state == "stopped" and not is_check(ctx):
             raise not_started(self.name)
         if ctx.record("standby", lambda: self.state == "standby"):
             contract = Contract(net, self.runtime, ctx, ctx.run_id, task, is_streamed=False)

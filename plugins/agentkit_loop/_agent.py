@@ -40,7 +40,7 @@ from agentkit import (
     Usage,
     UsageError,
 )
-from agentkit.plugin import ToolLike
+from agentkit.plugin import ToolLike, next_record
 from agentkit_loop._conversation import Conversation, resolve_option
 from agentkit_loop._errors import StepLimitReached
 from agentkit_loop._handoffs import Handoffs, targets_by_tool
@@ -282,7 +282,7 @@ class LoopAgent(BaseAgent[OutputT]):
             reply = await conversation.ask()
             results = await conversation.run_tools(reply) if conversation.calls else ()
             ending = conversation.ending_call(handoffs, results) if results else None
-            if self.on_step is not None:
+            if self.on_step is not None or ctx.replaying:
                 await self._report_step(ctx, number, reply, conversation.calls, results)
             if ending is not None:
                 call = conversation.calls[ending]
@@ -519,6 +519,9 @@ class LoopAgent(BaseAgent[OutputT]):
         results: Sequence[ChatMessage],
     ) -> None:
         """Call `on_step`, unless an earlier attempt of the run has reported this step."""
+        upcoming = next_record(ctx)
+        if upcoming[0] != "step" if upcoming else self.on_step is None:
+            return  # `on_step` may have been added or removed since the run began.
         first_time: list[bool] = []
         ctx.record("step", lambda: first_time.append(True))
         if first_time and self.on_step is not None:

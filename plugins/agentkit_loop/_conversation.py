@@ -26,7 +26,14 @@ from agentkit import (
     ToolCall,
     UsageError,
 )
-from agentkit.plugin import describe_output_type, digest, from_json, guard_output, set_output_type
+from agentkit.plugin import (
+    describe_output_type,
+    digest,
+    from_json,
+    guard_output,
+    next_record,
+    set_output_type,
+)
 from agentkit_loop._attachments import split_output
 from agentkit_loop._compat import ReplyRules, json_text_in_0_1
 from agentkit_loop._errors import NoProgress
@@ -147,7 +154,9 @@ class Conversation:
         self._context_window = (
             self._reported_window or agent.context_window or self._context_window_of(model)
         )
-        if self._context_window is not None:
+        # The window may have been given or taken away since the run began, so a replay follows.
+        upcoming = next_record(self._ctx)
+        if upcoming[0] == "keep" if upcoming else self._context_window is not None:
             await self._fit_history(model)
         overflows = 0
         while True:

@@ -177,7 +177,8 @@ def header_after_all(header: Header | None, turns: Sequence[TurnRecord]) -> Head
 def _is_stored_as(stored: TurnRecord, turn: TurnRecord) -> bool:
     """Return whether the record `stored` makes it needless to store `turn`.
 
-    After a crash, an interrupted turn can run again and finish. It must then be stored again.
+    After a crash, an interrupted turn can run again and finish. It must then be stored again, and
+    so must a turn that a retry has continued.
     """
     has_finished_since = stored["status"] == "interrupted" and turn["status"] != "interrupted"
-    return stored["id"] == turn["id"] and not has_finished_since
+    return (stored["id"], stored["run"]) == (turn["id"], turn["run"]) and not has_finished_since

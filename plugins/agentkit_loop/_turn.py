@@ -252,7 +252,9 @@ class Turn:
             self.window.has_files |= "files" in record
         is_simple = self._uses_runtime_store and not self._is_replay
         transaction = self._plan_append if is_simple else self._append_and_clean_up
-        await self._ctx.transact("turn", partial(transaction, record))
+        # A retry inherits the record of the failed turn, and stores the turn again to replace it.
+        name = "turn" if self._ctx.retry_of is None else f"turn:{self._ctx.run_id}"
+        await self._ctx.transact(name, partial(transaction, record))
         if (header := self._new_header) is None:  # An earlier attempt stored the turn.
             return
         self._drop_with_run_if_unnamed(header)

@@ -90,11 +90,11 @@ def test_failed_lines_run_again_only_on_request(stored):
     assert stored.lines("shipped") == ["a", "flaky"]
 
 
-def test_a_line_whose_tool_may_have_acted_is_not_retried(stored):
+def test_a_line_whose_tool_may_have_acted_is_put_to_a_person(stored):
     command = ("run", "app.py:depot", "--input", stored.tasks("slow"), "--retry-failed")
     assert stored(*command, "--timeout", "2").code == 1
     stored.write("go", "")
-    assert stored(*command).code == 1
+    assert "may or may not have had its effect" in stored(*command).err
     assert stored.lines("began") == ["slow"]
 
 

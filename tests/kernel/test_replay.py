@@ -228,7 +228,7 @@ async def test_a_replay_that_takes_another_path_fails_before_any_effect(instead)
     paused = await worker.run("go")
     error = (await worker.runtime.resume(paused.run_id)).error
     assert (type(error), paid) == (ReplayDiverged, [1])
-    assert "pay({'cents': 1})" in str(error)
+    assert 'pay({"cents":1})' in str(error)
     assert await worker.runtime.pending() == []
 
 

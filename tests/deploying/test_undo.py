@@ -1,0 +1,249 @@
+"""`undo_on_failure` undoes each completed call once, newest first, or asks a person."""
+
+import gc
+
+import anyio
+import pytest
+
+from agentkit import (
+    Budget,
+    Context,
+    FunctionAgent,
+    MemoryBus,
+    NotExecuted,
+    RunCancelled,
+    RunTimeout,
+    ToolError,
+    tool,
+)
+from agentkit_bdi import BDIAgent
+from tests.deploying.shop import DESIGNS, TASK, Shop, deployed, remote
+
+UNDONE = ["charge", "pack", "undo pack", "undo charge"]
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+async def test_a_failure_undoes_every_completed_call_newest_first(design, runtime):
+    shop = Shop("ship")
+    await runtime.start(
+        *(agents := design(shop.script("charge", "pack", "ship"), undo_on_failure=True))
+    )
+    result = await agents[0].run(TASK, run_id="r")
+    assert (result.status, (await runtime.inspect("r")).status) == ("failed", "failed")
+    assert shop.effects == UNDONE
+    assert len({*shop.keys}) == len(shop.keys)
+    assert [call.undo for call in result.calls if call.tool == "act"] == ["done", "done", None]
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+async def test_a_run_that_is_cancelled_while_paused_is_undone_after_a_restart(design, store):
+    shop = Shop()
+    gc.collect()  # so that this process has only one tool of that name
+    work = shop.script("charge", "pack", "wait")
+    async with deployed(store, *(agents := design(work, undo_on_failure=True))):
+        await agents[0].run(TASK, run_id="r")
+    async with deployed(store) as operator:
+        assert await operator.cancel("r")
+        assert not await operator.cancel("r")
+        assert [run.run_id for run in await operator.runs(status="undoing")] == ["r"]
+        async with deployed(store, *design(work, undo_on_failure=True)):
+            assert isinstance((await operator.wait("r", timeout=30)).error, RunCancelled)
+        assert (await operator.inspect("r")).status == "cancelled"
+        assert not await store.list("open/")
+    assert shop.effects == UNDONE
+
+
+async def test_it_works_on_every_store_and_appears_in_the_trace(store_url, spans):
+    shop = Shop()
+    agent = shop.agent("charge", "pack", "wait", undo_on_failure=True)
+    async with deployed(store_url, agent, tracer_provider=spans.provider) as runtime:
+        await agent.run(TASK, run_id="r")
+        await runtime.cancel("r")
+        await runtime.wait("r", timeout=30)
+    assert shop.effects == UNDONE
+    assert [span.name for span in spans()].count("undo act") == 2
+
+
+async def test_nothing_is_undone_after_a_success_without_the_option_or_by_erase(runtime):
+    shop = Shop("ship")
+    kept = shop.agent("charge", name="kept", undo_on_failure=True)
+    paused = shop.agent("pack", "wait", name="paused", undo_on_failure=True)
+    boss = shop.agent(lambda ctx: ctx.delegate(kept, TASK), "ship")
+    await runtime.start(boss, paused)
+    await boss.run(TASK)
+    await paused.run(TASK, user_id="sam")
+    assert await runtime.erase(user_id="sam") == 1
+    await runtime.idle()
+    assert shop.effects == ["charge", "pack"]
+
+
+async def test_a_worker_in_another_process_undoes_its_own_calls_in_order(store):
+    shop, theirs, bus = Shop("ship"), Shop(), MemoryBus()
+    theirs.effects = shop.effects
+    helper = theirs.agent("pack", name="helper")
+    steps = (
+        "charge",
+        lambda ctx: ctx.delegate(ctx.runtime.remote("helper"), TASK),
+        "label",
+        "ship",
+    )
+    boss = shop.agent(*steps, undo_on_failure=True)
+    async with deployed(store, boss, bus=bus), deployed(store, helper, bus=bus):
+        result = await boss.run(TASK)
+    assert shop.effects[3:] == ["undo label", "undo pack", "undo charge"]
+    assert len(theirs.keys) == 2
+    assert [call.undo for call in result.calls] == ["done", "done", "done", None]
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+async def test_a_delegate_is_undone_before_its_caller_goes_on_and_only_once(is_remote, runtime):
+    shop = Shop("ship")
+    helper = shop.agent("pack", "ship", name="helper", undo_on_failure=True)
+    target = runtime.remote("helper") if is_remote else helper
+    boss = shop.agent(
+        lambda ctx: ctx.delegate(target, TASK), "charge", "ship", undo_on_failure=True
+    )
+    await runtime.start(boss, helper)
+    await boss.run(TASK)
+    assert shop.effects == ["pack", "undo pack", "charge", "undo charge"]
+
+
+async def test_a_cancelled_child_with_the_option_is_undone_though_its_root_has_none(runtime):
+    shop = Shop()
+    helper = shop.agent("pack", "wait", name="helper", undo_on_failure=True)
+    boss = shop.agent("charge", lambda ctx: ctx.delegate(runtime.remote("helper"), TASK))
+    await runtime.start(boss, helper)
+    await boss.run(TASK, run_id="r")
+    await runtime.cancel("r")
+    await runtime.wait("r", timeout=30)
+    assert shop.effects == ["charge", "pack", "undo pack"]
+
+
+async def test_a_plan_is_undone_before_its_clean_up_and_its_once_call_may_run_again(runtime):
+    shop, ops = Shop("ship", once=True), BDIAgent("ops")
+    tidy = shop.script("tidy")
+    ops.plan(TASK, name="first", undo_on_failure=True, cleanup=lambda it: tidy(it.ctx))(
+        lambda it: shop.script("charge", "ship")(it.ctx)
+    )
+    ops.plan(TASK, name="second", undo_on_failure=True)(
+        lambda it: shop.script("wait", "charge")(it.ctx)
+    )
+    await runtime.start(ops)
+    paused = await ops.run(TASK, run_id="r")
+    assert paused.calls[0].undo == "done"
+    await runtime.signal("r", "go")
+    assert (await runtime.wait("r")).ok
+    assert shop.effects == ["charge", "undo charge", "tidy", "charge"]
+
+
+async def test_neither_a_timeout_nor_a_spent_budget_stops_an_undo():
+    shop = Shop()
+
+    async def overspend(ctx):
+        ctx.charge(tokens=100)
+        await anyio.sleep_forever()
+
+    agent = shop.agent("charge", "pack", overspend, undo_on_failure=True, timeout=0.3)
+    assert isinstance((await agent.run(TASK, budget=Budget(tokens=10))).error, RunTimeout)
+    assert shop.effects == UNDONE
+
+
+async def test_a_caller_that_is_cancelled_still_undoes():
+    shop = Shop()
+    with anyio.CancelScope() as scope:
+
+        async def give_up(ctx):
+            scope.cancel()
+            await anyio.sleep_forever()
+
+        await shop.agent("charge", "pack", give_up, undo_on_failure=True).run(TASK)
+    assert shop.effects == UNDONE
+
+
+@pytest.mark.parametrize("design", [DESIGNS[0], remote])
+@pytest.mark.parametrize(
+    ("answer", "state", "effects"),
+    [("approve", "done", ["undo pack"]), ("resolve", "done", []), ("reject", "skipped", [])],
+)
+async def test_an_undo_that_fails_is_put_to_a_person(answer, state, effects, design, runtime):
+    shop = Shop("ship", "undo pack")
+    await runtime.start(
+        *(agents := design(shop.script("charge", "pack", "ship"), undo_on_failure=True))
+    )
+    [item] = (await agents[0].run(TASK, run_id="r")).pending
+    assert "failed with ConnectionError" in item.reason
+    assert (await runtime.inspect("r")).status == "undoing"
+    assert (await runtime.wait("r")).pending == [item]
+    shop.broken.clear()
+    await getattr(runtime, answer)(item.id, *[None] * (answer == "resolve"))
+    result = await runtime.resume("r")
+    assert isinstance(result.error, ToolError)
+    assert shop.effects == ["charge", "pack", *effects, "undo charge"]
+    assert result.calls[1].undo == state
+
+
+async def test_an_undo_that_a_crash_cut_off_is_not_repeated_unasked(store):
+    began, refunds = anyio.Event(), []
+
+    async def refund(arguments, output, ctx):
+        refunds.append(output)
+        began.set()
+        await anyio.sleep_forever()
+
+    async def orders(ctx):
+        await ctx.call_tool("charge")
+        raise ValueError
+
+    charge = tool(lambda: "paid", name="charge", undo=refund)
+    agent = FunctionAgent(orders, tools=[charge], undo_on_failure=True)
+    async with deployed(store, agent) as runtime:
+        await runtime.submit(agent, TASK, run_id="r")
+        await began.wait()
+    async with deployed(store, agent) as runtime:
+        [item] = (await runtime.wait("r", timeout=30)).pending
+    assert ("may or may not have been made" in item.reason, refunds) == (True, ["paid"])
+
+
+@pytest.mark.parametrize(
+    ("found", "refunds"), [("paid", ["paid"]), (NotExecuted(), []), (ValueError(), ["by hand"])]
+)
+async def test_a_call_in_doubt_is_settled_first(found, refunds, runtime):
+    began, made = anyio.Event(), []
+
+    async def find(arguments, ctx):
+        if isinstance(found, Exception):
+            raise found
+        return found
+
+    @tool(
+        reconcile=find, reconcile_after=0, undo=lambda arguments, output, ctx: made.append(output)
+    )
+    async def charge(ctx: Context) -> str:
+        began.set()
+        await anyio.sleep_forever()
+
+    agent = FunctionAgent(lambda ctx: ctx.call_tool(charge), name="orders", undo_on_failure=True)
+    await runtime.start(agent)
+    handle = await runtime.submit(agent, TASK, run_id="r")
+    await began.wait()
+    assert await runtime.cancel("r")
+    for item in (await handle.result()).pending:
+        await runtime.resolve(item.id, "by hand")
+    assert isinstance((await runtime.wait("r", timeout=30)).error, RunCancelled)
+    assert made == refunds
+
+
+async def test_a_run_stays_undoing_until_a_process_has_its_tools(store):
+    shop, other = Shop(), Shop()
+    async with deployed(store, agent := shop.agent("charge", "pack", "wait", undo_on_failure=True)):
+        await agent.run(TASK, run_id="r")
+    async with deployed(store, FunctionAgent(other.script(), name="orders")) as runtime:
+        await runtime.cancel("r")
+        await runtime.wait("r", timeout=30)
+        run = await runtime.inspect("r")
+        assert (run.status, "several different tools" in str(run.error)) == ("undoing", True)
+        async with deployed(store, agent):
+            with anyio.fail_after(30):
+                while (await runtime.inspect("r")).status != "cancelled":
+                    await anyio.sleep(0.01)
+    assert (shop.effects, other.effects) == (UNDONE, [])
