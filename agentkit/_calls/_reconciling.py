@@ -7,6 +7,7 @@ from agentkit._calls._waits import delay_until
 from agentkit._runs._scope import Scope
 from agentkit._storage._records import Record
 from agentkit._tools._tool import Tool
+from agentkit._values._clock import has_come
 from agentkit._values._errors import NotExecuted
 from agentkit._values._json import new_id, to_data
 
@@ -33,7 +34,7 @@ async def reconcile(
     await caller.run.admit(caller.path, f"reconcile {tool.name}")
     while True:
         # The time is read first, since the attempt could take effect while the function runs.
-        is_certain = certain_from <= await caller.run.suspend_on_outage(clock.wall_time()) + 1e-6
+        is_certain = has_come(certain_from, await caller.run.suspend_on_outage(clock.wall_time()))
         found = await _ask(caller, tool, record)
         if is_certain or found["reconciled"] != "not executed":
             return found

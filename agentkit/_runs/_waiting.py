@@ -9,7 +9,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from agentkit._runs._run import CATCH_UP_TIME, Run
 from agentkit._storage._headers import signal_buffer
 from agentkit._storage._signals import Delivery
-from agentkit._values._clock import short_sleep
+from agentkit._values._clock import has_come, short_sleep
 from agentkit._values._pending import Pending
 from agentkit._values._waits import StoredWait
 
@@ -63,7 +63,7 @@ async def outcome_of(run: Run, wait: StoredWait) -> Delivery | None:
         return Delivery(given[wait["id"]], ())
     if wait["kind"] == "timer":
         now = await run.suspend_on_outage(run.services.leases.clock.wall_time())
-        return Delivery(None, ()) if (wait["until"] or 0) <= now + 1e-6 else None
+        return Delivery(None, ()) if has_come(wait["until"] or 0, now) else None
     return await run.suspend_on_outage(_find_signal(run, wait))
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from agentkit._ports._store import Entry, store_key
 from agentkit._storage._records import Record, UsageTotals, questions_in
+from agentkit._values._clock import has_come
 from agentkit._values._error_codec import load_error
 from agentkit._values._errors import DamagedRecord
 from agentkit._values._json import digest
@@ -240,8 +241,7 @@ def is_due(reason: WakeReason, now: float, header: RunHeader) -> bool:
     is_waiting = header["status"] == "paused" or (
         header["status"] == "queued" and "queue" not in header
     )
-    # The index of what is due has the time in whole microseconds.
-    return is_waiting and header.get("wake", {}).get(reason, math.inf) <= now + 2e-6
+    return is_waiting and has_come(header.get("wake", {}).get(reason, math.inf), now)
 
 
 def waits_in(header: RunHeader) -> list[StoredWait]:

@@ -19,6 +19,7 @@ from agentkit._storage._pending_index import (
     pending_key,
 )
 from agentkit._storage._scanning import Cursor, warn_skipped
+from agentkit._values._clock import has_come
 from agentkit._values._errors import Conflict, DamagedRecord, NotFound, UsageError
 from agentkit._values._pending import Decision, Pending
 from agentkit._values._schema import schema_errors
@@ -145,7 +146,9 @@ class PendingItems:
         return True
 
     async def _has_expired(self, item: Pending) -> bool:
-        return item.expires_at is not None and item.expires_at <= await self._clock.wall_time()
+        return item.expires_at is not None and has_come(
+            item.expires_at, await self._clock.wall_time()
+        )
 
 
 def _answered_key(item_id: str) -> str:

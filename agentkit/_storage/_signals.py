@@ -21,6 +21,7 @@ from agentkit._storage._header_store import HeaderStore, StoredHeader
 from agentkit._storage._headers import FINAL_STATUSES, run_key, signal_buffer, waits_in
 from agentkit._storage._liveness import StoreClock
 from agentkit._storage._scanning import scan_all
+from agentkit._values._clock import has_come
 from agentkit._values._errors import Conflict, DataError, NotFound
 from agentkit._values._json import digest, to_data, to_json
 from agentkit._values._trust import Trust
@@ -126,7 +127,7 @@ class Signals:
                 Put(prefix + "count", [sent, buffered - 1], expect=version),
             ]
             return Delivery(first[0].value, writes)
-        if deadline is not None and deadline <= now:
+        if deadline is not None and has_come(deadline, now):
             self.has_stored = True
             return Delivery(None, [Put(key, None, expect=0)])
         return None

@@ -34,6 +34,11 @@ timer_owners: WeakSet[TimerOwner] = WeakSet()
 _replacements: list[Replacement] = []
 
 
+def has_come(moment: float, now: float) -> bool:
+    """Return whether a moment has come. The index of what is due rounds it to microseconds."""
+    return moment <= now + 2e-6
+
+
 def wall_time() -> float:
     """Return the time in seconds since the epoch, as `agentkit.testing.FakeClock` has moved it."""
     return time.time() + _replacements[-1].offset if _replacements else time.time()
