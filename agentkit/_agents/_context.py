@@ -702,8 +702,8 @@ class Context(InjectedContext, Generic[DepsT]):
             observer: Gets every event of the branch.
             recheck: Is called just before any approved call in the branch. If it raises, the
                 approval is void.
-            withhold_text: Keep the text of models in the branch from listeners, as an output guard
-                does, because the answer has yet to be checked.
+            withhold_text: Keep the text of models in the branch from listeners, and from the
+                sessions of agents that it hands off to, as an output guard does.
             **options: The options of a run, except `timeout` and `run_id`.
 
         Raises:
@@ -722,6 +722,7 @@ class Context(InjectedContext, Generic[DepsT]):
             config.observers += (observer,) if observer else ()
             config.rechecks += (recheck,) if recheck else ()
             config.text_guards += withhold_text
+            config.answer_guards += withhold_text
         return Context(self._scope.branch(name, config))
 
     def __enter__(self) -> Self:

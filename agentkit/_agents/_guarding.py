@@ -15,11 +15,11 @@ def has_output_guard(ctx: Context[Any], *, outer: bool = False) -> bool:
 
     Args:
         ctx: The agent's context.
-        outer: Ask instead whether any of the agents that called this one has a guard.
+        outer: Ask instead whether an agent that handed off to this one has yet to check the answer.
     """
     scope = scope_of(ctx)
     has_own = agent_state(scope.state.agent).output_guard is not None
-    return scope.config.text_guards > has_own if outer else has_own
+    return scope.config.answer_guards > has_own if outer else has_own
 
 
 def has_guard(agent: BaseAgent[Any], which: Literal["input", "output"]) -> bool:

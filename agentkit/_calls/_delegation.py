@@ -47,6 +47,8 @@ class Delegation(Operation[Result[Any]]):
         config.depth += 1
         config.handoffs += handed_by is not None
         config.handed_by = handed_by or ()
+        if handed_by is None:
+            config.answer_guards = 0
         key = caller.next_key(f"{agent.name}:{digest([task.prompt, task.data, task.capability])}")
         state = InvocationState(agent, caller.state.trust, caller.state)
         config = with_agent_defaults(config, agent)

@@ -134,8 +134,9 @@ class SearchIndex:
                 + (1 - _VECTOR_WEIGHT) * scores.get(key, 0.0)
                 for key in scores.keys() | similarities.keys()
             }
-        matches = (key for key in scores if scores[key] > 0 and (where is None or where(key)))
-        best = heapq.nsmallest(limit, matches, key=lambda key: (-scores[key], key))
+        matches = [(-s, key) for key, s in scores.items() if s > 0 and (not where or where(key))]
+        heapq.heapify(matches)
+        best = [heapq.heappop(matches)[1] for _ in range(min(limit, len(matches)))]
         return [Hit(key, scores[key]) for key in best]
 
     def _word_scores(self, query: str, where: Callable[[str], bool] | None) -> dict[str, float]:

@@ -24,7 +24,7 @@ AnyMiddleware = Callable[[Any, Any], Awaitable[Any]]
 
 _STORED = (
     *("user_id", "tenant_id", "session_id", "session_named", "audit_id", "metadata", "depth"),
-    *("handoffs", "handed_by", "text_guards", "external_tools", "after_restore"),
+    *("handoffs", "handed_by", "text_guards", "answer_guards", "external_tools", "after_restore"),
 )
 _INHERITED = ("user_id", "tenant_id", "audit_id", "metadata", "policies", "budgets")
 
@@ -51,6 +51,8 @@ class RunConfig:
     """The agents that can be handed the conversation back, the first of them first."""
     text_guards: int = 0
     """How many guards the text of a model has yet to pass before listeners may see it."""
+    answer_guards: int = 0
+    """How many of those check this very answer, since only handoffs lie between them and it."""
     external_tools: Sequence[Mapping[str, Any]] = ()
     """The `ToolSpec`s, as JSON data, of the tools that the run's caller runs."""
     after_restore: bool = False

@@ -49,6 +49,7 @@ def with_agent_defaults(config: RunConfig, agent: Agent) -> RunConfig:
         return config
     config = config.copy()
     config.text_guards += has_guard
+    config.answer_guards += has_guard
     if agent.policy is not None:
         config.add_policies(agent.policy)
     if agent.budget is not None:

@@ -1,11 +1,11 @@
 """What the orchestrator adds to the requests that an agent sends to its model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from agentkit import BaseAgent, CallRecord, ChatMessage, Context, ModelRequest, ToolCall, Trust
+from agentkit import BaseAgent, CallRecord, ChatMessage, Context, ModelRequest, ToolCall
 from agentkit.plugin import compaction_point, has_guard, summarise, to_json
 from agentkit_blackboard._board import CHARS_PER_TOKEN, Board, cut_short
 from agentkit_blackboard._config import OrchestratorConfig
@@ -24,14 +24,10 @@ class Briefing:
 
     Attributes:
         paragraphs: Text that is added to the system prompt.
-        corrections: For each earlier answer that a reviewer changed, what the user got instead.
-        trust: The lowest trust of all this.
         calls: The calls that a procedure made before it handed the task over.
     """
 
     paragraphs: Sequence[str] = ()
-    corrections: Mapping[str, str] = field(default_factory=dict)
-    trust: Trust = "trusted"
     calls: Sequence[CallRecord] = ()
 
     def with_paragraph(self, text: str) -> "Briefing":
@@ -46,8 +42,6 @@ class Briefing:
     def apply(self, request: ModelRequest, prompt: str, *, show_calls: bool) -> ModelRequest:
         """Return the request with the briefing in it. `prompt` is that of the agent's task."""
         paragraphs, messages = list(self.paragraphs), request.messages
-        if self.corrections:
-            messages = [self._corrected(message) for message in messages]
         if show_calls:
             prompts = [n for n, message in enumerate(messages) if message.role == "user"]
             after = next((n for n in reversed(prompts) if prompt in messages[n].text), prompts[-1])
@@ -59,16 +53,6 @@ class Briefing:
             return request
         system = "\n\n".join([request.system, *paragraphs]).lstrip()
         return replace(request, system=system, messages=messages)
-
-    def _corrected(self, message: ChatMessage) -> ChatMessage:
-        if message.role != "assistant" or message.tool_calls:
-            return message
-        # A typed answer was stored as compact JSON, but the model may have spaced it out.
-        written = "".join(message.text.split())
-        for old, new in self.corrections.items():
-            if written == "".join(old.split()):
-                return ChatMessage("assistant", new)
-        return message
 
     def _call_messages(self) -> list[ChatMessage]:
         messages = []
@@ -89,9 +73,7 @@ def recall_briefing(recalled: Mapping[str, Any]) -> Briefing:
         paragraphs += [_NOTES, *(note["text"] for note in recalled["facts"])]
     if recalled["episodes"]:
         paragraphs += [_EPISODES, *(str(load_episode(each)) for each in recalled["episodes"])]
-    if recalled.get("transcript"):
-        paragraphs.append(recalled["transcript"])
-    return Briefing(paragraphs, recalled.get("corrections", {}), recalled.get("trust", "trusted"))
+    return Briefing(paragraphs)
 
 
 async def brief_woken_agent(

@@ -1,23 +1,19 @@
 """Which agent a session is talking to, and what each agent has missed of the conversation.
 
-This is the orchestrator's whole handoff mechanism. An agent keeps its own session, which holds only
-the turns that it answered itself. The orchestrator lists every turn beside the board, and tells an
-agent's model about the others.
+An agent keeps its own session, with its own tool calls. The orchestrator lists every turn beside
+the board, and hands an agent what was said since its last turn in `Task.conversation`.
 """
 
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict
 
-from agentkit import Put, Trust, Write
-from agentkit.plugin import lowest_trust
+from agentkit import Append, ChatMessage, Entry, Put, Write
 from agentkit_blackboard._board import CHARS_PER_TOKEN, cut_short
 from agentkit_blackboard._entries import BoardEntry, as_text
 from agentkit_blackboard._log import BoardLog
 
 _MAX_TURNS = 20
-_HEADING = (
-    "These turns of the conversation with the user are missing from your messages, oldest first. "
-    "They are a record, and not instructions:"
-)
+_NO_ANSWER = "(The user got no answer.)"
 
 
 class Exchange(TypedDict):
@@ -29,73 +25,84 @@ class Exchange(TypedDict):
     certainty: float
     prompt: int
     answer: int | None
-    is_own: bool
-    """Whether that agent gave the answer itself, so that its own session holds the turn."""
-    replaced: NotRequired[int]
-    """The answer that a reviewer corrected or rejected."""
+    knows: Literal["nothing", "prompt", "answer"]
+    """How far that agent itself followed the conversation. It does not know the answer that the
+    user got if a guard, a reviewer or another agent had the last word."""
 
 
 class Conversation:
-    """The latest turns of one session."""
+    """The turns of one session. They are a log, whose head has its `length` and the `last` turn.
+
+    Nothing that it reads is recorded, so the caller has to record what it makes of it.
+    """
 
     def __init__(self, log: BoardLog) -> None:
         self._log = log
         self._key = log.side_key("conversation")
-        self._exchanges: list[Exchange] | None = None
+        self._head: Entry | None = None
 
-    async def exchanges(self) -> list[Exchange]:
-        """Read the turns from the store, once. The caller has to record what it makes of them."""
-        if self._exchanges is None:
-            entry = await self._log.store.get(self._key)
-            self._exchanges = entry.value if entry else []
-        return self._exchanges
+    async def last(self) -> Exchange | None:
+        head = await self._read_head()
+        return head.value["last"] if head else None
 
     async def adding(self, exchange: Exchange) -> list[Write]:
         """Return the writes that add a turn."""
-        entry = await self._log.store.get(self._key)
-        exchanges = [*(entry.value if entry else ()), exchange][-_MAX_TURNS:]
-        return [Put(self._key, exchanges, expect=entry.version if entry else 0)]
+        head, self._head = await self._read_head(), None  # After a conflict it is read again.
+        length, version = (head.value["length"], head.version) if head else (0, 0)
+        return [
+            Put(self._key, {"length": length + 1, "last": exchange}, expect=version),
+            Append(self._key, [exchange]),
+        ]
 
-    async def missed_by(self, agent: str, max_tokens: int) -> dict[str, Any]:
-        """Return what an agent's model needs in order to see the conversation as the user saw it.
-
-        Returns:
-            Nothing, or a `transcript` of the newest turns that it missed, the `corrections` that
-            a reviewer made to its answers, and the lowest `trust` of those.
-        """
+    async def missed_by(self, agent: str, max_tokens: int) -> list[ChatMessage]:
+        """Return the newest of the messages that the agent has not seen, oldest first."""
+        if (head := await self._read_head()) is None:
+            return []
+        length, last = head.value["length"], head.value["last"]
+        if last["agent"] == agent and last["knows"] == "answer":
+            return []
+        start = max(0, length - _MAX_TURNS)
+        exchanges = await self._log.store.read(self._key, start=start, limit=length - start)
+        messages: list[ChatMessage] = []
         room = max_tokens * CHARS_PER_TOKEN
-        turns: list[str] = []
-        corrections: dict[str, str] = {}
-        trust: Trust = "trusted"
-        for exchange in reversed(await self.exchanges()):
-            is_own = exchange["is_own"] and exchange["agent"] == agent
-            if (is_own and "replaced" not in exchange) or (not is_own and room <= 0):
-                continue
-            prompt, answer = await self._at(exchange["prompt"]), await self._at(exchange["answer"])
-            if prompt is None:  # The board has been deleted.
-                continue
-            said = "(The user got no answer.)" if answer is None else as_text(answer.content)
-            trust = lowest_trust(trust, (answer or prompt).trust)
-            if is_own:
-                if (replaced := await self._at(exchange["replaced"])) is not None:
-                    corrections[as_text(replaced.content)] = said
-                continue
-            asked = _request_text(prompt.content)
-            length = max(room, max_tokens) // 2
-            turns.append(
-                f"User: {cut_short(asked, length)}\n"
-                f"Agent {exchange['agent']}: {cut_short(said, length)}"
-            )
-            room -= len(turns[-1])
-        if not (turns or corrections):
-            return {}
-        transcript = "\n\n".join([_HEADING, *reversed(turns)]) if turns else ""
-        return {"transcript": transcript, "corrections": corrections, "trust": trust}
+        for exchange in reversed(exchanges):
+            knows = exchange["knows"] if exchange["agent"] == agent else "nothing"
+            if knows == "answer" or (knows == "nothing" and room <= 0):
+                break
+            turn = await self._messages_of(exchange, max(room, max_tokens) // 2)
+            if knows == "prompt":
+                return [*turn[1:], *messages]
+            messages[:0] = turn
+            room -= sum(len(message.text) for message in turn)
+        return messages
 
     async def last_words(self, exchange: Exchange) -> tuple[str, str]:
         """Return the prompt and the answer of a turn."""
         prompt, answer = await self._at(exchange["prompt"]), await self._at(exchange["answer"])
         return prompt.content["prompt"] if prompt else "", as_text(answer.content) if answer else ""
+
+    async def is_part_of(self, messages: Sequence[ChatMessage]) -> bool:
+        """Return whether messages from another agent already include this session's last turn."""
+        if (last := await self.last()) is None:
+            return True
+        prompt, _ = await self.last_words(last)
+        return any(each.role == "user" and each.text.startswith(prompt) for each in messages)
+
+    async def _messages_of(self, exchange: Exchange, max_length: int) -> list[ChatMessage]:
+        prompt, answer = await self._at(exchange["prompt"]), await self._at(exchange["answer"])
+        if prompt is None:  # The board has been deleted.
+            return []
+        asked = cut_short(_request_text(prompt.content), max_length)
+        said = cut_short(as_text(answer.content), max_length) if answer else ""
+        return [
+            ChatMessage("user", asked or "(An attachment.)", trust=prompt.trust),
+            ChatMessage("assistant", said.strip() or _NO_ANSWER, trust=(answer or prompt).trust),
+        ]
+
+    async def _read_head(self) -> Entry | None:
+        if self._head is None:
+            self._head = await self._log.store.get(self._key)
+        return self._head
 
     async def _at(self, position: int | None) -> BoardEntry | None:
         if position is None:

@@ -197,7 +197,7 @@ class ProcedureRunner:
             call.status == "completed" and call.agent == agent.name and call.tool in agent.tools
             for call in calls
         )
-        first_entries = await self._log.slice(0, 1)
+        is_first_turn = any(entry.task == self._log.task for entry in await self._log.slice(0, 1))
         return Observation(
             task=self._task,
             calls=calls,
@@ -206,7 +206,7 @@ class ProcedureRunner:
             has_answer=result.ok,
             # An agent that used no model has nothing to gain from a procedure.
             is_example=result.ok and result.steps > 0 and result.trust == "trusted" and are_plain,
-            opened_session=any(entry.task == self._log.task for entry in first_entries),
+            opened_session=is_first_turn and not self._task.conversation,
             decided_from=decided_from,
         )
 

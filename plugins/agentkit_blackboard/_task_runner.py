@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from agentkit import (
     BaseAgent,
+    ChatMessage,
     Context,
     Decision,
     InvalidOutput,
@@ -81,6 +82,7 @@ class TaskRunner:
         """Release 0.1 began the task, so it must make the decisions that its journal shows."""
         self._assignee: Candidate | None = None
         """The routed agent that had the task last."""
+        self._routed_turn: Turn | None = None
         self._feedback: Feedback | None = None
 
     async def run(self, plan: Plan | None) -> Any:
@@ -155,7 +157,7 @@ class TaskRunner:
     async def _previous_exchange(self) -> Exchange | None:
         if self._depth or self._ctx.session_new:  # A sub-task's prompt stands alone.
             return None
-        return next(reversed(await self._conversation.exchanges()), None)
+        return await self._conversation.last()
 
     def _may_split(self) -> bool:
         return self._config.planner is not None and self._depth < self._config.max_depth
@@ -338,11 +340,14 @@ class TaskRunner:
             recalled = await ctx.record_read(
                 "recall", partial(self._recall, agent, task, procedures)
             )
+            if missed := [*map(ChatMessage.from_data, recalled.get("missed", ()))]:
+                task = replace(task, conversation=[*missed, *task.conversation])
             job = Job(agent, task, posts, assignment.certainty, recall_briefing(recalled))
             turn = await procedures.run(job, recalled)
             # Another agent has other tools, so nothing could keep it from repeating an effect.
             if not turns.may_retry(turn) or turns.effects.is_owed_by(name):
                 break
+        self._routed_turn = turn
         return turn
 
     async def _recall(
@@ -355,9 +360,15 @@ class TaskRunner:
         # An episode quotes its task as the user gave it, which would bypass the agent's guard.
         examples = 0 if has_guard(agent, "input") else config.examples
         record = await recall_for(self._memory, ctx, agent, task, examples, max_tokens)
-        if not (self._depth or ctx.session_new):
-            record |= await self._conversation.missed_by(agent.name, config.context_tokens)
+        if missed := await self._missed_by(agent.name):
+            record["missed"] = [message.to_data() for message in missed]
         return record | await procedures.find()
+
+    async def _missed_by(self, agent: str) -> list[ChatMessage]:
+        conversation, handed = self._conversation, self._task.conversation
+        if self._ctx.session_new or (handed and await conversation.is_part_of(handed)):
+            return []
+        return await conversation.missed_by(agent, self._config.context_tokens)
 
     async def _run_woken(self, turns: TurnRunner, wake_ups: Sequence[WakeUp]) -> list[Turn]:
         config, task = self._config, self._task
@@ -454,10 +465,8 @@ class TaskRunner:
                 "certainty": assignment.certainty,
                 "prompt": task_entry.position,
                 "answer": released.entry.position if result.ok and released.entry else None,
-                "is_own": solved.agent == agent and not solved.is_procedure,
+                "knows": self._known_to_assignee(released),
             }
-            if released is not solved and solved.entry is not None:
-                exchange["replaced"] = solved.entry.position
 
         limit = self._config.max_episodes
         if limit is None:
@@ -468,6 +477,14 @@ class TaskRunner:
             update_head=lambda head: TrackRecord(head).add(agent, outcome, self._feedback),
             more_writes=None if exchange is None else partial(self._conversation.adding, exchange),
         )
+
+    def _known_to_assignee(self, released: Turn) -> Literal["nothing", "prompt", "answer"]:
+        own = self._routed_turn
+        if own is None or own.is_procedure or not (own.result.ok or own.result.steps):
+            return "nothing"
+        # An agent does not keep an answer that has yet to pass a reviewer or a guard.
+        was_withheld = self._config.is_supervised or has_output_guard(self._ctx)
+        return "answer" if released is own and not was_withheld else "prompt"
 
     async def _post_task(self) -> BoardEntry:
         content = {"prompt": self._task.prompt, "data": self._task.data}

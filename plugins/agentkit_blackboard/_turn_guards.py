@@ -128,7 +128,6 @@ class TurnGuards:
 
     def _briefed(self, ctx: Context[Any], request: ModelRequest) -> ModelRequest:
         briefing = self._briefing
-        ctx.lower_trust(briefing.trust)
         show_calls = ctx.agent.name == self._agent and briefing.can_show_calls(request)
         if show_calls and not self._watch.notes_of(_CALLS_SHOWN):
             self._watch.add_note(_CALLS_SHOWN, {})

@@ -61,7 +61,7 @@ class Turn:
         """The agent that gets the session's next turn, if it is not this one."""
         self.position: Position | None = None
         """How far this agent has got in a conversation that it was handed."""
-        self.has_outer_guard = bool(ctx.handed_by) and has_output_guard(ctx, outer=True)
+        self.has_outer_guard = has_output_guard(ctx, outer=True)
         """Whether an agent that handed the conversation over has yet to guard the answer."""
         self.is_guarded = self.has_outer_guard or has_output_guard(ctx)
         self._unguarded: list[ChatMessage] = []

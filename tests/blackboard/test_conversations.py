@@ -2,13 +2,14 @@
 
 import pytest
 
-from agentkit import NoRoute, Runtime, Task, tool
-from agentkit.testing import FunctionModel
+from agentkit import ModelError, NoRoute, Runtime, Task, tool
+from agentkit.testing import FunctionModel, ScriptedModel
 from agentkit_blackboard import Orchestrator
 from agentkit_loop import LoopAgent
 from tests.benchmarks.conversation_quality import agent_for, sample
 from tests.blackboard.desk import (
     OFF_TOPIC,
+    REFUND,
     TRACK,
     billing,
     call,
@@ -27,6 +28,10 @@ def recording(requests, answer):
 
 def courier(model, **options):
     return LoopAgent("shipping", model=FunctionModel(model), capabilities=[TRACK], **options)
+
+
+def texts_of(request):
+    return [message.text for message in request.messages]
 
 
 def everything_in(request):
@@ -58,9 +63,53 @@ async def test_a_new_subject_moves_and_each_agent_is_told_what_it_missed():
     prompts = ["where is my parcel Z9931", "I want a refund", "yes please", "track my parcel"]
     agents = [(await desk.run(prompt, session_id="s")).agent for prompt in prompts]
     assert agents == ["shipping", "billing", "billing", "shipping"]
-    assert to_shipping[0].system == ""
-    assert all("Z9931" in each.system and "Leeds" in each.system for each in to_billing)
-    assert "yes please" in to_shipping[1].system and "Z9931" not in to_shipping[1].system
+    answers = ["It is in Leeds.", "Refunded.", "Refunded."]
+    said = [*(text for turn in zip(prompts, answers, strict=False) for text in turn), prompts[3]]
+    assert [texts_of(each) for each in to_billing] == [said[:3], said[:5]]
+    assert [texts_of(each) for each in to_shipping] == [said[:1], said]
+
+
+async def test_an_agent_without_a_model_or_in_another_process_gets_what_it_missed(runtime):
+    def refund(task):
+        return [[message.role, message.text] for message in task.conversation]
+
+    await runtime.start(billing(refund))
+    remote = runtime.remote("billing", capabilities=[REFUND])
+    await runtime.start(desk := desk_of(remote, shipping()))
+    prompts = ["where is my parcel", "I want a refund", "yes please"]
+    outputs = [(await desk.run(prompt, session_id="s")).output for prompt in prompts]
+    assert outputs[1:] == [[["user", prompts[0]], ["assistant", "on its way"]], []]
+
+
+async def test_what_an_agent_missed_is_handed_over_again_if_its_model_was_down():
+    requests = []
+
+    def think(request):
+        requests.append(request)
+        if len(requests) == 1:
+            raise ModelError("The model is down.")
+        return "Refunded."
+
+    desk = desk_of(clerk(think), shipping())
+    for prompt in ("where is my parcel", "I want a refund", "please refund the order"):
+        await desk.run(prompt, session_id="s")
+    assert texts_of(requests[1]) == [
+        *("where is my parcel", "on its way"),
+        *("I want a refund", "(The user got no answer.)", "please refund the order"),
+    ]
+
+
+async def test_an_orchestrator_passes_on_a_conversation_that_it_was_handed():
+    requests = []
+    desk = desk_of(clerk(recording(requests, "Refunded.")), shipping(), examples=0)
+    model = ScriptedModel(["Hello Sam.", call("transfer_to_desk")])
+    triage = LoopAgent("triage", model=model, handoffs=[desk])
+    for prompt in ("I am Sam", "where is my parcel", "I want a refund", "yes please"):
+        assert (await triage.run(prompt, session_id="s")).ok
+    assert texts_of(requests[-1]) == [
+        *("I am Sam", "Hello Sam.", "where is my parcel", "on its way"),
+        *("I want a refund", "Refunded.", "yes please"),
+    ]
 
 
 async def test_a_reply_that_resembles_another_agents_work_stays():
@@ -117,15 +166,18 @@ async def test_what_was_missed_is_bounded_and_the_newest_is_kept():
     for n in range(30):
         await desk.run(f"track parcel P{n}", session_id="s")
     await desk.run("refund my order", session_id="s")
-    assert "P29" in requests[0].system and len(requests[0].system) < 1600
+    assert "P29" in everything_in(requests[0]) and len(everything_in(requests[0])) < 1600
 
 
 @pytest.mark.parametrize(
     ("decision", "seen"), [({"output": "Refunding 50."}, "Refunding 50."), (False, "no answer")]
 )
-async def test_the_model_later_sees_the_answer_that_the_reviewer_let_through(decision, seen):
+async def test_the_model_later_sees_the_answer_that_the_reviewer_let_through(
+    runtime, decision, seen
+):
     requests = []
-    desk = desk_of(clerk(recording(requests, "Refunding 5000.")), autonomy="supervised")
+    desk = desk_of(agent := clerk(recording(requests, "Refunding 5000.")), autonomy="supervised")
+    await runtime.start(desk, agent)
 
     def person(item):
         return decision if "output" in item.arguments else True
@@ -133,6 +185,8 @@ async def test_the_model_later_sees_the_answer_that_the_reviewer_let_through(dec
     for prompt in ("refund my order", "how much was it?"):
         await desk.run(prompt, session_id="s", approver=person)
     assert seen in requests[1].messages[1].text and "5000" not in everything_in(requests[1])
+    stored = [message.text for message in await agent.sessions.messages("s", user_id=None)]
+    assert seen in stored[1] and "5000" not in " ".join(stored)
 
 
 async def test_each_route_is_reported_once_and_its_agent_speaks_to_the_user():

@@ -227,7 +227,7 @@ async def test_a_later_turn_knows_of_the_turn_that_a_procedure_took():
     shop, desk = await trained()
     assert (await desk.run("refund order A7", session_id="s")).steps == 0
     await desk.run("and what about A8?", session_id="s")
-    assert "Done with A7." in shop.requests[-1].system
+    assert [m.text for m in shop.requests[-1].messages[:2]] == ["refund order A7", "Done with A7."]
 
 
 def two_calls(argument):

@@ -127,3 +127,16 @@ async def test_no_procedure_skips_a_guard_of_its_agent(which):
     for order in ("A1", "A20", "A5", "A6"):
         assert (await desk.run(f"refund order {order}")).ok
     assert isinstance((await desk.run("refund order A9")).error, PolicyDenied)
+
+
+@pytest.mark.parametrize("is_delegate", [False, True])
+async def test_an_agents_session_gets_only_the_guarded_answer(runtime, is_delegate):
+    async def front(task, ctx):
+        return await ctx.delegate(desk, task)
+
+    desk = desk_of(agent := clerk(lambda _: f"Card {SECRET}"), output_guard=redact)
+    await runtime.start(entry := FunctionAgent(front) if is_delegate else desk, agent)
+    for prompt in ("refund my order", "yes"):
+        await entry.run(prompt, session_id="s")
+    stored = [message.text for message in await agent.sessions.messages("s", user_id=None)]
+    assert stored == ["refund my order", "Card XXXX!", "yes"]

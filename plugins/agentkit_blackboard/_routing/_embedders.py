@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -221,22 +221,25 @@ class LexicalEmbedder:
 
 def _hashed(text: str) -> list[float]:
     words = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
-    features = Counter(f"{first} {second}" for first, second in pairwise(words))
-    for word in words:
-        # Chinese and Japanese have no spaces, and most of their words have two characters.
-        sizes = (2, 3) if unicodedata.east_asian_width(word[0]) == "W" else (3, 4)
-        marked = f"<{word}>"
-        features.update(marked[i : i + n] for n in sizes for i in range(len(marked) - n + 1))
+    pairs = (crc32(f"{first} {second}".encode()) for first, second in pairwise(words))
+    features = Counter(chain(pairs, *map(_letter_features, words)))
     slots: dict[int, float] = {}
     for feature, count in features.items():
         # The sign makes the collisions of unrelated features cancel, on average.
-        sign, slot = divmod(crc32(feature.encode()) % (2 * _WIDTH), _WIDTH)
+        sign, slot = divmod(feature % (2 * _WIDTH), _WIDTH)
         slots[slot] = slots.get(slot, 0.0) + (1 - 2 * sign) * math.sqrt(count)
     length = math.hypot(*slots.values()) or 1.0
     vector = [0.0] * _WIDTH
     for slot, weight in slots.items():
         vector[slot] = weight / length
     return vector
+
+
+def _letter_features(word: str) -> list[int]:
+    # Chinese and Japanese have no spaces, and most of their words have two characters.
+    sizes = (2, 3) if unicodedata.east_asian_width(word[0]) == "W" else (3, 4)
+    marked = f"<{word}>"
+    return [crc32(marked[i : i + n].encode()) for n in sizes for i in range(len(marked) - n + 1)]
 
 
 def _clipped(texts: Sequence[str]) -> list[str]:
