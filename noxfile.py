@@ -1,6 +1,5 @@
 """`nox` runs the checks; `nox -l` lists the slower sessions too."""
 
-import shutil
 import tomllib
 from pathlib import Path
 
@@ -124,10 +123,8 @@ def live(session):
 
 @nox.session
 def bench(session):
-    """Ours against each peer: `nox -s bench -- PEERS_FOLDER [ROW ...]`."""
+    """Ours against each peer: `nox -s bench -- [ROW ...]`."""
     develop(session)
-    if shutil.which("redis-server") is None:
-        session.warn("redis-server is not installed, so the rows on Redis will fail.")
     session.run("python", "-m", "tests.benchmarks.compare", *session.posargs)
 
 

@@ -68,19 +68,6 @@ async def measurements():
                 )
 
 
-async def measure_all():
-    """Return every figure by its title, for the comparison's report."""
-    figures = {}
-    async for place, worker_count, max_bidders, found in measurements():
-        net = f"{place}, workers: {worker_count}"
-        if max_bidders:
-            net += f", max_bidders: {max_bidders}"
-            figures[f"Fewest tasks of a worker {net}"] = found.fewest_tasks
-            figures[f"Most tasks of a worker {net}"] = found.most_tasks
-        figures[f"Tasks a second {net}"] = round(found.per_second)
-    return figures
-
-
 async def main():
     titles = ["Place", "Workers", "max_bidders", "Tasks a second", "Per CPU second"]
     titles += ["Tasks per worker", f"Against 10 workers (target: {TARGET})"]

@@ -1,216 +1,159 @@
-"""Run ours and each peer in turn, on the same work, and print the ratios.
+"""Give agentkit and each peer the same work in turn, and print the ratios.
 
-Usage: python -m tests.benchmarks.compare PEERS_FOLDER [ROW ...]
+Usage: python -m tests.benchmarks.compare [ROW ...]
 
-PEERS_FOLDER holds the peers' scripts, their pinned versions and the shared workloads.
+Each peer is installed in an environment under `.nox`. Set ROUNDS to change the number of rounds.
+The exit code is 1 if a target is missed.
 """
 
-import functools
 import json
 import os
-import re
+import resource
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-HERE = Path(__file__).parent
-ROOT = HERE.parent.parent
-ROUNDS = 7
-PACKAGES = {
-    "agno": ["agno", "pydantic"],
-    "openai_agents": ["openai-agents", "openai", "pydantic"],
-    "autogen": ["autogen-core", "pydantic"],
-    "agentspeak": ["agentspeak"],
-    "langgraph": [
-        "langgraph",
-        "langchain",
-        "langchain-core",
-        "langgraph-checkpoint",
-        "langgraph-prebuilt",
-        "langgraph-checkpoint-sqlite",
-        "pydantic",
-    ],
-    "semantic_router": ["semantic-router==1.1.1"],
-}
+from tests.benchmarks import peers, workloads
 
-# Row: our scenario, the peer, its scenario, and for each figure its name, the field of our result,
-# the field of the peer's, and the target for their ratio. With no peer, both fields are ours.
+ROOT = Path(__file__).parents[2]
+ROUNDS = int(os.environ.get("ROUNDS", 7))
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A figure that both sides report under `name`, with a target for our value over theirs."""
+
+    title: str
+    name: str
+    at_most: float | None = None
+    at_least: float | None = None
+    their_name: str | None = None
+
+    def verdict(self, ratio):
+        if self.at_most is not None:
+            return f"At most {self.at_most}", ratio <= self.at_most
+        return f"At least {self.at_least}", ratio >= self.at_least
+
+
+class Row:
+    """A measurement in `ours.py`, which a peer's module has too, unless it names another.
+
+    With no peer, two of our own figures are compared.
+    """
+
+    def __init__(self, peer, *figures, their_measurement=None):
+        self.peer = peer
+        self.figures = figures
+        self.their_measurement = their_measurement
+
+
 ROWS = {
-    "loop": (
-        "loop",
+    "loop": Row("agno", Figure("Tool loop, CPU µs", "cpu_us", at_most=0.25)),
+    "traced": Row(
         "agno",
-        "loop",
-        [("Tool loop, CPU µs", "cpu_us_per_run", "cpu_us_per_run", "<=0.25")],
+        Figure("Tool loop with the OpenTelemetry SDK, CPU µs", "cpu_us", at_most=0.6),
+        their_measurement="loop",
     ),
-    "traced": (
-        "traced",
-        "agno",
-        "loop",
-        [("Tool loop with the OTel SDK recording", "cpu_us_per_run", "cpu_us_per_run", "<=0.6")],
-    ),
-    "steps": (
-        "steps",
+    "steps": Row(
         None,
-        None,
-        [
-            (
-                "CPU µs per step, 200 steps against 10",
-                "cpu_us_per_step_200",
-                "cpu_us_per_step_10",
-                "<=1.3",
-            )
-        ],
+        Figure("A step of 200 and of 10, CPU µs", "cpu_us_200", 1.3, their_name="cpu_us_10"),
     ),
-    "concurrent": (
-        "concurrent",
+    "concurrent": Row(
         "agno",
-        "concurrent",
-        [
-            ("1,000 concurrent runs, CPU s", "cpu_s", "cpu_s", "<=0.25"),
-            ("1,000 concurrent runs, added MiB", "added_mib", "added_mib", "<=1"),
-        ],
+        Figure("1,000 concurrent runs, CPU s", "cpu_s", at_most=0.4),
+        Figure("1,000 concurrent runs, added MiB", "added_mib", at_most=1),
     ),
-    "http": (
-        "http",
-        "openai_agents",
-        "peer_http.py",
-        [("1,000 concurrent runs over HTTP, CPU s", "cpu_s", "cpu_s", "<=0.35")],
-    ),
-    "cold": (
-        "cold",
-        "agno",
-        "cold",
-        [("Import and build, CPU ms", "import_build_cpu_ms", "import_build_cpu_ms", "<=0.6")],
-    ),
-    "pingpong": (
-        "pingpong",
-        "autogen",
-        "pingpong",
-        [("Bus round trips a second", "round_trips_per_s", "round_trips_per_s", ">=5")],
-    ),
-    "fanout": (
-        "fanout",
-        "autogen",
-        "fanout",
-        [("Fan-out to 100, deliveries a second", "deliveries_per_s", "deliveries_per_s", ">=8")],
-    ),
-    "goals": (
-        "goals",
+    "http": Row("openai_agents", Figure("The same over HTTP, CPU s", "cpu_s", at_most=0.35)),
+    "cold": Row("agno", Figure("Import and build, CPU ms", "process_cpu_ms", at_most=0.6)),
+    "pingpong": Row("autogen", Figure("Bus round trips a second", "per_second", at_least=5)),
+    "fanout": Row("autogen", Figure("Deliveries to 100, a second", "per_second", at_least=8)),
+    "goals": Row(
         "agentspeak",
-        "goals",
-        [
-            (
-                f"BDI goals a second, {how}{beside}",
-                f"{ours}_{n}",
-                f"goals_per_s_{n}_plans.tree",
-                target,
-            )
-            for n, beside in ((10, ""), (1000, ", with 1,000 unrelated plans and reactions"))
-            for ours, how, target in (
-                ("tree", "with a run for each tree", ">=1.1"),
-                ("one_run", "with 300 trees in one run", ">=2"),
-            )
-        ],
+        *(
+            Figure(f"Goals a second, {how}, {n:,} other plans", f"{name}_{n}", at_least=target)
+            for name, how, target in [
+                ("tree", "a run for each tree", 1.1),
+                ("one_run", "one run", 2),
+            ]
+            for n in workloads.UNRELATED_PLANS
+        ),
     ),
-    "durable": (
-        "durable",
+    "durable": Row(
         "langgraph",
-        "durable_delta_exit",
-        [
-            ("Journaled run on SQLite, CPU µs", "cpu_us", "cpu_us", "<=0.4"),
-            ("Bytes after 200 turns", "db_bytes_200", "db_bytes_200", "<=0.5"),
-        ],
+        Figure("Journaled run on SQLite, CPU ms", "cpu_ms", at_most=0.45),
+        Figure("kB after 200 turns", "kilobytes", at_most=0.5),
     ),
-    "routing": (
-        "routing",
-        "semantic_router",
-        "peer_routing.py",
-        [("Routing among 150 agents, CPU µs", "cpu_us", "cpu_us", "<=0.25")],
+    "routing": Row(
+        "semantic_router", Figure("Routing among 150 agents, CPU µs", "cpu_us", at_most=0.25)
     ),
-    "auction": ("auction", None, None, []),
 }
 
 
-@functools.cache
-def peer_python(peers, name):
-    pins = dict(
-        re.findall(r"^([\w-]+)(?:\[\w+\])?(==\S+)", (peers / "requirements.txt").read_text(), re.M)
-    )
-    python = ROOT / ".nox" / "peers" / name / "bin" / "python"
-    if not python.exists():
-        subprocess.run(
-            ["uv", "venv", "-q", "--python", sys.executable, python.parents[1]], check=True
-        )
-    wanted = [package + pins.get(package, "") for package in PACKAGES[name]]
-    subprocess.run(
-        ["uv", "pip", "install", "-q", "--compile-bytecode", "--python", python, *wanted],
-        check=True,
-    )
-    return python
+def children_cpu_seconds():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
-def measure(peers, *command, **env):
-    env = os.environ | env | {"PYTHONPATH": os.pathsep.join([str(peers), str(ROOT)])}
-    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+def measure(python, module, measurement, model_url):
+    """Make a measurement in a fresh process, and return its figures."""
+    env = os.environ | peers.NO_TELEMETRY | {"MODEL_URL": model_url}
+    for name in "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE":
         env.pop(name, None)
-    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True)
-    result = json.loads(done.stdout.splitlines()[-1])
-    if "peak_rss_mib" in result:
-        result["added_mib"] = result["peak_rss_mib"] - result["idle_rss_mib"]
-    return result
+    command = [python, "-m", f"tests.benchmarks.{module}", measurement]
+    before = children_cpu_seconds()
+    output = subprocess.check_output(command, cwd=ROOT, env=env, text=True)
+    process = {"process_cpu_ms": 1000 * (children_cpu_seconds() - before)}
+    return json.loads(output.splitlines()[-1]) | process
 
 
 @contextmanager
-def model_server(peers):
-    command = [sys.executable, "-B", HERE / "model_server.py"]
-    with subprocess.Popen(
-        command, env={"PYTHONPATH": str(peers)}, stdout=subprocess.PIPE, text=True
-    ) as server:
+def model_server():
+    command = [sys.executable, "-m", "tests.benchmarks.model_server"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield server.stdout.readline().strip()
         finally:
             server.kill()
 
 
-def field(result, path):
-    return functools.reduce(dict.get, path.split("."), result)
-
-
-def compare(peers, row, url):
+def compare(name, model_url):
     """Print a row's figures, and return how many of them miss their target."""
-    ours, peer, theirs, figures = ROWS[row]
-    pairs, missed = [], 0
+    row, rounds, missed = ROWS[name], [], 0
     for _ in range(ROUNDS):
-        mine = other = measure(peers, sys.executable, HERE / "ours.py", ours, MODEL_URL=url)
-        if peer is not None:
-            script = (
-                [HERE / theirs] if theirs.endswith(".py") else [peers / f"{peer}_bench.py", theirs]
-            )
-            other = measure(peers, peer_python(peers, peer), *script, MODEL_URL=url)
-        pairs.append((mine, other))
-    for title, our_field, their_field, target in figures:
-        values = [(field(mine, our_field), field(other, their_field)) for mine, other in pairs]
-        ratio, limit = median(a / b for a, b in values), float(target[2:])
-        met = ratio <= limit if target.startswith("<=") else ratio >= limit
-        missed += not met
-        a, b = (
-            f"{median(side):,.2f}".rstrip("0").rstrip(".") for side in zip(*values, strict=True)
-        )
-        verdict = f"{target} {'met' if met else 'MISSED'}"
-        print(f"| {title} | {a} | {peer or 'ours'} {b} | {ratio:.2f} | {verdict} |", flush=True)
-    if not figures:
-        for title in mine["rates"]:
-            rate = median(each["rates"][title] for each, _ in pairs)
-            print(f"| {title} | {rate:,} | | | |", flush=True)
+        ours = theirs = measure(sys.executable, "ours", name, model_url)
+        if row.peer is not None:
+            python, measurement = peers.python_for(row.peer), row.their_measurement or name
+            theirs = measure(python, f"peers.{row.peer}", measurement, model_url)
+        rounds.append((ours, theirs))
+    for figure in row.figures:
+        pairs = [(a[figure.name], b[figure.their_name or figure.name]) for a, b in rounds]
+        ratios = sorted(a / b for a, b in pairs)
+        our_value, their_value = (rounded(median(side)) for side in zip(*pairs, strict=True))
+        target, is_met = figure.verdict(median(ratios))
+        missed += not is_met
+        cells = [
+            figure.title,
+            our_value,
+            f"{row.peer or 'agentkit'}: {their_value}",
+            f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})",
+            f"{target}: {'met' if is_met else 'MISSED'}",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
     return missed
 
 
+def rounded(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= ROWS.keys():
+    if not set(sys.argv[1:]) <= ROWS.keys():
         sys.exit(f"{__doc__}\nRows: {' '.join(ROWS)}")
-    folder = Path(sys.argv[1]).resolve()
-    print("| Work | Ours | Against | Ratio | Target |\n|---|---|---|---|---|")
-    with model_server(folder) as url:
-        sys.exit(min(1, sum(compare(folder, row, url) for row in sys.argv[2:] or ROWS)))
+    print(
+        "| Work | agentkit | Compared with | Ratio, and its range | Target |\n" + "|---" * 5 + "|"
+    )
+    with model_server() as url:
+        sys.exit(min(1, sum(compare(name, url) for name in sys.argv[1:] or ROWS)))

@@ -18,7 +18,6 @@ import tempfile
 import time
 import uuid
 from contextlib import aclosing, closing, contextmanager
-from functools import cache
 from pathlib import Path
 from statistics import median
 
@@ -26,30 +25,18 @@ from redis import Redis
 
 from agentkit import Append, Check, FunctionAgent, MemoryStore, Put, Runtime
 from agentkit_postgres import PostgresStore
-from tests.benchmarks import durable_workload
+from tests.benchmarks import durable_workload, peers
 from tests.postgres_server import PostgresServer, new_schema
 from tests.redis_server import RedisServer
 
-DBOS = "dbos==3.9.0"
 ROUNDS = int(os.environ.get("ROUNDS", 5))
 OURS = ("steps", "tools")
 # The most that our figure may be, as a share of DBOS's.
 TARGETS = {"client CPU": 0.5, "elapsed": 1}
 
 
-@cache
-def dbos_python():
-    folder = Path(__file__).parents[2] / ".nox" / "peers" / "dbos"
-    python = folder / "bin" / "python"
-    if not python.exists():
-        subprocess.run(["uv", "venv", "-q", "--python", sys.executable, folder], check=True)
-    install = ["uv", "pip", "install", "-q", "--compile-bytecode", "--python", python, DBOS]
-    subprocess.run(install, check=True)
-    return python
-
-
 def measure(variant, new_database):
-    python = sys.executable if variant in OURS else dbos_python()
+    python = sys.executable if variant in OURS else peers.python_for("dbos")
     with new_database(variant) as arguments:
         command = [python, durable_workload.__file__, variant, *arguments]
         output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout

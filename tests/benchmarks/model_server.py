@@ -1,23 +1,20 @@
-"""The scripted model behind Chat Completions on loopback. It prints its URL."""
+"""The counting model behind Chat Completions on loopback. It prints its URL."""
 
 import asyncio
 import json
 import re
 
-import _common as c
-
-SCRIPT = c.Script(delay=0.05)
+from tests.benchmarks import workloads
 
 
 async def answer(body):
     last = json.loads(body)["messages"][-1]
-    reply = await SCRIPT.reply(last["content"], from_tool=last["role"] == "tool")
-    message = {"role": "assistant", "content": reply}
-    if not isinstance(reply, str):
-        function = {"name": reply.name, "arguments": reply.args}
+    message = {"role": "assistant", "content": workloads.ANSWER}
+    if (call := await workloads.next_call(last["content"], workloads.MODEL_DELAY)) is not None:
+        function = {"name": call.name, "arguments": call.arguments}
         message |= {
             "content": None,
-            "tool_calls": [{"id": reply.id, "type": "function", "function": function}],
+            "tool_calls": [{"id": call.id, "type": "function", "function": function}],
         }
     choice = {
         "index": 0,
@@ -25,7 +22,7 @@ async def answer(body):
         "finish_reason": "stop" if message["content"] else "tool_calls",
     }
     usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
-    about = {"id": "c", "object": "chat.completion", "created": 0, "model": "scripted"}
+    about = {"id": "c", "object": "chat.completion", "created": 0, "model": "counting"}
     return json.dumps(about | {"choices": [choice], "usage": usage}).encode()
 
 
@@ -48,4 +45,5 @@ async def main():
     await server.serve_forever()
 
 
-asyncio.run(main())
+if __name__ == "__main__":
+    asyncio.run(main())

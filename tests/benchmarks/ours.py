@@ -1,37 +1,39 @@
-"""Our side of each benchmark, through the public API with the default guards on.
+"""agentkit's side of each benchmark, through the public API and with the default guards on.
 
-Imports are local so that `cold` measures only what a loop agent needs.
+The imports are local, so that `cold` measures only what a loop agent needs.
 """
 
 import os
-import time
-from statistics import median
+from contextlib import asynccontextmanager
+from functools import partial
 
-import _common as c
-
-
-class Loop:
-    def __init__(self, script, tools, model=None):
-        from agentkit import ModelResponse, ToolCall, Usage
-        from agentkit_loop import LoopAgent
-
-        class Scripted:
-            async def complete(self, request):
-                last = request.messages[-1]
-                reply = await script.reply(last.content, from_tool=last.role == "tool")
-                if isinstance(reply, str):
-                    return ModelResponse(reply, usage=Usage(1, 1))
-                return ModelResponse(
-                    tool_calls=[ToolCall(reply.id, reply.name, reply.args)], usage=Usage(1, 1)
-                )
-
-        self.agent = LoopAgent("bench", model=model or Scripted(), tools=tools, max_steps=1000)
-
-    async def run(self, prompt, session=None):
-        return (await self.agent.run(prompt, session_id=session)).unwrap()
+from tests.benchmarks import workloads
 
 
-LOOPS = c.loop_scenarios(Loop, lambda function: function)
+def new_agent(model=None, delay=0):
+    from agentkit import ModelResponse, ToolCall, Usage
+    from agentkit_loop import LoopAgent
+
+    class CountingModel:
+        async def complete(self, request):
+            if (call := await workloads.next_call(request.messages[-1].content, delay)) is None:
+                return ModelResponse(workloads.ANSWER, usage=Usage(1, 1))
+            calls = [ToolCall(call.id, call.name, call.arguments)]
+            return ModelResponse(tool_calls=calls, usage=Usage(1, 1))
+
+    model = model or CountingModel()
+    return LoopAgent("counter", model=model, tools=[workloads.subtract], max_steps=1000)
+
+
+def runner(agent):
+    async def run(prompt, session_id=None):
+        return (await agent.run(prompt, session_id=session_id)).unwrap()
+
+    return run
+
+
+async def loop():
+    return await workloads.tool_loop(runner(new_agent()))
 
 
 async def traced():
@@ -49,60 +51,65 @@ async def traced():
     provider, exporter = TracerProvider(), Counting()
     provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=10_000))
     trace.set_tracer_provider(provider)
-    result = await LOOPS["loop"]()
+    figures = await loop()
     provider.force_flush()
-    assert exporter.spans == 2 * (1 + 7 * 50) * 4
-    return result
+    assert exporter.spans == 4 * workloads.calls_made(workloads.LOOP_BATCH)
+    return figures
+
+
+async def steps():
+    run, figures = runner(new_agent()), {}
+    for count in 10, 200:
+        work = partial(workloads.count_down, run, count)
+        seconds = await workloads.cpu_seconds(work, batch_size=200 // count)
+        figures[f"cpu_us_{count}"] = 1e6 * seconds / count
+    return figures
+
+
+async def concurrent():
+    return await workloads.concurrent_runs(runner(new_agent(delay=workloads.MODEL_DELAY)))
 
 
 async def http():
     from agentkit_models import OpenAICompatible
 
-    model = OpenAICompatible("scripted", base_url=os.environ["MODEL_URL"], api_key="none")
-    return await c.loop_scenarios(lambda s, t: Loop(s, t, model), lambda f: f)["concurrent"]()
+    model = OpenAICompatible("counting", base_url=os.environ["MODEL_URL"], api_key="none")
+    return await workloads.concurrent_runs(runner(new_agent(model)))
+
+
+async def cold():
+    """There is no figure here, because `compare` times the whole process."""
+    new_agent()
+    return {}
 
 
 async def durable():
-    import tempfile
-    from pathlib import Path
-
     from agentkit import Runtime
 
-    out = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for phase in ("fresh", "long"):
-            path, loop, cpu = Path(folder, f"{phase}.db"), Loop(c.Script(), [c.add]), []
-            async with Runtime(store=f"sqlite:///{path}") as runtime:
-                await runtime.start(loop.agent)
-                for n in range(200):
-                    began = time.process_time()
-                    assert await loop.run("go", str(n) if phase == "fresh" else "one") == "1"
-                    cpu.append((time.process_time() - began) * 1e6)
-            if phase == "fresh":
-                out["cpu_us"] = round(median(cpu))
-            else:
-                out["db_bytes_200"] = sum(
-                    file.stat().st_size for file in Path(folder).glob("long.db*")
-                )
-    return out
+    @asynccontextmanager
+    async def open_agent(path):
+        async with Runtime(store=f"sqlite:///{path}") as runtime:
+            await runtime.start(agent := new_agent())
+            yield runner(agent)
+
+    return await workloads.journaled_runs(open_agent)
 
 
 async def pingpong():
     from agentkit import BaseAgent, Message, Runtime
 
-    class Echo(BaseAgent):
+    class Incrementer(BaseAgent):
         async def on_message(self, message):
-            reply = message.reply("inform", {"n": message.content["n"] + 1})
+            reply = message.reply("inform", {"number": message.content["number"] + 1})
             await self.runtime.bus.send(reply.receiver, reply)
 
-    async def trip():
-        assert (await runtime.request("echo", Message("request", content={"n": 1}))).content[
-            "n"
-        ] == 2
+    async def increment(number):
+        request = Message("request", content={"number": number})
+        return (await runtime.request("incrementer", request)).content["number"]
 
     async with Runtime() as runtime:
-        await runtime.start(Echo("echo"))
-        return {"round_trips_per_s": round(1e6 / await c.cpu_us(trip, 1000))}
+        await runtime.start(Incrementer("incrementer"))
+        return await workloads.round_trips(increment)
 
 
 async def fanout():
@@ -110,26 +117,24 @@ async def fanout():
 
     received = []
 
-    class Sink(BaseAgent):
+    class Subscriber(BaseAgent):
         async def on_message(self, message):
-            received.append(message.content["n"])
+            received.append(message.content["number"])
 
-    async def burst():
-        received.clear()
-        for n in range(10):
-            await runtime.bus.publish("news", Message("inform", content={"n": n}))
+    async def publish(numbers):
+        for number in numbers:
+            await runtime.bus.publish("news", Message("inform", content={"number": number}))
         await runtime.idle()
-        assert len(received) == 1000
 
     async with Runtime() as runtime:
-        for n in range(100):
-            await runtime.start(sink := Sink(f"sink{n}"))
-            await sink.subscribe("news")
-        return {"deliveries_per_s": round(1e9 / await c.cpu_us(burst, 5))}
+        for n in range(workloads.SUBSCRIBERS):
+            await runtime.start(subscriber := Subscriber(f"subscriber{n}"))
+            await subscriber.subscribe("news")
+        return await workloads.deliveries(publish, received)
 
 
 def tree_agent(unrelated):
-    """Each `job` is seven goals and four belief updates, as in the peer's program."""
+    """Return an agent with the plans of the goal tree, and that many that are never used."""
     from agentkit_bdi import BDIAgent
 
     agent = BDIAgent("tree", beliefs={"total": 0})
@@ -158,7 +163,7 @@ def tree_agent(unrelated):
 
     @agent.plan("jobs")
     async def jobs(it):
-        for _ in range(300):
+        for _ in range(workloads.TREES):
             await it.achieve("job")
 
     return agent
@@ -167,24 +172,22 @@ def tree_agent(unrelated):
 async def goals():
     from agentkit import Runtime
 
-    out = {}
-    for unrelated in (10, 1000):
+    figures = {}
+    for unrelated in workloads.UNRELATED_PLANS:
         async with Runtime() as runtime:
             await runtime.start(agent := tree_agent(unrelated))
-            micros = await c.cpu_us(lambda: agent.run("job"), 300)
-            assert agent.beliefs.get("total") == 4 * (1 + 7 * 300)
-            micros_in_one_run = await c.cpu_us(lambda: agent.run("jobs"), 1) / 300
-            assert agent.beliefs.get("total") == 4 * (1 + 15 * 300)
-        out[f"tree_{unrelated}"] = round(7e6 / micros)
-        out[f"one_run_{unrelated}"] = round(7e6 / micros_in_one_run)
-    return out
+            read_total = partial(agent.beliefs.get, "total")
+            for name, goal, trees in ("tree", "job", 1), ("one_run", "jobs", workloads.TREES):
+                figures[f"{name}_{unrelated}"] = await workloads.goals_per_second(
+                    partial(agent.run, goal), read_total, trees_in_call=trees
+                )
+    return figures
 
 
 async def routing():
-    import routes
-
     from agentkit import BaseAgent, Capability
     from agentkit_blackboard import SemanticRouter
+    from tests.benchmarks import routes
 
     class Lookup:
         async def embed(self, texts):
@@ -202,13 +205,7 @@ async def routing():
     return await routes.measure(route)
 
 
-async def auction():
-    """Tasks a second, and how evenly the workers share them. See auctions.py."""
-    from tests.benchmarks.auctions import measure_all
-
-    return {"rates": await measure_all()}
-
-
 if __name__ == "__main__":
-    others = (traced, http, durable, pingpong, fanout, goals, routing, auction)
-    c.main("agentkit-platform", LOOPS | {scenario.__name__: scenario for scenario in others})
+    workloads.main(
+        loop, traced, steps, concurrent, http, cold, durable, pingpong, fanout, goals, routing
+    )

@@ -3,8 +3,9 @@
 import itertools
 from collections import defaultdict
 
-import _common as c
 import numpy as np
+
+from tests.benchmarks import workloads
 
 RANDOM = np.random.default_rng(0)
 ROUTES = {f"route{n}": [f"example {n} {k}" for k in range(10)] for n in range(150)}
@@ -24,4 +25,4 @@ async def measure(route):
         query, expected = next(queries)
         assert await route(query) == expected
 
-    return {"cpu_us": await c.cpu_us(one, 150)}
+    return {"cpu_us": 1e6 * await workloads.cpu_seconds(one, batch_size=len(QUERIES))}

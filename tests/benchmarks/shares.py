@@ -1,4 +1,4 @@
-"""Where a scenario's CPU goes: `python -m tests.benchmarks.shares PEERS_FOLDER SCENARIO`.
+"""Where a row's CPU goes: `python -m tests.benchmarks.shares ROW`.
 
 It samples the innermost Python frame of each part, which slows short calls less than cProfile.
 """
@@ -10,17 +10,15 @@ import signal
 import sys
 import time
 from collections import Counter
-from pathlib import Path
+
+from tests.benchmarks import ours
 
 PART = re.compile(r"/(agentkit/_\w+|agentkit_\w+|opentelemetry|anyio|asyncio|benchmarks)/")
 SECONDS = 10
 
 
-def main(peers, name):
-    sys.path[:0] = [peers, str(Path(__file__).parent)]
-    import ours
-
-    scenario = ours.LOOPS.get(name) or getattr(ours, name)
+def main(name):
+    scenario = getattr(ours, name)
     seconds, clock = Counter(), [0.0]
 
     def charge(part):
@@ -47,7 +45,7 @@ def main(peers, name):
     collecting, since = False, 0.0
     asyncio.run(scenario())  # the imports
     if name == "traced":  # its provider stays set
-        scenario = ours.LOOPS["loop"]
+        scenario = ours.loop
     signal.signal(signal.SIGPROF, sample)
     gc.callbacks.append(collection)
     clock[0] = time.process_time()
