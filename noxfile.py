@@ -143,6 +143,13 @@ def waiting(session):
 
 
 @nox.session
+def checking(session):
+    """The CPU and the memory of `agentkit runs check`, for 1,000 and for 10,000 paused runs."""
+    develop(session)
+    session.run("python", "-m", "tests.benchmarks.checking")
+
+
+@nox.session
 def scale(session):
     """Each structure at its usual size and at ten times that: `nox -s scale -- [ROW ...]`."""
     develop(session)

@@ -171,6 +171,21 @@ def adding_an_agent_to_an_orchestrator(new):
     return routed(*["rival"] * new, "shipper")
 
 
+def retiring_an_agent_of_an_orchestrator(new):
+    desk = routed(*["rival"] * new, "shipper")
+    if new:
+        desk.remove("shipper")
+    return desk
+
+
+def retiring_a_plan(new):
+    return planner(*([("main", {"when": lambda beliefs: False}), "other"] if new else ["main"]))
+
+
+def no_longer_offering_a_tool(new):
+    return chat(charge, ship, **({"select_tools": lambda tools, ctx: []} if new else {}))
+
+
 def adding_guards(new):
     guards = {"input_guard": lambda task, ctx: task, "output_guard": lambda output, ctx: output}
     return coded(charge, ship, **(guards if new else {}))
@@ -236,6 +251,9 @@ SAFE = [
     renaming_a_plan_with_an_alias,
     renaming_a_chosen_plan_with_an_alias,
     adding_an_agent_to_an_orchestrator,
+    retiring_an_agent_of_an_orchestrator,
+    retiring_a_plan,
+    no_longer_offering_a_tool,
     adding_guards,
 ]
 BLOCKING = [
