@@ -58,6 +58,8 @@ async def selected(select: SelectTools, tools: Mapping[str, Tool], ctx: Context[
                 "given. Add the tool to the agent."
             )
         names.add(name)
+    if next_record(ctx) is not None:  # If this step has no record of a choice, it offered all.
+        names = {*tools}
     # A replay must refuse the same calls, even if the function now chooses otherwise.
     return ctx.record("offered", lambda: [name for name in tools if name in names], optional=True)
 

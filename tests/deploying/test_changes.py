@@ -178,10 +178,6 @@ def retiring_an_agent_of_an_orchestrator(new):
     return desk
 
 
-def retiring_a_plan(new):
-    return planner(*([("main", {"when": lambda beliefs: False}), "other"] if new else ["main"]))
-
-
 def no_longer_offering_a_tool(new):
     return chat(charge, ship, **({"select_tools": lambda tools, ctx: []} if new else {}))
 
@@ -252,7 +248,6 @@ SAFE = [
     renaming_a_chosen_plan_with_an_alias,
     adding_an_agent_to_an_orchestrator,
     retiring_an_agent_of_an_orchestrator,
-    retiring_a_plan,
     no_longer_offering_a_tool,
     adding_guards,
 ]

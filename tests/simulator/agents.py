@@ -17,18 +17,20 @@ from agentkit import (
     OutcomeUnknown,
     Policy,
     PolicyDenied,
+    Retry,
     SignalTimeout,
     ToolCall,
     ToolError,
     Usage,
     tool,
 )
-from agentkit.plugin import current_context
+from agentkit.plugin import current_context, next_record
 from agentkit.testing import FunctionModel
 from agentkit_bdi import BDIAgent
 from agentkit_blackboard import LexicalEmbedder, Metacognition, Orchestrator
 from agentkit_contractnet import Coordinator, Worker
 from agentkit_loop import LoopAgent
+from tests.simulator.failures import receipt_for, reconcile, undo
 from tests.simulator.ledger import Answer, Ledger
 from tests.simulator.scenario import AGENTS, LEASE, REMOTE_LEASE
 
@@ -55,18 +57,23 @@ class CachedLexicalEmbedder(LexicalEmbedder):
 EMBEDDER = CachedLexicalEmbedder()
 
 
-def receipt_for(name):
-    return f"did {name}"
-
-
 def tool_for(node):
-    return make_tool(
-        node.get("approval"), *(node.get(o, False) for o in ("forbidden", "idempotent", "timeout"))
-    )
+    traits = [node.get(each, False) for each in ("forbidden", "idempotent", "timeout", "retried")]
+    traits += is_undoable(node), node.get("reconciled") and not node.get("fails"), has_once(node)
+    return make_tool(node.get("approval"), *map(bool, traits))
+
+
+def is_undoable(node):
+    return node.kind == "tool" and node.get("undo") and not node.get("idempotent")
+
+
+def has_once(node):
+    """After an undo or a `ToolError` the tool could rightly run again, so it has neither."""
+    return node.get("once") and not any(map(node.get, ("fails", "undo", "timeout", "approval")))
 
 
 @cache
-def make_tool(approval, forbidden, idempotent, timeout):
+def make_tool(approval, forbidden, idempotent, timeout, retried, undoable, reconciled, once):
     """Tools hold no state, so all simulations share them. `POLICY` matches their names."""
 
     async def act(name: str, ctx: Context) -> str:
@@ -78,12 +85,21 @@ def make_tool(approval, forbidden, idempotent, timeout):
         "_forbidden": forbidden,
         "_idempotent": idempotent,
         "_timed": timeout,
+        "_r": retried,
+        "_u": undoable,
+        "_c": reconciled,
+        "_o": once,
     }
     return tool(
         name="act" + "".join(trait for trait, present in traits.items() if present),
         approval=approval == "tool",
         idempotent=idempotent,
         timeout=TOOL_TIMEOUT if timeout else None,
+        retry=Retry(attempts=2, delay=0.05, on=ConnectionError) if retried else None,
+        undo=undo if undoable else None,
+        reconcile=reconcile if reconciled else None,
+        reconcile_after=1,
+        once=once,
     )(act)
 
 
@@ -134,7 +150,9 @@ class Agents:
                 self.visit(child, hosts)
         if node.kind in AGENTS and self.process.number in hosts:
             build = getattr(self, f"build_{node.kind}")
-            self.by_name[node.name] = agent = build(node, timeout=None, capabilities=[JOB])
+            self.by_name[node.name] = agent = build(
+                node, timeout=None, capabilities=[JOB], undo_on_failure=node.get("undoes", False)
+            )
             reacts = node.kind == "bdi" and any(n.kind == "reaction" for n in node.walk())
             if served or reacts or node.kind == "auction":
                 self.to_start.append(agent)
@@ -166,7 +184,12 @@ class Agents:
         for position, plan in enumerate(goal.children):
             fallback_on = () if plan.get("is_last_resort") else None
             body = self.plan_body(goal, position)
-            agent.plan(trigger, name=plan.name, fallback_on=fallback_on)(body)
+            agent.plan(
+                trigger,
+                name=plan.name,
+                fallback_on=fallback_on,
+                undo_on_failure=plan.get("undoes", False),
+            )(body)
             for step in plan.children:
                 if step.kind == "subgoal":
                     self.add_plans(agent, step, step.name)
@@ -261,6 +284,9 @@ class Agents:
         """Be the body of every tool."""
         node, ledger = self.nodes[name], self.ledger
         ledger.tool_starts.append((name, trio.current_time(), name in ledger.approved))
+        if node.get("retried") and name not in self.process.cluster.ledger.refused_once:
+            ledger.refused_once.add(name)
+            raise ConnectionError
         ledger.running_tools[name] += 1
         try:
             if node.get("late"):
@@ -277,6 +303,14 @@ class Agents:
         return receipt_for(name)
 
     async def perform_all(self, node, ctx, it=None):
+        if (change := self.process.change) is not None and ctx.replaying and next_record(ctx):
+            # New runs do not take this path, since the rollback would then block those.
+            ctx.record("changed", dict)
+            if change == "bug":
+                raise KeyError(node.name)
+            await ctx.step("added", partial(self.ledger.crashes.append, "An added call was made."))
+        if self.process.change is not None:
+            ctx.patched("a marker that the old code passes over")
         return "(" + " ".join([await self.perform(step, ctx, it) for step in node.children]) + ")"
 
     async def perform(self, node, ctx, it=None):
@@ -285,6 +319,8 @@ class Agents:
 
     async def do_tool(self, node, ctx, it):
         try:
+            if has_once(node):
+                await ctx.call_tool(tool_for(node), {"name": node.name})
             return await ctx.call_tool(tool_for(node), {"name": node.name})
         except (ToolError, PolicyDenied) as error:
             if node.get("uncaught"):

@@ -28,6 +28,7 @@ class Cluster:
         self.driver = Driver(self)
         self.lease_holders = {}
         self.restarted = set()
+        self.changes = {}  # How the code of each process differs from the original.
         self.stopping = False
         self.processes = [Process(self, number) for number in (0, 1)]
 
@@ -52,8 +53,19 @@ class Cluster:
             process.close()
             await process.ended.wait()
 
+    async def deploy(self, number, change, seconds):
+        """Restart a process with changed code, and roll it back after some time."""
+        self.changes[number] = change
+        self.processes[number].close()
+        await trio.sleep(seconds)
+        self.changes.pop(number, None)
+        if self.processes[number].change is not None:
+            self.processes[number].close()
+
     def is_healthy(self):
-        return all(process.is_up() and not process.is_stalled() for process in self.processes)
+        return not self.changes and all(
+            process.is_up() and not process.is_stalled() for process in self.processes
+        )
 
 
 class Process:
@@ -66,6 +78,7 @@ class Process:
     def __init__(self, cluster, number):
         self.cluster = cluster
         self.number = number
+        self.change = cluster.changes.get(number)
         self.dead = False
         self.killed = False
         self.downtime = 0.0

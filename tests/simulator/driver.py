@@ -6,8 +6,9 @@ from functools import partial
 
 import trio
 
-from agentkit import AgentkitError, Budget, NotFound, Queue, Runtime
-from tests.simulator.agents import POLICY, PROMPT, receipt_for
+from agentkit import AgentkitError, Budget, NotFound, Queue, Runtime, UsageError
+from tests.simulator.agents import POLICY, PROMPT
+from tests.simulator.failures import answer_about_undoing, is_about_undoing, receipt_for
 from tests.simulator.scenario import LEASE
 
 RUN_ID = "root"
@@ -35,20 +36,23 @@ class Driver:
         self.cancel_through = None
         self.results = []  # What callers were given once the run had ended.
         self.local_budget = None
+        self.is_retrying = False
+        self.run_id = RUN_ID  # While retrying, it is the id of the new run, or None until then.
 
     async def drive(self):
         """Return once the run has ended, or the operator's patience has."""
-        pause = 0.1
-        while trio.current_time() < PATIENCE:
+        pause, deadline = 0.1, trio.current_time() + PATIENCE
+        while trio.current_time() < deadline:
             self.call_ended = trio.Event()
             status = await self.status()
-            if status in FINAL and self.cancel_through is None:
+            if (status in FINAL and self.cancel_through is None) or self.ledger.retry_refusal:
                 return
             if self.cancel_through is not None:
                 self.cancel_run(self.cancel_through)
             elif status is None:
                 if not self.calls:
-                    self.call(self.root_hosts()[0], "run", self.start_run)
+                    start = self.retry if self.is_retrying else self.start_run
+                    self.call(self.root_hosts()[0], "run", start)
             elif not self.calls or self.cluster.injector.fired or self.scenario.get("queue"):
                 await self.attend(status)
             with trio.move_on_after(LEASE):
@@ -63,11 +67,13 @@ class Driver:
         if self.scenario.get("auto_recover"):
             return
         # Timers and signals must wake a run by themselves, so only an answer is acted on here.
-        waits = (await self.console.inspect(RUN_ID)).waiting_for
+        waits = (await self.console.inspect(self.run_id)).waiting_for
         if await self.has_running_reaction():  # The paused run may be waiting for it.
             for number in (0, 1):
                 self.call(number, "reactions", self.recover)
-        if status == "running" or (not items and any(wait.kind == "person" for wait in waits)):
+        if status in ("running", "blocked") or (
+            not items and any(wait.kind == "person" for wait in waits)
+        ):
             for number in self.root_hosts():
                 self.call(
                     number, "run", self.resume if self.scenario.get("resume") else self.recover
@@ -100,8 +106,10 @@ class Driver:
         return leases or await store.list("open/") or await store.list("pending/")
 
     async def status(self):
+        if self.is_retrying:
+            self.run_id = (await self.console.inspect(RUN_ID)).retried_as
         runs = await self.console.runs(agent=self.scenario.root.name)
-        return next((run.status for run in runs if run.run_id == RUN_ID), None)
+        return next((run.status for run in runs if run.run_id == self.run_id), None)
 
     def root_hosts(self):
         return self.scenario.root.get("hosts", (0,))
@@ -175,9 +183,16 @@ class Driver:
 
         self.cluster.tasks.start_soon(keep_sending)
 
+    async def retry(self, process):
+        process.log("OPERATOR retries")
+        try:
+            await self.note(process, await process.runtime.retry(RUN_ID))
+        except UsageError as error:
+            self.ledger.retry_refusal = error
+
     async def resume(self, process):
         process.log("OPERATOR resumes")
-        await self.note(process, await process.runtime.resume(RUN_ID))
+        await self.note(process, await process.runtime.resume(self.run_id))
 
     async def recover(self, process):
         process.log("OPERATOR recovers")
@@ -191,7 +206,9 @@ class Driver:
 
     async def answer(self, item, process):
         runtime = process.runtime
-        if item.kind == "in_doubt":
+        if item.kind == "in_doubt" and is_about_undoing(item):
+            await answer_about_undoing(item, process)
+        elif item.kind == "in_doubt":
             await self.settle_doubt(item, process)
         elif self.cluster.nodes[name := item.arguments["name"]].get("rejected"):
             process.log(f"OPERATOR rejects {name}")
@@ -236,7 +253,7 @@ class Driver:
     async def cancel(self, process):
         process.log("OPERATOR cancels")
         try:
-            cancelled = await process.runtime.cancel(RUN_ID)
+            cancelled = await process.runtime.cancel(self.run_id or RUN_ID)
         except NotFound:
             cancelled = False
         if not process.dead:

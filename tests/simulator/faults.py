@@ -14,6 +14,7 @@ POLLS = (
     "list unattended/",
     "list runs-by/",
     "list canc",
+    "list blocked/",
 )
 POLLS_PER_OPERATION = 13
 
@@ -81,6 +82,10 @@ class Injector:
 
     def close(self, process, connection, seconds):
         process.close(downtime=seconds)
+
+    def deploy(self, process, connection, seconds):
+        change = "bug" if self.fired[-1].get("has_bug") else "added call"
+        self.cluster.tasks.start_soon(self.cluster.deploy, process.number, change, seconds)
 
     def cancel_caller(self, process, connection, seconds):
         self.cluster.driver.cancel_callers()

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from tests.simulator.agents import is_undoable
 from tests.simulator.driver import FINAL, RUN_ID
 from tests.simulator.scenario import LEASE, REMOTE_LEASE
 
@@ -90,6 +91,42 @@ def every_run_ends(outcome):
         if status not in FINAL and (run_id == RUN_ID or has_ended(outcome)):
             yield "root" if run_id == RUN_ID else "orphan", f"Run {run_id} is still {status}."
     for crash in outcome.ledger.crashes:
+        yield "crash", crash
+
+
+@invariant
+def completed_calls_are_undone_once(outcome):
+    """If a root with `undo_on_failure` does not complete, each completed call is undone once.
+
+    The operator has every failed or interrupted undo tried again, unless it did take effect.
+    """
+    ledger, root = outcome.ledger, outcome.scenario.root
+    is_due = root.get("undoes") and outcome.statuses.get(RUN_ID) in ("failed", "cancelled")
+    may_undo = any(node.get("undoes") for node in root.walk())
+    for node in filter(is_undoable, root.walk()):
+        effects, undone = ledger.effects[node.name], ledger.undone[node.name]
+        if undone > (effects if may_undo else 0):
+            yield "too often", f"Tool {node.name} had {effects} effects, and {undone} undos."
+        if is_due and effects > undone and not node.get("fails"):
+            yield "left", f"Tool {node.name} had its effect, and was not undone."
+
+
+@invariant
+def a_retry_repeats_only_what_failed(outcome):
+    """A retry ends, and it is refused only if calls were undone."""
+    if (ledger := outcome.retry) is None:
+        return
+    if ledger.retry_refusal is not None:
+        if not outcome.ledger.undone:
+            yield "refused", f"The retry was refused: {ledger.retry_refusal}"
+    elif outcome.retry_status not in FINAL:
+        yield "stuck", f"The retry is still {outcome.retry_status}."
+    for node in outcome.scenario.root.walk():
+        if ledger.effects[node.name] > 1 and not (node.get("idempotent") or node.get("fails")):
+            yield "effect", f"Tool {node.name} had its effect again."
+        if ledger.undone[node.name] > ledger.effects[node.name]:
+            yield "undo", f"Tool {node.name} was undone again."
+    for crash in ledger.crashes:
         yield "crash", crash
 
 

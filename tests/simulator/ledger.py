@@ -45,6 +45,11 @@ class Ledger:
         self.caller_cancelled = False
         self.cancelled_at = None
         self.crashes = []
+        self.retry_refusal = None
+        self.undone = Counter()
+        self.running_undos = Counter()
+        self.failed_once = set()  # The undos that have had their one failure.
+        self.refused_once = set()  # The same for tools that are tried again.
         self.sleeps_begun = {}  # When each sleep was first reached.
         self.early_wakes = set()
         self.signals_wanted = set()

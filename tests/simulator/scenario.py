@@ -91,6 +91,7 @@ FAULTS = {
     "close": (3, [0, 0, SHORT, LONG]),
     "cancel_caller": (1, [0]),
     "cancel_run": (2, [0]),
+    "deploy": (4, [SHORT, LONG, LONG]),
 }
 
 
@@ -119,6 +120,7 @@ class Generator:
             "resume": self.chance(0.5),  # The operator calls resume() instead of recover().
             "queue": self.chance(0.2),  # The run shares a queue with two others.
             "auto_recover": self.chance(0.25),  # The operator only answers questions.
+            "retry": self.chance(0.7),  # If the run fails, it is retried under the same faults.
             "latency": self.chance(0.25) and 0.002,
         }
         return Scenario(self.seed, root, tuple(faults), without_defaults(options))
@@ -129,12 +131,13 @@ class Generator:
             "seconds": self.random.choice(FAULTS[kind][1]),
             "after": kind in ("kill", "stall") and self.chance(0.5),
             "other_process": kind in ("kill", "close", "cancel_run") and self.chance(0.35),
+            "has_bug": kind == "deploy" and self.chance(0.5),  # Otherwise it adds a call.
         }
         return Fault(kind, round(self.random.random(), 3), without_defaults(options))
 
     def agent(self, **options):
         kinds = AGENTS if self.nesting_left > 0 else {"function": 2, "loop": 1, "bdi": 1}
-        return getattr(self, self.pick(kinds))(**options)
+        return getattr(self, self.pick(kinds))(undoes=self.chance(0.25), **options)
 
     def function(self, **options):
         return self.node("function", self.steps(STEPS, may_fail=0.1), **options)
@@ -168,7 +171,8 @@ class Generator:
     def plan(self, may_fail):
         steps = self.steps(PLAN_STEPS, 2, may_fail=may_fail)
         continues = steps[-1].kind == "subgoal" and self.chance(0.5)
-        return self.node("plan", steps, continues=continues, is_last_resort=self.chance(0.1))
+        options = {"is_last_resort": self.chance(0.1), "undoes": self.chance(0.25)}
+        return self.node("plan", steps, continues=continues, **options)
 
     def steps(self, kinds, most=3, may_fail=0.0):
         steps = []
@@ -185,6 +189,10 @@ class Generator:
         slow = self.duration()
         return self.node(
             "tool",
+            undo=self.chance(0.6) and self.random.choice(["works", "works", "fails"]),
+            reconciled=self.chance(0.3),
+            retried=self.chance(0.15),  # Its first attempt is refused.
+            once=self.chance(0.15),  # It is called twice.
             slow=slow,
             late=slow and self.chance(0.5),  # The effect comes after the wait, not before it.
             timeout=slow > 1 and self.chance(0.2),

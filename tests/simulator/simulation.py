@@ -26,6 +26,7 @@ LEFT_ONLY_BY_OPEN_RUNS = [
     "place/",
     "unattended/",
     "cancelling/",
+    "blocked/",
 ]
 
 
@@ -51,6 +52,8 @@ class Outcome:
     writes: list = field(default_factory=list)
     keyed_spend: int | None = None
     local_spend: int | None = None
+    retry: "Ledger | None" = None  # What had happened once the failed run had been retried.
+    retry_status: str | None = None
     violations: list = field(default_factory=list)
 
 
@@ -80,6 +83,8 @@ def play(scenario, make_store, reference):
                 await cluster.driver.wind_down()
                 await cluster.stop()
                 await collect(cluster, outcome)
+            if scenario.get("retry") and outcome.statuses.get(RUN_ID) == "failed":
+                await play_retry(cluster, outcome, expected // 2)
             tasks.cancel_scope.cancel()
 
     if run_deterministically(main, scenario.seed):
@@ -87,6 +92,26 @@ def play(scenario, make_store, reference):
     else:
         outcome.violations = [Violation("every_run_ends", "deadlock", "A process cannot close.")]
     return outcome
+
+
+async def play_retry(first, outcome, expected_operations):
+    """Retry the failed run with new processes, and a ledger that goes on from the first one."""
+    ledger = outcome.retry = Ledger()
+    ledger.timeline = first.ledger.timeline
+    for name in ("effects", "undone", "approved", "failed_once", "refused_once"):
+        setattr(ledger, name, getattr(first.ledger, name).copy())
+    await trio.sleep(2 * LEASE)  # The names that killed processes held are free again.
+    cluster = Cluster(first.scenario, first.store, ledger, first.tasks, expected_operations)
+    cluster.driver.is_retrying = True
+    async with cluster.driver.console:
+        await cluster.start()
+        await trio.sleep(0.5)
+        cluster.injector.armed = True
+        await cluster.driver.drive()
+        cluster.injector.armed = False
+        outcome.retry_status = await cluster.driver.status()
+        await cluster.driver.wind_down()
+        await cluster.stop()
 
 
 async def overdue_waits(console):

@@ -28,6 +28,11 @@ class StoreThatLosesIntents(MemoryStore):
         return items[:-1] if items and "'began'" in repr(items[-1]) else items
 
 
+class StoreThatLosesCopiedJournals(MemoryStore):
+    async def read(self, key, **options):
+        return [] if key.startswith("run/retry-") else await super().read(key, **options)
+
+
 def records_with(field):
     return lambda write: isinstance(write, Append) and f'"{field}"'.encode() in b"".join(write.data)
 
@@ -90,6 +95,16 @@ BUGS = {
         None,
     ),
     "every_run_ends: deadlock": (method_replaced(BaseAgent, "on_stop", never_stop), agent(), None),
+    "completed_calls_are_undone_once: left": (
+        store_that_drops(records_with("undo_scope")),
+        agent(Node("write", "n3"), tool(undo="works"), Node("fail", "n4"), undoes=True),
+        None,
+    ),
+    "a_retry_repeats_only_what_failed: effect": (
+        lambda patch: StoreThatLosesCopiedJournals,
+        agent(tool(), Node("fail", "n3")),
+        None,
+    ),
     "no_wake_up_is_lost: overdue": (
         store_that_drops(lambda write: write.key.startswith("due/")),
         agent(Node("signal", "n2", {"delay": 1.0})),
@@ -160,6 +175,7 @@ def test_a_planted_bug_is_caught_in_a_scenario_that_passes_without_it(kind):
     plant, root, fault = BUGS[kind]
     with pytest.MonkeyPatch.context() as patch:
         options = {"keyed_budget": True, "store_clock": True, "queue": "concurrency" in kind}
+        options["retry"] = True
         scenario = Scenario(1, root, options=options)
         caught = first_that_shows(kind, scenario, fault, plant(patch))
     assert caught is not None
