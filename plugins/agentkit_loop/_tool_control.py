@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentkit import BaseAgent, Context, Tool, ToolCall, UsageError
-from agentkit.plugin import suggest
+from agentkit.plugin import next_record, suggest
 
 Selection = Iterable[Tool | str]
 SelectTools = Callable[[list[Tool], Context[Any]], Selection | Awaitable[Selection]]
