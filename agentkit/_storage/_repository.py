@@ -150,6 +150,8 @@ class RunRepository:
             last += [Put(open_key(run_id), run_id)] if is_open else []
         else:
             last += [] if is_open else [Delete(open_key(run_id))]
+            if "undoing" in claim.stored.header and not is_open:
+                last.append(Delete(_cancelling_key(run_id)))  # it has finished that job too
             if self._private and (stored := await headers.find(run_id)) is not None:
                 _, old, version = stored  # its leases have no versions to go by
                 version = -1 if "wake" in old else version
@@ -275,11 +277,15 @@ class RunRepository:
         header, has_ended_now = await self._store_as_cancelled(
             run_id, error, placeholder, conditions, undo=undo
         )
-        if header is None or not (has_ended_now or header["status"] == "cancelled"):
-            return False
-        if has_ended_now or await self._store.get(open_key(run_id)):
+        if header is not None and (has_ended_now or await self._is_half_cancelled(run_id, header)):
             await self._finish_cancelling(run_id, header)
         return has_ended_now
+
+    async def _is_half_cancelled(self, run_id: str, header: RunHeader) -> bool:
+        if header["status"] == "cancelled" and await self._store.get(open_key(run_id)):
+            return True  # this is the only sign that release 0.1 left
+        is_cancelled = header.get("undoing", header["status"]) == "cancelled"
+        return is_cancelled and await self._store.get(_cancelling_key(run_id)) is not None
 
     async def cancel_child(
         self, parent_id: str, record: Record, error: Exception, conditions: Sequence[Check] = ()
@@ -453,7 +459,7 @@ class RunRepository:
 
     async def delete(self, run_id: str, header: RunHeader) -> None:
         """Delete a finished run, with its journal, questions, signals, events and files."""
-        if header["status"] == "cancelled" and await self._store.get(open_key(run_id)):
+        if await self._is_half_cancelled(run_id, header):
             await self._finish_cancelling(run_id, header)
         await self._delete(run_id, header, questions_in(await self._readable_records(run_id) or ()))
         if run_id in self._finished:

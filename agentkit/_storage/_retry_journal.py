@@ -165,13 +165,16 @@ class RetryJournal:
 
     def _reopen_unfinished(self, child_id: Callable[[str], str]) -> None:
         """Have open questions asked again, and child runs that did not succeed continued."""
+        continued: list[str] = []
         for key, record in [*self.records.items()]:
             path = key.rpartition("/")[0]
-            if "item" in record and "decision" not in record:
+            # A continued child asks for itself, also about whatever its loss left in doubt.
+            if "item" in record and ("decision" not in record or is_inside(key, continued)):
                 self._drop(key)
             elif "child" in record and path not in self.records:
                 if "end" in record and not record["end"].get("error"):
                     continue
+                continued.append(path)
                 # The child may have been cancelled before it began to continue an earlier one.
                 record["continues"] = [record["child"], *record.get("continues", ())]
                 record["child"] = child_id(path)
