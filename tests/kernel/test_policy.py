@@ -71,6 +71,42 @@ async def test_an_allow_list_admits_only_its_domains(target, allowed):
 
 
 @pytest.mark.parametrize(
+    "name",
+    [
+        "URL",
+        "image_url",
+        "imageUrl",
+        "imageURL",
+        "ImageURLs",
+        "image-url",
+        "image.uri",
+        "s3Endpoint",
+        "APIHost",
+        "host_name",
+        "serverHostName",
+        "domainNames",
+        "url2",
+        "backup_url_1",
+    ],
+)
+async def test_a_bare_host_is_checked_in_an_argument_that_is_named_like_an_address(name):
+    policy = Policy(allowed_domains=["good.example"])
+    refused = await reader.run(
+        Task("go", data={"target": {name: "other.example/a"}}), policy=policy
+    )
+    assert isinstance(refused.error, PolicyDenied)
+    assert (
+        await reader.run(Task("go", data={"target": {name: "good.example/a"}}), policy=policy)
+    ).ok
+
+
+@pytest.mark.parametrize("name", ["curl", "ghost", "GHOST", "myGhost", "Missouri", "urlTitle"])
+async def test_a_name_that_only_contains_such_a_word_is_not_an_address(name):
+    task = Task("go", data={"target": {name: "report.txt"}})
+    assert (await reader.run(task, policy=Policy(allowed_domains=["good.example"]))).ok
+
+
+@pytest.mark.parametrize(
     "policy",
     [Policy(forbidden_tools={"fetch"}), Policy(forbidden_tools=["f*"]), Policy(allowed_tools=[])],
 )
