@@ -136,6 +136,13 @@ def durable(session):
 
 
 @nox.session
+def serving(session):
+    """The CPU and memory of the HTTP server: `nox -s serving -- [memory | sqlite]`."""
+    develop(session)
+    session.run("python", "-m", "tests.benchmarks.serving", *session.posargs)
+
+
+@nox.session
 def waiting(session):
     """Paused runs, timers, queues and listings: `nox -s waiting -- [sqlite | redis] [ROW ...]`."""
     develop(session)

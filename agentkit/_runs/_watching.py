@@ -52,6 +52,10 @@ class Watcher:
     def __aiter__(self) -> Self:
         return self
 
+    def __length_hint__(self) -> int:
+        """Return how many events can be had without waiting, so that a server can send a batch."""
+        return len(self._unread)
+
     async def __anext__(self) -> Event:
         if self._exit_stack is None:
             raise UsageError("Write `async with runtime.watch(...) as events:` before reading.")

@@ -25,7 +25,7 @@ from agentkit._values._events import (
     ToolResultEvent,
     load_event,
 )
-from agentkit._values._json import digest
+from agentkit._values._json import digest, to_data
 
 _DELETIONS_PER_COMMIT = 1000
 
@@ -88,7 +88,7 @@ class EventLog:
         self._messages = UnfinishedMessages(state["messages"])
         self._begun = dict.fromkeys(state["begun"])
         self._collected: list[dict[str, Any]] = []
-        self._mergeable: dict[tuple[str, str], dict[str, Any]] = {}  # by type and message
+        self._mergeable: dict[tuple[str, str | None], dict[str, Any]] = {}  # by type and message
         self._unconfirmed: list[Write] = []  # events that have their numbers
         self._has_changed = False
         for reset in self._messages.take_resets():  # the process died in the middle of a reply
@@ -103,15 +103,16 @@ class EventLog:
         self._has_changed = True
         if isinstance(event, MessageEnded) or self._is_repeated(event):
             return
-        data = event.to_data()
         if not isinstance(event, MESSAGE_PARTS):
             self._mergeable.clear()
-        elif (earlier := self._mergeable.get(key := (event.type, data["message_id"]))) is None:
-            self._mergeable[key] = data
+            self._collected.append(event.to_data())
+        elif (earlier := self._mergeable.get(key := (event.type, event.message_id))) is None:
+            self._mergeable[key] = event.to_data()
+            self._collected.append(self._mergeable[key])
+        elif event.type == "partial_output":
+            earlier |= event.to_data()
         else:
-            earlier |= {"text": earlier["text"] + data["text"]} if "text" in data else data
-            return
-        self._collected.append(data)
+            earlier["text"] += to_data(event.text)
 
     def _is_repeated(self, event: Event) -> bool:
         """A resumed run reports again that it has begun, and so does whatever it had paused in."""

@@ -1,7 +1,7 @@
 """The events that a run reports to its observers while it works."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 import pydantic_core
@@ -30,12 +30,11 @@ class _Event:
 
     def to_data(self) -> dict[str, Any]:
         """Return the event as JSON data. The fields that are set only at times may be left out."""
-        values = ((each.name, getattr(self, each.name)) for each in fields(self))
-        return {
-            name: value.to_data() if isinstance(value, Result) else to_data(value)
-            for name, value in values
-            if value is not None or name not in _LEFT_OUT_IF_NONE
-        }
+        data = {}
+        for name in self.__dataclass_fields__:
+            if (value := getattr(self, name)) is not None or name not in _LEFT_OUT_IF_NONE:
+                data[name] = value.to_data() if isinstance(value, Result) else to_data(value)
+        return data
 
     def to_json(self) -> str:
         """Return the event as one line of JSON. NaN and the infinities are written as `null`."""

@@ -1,6 +1,8 @@
 """An agent that stands for an outside one, which it reaches over A2A."""
 
 import math
+import re
+from base64 import b64decode
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
@@ -10,13 +12,14 @@ from agentkit import (
     AgentOptions,
     BaseAgent,
     Context,
+    File,
     Rejected,
     Task,
     Tool,
     ToolError,
     UsageError,
 )
-from agentkit.plugin import digest, require
+from agentkit.plugin import digest, require, to_data
 
 if TYPE_CHECKING:
     from agentkit_a2a._client import Connection, Snapshot
@@ -75,10 +78,20 @@ class A2AAgent(BaseAgent[Any]):
         exchange = _Exchange(Connection(self._url, self._headers), ctx)
         # The outside agent learns neither who the user is nor our id for the session.
         context_id = digest([ctx.tenant_id, ctx.user_id, ctx.session_id, self._url])
-        await exchange.send([task.prompt or None, dict(task.data) or None], context_id=context_id)
+        await exchange.send(_values_in(task), context_id=context_id)
         if self._usd_per_task:
             ctx.charge(usd=self._usd_per_task)
         return await exchange.finish()
+
+
+def _values_in(task: Task[Any]) -> list[Any]:
+    values: list[Any] = [task.prompt or None, dict(task.data) or None, *task.files]
+    for image in task.images:
+        if embedded := re.fullmatch(r"data:([^;,]+);base64,(.*)", image.url, re.DOTALL):
+            values.append(File.from_bytes(b64decode(embedded[2]), embedded[1]))
+        else:
+            values.append({"url": image.url, "media_type": "image/*"})
+    return values
 
 
 class _Exchange:
@@ -92,12 +105,13 @@ class _Exchange:
 
     async def send(self, values: list[Any], **ids: Any) -> None:
         async def send(arguments: dict[str, Any], ctx: Context[Any]) -> Any:
-            parts = arguments["parts"]
+            parts = [*arguments["parts"], *files] or [""]
             return await self._connection.send(parts, message_id=ctx.idempotency_key, **ids)
 
         tool = Tool("a2a_send", handler=send, parameters=_ANY_OBJECT, untrusted=True)
-        parts = [value for value in values if value is not None] or [""]
-        task = await self._ctx.call_tool(tool, {"parts": parts})
+        files = [value for value in values if isinstance(value, File)]  # too large for arguments
+        parts = [value for value in values if not isinstance(value, File | None)]
+        task = to_data(await self._ctx.call_tool(tool, {"parts": parts}))
         if not (isinstance(task, dict) and {"id", "state"} <= task.keys()):
             # The call was in doubt, and a person has supplied the agent's answer.
             task = {"id": "", "state": "completed", "output": task}

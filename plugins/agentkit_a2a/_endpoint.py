@@ -91,7 +91,7 @@ def _card(access: Access) -> types.AgentCard:
         ],
         capabilities=types.AgentCapabilities(streaming=True, push_notifications=False),
         security_schemes={"bearer": types.SecurityScheme(http_auth_security_scheme=bearer)},
-        default_input_modes=_MODES,
+        default_input_modes=[*_MODES, "*/*"],
         default_output_modes=_MODES,
         skills=skills or [whole],
     )

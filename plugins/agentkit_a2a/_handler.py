@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 
 from agentkit import DataError, RunInfo, Task, UsageError
 from agentkit_a2a._access import Access
-from agentkit_a2a._parts import data_of, text_of, value_of
+from agentkit_a2a._parts import data_of, file_of, text_of, value_of
 from agentkit_a2a._tasks import FINAL_STATES, OUTPUT, state_of, task_of
 
 MAX_LISTED = 1000
@@ -180,7 +180,10 @@ class RunHandler(RequestHandler):
         if not (items := [item for item in pending if named in (None, item.id)]):
             raise errors.UnsupportedOperationError("The task is not waiting for this message.")
         allowed = [item for item in items if await self._access.may_answer(item)]
-        item, payload = (allowed or items)[0], value_of(message.parts)
+        try:
+            item, payload = (allowed or items)[0], value_of(message.parts)
+        except UsageError as error:  # a file's name or type is malformed
+            raise errors.InvalidParamsError(str(error)) from None
         if item.kind != "external" and isinstance(payload, str):
             payload = _VERDICTS.get(payload.strip().lower())
         await self._access.answer(item, payload)
@@ -226,9 +229,10 @@ def _task_in(message: types.Message) -> Task[Any]:
             if not isinstance(value := data_of(part.data), dict):
                 raise errors.InvalidParamsError("The data of a new task must be an object.")
             data |= value
-        elif not part.HasField("text"):
-            raise errors.ContentTypeNotSupportedError("This agent takes text and data.")
+        elif part.HasField("url"):
+            raise errors.ContentTypeNotSupportedError("Send a file's content, and not its URL.")
     try:
-        return Task(text_of(message.parts), data=data)
+        files = [file_of(part) for part in message.parts if part.HasField("raw")]
+        return Task(text_of(message.parts), data=data, files=files)
     except (UsageError, DataError) as error:
         raise errors.InvalidParamsError(str(error)) from None

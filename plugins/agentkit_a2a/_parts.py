@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from a2a.types import Part
 from google.protobuf.json_format import MessageToDict, ParseDict
 from google.protobuf.struct_pb2 import Value
+from pydantic import TypeAdapter
 
+from agentkit import File
 from agentkit.plugin import to_data
 
 _LARGEST_EXACT = 2**53
@@ -18,10 +21,30 @@ def data_part(data: object) -> Part:
 
 
 def parts_of(output: object) -> list[Part]:
-    """Return the parts that stand for an agent's or a tool's output."""
-    if output is None:
+    """Return the parts that stand for an output. A list that holds files has one for each item."""
+    data = to_data(output)
+    if isinstance(data, list) and any(_file_part(item) is not None for item in data):
+        return [part for item in data for part in parts_of(item)]
+    if data is None:
         return []
-    return [Part(text=output) if isinstance(output, str) else data_part(output)]
+    return [Part(text=data) if isinstance(data, str) else _file_part(data) or data_part(data)]
+
+
+def file_of(part: Part) -> File:
+    """Return the file in a part that has raw content."""
+    media_type = part.media_type or "application/octet-stream"
+    return File.from_bytes(part.raw, media_type, name=part.filename or None)
+
+
+def _file_part(data: Any) -> Part | None:
+    if not (isinstance(data, dict) and isinstance(data.get("media_type"), str)):
+        return None
+    described = {"media_type": data["media_type"], "filename": str(data.get("name") or "")}
+    if isinstance(data.get("url"), str) and data.keys() <= {"url", "media_type", "name"}:
+        return Part(url=data["url"], **described)
+    with suppress(ValueError):  # it is not a file, or its content is not at hand
+        return Part(raw=TypeAdapter(File).validate_python(data).data, **described)
+    return None
 
 
 def value_of(parts: Iterable[Part]) -> Any:
@@ -47,6 +70,8 @@ def _value_of_part(part: Part) -> Any:
         return part.text
     if part.HasField("data"):
         return data_of(part.data)
+    if part.HasField("raw"):
+        return file_of(part)
     return {"url": part.url, "name": part.filename, "media_type": part.media_type}
 
 

@@ -8,12 +8,13 @@ from ag_ui import core as agui
 from ag_ui.encoder import EventEncoder
 from fastapi import APIRouter, Path, Request, Response
 
-from agentkit import BaseAgent, DataError, Pending, RunInfo, Task, ToolSpec, UsageError
+from agentkit import BaseAgent, Pending, RunInfo, Task, ToolSpec, UsageError
 from agentkit.plugin import digest, to_data
 from agentkit_http._agui_events import Translator
 from agentkit_http._caller import Caller, full_id
 from agentkit_http._errors import ApiError, as_api_error, documented, invalid
 from agentkit_http._gateway import AuthenticatedRoute, caller_of, gateway_of
+from agentkit_http._inputs import file_from, reading
 from agentkit_http._models import MAX_ID_LENGTH
 from agentkit_http._service import Action, RunService
 from agentkit_http._sse import MEDIA_TYPE, EventStreamResponse
@@ -185,10 +186,21 @@ def _text_of(content: str | list[Any]) -> str:
 
 
 def _task_of(message: agui.UserMessage) -> Task[Any]:
-    try:
-        return Task(_text_of(message.content))
-    except (UsageError, DataError) as error:
-        raise invalid("messages", str(error)) from None
+    parts = (
+        [agui.TextPart(text=message.content)]
+        if isinstance(message.content, str)
+        else message.content
+    )
+    texts, files = [], []
+    for part in parts:
+        if part.type == "text":
+            texts.append(part.text)
+        elif part.source.type == "data":
+            files.append(file_from("messages", part.source.value, part.source.mime_type))
+        else:
+            raise invalid("messages", "Send the content of a file. The server fetches no URL.")
+    with reading("messages"):
+        return Task("\n".join(texts), files=files)
 
 
 def _tool_specs(tools: Sequence[agui.Tool]) -> list[ToolSpec]:

@@ -42,7 +42,8 @@ class OpenRuns:
         if len(self._runs) > _MAX_CALLERS:
             del self._runs[next(iter(self._runs))]
 
-    def note_paused(self, caller: Caller, run_id: str) -> None:
+    def note_stopped(self, caller: Caller, run_id: str) -> None:
+        """Say that a run is no longer executing here, and may or may not have ended."""
         if run_id in (runs := self._runs.get(_identity(caller), {})):
             runs[run_id] = False
 

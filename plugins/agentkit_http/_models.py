@@ -28,6 +28,16 @@ class _Reply(BaseModel):
     )
 
 
+class NewFile(_Request):
+    """A document or an image for a model to read."""
+
+    data: str = Field(json_schema_extra={"contentEncoding": "base64"})
+    """The content, encoded as base64."""
+    media_type: str
+    """The format, such as `application/pdf`."""
+    name: str | None = None
+
+
 class NewRun(_Request):
     """A task for an agent."""
 
@@ -37,6 +47,8 @@ class NewRun(_Request):
     """What to do. It may be empty if there is other input."""
     data: dict[str, Any] | None = None
     """Structured input."""
+    files: list[NewFile] | None = Field(default=None, max_length=100)
+    """They count towards the limit on the size of the body."""
     session_id: ChosenId | None = None
     """Runs that have the same session id are one conversation. By default a new one begins."""
     run_id: ChosenId | None = None
@@ -129,6 +141,8 @@ class RunSummary(_Reply):
     tenant_id: str | None
     session_id: str | None
     parent_id: str | None
+    retry_of: str | None
+    retried_as: str | None
     started_at: float
     updated_at: float
     waiting_for: list[Wait]

@@ -1,17 +1,18 @@
 """The routes of the run API. Their docstrings are part of the OpenAPI document."""
 
 from collections.abc import AsyncGenerator
+from operator import length_hint
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Body, Header, Path, Query, Request, Response
 
-from agentkit import DataError, Runtime, Task, UsageError
-from agentkit.plugin import to_data
+from agentkit import Runtime
 from agentkit_http import _models as models
 from agentkit_http import _views as views
 from agentkit_http._caller import Caller
 from agentkit_http._errors import ApiError, documented, invalid
 from agentkit_http._gateway import AuthenticatedRoute, caller_of, gateway_of, service_of
+from agentkit_http._inputs import task_in
 from agentkit_http._sse import MEDIA_TYPE, EventStreamResponse
 
 router = APIRouter(
@@ -19,6 +20,7 @@ router = APIRouter(
 )
 public_router = APIRouter(responses=documented(403, 413))
 
+_BATCH_SIZE = 16_384
 _MAX_EVENT_ID = 10**12 - 1
 RunId = Annotated[str, Path(description="The run's full id, or the id that the caller chose.")]
 ItemId = Annotated[str, Path(description="The id of the pending item.")]
@@ -39,7 +41,7 @@ async def check_health(request: Request) -> models.Health:
 async def start_run(request: Request, body: models.NewRun) -> models.AcceptedRun:
     """Start a run. It is stored before the reply, and goes on whatever becomes of the client."""
     service, caller = service_of(request), caller_of(request)
-    agent, task = service.agent(caller, body.agent), _task_in(body)
+    agent, task = service.agent(caller, body.agent), task_in(body)
     return await service.start(caller, agent, task, run_id=body.run_id, session_id=body.session_id)
 
 
@@ -145,6 +147,14 @@ async def cancel_run(request: Request, run_id: RunId) -> models.Cancellation:
     return models.Cancellation(cancelled=cancelled)
 
 
+@router.post(
+    "/runs/{run_id:path}/retry", status_code=202, responses=documented(404, 409), tags=["runs"]
+)
+async def retry_run(request: Request, run_id: RunId) -> models.AcceptedRun:
+    """Continue a failed run as a new run. Only an operator may do this."""
+    return await service_of(request).retry(caller_of(request), run_id)
+
+
 @router.get("/pending", responses=documented(404), tags=["pending"])
 async def list_pending(
     request: Request,
@@ -202,21 +212,14 @@ async def list_agents(request: Request) -> models.AgentList:
     return models.AgentList(items=[*map(views.agent_view, agents.values())])
 
 
-def _task_in(body: models.NewRun) -> Task[Any]:
-    try:
-        to_data(body.data)
-    except DataError as error:
-        raise invalid("data", str(error)) from None
-    try:
-        return Task(body.prompt, data=body.data or {})
-    except (UsageError, DataError) as error:
-        raise invalid("prompt", str(error)) from None
-
-
 async def _frames(
     runtime: Runtime, caller: Caller, run_id: str, after: int
 ) -> AsyncGenerator[str, None]:
+    batch = ""
     async with runtime.watch(run_id, after=after) as events:
         async for event in events:
             if views.is_visible(caller, event):
-                yield f"id: {event.id}\ndata: {views.event_json(caller, event)}\n\n"
+                batch += f"id: {event.id}\ndata: {views.event_json(caller, event)}\n\n"
+            if batch and (len(batch) > _BATCH_SIZE or not length_hint(events)):
+                yield batch
+                batch = ""

@@ -27,10 +27,12 @@ from agentkit.plugin import digest, new_id
 from agentkit_http._caller import Caller, MayAnswer, can_see, full_id
 from agentkit_http._errors import ApiError, invalid, not_found
 from agentkit_http._limits import OpenRuns
-from agentkit_http._models import AcceptedRun
+from agentkit_http._models import FINAL_STATUSES, AcceptedRun
 
 Listed = TypeVar("Listed", RunInfo, Pending)
 Action = Literal["approve", "reject", "resolve"]
+_OPEN_UNDO = ("available", "unknown", "failed")
+_CLOCK_ERROR = 60.0
 _RESUME_PATIENCE = 2.0
 _RECHECK_INTERVAL = 0.5
 
@@ -125,7 +127,7 @@ class RunService:
             info = await self.runtime.inspect(run_id, full=False)
         except NotFound:
             return None
-        is_same = info.agent == agent.name and info.task.to_data() == task.to_data()
+        is_same = info.agent == agent.name and _essentials(info.task) == _essentials(task)
         if not (is_same and can_see(caller, info)):
             raise _id_in_use()
         return AcceptedRun(run_id=run_id, session_id=info.session_id)
@@ -133,11 +135,11 @@ class RunService:
     async def _count_while_open(self, caller: Caller, handle: RunHandle[Any]) -> None:
         try:
             result = await handle.result()
-        except UsageError:  # the request that began the run reports this
+        except Exception:  # the request that began the run reports this
             self._open_runs.remove(caller, handle.run_id)
             return
-        if result.status == "paused" or _was_interrupted(result):
-            self._open_runs.note_paused(caller, handle.run_id)
+        if not result.ok:  # it may be paused, blocked, interrupted or being undone
+            self._open_runs.note_stopped(caller, handle.run_id)
         else:
             self._open_runs.remove(caller, handle.run_id)
 
@@ -164,20 +166,48 @@ class RunService:
         session_id = narrowed.pop("session_id", None)
         for candidate in dict.fromkeys([session_id, session_id and full_id(caller, session_id)]):
             read = partial(self.runtime.runs, session_id=candidate, **narrowed)
-            try:
-                if found := await _visible_page(caller, read, limit, after):
-                    return found
-            except NotFound:
-                raise
-            except UsageError as error:
-                raise invalid("status", str(error)) from None
+            if found := await _visible_page(caller, read, limit, after):
+                return found
         return []
 
     # Acting on runs
 
     async def cancel(self, caller: Caller, run_id: str) -> bool:
-        info = await self.run(caller, run_id)
+        info = await self.run(caller, run_id, full=not caller.operator)
+        if not caller.operator and await self._has_anything_to_undo(info):
+            require_operator(caller, "cancel a run that has something to undo")
         return await self.runtime.cancel(info.run_id)
+
+    async def _has_anything_to_undo(self, root: RunInfo) -> bool:
+        if root.status in FINAL_STATUSES:
+            return False
+        # A run learns of the calls of a child run only when the child reports back.
+        children = [await self.runtime.inspect(id_) for id_ in await self._descendants(root)]
+        results = [info.result for info in (root, *children) if info.result is not None]
+        return any(call.undo in _OPEN_UNDO for result in results for call in result.calls)
+
+    async def _descendants(self, root: RunInfo) -> list[str]:
+        """Look among the user's runs that began since the root did, whatever the clocks' errors."""
+        later: list[RunInfo] = []
+        read = partial(self.runtime.runs, user_id=root.user_id, tenant_id=root.tenant_id, limit=20)
+        while page := await read(after=later[-1].run_id if later else None):
+            later += page
+            if page[-1].started_at < root.started_at - _CLOCK_ERROR:
+                break
+        family = [root.run_id]
+        for parent_id in family:
+            family += [info.run_id for info in later if info.parent_id == parent_id]
+        return family[1:]
+
+    async def retry(self, caller: Caller, run_id: str) -> AcceptedRun:
+        info = await self.run(caller, run_id)
+        require_operator(caller, "retry a run")
+        try:
+            new_id = info.retried_as
+            new_id = new_id or (await self.runtime.submit_retry(info.run_id, stream=False)).run_id
+        except UsageError as error:
+            raise ApiError(409, str(error)) from None
+        return AcceptedRun(run_id=new_id, session_id=info.session_id)
 
     async def signal(
         self, caller: Caller, run_id: str, name: str, payload: object, *, key: str | None
@@ -261,6 +291,11 @@ def _check_capability(agent: BaseAgent[Any], task: Task[Any]) -> None:
     if (task.capability or task.prompt.strip()) not in names:
         known = ", ".join(names) or "none"
         raise ApiError(403, f"The prompt must name one of this agent's capabilities: {known}.")
+
+
+def _essentials(task: Task[Any]) -> object:
+    """A stored task has no file contents, but its files still compare equal."""
+    return task.prompt, task.data, [*task.images], [*task.files]
 
 
 def _id_in_use() -> ApiError:

@@ -54,8 +54,7 @@ class EventStreamResponse(Response):
                     {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
                 )
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(cancel_on_disconnect, receive, tasks.cancel_scope)
-                tasks.start_soon(self._keep_alive, send)
+                tasks.start_soon(self._keep_alive, receive, send, tasks.cancel_scope)
                 await self._send_frames(send)
                 self._farewell = ""
                 tasks.cancel_scope.cancel()
@@ -72,10 +71,11 @@ class EventStreamResponse(Response):
         except StoreError as error:
             log.warning("An event stream was closed because the store failed: %s", error)
 
-    async def _keep_alive(self, send: Send) -> None:
-        while True:
-            await anyio.sleep(self._gateway.keep_alive)
-            if not self._is_sending:
+    async def _keep_alive(self, receive: Receive, send: Send, scope: anyio.CancelScope) -> None:
+        while not scope.cancel_called:
+            with anyio.move_on_after(self._gateway.keep_alive):
+                await cancel_on_disconnect(receive, scope)
+            if not (self._is_sending or scope.cancel_called):
                 await self._send(send, ": keep-alive\n\n")
 
     async def _send(self, send: Send, frame: str) -> None:

@@ -52,7 +52,7 @@ async def _needs_answer(runtime: Runtime, pause: PausedEvent) -> bool:
 
 async def _blockage(runtime: Runtime, run_id: str) -> ResultEvent | None:
     info = await runtime.inspect(run_id, full=False)
-    if str(info.status) != "blocked":
+    if info.status != "blocked":
         return None
     result = Result(status="failed", output=None, agent=info.agent, run_id=run_id, error=info.error)
     return ResultEvent(agent=info.agent, run_id=run_id, result=result)

@@ -17,6 +17,7 @@ from starlette.routing import Route
 from agentkit import (
     Budget,
     BudgetExceeded,
+    File,
     FunctionAgent,
     OutcomeUnknown,
     Policy,
@@ -270,3 +271,19 @@ async def test_a_message_that_gets_no_proper_reply_has_an_unknown_outcome(reply)
 def test_a_bad_url_is_refused(url):
     with pytest.raises(UsageError):
         A2AAgent(url)
+
+
+async def test_files_are_passed_both_ways(store_url):
+    async def shout(task, ctx):
+        loud = [File.from_bytes(f.data.upper(), f.media_type, name=f.name) for f in task.files]
+        return ["Here.", *loud, link]
+
+    link = {"url": "https://files.test/a.pdf", "name": "a.pdf", "media_type": "application/pdf"}
+    task = Task("Shout.", files=[File.from_bytes(b"hello", "text/plain", name="a.txt")])
+    async with serving(FunctionAgent(shout), runtime=Runtime(store=store_url)) as client:
+        output = (await outside(client, "shout").run(task)).unwrap()
+    assert output == [
+        "Here.",
+        File.from_bytes(b"HELLO", "text/plain", name="a.txt").to_data(),
+        link,
+    ]

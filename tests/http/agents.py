@@ -2,7 +2,7 @@
 
 import anyio
 
-from agentkit import FunctionAgent, ModelResponse, ToolCall, tool
+from agentkit import Context, FunctionAgent, ModelResponse, ToolCall, ToolError, tool
 from agentkit.testing import FunctionModel
 from agentkit_loop import LoopAgent
 
@@ -54,6 +54,53 @@ def asker():
         return f"You chose {await ctx.call_tool('ask_colour')}."
 
     return FunctionAgent(ask, name="asker", tools=[ask_colour])
+
+
+def flaky():
+    """Fails the first time that it is given a task."""
+    tries = set()
+
+    async def fetch(ctx: Context) -> str:
+        if ctx.idempotency_key not in tries:
+            tries.add(ctx.idempotency_key)
+            raise ToolError("Not now.")
+        return "fetched"
+
+    async def work(task, ctx):
+        return await ctx.call_tool("fetch")
+
+    return FunctionAgent(work, name="flaky", tools=[fetch])
+
+
+def shop(wait=None):
+    """Makes a charge that can be undone, and waits. `agent.ledger` lists what it has done."""
+    ledger = []
+
+    async def refund(arguments, output, ctx):
+        ledger.append("refund")
+
+    @tool(undo=refund)
+    async def charge() -> None:
+        ledger.append("charge")
+
+    async def sell(task, ctx):
+        await ctx.call_tool("charge")
+        await (wait() if wait else ctx.wait_for_signal("delivered"))
+
+    agent = FunctionAgent(sell, name="shop", tools=[charge], undo_on_failure=True)
+    agent.ledger = ledger
+    return agent
+
+
+def reader():
+    """Answers with the name, the type and the content of each of its files."""
+
+    async def read(task, ctx):
+        return "|".join(
+            f"{file.name} {file.media_type} {file.data.decode()}" for file in task.files
+        )
+
+    return FunctionAgent(read, name="reader")
 
 
 def historian():

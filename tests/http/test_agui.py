@@ -12,9 +12,9 @@ import pytest
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from agentkit import FunctionAgent, Runtime, ToolCall
-from agentkit.testing import ScriptedModel
+from agentkit.testing import FunctionModel, ScriptedModel
 from agentkit_loop import LoopAgent
-from tests.http.agents import HaltingModel, calls_then_reports, clerk, echo, historian
+from tests.http.agents import HaltingModel, calls_then_reports, clerk, echo, historian, reader
 from tests.http.serving import events_in, serving, token
 
 FOLDER = Path(__file__).with_name("agui_client")
@@ -154,6 +154,65 @@ async def test_a_new_message_gives_up_a_tool_call_that_the_front_end_left_unansw
     async with serving(agent) as client, front_end(client, "guide") as send:
         await send("Where am I?", tools=[LOCATE])
         assert (await send("Forget it.")).said[-1] == ("assistant", "Never mind.")
+
+
+async def test_reasoning_comes_before_the_answer_as_a_message_of_its_own():
+    def reply(request):
+        request.on_reasoning("Two and two.")
+        return "Four."
+
+    agent = LoopAgent("thinker", model=FunctionModel(reply))
+    async with serving(agent) as client, front_end(client, "thinker") as send:
+        turn = await send("Add.")
+    assert turn.said == [("user", "Add."), ("reasoning", "Two and two."), ("assistant", "Four.")]
+    assert (turn.error, turn.types[-1]) == (None, "RUN_FINISHED")
+
+
+async def test_a_reply_that_a_restart_cut_off_is_taken_back(tmp_path):
+    store, model = f"sqlite:///{tmp_path}/agents.db", HaltingModel()
+    body = request(("user", "Write."))
+    async with (
+        serving(LoopAgent("writer", model=model), runtime=Runtime(store=store)) as client,
+        client.stream("POST", "/agui/writer", json=body) as reply,
+    ):
+        async for event in events_in(reply):
+            if event["type"] == "TEXT_MESSAGE_CONTENT":
+                break
+    model.proceed.set()
+    async with (
+        serving(LoopAgent("writer", model=model), runtime=Runtime(store=store)) as client,
+        front_end(client, "writer") as send,
+    ):
+        turn = await send(messages=body["messages"], runId=body["runId"])
+    assert (turn.error, "MESSAGES_SNAPSHOT" in turn.types) == (None, True)
+    assert turn.said == [("user", "Write."), ("assistant", "The first half, and the second.")]
+
+
+async def test_a_document_in_the_message_reaches_the_agent():
+    source = {"type": "data", "value": "aGVsbG8=", "mimeType": "text/plain"}
+    async with serving(reader()) as client:
+        events = await post(
+            client, "reader", request(("user", [{"type": "document", "source": source}]))
+        )
+    assert events[-1]["result"] == "None text/plain hello"
+
+
+async def test_a_blocked_run_ends_its_stream_with_an_error(monkeypatch):
+    monkeypatch.setattr("agentkit_http._turns._STATUS_INTERVAL", 0.01)
+    version = "old"
+
+    async def work(task, ctx):
+        await ctx.step(version, lambda: None)
+        await ctx.confirm("Go on?")
+
+    async with serving(FunctionAgent(work), may_answer=lambda caller, item: True) as client:
+        [interrupt] = (await post(client, "work", request(("user", "Go."))))[-1]["outcome"][
+            "interrupts"
+        ]
+        version = "new"
+        last = (await post(client, "work", request(resume=answer(interrupt, True))))[-1]
+        assert (await client.get("/v1/runs?status=blocked")).json()["items"]
+    assert (last["type"], last["code"]) == ("RUN_ERROR", "ReplayDiverged")
 
 
 async def test_a_clients_tool_cannot_replace_ours():

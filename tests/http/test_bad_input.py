@@ -1,16 +1,22 @@
 """Malformed, oversized and foreign requests, and a store that is down."""
 
+import json
+
 import anyio
 import httpx
 import pytest
 
-from agentkit import MemoryStore, Runtime
+from agentkit import File, FunctionAgent, MemoryStore, Runtime
 from tests.http.agents import echo, waiter
 from tests.http.serving import serving, token
 from tests.outages import Unsteady
 
 JSON = {"content-type": "application/json"}
 NEW_RUN = {"agent": "echo", "prompt": "hi"}
+
+
+def new_run(**fields):
+    return json.dumps(NEW_RUN | fields).encode()
 
 
 @pytest.mark.parametrize(
@@ -33,6 +39,9 @@ NEW_RUN = {"agent": "echo", "prompt": "hi"}
             "data",
         ),
         (b'{"agent": "echo", "prompt": "hi", "run_id": ""}', "run_id"),
+        (new_run(files=[{"data": "?", "media_type": "text/plain"}]), "files.0"),
+        (new_run(files=[{"data": "", "media_type": "text"}]), "files.0"),
+        (new_run(files=[{"path": "notes.txt"}]), "files.0.data"),
         (b'{"agent": "echo", "prompt": "hi", "session_id": "a/b"}', "session_id"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -155,3 +164,19 @@ async def test_a_preflight_request_passes_only_for_an_allowed_origin(allowed, st
     }
     async with serving(allow_origins=allowed) as client:
         assert (await client.options("/v1/runs", headers=headers)).status_code == status
+
+
+async def test_data_that_refers_to_another_users_file_does_not_get_its_content():
+    async def show(task, ctx):
+        return task.data
+
+    file = File.from_bytes(b"private", "text/plain")
+    reference = {name: value for name, value in file.to_data().items() if name != "data"}
+    async with serving(FunctionAgent(show), max_open_runs=1) as client:
+        await client.start(
+            "show", files=[{"data": file.base64, "media_type": "text/plain"}], by="kim"
+        )
+        for _ in range(2):
+            body = {"agent": "show", "prompt": "hi", "data": {"file": reference}}
+            reply = await client.post("/v1/runs", json=body)
+            assert (reply.status_code, "not in the store" in reply.text) == (422, True)

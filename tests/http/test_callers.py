@@ -3,14 +3,15 @@
 import json
 import re
 
+import anyio
 import httpx
 import pytest
 
 from agentkit import Capability, FunctionAgent, Runtime, UsageError, tool
 from agentkit_bdi import BDIAgent
 from agentkit_http import Caller
-from tests.http.agents import asker, clerk, echo, historian, waiter
-from tests.http.serving import serving, token
+from tests.http.agents import asker, clerk, echo, flaky, historian, shop, waiter
+from tests.http.serving import serving, token, until
 
 CALLERS = ("anonymous", "sam", "kim", "namesake", "operator", "outsider", "root")
 NEW_RUN = {"agent": "echo", "prompt": "hi"}
@@ -50,6 +51,8 @@ TABLE = [
     ("GET /v1/runs/{done}/events", None,                  (401, 200, 404, 404, 200, 404, 200)),
     ("POST /v1/runs/{waiting}/cancel", None,              (401, 200, 404, 404, 200, 404, 200)),
     ("POST /v1/runs/{waiting}/signals/go", None,          (401, 403, 404, 404, 200, 404, 200)),
+    ("POST /v1/runs/{failed}/retry", None,                (401, 403, 404, 404, 202, 404, 202)),
+    ("POST /v1/runs/{undoable}/cancel", None,             (401, 403, 404, 404, 200, 404, 200)),
     ("GET /v1/pending", None,                             (401, 200, 200, 200, 200, 200, 200)),
     ("GET /v1/pending?after={approval}", None,            (401, 200, 404, 404, 200, 404, 200)),
     ("POST /v1/pending/{approval}/approve", None,         (401, 403, 404, 404, 200, 404, 200)),
@@ -83,6 +86,7 @@ class Things(dict):
     """Makes a new run or item of sam's when its id is first looked up."""
 
     RUNS = {"done": "echo", "waiting": "waiter", "asking": "clerk"}
+    RUNS |= {"failed": "flaky", "undoable": "shop"}
     ITEMS = {"approval": "clerk", "external": "asker", "escalation": "escalator"}
 
     async def fill_in(self, client, text):
@@ -99,7 +103,7 @@ class Things(dict):
 @pytest.mark.parametrize(("route", "body", "expected"), TABLE, ids=[row[0] for row in TABLE])
 async def test_each_route_answers_each_caller_as_the_table_says(route, body, expected):
     (method, path), statuses = route.split(), []
-    async with serving(echo(), waiter(), clerk(), asker(), escalator()) as client:
+    async with serving(echo(), waiter(), clerk(), asker(), escalator(), flaky(), shop()) as client:
         await client.runtime.start(FunctionAgent(lambda prompt: prompt, name="internal"))
         for caller in CALLERS:
             things = Things()
@@ -272,3 +276,22 @@ async def test_an_authenticate_function_that_returns_something_else_lets_nobody_
     async with serving(echo(), authenticate=lambda request: True) as client:
         assert (await client.get("/v1/runs")).status_code == 500
     assert "must return a Caller or None" in caplog.text
+
+
+@pytest.mark.parametrize("is_child_paused", [False, True])
+async def test_a_user_cannot_cancel_to_undo_the_call_of_a_child_run(is_child_paused):
+    async def front(task, ctx):
+        return await ctx.delegate(ctx.runtime.remote("shop"), "go")
+
+    child = shop(wait=None if is_child_paused else anyio.sleep_forever)
+    async with serving(FunctionAgent(front, undo_on_failure=True)) as client:
+        await client.runtime.start(child)
+        run_id = await client.start("front")
+        await until(lambda: child.ledger)
+        if is_child_paused:
+            await client.runtime.idle()
+        assert (await client.post(f"/v1/runs/{run_id}/cancel")).status_code == 403
+        assert child.ledger == ["charge"]
+        await client.post(f"/v1/runs/{run_id}/cancel", headers=token("operator"))
+        await client.result(run_id)
+    assert child.ledger == ["charge", "refund"]

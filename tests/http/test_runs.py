@@ -6,7 +6,7 @@ from fastapi import FastAPI
 
 from agentkit import Budget, FunctionAgent, Policy, Runtime, UsageError
 from agentkit_http import Caller, create_app
-from tests.http.agents import asker, clerk, echo, historian, waiter
+from tests.http.agents import asker, clerk, echo, flaky, historian, reader, waiter
 from tests.http.serving import Client, authenticate, listening, serving, token
 
 OPERATOR = token("operator")
@@ -168,6 +168,28 @@ async def test_a_run_gets_its_data_and_the_budget_and_policy_of_its_caller():
         assert result["output"] == [{"n": 1}, "u", "t", [900_000]]
         assert (await client.result(await client.start("clerk")))["status"] == "completed"
     assert agent.refunds == []
+
+
+async def test_a_failed_run_is_retried_once_and_its_user_can_follow_the_retry(store_url):
+    async with serving(flaky(), runtime=Runtime(store=store_url)) as client:
+        run_id = await client.start("flaky")
+        assert (await client.result(run_id))["error"] == {
+            "type": "ToolError",
+            "message": "Not now.",
+        }
+        replies = [await client.post(f"/v1/runs/{run_id}/retry", headers=OPERATOR) for _ in "12"]
+        [new_id] = {reply.json()["run_id"] for reply in replies}
+        assert (await client.result(new_id))["output"] == "fetched"
+        assert (await client.get(f"/v1/runs/{run_id}")).json()["retried_as"] == new_id
+        assert (await client.post(f"/v1/runs/{new_id}/retry", headers=OPERATOR)).status_code == 409
+
+
+async def test_files_reach_the_agent(store_url):
+    files = [{"data": "aGVsbG8=", "media_type": "text/plain", "name": "a.txt"}]
+    async with serving(reader(), runtime=Runtime(store=store_url)) as client:
+        run_id = await client.start("reader", "", files=files, run_id="r")
+        assert (await client.result(run_id))["output"] == "a.txt text/plain hello"
+        assert await client.start("reader", "", files=files, run_id="r") == run_id
 
 
 async def test_a_traceparent_continues_into_the_run(spans):
