@@ -65,7 +65,8 @@ class Conversation:
         exchanges = await self._log.store.read(self._key, start=start, limit=length - start)
         messages: list[ChatMessage] = []
         room = max_tokens * CHARS_PER_TOKEN
-        for exchange in reversed(exchanges):
+        # A retry takes the place of the turn that failed, whose prompt it shares.
+        for exchange in reversed({each["prompt"]: each for each in exchanges}.values()):
             knows = exchange["knows"] if exchange["agent"] == agent else "nothing"
             if knows == "answer" or (knows == "nothing" and room <= 0):
                 break

@@ -301,7 +301,7 @@ class Orchestrator(BaseAgent[Any]):
         """Read the signed record of each turn that an agent took under a contract.
 
         Args:
-            run_id: The run, such as `result.run_id`.
+            run_id: The run, such as `result.run_id`. A retry has only the turns that it worked on.
 
         Returns:
             The trails, in the order in which they were written. Check one with its `verify`.

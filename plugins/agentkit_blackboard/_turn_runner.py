@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import anyio
 
 from agentkit import (
+    AgentkitError,
     BaseAgent,
     Budget,
     Context,
@@ -20,7 +21,7 @@ from agentkit import (
     Task,
     Tier,
 )
-from agentkit.plugin import digest, dump_error, load_error, lowest_trust, to_data
+from agentkit.plugin import digest, lowest_trust, to_data
 from agentkit_blackboard._briefing import Briefing
 from agentkit_blackboard._config import OrchestratorConfig
 from agentkit_blackboard._entries import FINDING, RESULT, BoardEntry
@@ -190,7 +191,8 @@ class TurnRunner:
                 "policy": [*policies, policy_of(contract)],
                 "budget": self._budget_for(name),
             }
-            async with Auditor(self._ctx, config.signing_keys).turn(contract, name, label) as seal:
+            auditor = Auditor(self._ctx, config.signing_keys, begun_by_0_1=self.begun_by_0_1)
+            async with auditor.turn(contract, name, label) as seal:
                 turn = await self._run_watched(job, tier, label, options)
                 seal.outcome = turn.stopped or turn.result.status
                 seal.trust = turn.result.trust if turn.result.ok else None
@@ -276,17 +278,18 @@ class TurnRunner:
                 fork=fork,
             )
             turn = await runner.run(job)
-            result, error = turn.result, turn.result.error and dump_error(turn.result.error)
-            return to_data([result.agent, result.output, error, turn.stopped, turn.is_stuck])
+            outcome = to_data([turn.result.output, turn.stopped, turn.is_stuck])
+            # The branch fails if its turn does, so that a retry of the run opens it again.
+            if isinstance(turn.result.error, AgentkitError):
+                turn.result.error.partial_output = None  # It would take the place of `outcome`.
+            return replace(turn.result, output=outcome)
 
         # A replay skips a finished branch, and then charges only the budgets that are given here.
         budget = self._budget_for(job.agent.name)
         stand_in = _Branch(self._config.name, run)
         result = await _give(branch, stand_in, Task(job.agent.name), job.posts, budget=budget)
-        agent, output, error, stopped, is_stuck = result.unwrap()
-        result = replace(result, agent=agent, output=output)
-        if error is not None:
-            result = replace(result, status="failed", error=load_error(error))
+        output, stopped, is_stuck = result.output or result.unwrap()
+        result = replace(result, output=output)
         return Turn(result, job.agent.name, job.posts, stopped=stopped, is_stuck=is_stuck)
 
     def _budget_for(self, agent: str) -> Budget | None:

@@ -39,8 +39,9 @@ def trails_prefix(orchestrator: str, run_id: str) -> str:
 class Auditor:
     """Writes trails for the orchestrator that `ctx` belongs to. A label is unique in its run."""
 
-    def __init__(self, ctx: Context[Any], keys: Keys) -> None:
+    def __init__(self, ctx: Context[Any], keys: Keys, *, begun_by_0_1: bool = False) -> None:
         self._ctx = ctx
+        self._begun_by_0_1 = begun_by_0_1
         self._keys = keys
 
     @asynccontextmanager
@@ -48,7 +49,7 @@ class Auditor:
         """Store the signed contract before a turn, and its calls and seal afterwards."""
         ctx = self._ctx
         key, trail = self._open(contract, agent, label)
-        await ctx.store.commit([Put(key, trail.records)])
+        await self._commit([Put(key, trail.records)])
         first_call, tokens_before, seal = len(ctx.calls), ctx.usage.total_tokens, Seal()
 
         def sealed() -> list[Put]:
@@ -69,7 +70,7 @@ class Auditor:
                 except (StoreError, TimeoutError) as error:
                     log.warning("The audit trail of run %r was not sealed: %r", ctx.root_id, error)
             raise
-        await ctx.store.commit(sealed())
+        await self._commit(sealed())
 
     async def delegation(
         self, contract: Contract, agent: str, label: str, calls: Sequence[CallRecord], tokens: int
@@ -78,7 +79,18 @@ class Auditor:
         if has_key(self._keys, agent):  # Otherwise its calls were refused.
             key, trail = self._open(contract, agent, label)
             seal_trail(trail, self._keys, calls, tokens, "delegated", None)
-            await self._ctx.store.commit([Put(key, trail.records)])
+            await self._commit([Put(key, trail.records)])
+
+    async def _commit(self, writes: Sequence[Put]) -> None:
+        """Record the write under a name without the run's id, since a retry has another id."""
+
+        async def change() -> tuple[None, Sequence[Put]]:
+            return None, writes
+
+        if self._begun_by_0_1:
+            await self._ctx.store.commit(writes)
+        else:
+            await self._ctx.transact("audit", change)
 
     def _open(self, contract: Contract, agent: str, label: str) -> tuple[str, AuditTrail]:
         ctx = self._ctx
