@@ -18,7 +18,14 @@ from agentkit import (
     Task,
     UsageError,
 )
-from agentkit.plugin import guard_output, has_guard, has_output_guard, safe_message, to_data
+from agentkit.plugin import (
+    block_run,
+    guard_output,
+    has_guard,
+    has_output_guard,
+    safe_message,
+    to_data,
+)
 from agentkit_blackboard._agenda import CRITIC, Agenda, WakeUp
 from agentkit_blackboard._autonomy import Feedback, TrackRecord, route_certainty
 from agentkit_blackboard._briefing import brief_woken_agent, recall_briefing
@@ -327,7 +334,7 @@ class TaskRunner:
         start = 0 if self._assignee is None else candidates.index(self._assignee)
         for candidate in candidates[start:]:
             self._assignee, name = candidate, candidate.agent
-            agent = config.roster.assigned(name)
+            agent = await self._agent_named(name)
             is_first = candidate is candidates[0]
             ctx.report_decision("route", name, assignment.reason if is_first else _NEXT_BEST)
             posts = ctx.record("posts", partial(config.roster.kind_posted_by, name))
@@ -376,13 +383,20 @@ class TaskRunner:
             return [await turns.review(task.prompt, wake_ups[0].entries[0])]
         jobs = []
         for wake_up in wake_ups:
-            agent = config.roster.assigned(wake_up.agent)
+            agent = await self._agent_named(wake_up.agent)
             entries, briefing = await brief_woken_agent(
                 config, self._ctx, agent, wake_up.entries, begun_by_0_1=self._begun_by_0_1
             )
             given = _task_for(task, wake_up.posts, None, {**task.data, "entries": entries})
             jobs.append(Job(agent, given, wake_up.posts, _CERTAINTY_OF_WOKEN, briefing))
         return [await turns.run(jobs[0])] if len(jobs) == 1 else await turns.run_parallel(jobs)
+
+    async def _agent_named(self, name: str) -> BaseAgent[Any]:
+        """Return an agent that was chosen. If a deploy has removed it, the run is blocked."""
+        try:
+            return self._config.roster.assigned(name)
+        except NoRoute as error:
+            await block_run(self._ctx, str(error))
 
     async def _post_outcome(self, turn: Turn) -> None:
         if turn.posts == RESULT:

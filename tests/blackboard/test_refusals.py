@@ -2,7 +2,7 @@
 
 import pytest
 
-from agentkit import NoRoute, Runtime, SQLiteStore, UsageError
+from agentkit import ReplayDiverged, Runtime, SQLiteStore, UsageError
 from agentkit.testing import ScriptedModel
 from agentkit_blackboard import Autonomy, board_tools
 from tests.blackboard.desk import billing, call, clerk, desk_of, shipping, this_turn
@@ -71,17 +71,22 @@ async def test_a_post_that_loses_a_race_with_another_process_takes_the_next_posi
         assert [entry.content for entry in await ours.board("s").read()] == ["theirs", "ours"]
 
 
-async def test_a_paused_task_whose_agent_is_gone_is_not_given_to_another(tmp_path):
+@pytest.mark.parametrize("autonomy", ["auto_aggressive", "supervised"])
+async def test_a_paused_task_whose_agent_is_gone_is_blocked_until_it_is_back(autonomy, tmp_path):
     async def handle(ctx):
         await ctx.ask("Go on?")
+        return "refunded"
 
     url = f"sqlite:///{tmp_path}/agents.db?synchronous=normal"
     async with Runtime(store=url) as runtime:
-        await runtime.start(desk := desk_of(billing(handle), shipping()))
+        await runtime.start(desk := desk_of(billing(handle), shipping(), autonomy=autonomy))
         [item] = (await desk.run("refund my order")).pending
     async with Runtime(store=url) as runtime:
-        await runtime.start(desk_of(other := shipping(), threshold=0))
+        await runtime.start(desk := desk_of(other := shipping(), threshold=0, autonomy=autonomy))
         await runtime.approve(item.id)
         error = (await runtime.resume(item.run_id)).error
-    assert isinstance(error, NoRoute) and "'billing', which is not here" in str(error)
-    assert other.stats.runs == 0
+        assert isinstance(error, ReplayDiverged) and "'billing', which is not here" in str(error)
+        assert (await runtime.inspect(item.run_id)).status == "blocked"
+        desk.add(billing(handle))
+        result = await runtime.resume(item.run_id, approver=lambda item: True)
+    assert (result.output, other.stats.runs) == ("refunded", 0)
