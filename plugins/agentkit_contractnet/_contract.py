@@ -11,6 +11,7 @@ An award is recorded in the run's journal, so its fields are part of the stored 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import anyio
@@ -28,6 +29,7 @@ from agentkit import (
     Result,
     Runtime,
     Task,
+    UnknownReceiver,
 )
 from agentkit.plugin import Signal, had_effect, suspend_on_store_error
 from agentkit_contractnet._auction import Auctioneer, Lot, NoWorker, Sale
@@ -39,6 +41,7 @@ from agentkit_contractnet._roster import Roster
 from agentkit_contractnet._workload import Assignment
 
 Award = dict[str, Any]
+_WAITS_FOR_A_LEADER = (0.25, 0.5, 1, 2, 4, 8, 16)  # seconds
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -130,6 +133,11 @@ class Contract:
         """Have the instance of the coordinator that leads the net do the task."""
         leader = self._runtime.remote(self._net.names.net, lease=self._net.config.lease)
         result = await self._ctx.delegate(leader, self._task, **options)
+        for delay in _WAITS_FOR_A_LEADER:
+            if not _reached_no_leader(result, leader.name):
+                break
+            await self._ctx.record_wait("leader", partial(anyio.sleep, delay))
+            result = await self._ctx.delegate(leader, self._task, **options)
         if result.ok and isinstance(result.agent, str):
             async with suspend_on_store_error():
                 self.output_type = await self._stored_output_type(result.agent)
@@ -347,6 +355,16 @@ def _award_for(sale: Sale | None) -> Award:
     if offer.output_type is not None:
         award["output_type"] = offer.output_type
     return award
+
+
+def _reached_no_leader(result: Result[Any], net: str) -> bool:
+    """Return whether a task came back undone because the lead was changing hands."""
+    if result.agent != net:
+        return False
+    if isinstance(result.error, AgentLost):
+        return True  # If the task had any effect, a person has agreed to doing it again.
+    has_begun = result.calls or result.steps
+    return not has_begun and isinstance(result.error, AgentStopped | UnknownReceiver)
 
 
 def _is_final(error: BaseException | None) -> bool:

@@ -59,6 +59,31 @@ async def test_a_coordinator_that_loses_its_name_in_an_auction_hands_its_tasks_o
 
 
 @jumping_clock
+async def test_a_standby_keeps_a_task_that_arrives_while_no_instance_leads():
+    log = []
+    async with two_coordinators(worker("van", takes=5, log=log)) as (leader, standby):
+        leader.runtime.submit(leader, "first")
+        await anyio.sleep(1)
+        leader.runtime.start_soon(lambda: leader.runtime.stop(leader, drain=True))
+        await anyio.sleep(1)
+        assert (leader.state, standby.state) == ("draining", "standby")
+        assert ((await standby.run("second")).unwrap(), log) == ("van: second", ["van"] * 2)
+
+
+@jumping_clock
+async def test_a_standby_keeps_a_task_whose_leader_closes_during_the_auction():
+    log, shared = [], {"store": MemoryStore(), "bus": MemoryBus()}
+    async with Runtime(**shared) as staying:
+        async with Runtime(**shared) as closing:
+            await closing.start(Coordinator("pool"))
+            van = worker("van", bid=slow_bid(1), log=log)
+            await staying.start(standby := Coordinator("pool"), van)
+            handle = staying.submit(standby, "go")
+            await anyio.sleep(1)
+        assert ((await handle.result()).unwrap(), log) == ("van: go", ["van"])
+
+
+@jumping_clock
 async def test_a_streamed_task_that_is_handed_on_is_done_once_and_has_its_result():
     log = []
     async with two_coordinators(worker("van", bid=slow_bid(1), log=log)) as (leader, standby):
