@@ -305,6 +305,8 @@ class Run:
                     is_restored = True
                     self._restore(stored.header)
                 header = self.request.reopened(stored.header, self.services.leases.clock.estimate())
+                if self.services.is_read_only:
+                    header.pop("queue", None)  # a check takes no place there
             if (claim := await repository.reopen(self.id, stored, header, lease)) is not None:
                 store, records_events = self.services.store, header.get("events")
                 event_state = await read_state(store, self.id) if records_events else None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from agentkit import FunctionAgent, MemoryBus, ReplayDiverged, Runtime, UsageError
+from agentkit import FunctionAgent, MemoryBus, Queue, ReplayDiverged, Runtime, UsageError
 from tests.deploying.shop import DESIGNS, TASK, Shop, deployed
 from tests.support import ASK, metered
 
@@ -61,6 +61,18 @@ async def test_a_check_asks_no_approver_and_leaves_a_started_agents_runs_alone(r
     agent.approver = asked.append
     assert [check.ok for check in await runtime.check_runs(agent)] == [True]
     assert (asked, (await runtime.inspect("r")).status) == ([], "paused")
+
+
+async def test_runs_of_a_queue_are_checked_without_a_place(store):
+    shop, queue = Shop(), Queue("orders", concurrency=1)
+    async with deployed(store, agent := shop.agent("charge", "wait")) as runtime:
+        await runtime.submit(agent, TASK, run_id="paused", queue=queue).result()
+    async with deployed(store) as runtime:
+        await runtime.submit(agent, TASK, run_id="queued", queue=queue)
+        same = await runtime.check_runs(agent)
+        changed = await runtime.check_runs(shop.agent("check", "charge", "wait"))
+    assert {check.run_id: check.error for check in same} == {"paused": None, "queued": None}
+    assert {check.run_id: check.ok for check in changed} == {"paused": False, "queued": True}
 
 
 async def test_on_check_gets_every_result_and_only_problems_are_kept(store):
