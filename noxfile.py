@@ -115,6 +115,21 @@ def simulate(session):
 
 
 @nox.session
+def upgrade(session):
+    """Install release 0.1, open what it stores, and run its examples and manual on this code."""
+    develop(session)
+    checks = ["tests/upgrade/check_stores.py", "tests/upgrade/check_programs.py"]
+    session.run("pytest", *checks, *session.posargs)
+
+
+@nox.session
+def soak(session):
+    """Three servers on PostgreSQL under load, kills and deploys: `nox -s soak -- [MINUTES]`."""
+    develop(session)
+    session.run("python", "-m", "tests.soak", *session.posargs)
+
+
+@nox.session
 def live(session):
     """A tool loop on all three wire formats against a real server: `nox -s live -- URL`."""
     develop(session)

@@ -308,9 +308,9 @@ SCENARIOS = {
 }
 
 
-async def fill(folder):
+async def fill(store):
     for scenario, (answers, _, _) in SCENARIOS.items():
-        async with Runtime(store=url_of(folder)) as runtime:
+        async with Runtime(store=store) as runtime:
             w = World(runtime, scenario.__name__, filling=True)
             async with aclosing(scenario(w)) as story:
                 await runtime.start(*(agents := await anext(story)))
@@ -320,7 +320,7 @@ async def fill(folder):
                     result = await runtime.resume(w.user)
                 assert result.status == "paused", (w.user, result)
                 await runtime.idle()
-    async with Runtime(store=url_of(folder)) as runtime:  # one is answered, and not yet resumed
+    async with Runtime(store=store) as runtime:  # one is answered, and not yet resumed
         await runtime.approve((await runtime.pending(run_id="kernel"))[0].id)
 
 
@@ -329,8 +329,12 @@ async def fill(folder):
 )
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
 async def test_a_paused_run_goes_on_and_repeats_nothing(scenario, kind, copy_of_release1):
+    await finish(scenario, copy_of_release1(kind, "paused"))
+
+
+async def finish(scenario, store):
     _, output, effects = SCENARIOS[scenario]
-    async with Runtime(store=copy_of_release1(kind, "paused")) as runtime:
+    async with Runtime(store=store) as runtime:
         w = World(runtime, scenario.__name__, filling=False)
         async with aclosing(scenario(w)) as story:
             await runtime.start(*await anext(story))
@@ -346,7 +350,7 @@ async def test_a_paused_run_goes_on_and_repeats_nothing(scenario, kind, copy_of_
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        anyio.run(fill, Path(name))
+        anyio.run(fill, url_of(Path(name)))
         FROZEN.unlink(missing_ok=True)
         with closing(sqlite3.connect(Path(name) / "agents.db")) as db:
             db.execute("VACUUM INTO ?", [str(FROZEN)])
