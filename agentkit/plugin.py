@@ -8,6 +8,7 @@ from agentkit._agents._context import (
     suspend_on_store_error,
 )
 from agentkit._agents._guarding import guard_output, has_guard, has_output_guard
+from agentkit._agents._inspector import Inspector
 from agentkit._agents._output_types import describe_output_type, set_output_type
 from agentkit._agents._own_timeout import enforce_own_timeout, own_timeout, watch_timeouts
 from agentkit._agents._plugins import Hooks, hookimpl
@@ -33,6 +34,7 @@ from agentkit._values._events import all_events
 from agentkit._values._extras import require
 from agentkit._values._json import digest, from_json, new_id, to_data, to_json
 from agentkit._values._owner import Owner
+from agentkit._values._panels import Panel, PanelQuery
 from agentkit._values._result import had_effect
 from agentkit._values._schema import schema_errors
 from agentkit._values._signal import Signal
@@ -43,7 +45,10 @@ __all__ = [
     "FileStore",
     "Hit",
     "Hooks",
+    "Inspector",
     "Owner",
+    "Panel",
+    "PanelQuery",
     "SearchIndex",
     "Signal",
     "ToolLike",

@@ -17,6 +17,7 @@ from agentkit._tools._registry import ToolLike
 from agentkit._values._errors import NotFound, UsageError, suggest
 from agentkit._values._events import Observer
 from agentkit._values._owner import Owner
+from agentkit._values._panels import Panel
 
 if TYPE_CHECKING:
     from agentkit._agents._base import BaseAgent
@@ -92,6 +93,14 @@ class Hooks:
 
         `Runtime.prune(sessions=True)` calls `await prune(runtime, idle_since)`, with a time in
         seconds since the epoch. The function must keep every session that has an open run.
+        """
+
+    @_hookspec
+    def register_panels(self, agent: "BaseAgent[Any]") -> Iterable[Panel] | None:
+        """Return the tables that the web console shows on an agent's page.
+
+        Args:
+            agent: Any agent of the runtime. Return None if it is not of a type that you know.
         """
 
     @_hookspec

@@ -1248,6 +1248,11 @@ class Runtime:
         return self._made_by_name[hook, text]
 
 
+def plugins_of(runtime: Runtime) -> Plugins:
+    """Return a runtime's plugins with their hooks, which are not public API."""
+    return runtime._plugins  # noqa: SLF001
+
+
 def resumer_of(runtime: Runtime) -> Resumer:
     """Return what resumes a runtime's runs in the background, which is not public API."""
     return runtime._supervisor.resumer  # noqa: SLF001

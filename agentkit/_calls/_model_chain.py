@@ -110,6 +110,8 @@ class ModelInvocation(Operation[ModelResponse]):
         scope = self.scope
         if not self.key:
             self.key = scope.next_key(self._name_by_request() if self.overlapped else "model")
+        if self._usage_by_model:
+            self.title = self._usage_by_model[-1][0]
         if self._usage is not None:
             fields["usage"] = dump_usage(self._usage)
             if scope.config.budgets:

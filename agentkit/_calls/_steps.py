@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Generator
-from functools import partial
 from typing import Any
 
 from agentkit._guards._budget import Amount, set_spent, spent_of
@@ -23,7 +22,7 @@ class Step(Operation[Any]):
 
     def __init__(self, scope: Scope, name: str, function: Callable[[], Any]) -> None:
         super().__init__(scope, scope.next_key(name))
-        self.action = f"the step {name!r}"
+        self.action, self.title = f"the step {name!r}", name
         self._function = function
         try:
             is_annotated = "return" in getattr(function, "__annotations__", ())
@@ -71,12 +70,30 @@ def patched(scope: Scope, name: str) -> bool:
     return bool(scope.perform_now(marker))
 
 
+class _Decision(Operation[None]):
+    """Emits a `DecisionEvent`, and keeps what it says."""
+
+    is_optional = True
+
+    def __init__(self, scope: Scope, event: DecisionEvent) -> None:
+        super().__init__(scope, scope.next_key("ctx.decision"))
+        self.began_at = scope.run.services.leases.clock.estimate()
+        self._event = event
+
+    def execute_now(self) -> Record:
+        self.scope.emit(event := self._event)
+        decided = {"kind": event.kind, "choice": event.choice, "reason": event.reason}
+        return {"decided": to_data(decided)}
+
+    def value(self) -> None:
+        return None
+
+
 def report_decision(scope: Scope, kind: str, choice: str, reason: str) -> None:
     """Emit a `DecisionEvent`, unless nobody wants it or an earlier attempt has emitted it."""
     if scope.config.observers and scope.config.wants_all_events:
         event = DecisionEvent(**scope.event_source(), kind=kind, choice=choice, reason=reason)
-        emit = partial(scope.emit, event)
-        scope.perform_now(RecordedValue(scope, "ctx.decision", emit, copy=False, optional=True))
+        scope.perform_now(_Decision(scope, event))
 
 
 class RecordedWait(Operation[Any]):

@@ -52,7 +52,7 @@ class _DurableWait(Operation[Any]):
                 await wait(run, (*self.scope.enclosing_calls, self.key), [stored])
                 continue
             with suppress(Conflict):  # another branch took the signal, or one more has arrived
-                await self.commit({"signal": outcome.signal}, outcome.writes)
+                await self.commit(self.with_times({"signal": outcome.signal}), outcome.writes)
                 return
 
     async def _describe(self) -> StoredWait:

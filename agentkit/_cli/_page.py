@@ -8,6 +8,7 @@ from string import Template
 
 from agentkit import TracedSpan
 from agentkit._cli._terminal import strict_json
+from agentkit._tracing._step_tree import tree_of_spans
 
 
 def render_page(spans: Sequence[TracedSpan]) -> str:
@@ -20,28 +21,7 @@ def render_page(spans: Sequence[TracedSpan]) -> str:
         files(__package__).joinpath(f"page.{kind}").read_text(encoding="utf-8")
         for kind in ("html", "css", "js")
     )
-    origin = spans[0].started_at
-    rows = [
-        {
-            "id": span.span_id,
-            "parent": span.parent_id,
-            "name": span.name,
-            "start": span.started_at - origin,
-            "duration": span.duration,
-            "status": span.status,
-            "error": span.error,
-            "tokens": span.tokens,
-            "usd": span.usd,
-            "attributes": {key: str(value) for key, value in span.attributes.items()},
-            "events": [
-                [event["name"], {key: str(value) for key, value in event["attributes"].items()}]
-                for event in span.events
-            ],
-            "links": span.links,
-        }
-        for span in spans
-    ]
-    data = strict_json({"id": spans[0].trace_id, "origin": origin, "spans": rows})
+    data = strict_json(tree_of_spans(spans))
     return Template(page).substitute(
         style=style,
         script=script,

@@ -4,12 +4,13 @@ import os
 import secrets
 import sys
 from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
 from typing import Annotated, Any
 
 import anyio
 import typer
 
-from agentkit import MemoryBus, Result, UsageError
+from agentkit import MemoryBus, Result, TraceStore, UsageError
 from agentkit._agents._runtime import resumer_of
 from agentkit._cli import _options as option
 from agentkit._cli._process import CommandProcess
@@ -73,7 +74,7 @@ def serve(
             with redirection:
                 await program.start()
             if http is not None:
-                await _serve_http(program, http, shutdown)
+                await _serve_http(program, http, shutdown, traces)
             else:
                 await _serve_program(program, protocol, address)
             return 0
@@ -81,7 +82,9 @@ def serve(
         process.run(program.runtime, work, grace=grace)
 
 
-async def _serve_http(program: Program, address: str, shutdown: GracefulShutdown) -> None:
+async def _serve_http(
+    program: Program, address: str, shutdown: GracefulShutdown, traces: Path | None
+) -> None:
     """Serve until a shutdown is requested, so that no work arrives while tools are finishing."""
     given = os.environ.get("AGENTKIT_TOKEN", "").strip()
     token = given or secrets.token_urlsafe(32)
@@ -94,7 +97,12 @@ async def _serve_http(program: Program, address: str, shutdown: GracefulShutdown
 
     with shutdown.until_requested():
         await program.runtime.serve(
-            "http", address=address, agents=program.chosen, token=token, on_listening=announce
+            "http",
+            address=address,
+            agents=program.chosen,
+            token=token,
+            on_listening=announce,
+            traces=TraceStore(traces) if traces else None,
         )
 
 

@@ -86,6 +86,10 @@ class Operation(Generic[T]):
     """What the operation does, for the message of `ReplayDiverged`."""
     is_optional = False
     """A replay does not diverge if it never reaches what `save` has recorded."""
+    began_at: float | None = None
+    """When the work began, if its record is to have `times` for `_journal_tree.py`."""
+    title: str | None = None
+    """The name of a step or a model, which is recorded only together with the times."""
     has_hooks = False
     """`on_begin` and `on_end` are to be called."""
     blocks_pause: ClassVar[bool] = True
@@ -138,9 +142,19 @@ class Operation(Generic[T]):
     async def on_end(self, error: BaseException | None) -> None:
         """Called after the outcome is recorded or the work is cancelled, if `has_hooks` is set."""
 
+    def with_times(self, fields: Record) -> Record:
+        """Add to `fields` when the work first began, and the present time, if that is wanted."""
+        if self.began_at is None:
+            return fields
+        began_at = self.record.get("times", [self.began_at])[0]
+        times: Record = {"times": [began_at, self.scope.run.services.leases.clock.estimate()]}
+        return fields | times | ({} if self.title is None else {"title": self.title})
+
     def save(self, fields: Record) -> None:
         """Add fields to the record. They are stored with the run's next commit."""
         scope = self.scope
+        if self.began_at is not None:
+            fields = self.with_times(fields)
         if scope.state.trust != "trusted":
             fields["trust"] = scope.state.trust
         if self.is_optional or scope.config.is_aside:
@@ -310,6 +324,8 @@ class Scope:
                 journal.enter_scope(operation.key)
         if operation.blocks_pause:
             run.activity.begin_call()
+        if self.config.observers and self.config.wants_all_events:
+            operation.began_at = run.services.leases.clock.estimate()
         ended_with: BaseException | None = None
         try:
             if operation.has_hooks:

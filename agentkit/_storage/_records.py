@@ -11,6 +11,8 @@ format, so a new kind of record must not use them for anything else:
 - `wait`: a timer or a wait for a signal. Once it is over, the record also has `signal`.
 - `undo_scope`: the path of work that is to be undone if it fails. See `_undo.py`.
 - `raised`: the errors with which a scope ended, from which a retry finds the call that failed.
+- `decided`: a route, a plan or an award, with its reason.
+- `times` and `title`: when the work began and ended, and its name, if all events were wanted.
 - `optional`: a replay may skip the record.
 """
 

@@ -5,7 +5,7 @@ the call's journal record, so it is counted exactly once and conflicts with no o
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from agentkit._ports._store import Delete, Put, Store
@@ -62,20 +62,27 @@ class UsageLog:
     ) -> Usage:
         """Add up the rows that match, from `since` up to but not including `until`."""
         wanted = {name: value for name, value in filters.items() if value is not None}
+        total = Usage()
+        async for row in self.rows(since, until):
+            if all(getattr(row, name) == value for name, value in wanted.items()):
+                total += load_usage(row.usage)
+        return total
 
-        def usage_of(row: UsageRow) -> Usage:
-            is_in_time = (since is None or row.at >= since) and (until is None or row.at < until)
-            matches = is_in_time and all(getattr(row, name) == wanted[name] for name in wanted)
-            return load_usage(row.usage) if matches else Usage()
+    async def rows(self, since: float | None, until: float | None) -> AsyncIterator[UsageRow]:
+        """Yield the rows from `since` up to but not including `until`."""
 
-        total = sum(map(usage_of, self._rows_in_memory()), Usage())
+        def is_in_time(row: UsageRow) -> bool:
+            return (since is None or row.at >= since) and (until is None or row.at < until)
+
+        for row in [*filter(is_in_time, self._rows_in_memory())]:
+            yield row
         start = None if since is None else _PREFIX + time_key(since)
         async for entry in Cursor(self._store, _PREFIX, start):
             row = UsageRow(*entry.value)
             if until is not None and row.at > until + 1e-6:
                 break
-            total += usage_of(row)
-        return total
+            if is_in_time(row):
+                yield row
 
     async def erase(self, owner: Owner) -> None:
         self._latest = deque(row for row in self._latest if not owner.owns(*row[1:3]))

@@ -4,9 +4,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from agentkit import BaseAgent, Embedder, Runtime
-from agentkit.plugin import Owner, hookimpl
+from agentkit.plugin import Owner, Panel, hookimpl
 from agentkit_blackboard._erasure import erase, prune
 from agentkit_blackboard._orchestrator import Orchestrator
+from agentkit_blackboard._panels import panels_of
 from agentkit_blackboard._routing import EMBEDDERS
 
 
@@ -28,3 +29,8 @@ def register_erasers() -> list[Callable[[Runtime, Owner], Awaitable[None]]]:
 @hookimpl
 def register_pruners() -> list[Callable[[Runtime, float], Awaitable[None]]]:
     return [prune]
+
+
+@hookimpl
+def register_panels(agent: BaseAgent[Any]) -> list[Panel] | None:
+    return panels_of(agent) if isinstance(agent, Orchestrator) else None

@@ -1,7 +1,7 @@
 """The auction of a task: calling for bids, collecting them, and choosing the winner."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -63,6 +63,7 @@ class Sale:
     reason: str
     bidders: Collection[str] | None
     """The workers to tell of the award, or None if it is to be published."""
+    bids: Sequence[Bid]
 
 
 @dataclass(slots=True)
@@ -364,7 +365,7 @@ class Auctioneer:
                     roster.release(assignment)
             if stands:
                 roster.confirm(assignment, queue=lot.waits_for_winner)
-                return Sale(assignment, offer, reason, self._bidders_to_tell(round))
+                return Sale(assignment, offer, reason, self._bidders_to_tell(round), bids)
         return None
 
     def _is_stale(self, round: _Round, worker: str) -> bool:

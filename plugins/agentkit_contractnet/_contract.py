@@ -242,6 +242,7 @@ class Contract:
         self.output_type, self._report = award.get("output_type"), None
         net.ledger.note_owner(self._task_id, worker)
         if self._sale is not None:
+            net.ledger.note_bids(self._task_id, self._sale.bids)
             await run_callback(net.on_task_assigned, self._task_id, worker)
             if award["ours"] or self._sale.bidders is not None:
                 await net.auctioneer.announce_award(self._task_id, worker, self._sale.bidders)

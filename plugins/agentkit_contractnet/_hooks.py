@@ -1,11 +1,12 @@
-"""Registers the agent types `coordinator` and `worker`, and the eraser of their results."""
+"""Registers the agent types `coordinator` and `worker`, their panels, and their eraser."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from agentkit import BaseAgent, Runtime
-from agentkit.plugin import Owner, hookimpl
+from agentkit.plugin import Owner, Panel, hookimpl
 from agentkit_contractnet._coordinator import Coordinator
+from agentkit_contractnet._panels import coordinator_panels, worker_panels
 from agentkit_contractnet._worker import Worker
 
 
@@ -17,6 +18,13 @@ def register_agent_types() -> Mapping[str, Callable[..., BaseAgent[Any]]]:
 @hookimpl
 def register_erasers() -> list[Callable[[Runtime, Owner], Awaitable[None]]]:
     return [_forget_results]
+
+
+@hookimpl
+def register_panels(agent: BaseAgent[Any]) -> list[Panel] | None:
+    if isinstance(agent, Coordinator):
+        return coordinator_panels(agent)
+    return worker_panels(agent) if isinstance(agent, Worker) else None
 
 
 async def _forget_results(runtime: Runtime, owner: Owner) -> None:

@@ -1,6 +1,6 @@
 """A coordinator's record of its tasks: which are open, who has each, and how each ended."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from inspect import iscoroutinefunction
@@ -8,12 +8,14 @@ from typing import Any
 
 from agentkit import Result, Runtime
 from agentkit.plugin import Owner, Signal
+from agentkit_contractnet._allocation import Bid
 from agentkit_contractnet._callbacks import run_callback
 from agentkit_contractnet._recent import NOBODY, RecentItems, User, size_of
 from agentkit_contractnet._wave import Wave
 
 OnAllComplete = Callable[[Mapping[str, Result[Any]]], object]
 _MAX_RESULT_BYTES = 32 * 2**20
+_MAX_BIDS_KEPT = 1000
 
 
 @dataclass(slots=True)
@@ -31,6 +33,7 @@ class Ledger:
         self._on_all_complete = on_all_complete
         self._open: dict[str, _OpenTask] = {}
         self._owners: RecentItems[str] = RecentItems()
+        self._bids: RecentItems[Sequence[Bid]] = RecentItems(_MAX_BIDS_KEPT)
         self._finished: RecentItems[None] = RecentItems()
         self._results: RecentItems[Result[Any]] = RecentItems(_MAX_RESULT_BYTES)
         self._wave = Wave()
@@ -38,6 +41,11 @@ class Ledger:
     @property
     def owners(self) -> Mapping[str, str]:
         return self._owners.view()
+
+    @property
+    def bids(self) -> Mapping[str, Sequence[Bid]]:
+        """The bids in the latest auctions, by task id."""
+        return self._bids.view()
 
     @property
     def results(self) -> Mapping[str, Result[Any]]:
@@ -65,9 +73,13 @@ class Ledger:
         task = self._open.get(task_id)
         self._owners.add(task_id, worker, user=NOBODY if task is None else task.user)
 
+    def note_bids(self, task_id: str, bids: Sequence[Bid]) -> None:
+        task = self._open.get(task_id)
+        self._bids.add(task_id, bids, len(bids), NOBODY if task is None else task.user)
+
     def forget(self, owner: Owner) -> None:
         """Forget the finished tasks of a user or a tenant."""
-        for kept in self._owners, self._finished, self._results, self._wave:
+        for kept in self._owners, self._bids, self._finished, self._results, self._wave:
             kept.forget(owner)
 
     def note_paused(self, task_id: str, run_id: str) -> None:

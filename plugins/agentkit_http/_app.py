@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from agentkit import BaseAgent, Runtime, UsageError
+from agentkit import BaseAgent, Runtime, TraceStore, UsageError
 from agentkit.plugin import require
 from agentkit_http._caller import MayAnswer, may_answer_by_default
 
@@ -26,6 +26,7 @@ def create_app(
     max_open_runs: int | None = None,
     max_streams: int | None = None,
     keep_alive: float | timedelta = 15.0,
+    traces: TraceStore | None = None,
 ) -> "FastAPI":
     """Create an ASGI application that serves agents. Run it alone, or mount it in your own.
 
@@ -47,6 +48,8 @@ def create_app(
             gets status 429. The default is 100, or 10,000 for an operator.
         max_streams: The same for a caller's open event streams, with the same defaults.
         keep_alive: The seconds between the comments that keep an idle stream open.
+        traces: Where the runtime keeps its spans. With it, the console at `/console` also shows the
+            timing of runs that do not record their events.
 
     Returns:
         A FastAPI application.
@@ -58,6 +61,7 @@ def create_app(
     require("fastapi", extra="http")
     require("ag_ui", extra="http")
     from agentkit_http._assembly import assemble
+    from agentkit_http._console import add_console
     from agentkit_http._gateway import Gateway
     from agentkit_http._service import RunService
 
@@ -76,10 +80,14 @@ def create_app(
     seconds = keep_alive.total_seconds() if isinstance(keep_alive, timedelta) else keep_alive
     if not seconds > 0:
         raise UsageError(f"keep_alive must be more than 0 seconds, but got {keep_alive!r}.")
+    if not isinstance(traces, TraceStore | None):
+        raise UsageError(f"traces must be a TraceStore, but got {traces!r:.60}.")
     service = RunService(runtime, _checked_agents(agents), may_answer, max_open_runs)
     gateway = Gateway(service, authenticate, max_streams=max_streams, keep_alive=seconds)
     origins = _checked_origins(allow_origins)
-    return assemble(gateway, allow_origins=origins, max_body_size=max_body_size)
+    app = assemble(gateway, allow_origins=origins, max_body_size=max_body_size)
+    add_console(app, gateway, traces)
+    return app
 
 
 def _checked_agents(agents: Iterable[BaseAgent[Any]]) -> list[BaseAgent[Any]]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from agentkit import BaseAgent, UsageError
+from agentkit import BaseAgent, TraceStore, UsageError
 from agentkit.plugin import hookimpl, require
 
 
@@ -19,6 +19,7 @@ async def _serve(
     *,
     token: str | None = None,
     on_listening: Callable[[str], None] | None = None,
+    traces: TraceStore | None = None,
 ) -> None:
     require("fastapi", extra="http")
     require("uvicorn", extra="http")
@@ -30,4 +31,4 @@ async def _serve(
         raise UsageError("Serving over HTTP needs an address, such as 127.0.0.1:8000.")
     if not (token := (token or os.environ.get("AGENTKIT_TOKEN", "")).strip()):
         raise UsageError("Serving over HTTP needs a token. Pass token=, or set AGENTKIT_TOKEN.")
-    await serve(agents, address, token, on_listening)
+    await serve(agents, address, token, on_listening, traces)

@@ -10,7 +10,7 @@ import anyio
 import uvicorn
 from fastapi import Request
 
-from agentkit import BaseAgent, UsageError
+from agentkit import BaseAgent, TraceStore, UsageError
 from agentkit_http._app import create_app
 from agentkit_http._caller import Caller
 
@@ -22,6 +22,7 @@ async def serve(
     address: str,
     token: str,
     on_listening: Callable[[str], None] | None,
+    traces: TraceStore | None,
 ) -> None:
     """Serve until cancelled. The runs that are in progress then go on."""
     operator, expected = Caller(operator=True), token.encode(errors="surrogateescape")
@@ -31,7 +32,7 @@ async def serve(
         is_right = hmac.compare_digest(given.strip().encode("latin-1"), expected)
         return operator if is_right and scheme.lower() == "bearer" else None
 
-    app = create_app(agents[0].runtime, agents=agents, authenticate=authenticate)
+    app = create_app(agents[0].runtime, agents=agents, authenticate=authenticate, traces=traces)
     config = uvicorn.Config(
         app,
         lifespan="off",

@@ -1,12 +1,13 @@
-"""Registers the `loop` agent type, the `skills` command, and the eraser and the pruner."""
+"""Registers the `loop` agent type, its panels, the `skills` command, its eraser and its pruner."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from agentkit import Runtime
-from agentkit.plugin import Owner, hookimpl
+from agentkit import BaseAgent, Runtime
+from agentkit.plugin import Owner, Panel, hookimpl
 from agentkit_loop._agent import LoopAgent
 from agentkit_loop._erasure import erase, prune
+from agentkit_loop._panels import panels_of
 
 
 @hookimpl
@@ -29,3 +30,7 @@ def register_erasers() -> list[Callable[[Runtime, Owner], Awaitable[None]]]:
 @hookimpl
 def register_pruners() -> list[Callable[[Runtime, float], Awaitable[None]]]:
     return [prune]
+
+
+def register_panels(agent: BaseAgent[Any]) -> list[Panel] | None:
+    return panels_of(agent) if isinstance(agent, LoopAgent) else None
