@@ -1,4 +1,7 @@
-"""Renders a trace as a self-contained HTML page."""
+"""Renders a trace as a self-contained HTML page.
+
+`page.js` and `page.css` are built from `frontend/`, where the web console has the same viewer.
+"""
 
 from base64 import b64encode
 from collections.abc import Sequence

@@ -1,233 +1,27 @@
-"use strict";
-// Only the visible rows are in the DOM, so a large trace is as fast as a small one.
-// Text from a span is always inserted as a text node, never as markup.
-const ROW_HEIGHT = 26, NOTE_HEIGHT = 18, INDENT = 14, MAX_INDENT = 16, MAX_LEGEND_ENTRIES = 12;
-const COLOURS = ["#3b6fd9", "#0f9488", "#d9770b", "#8b54d6", "#4d9a2a", "#cf4d9a", "#1c93c4", "#8a6d3b"];
-const KINDS = new Map([
-  ["invoke_workflow", "workflow"], ["invoke_agent", "agent"], ["execute_tool", "tool"],
-  ["chat", "model"], ["embeddings", "embed"],
-]);
-const $ = (id) => document.getElementById(id);
-const trace = JSON.parse($("trace").textContent);
-const colours = new Map();
-const spans = orderAsTree(trace.spans);
-const timeline = buildTimeline(trace.spans);
-let shown = [], selected = null, view = [0, timeline.length];
+/*! Built from frontend/ in agentkit's repository. It includes preact 11.3.0
 
-function element(tag, className, ...children) {
-  const node = document.createElement(tag);
-  node.className = className;
-  node.append(...children);
-  return node;
-}
+The MIT License (MIT)
 
-function formatDuration(seconds) {
-  if (seconds < 1) return `${(seconds * 1000).toFixed(seconds < 0.01 ? 2 : 1)} ms`;
-  if (seconds < 120) return `${seconds.toFixed(2)} s`;
-  return seconds < 7200 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
-}
-function formatCount(count) { return count.toLocaleString("en"); }
-function formatUsd(usd) { return `$${usd.toFixed(usd < 1 ? 6 : 2)}`; }
-function badge(status) { return element("span", `status ${status}`, status); }
+Copyright (c) 2015-present Jason Miller
 
-// Return the spans in depth-first order, and add to each its depth, agent, notes and end time.
-function orderAsTree(all) {
-  const byId = new Map(all.map((span) => [span.id, Object.assign(span, { children: [] })]));
-  const roots = [], ordered = [];
-  for (const span of all) ((span.parentSpan = byId.get(span.parent))?.children ?? roots).push(span);
-  for (const stack = roots.reverse(); stack.length; ) {
-    const span = stack.pop(), { attributes, parentSpan } = span;
-    span.depth = parentSpan ? parentSpan.depth + 1 : 0;
-    span.isAgent = "gen_ai.agent.name" in attributes;
-    span.agent = attributes["gen_ai.agent.name"] ?? parentSpan?.agent;
-    if (span.isAgent && !colours.has(span.agent)) {
-      colours.set(span.agent, COLOURS[colours.size % COLOURS.length]);
-    }
-    span.notes = [];
-    if (attributes["agentkit.reason"]) span.notes.push(["note", attributes["agentkit.reason"]]);
-    if (span.error && !span.children.some((child) => child.error === span.error)) {
-      span.notes.push(["note error", span.error]);
-    }
-    ordered.push(span);
-    for (const child of span.children.toReversed()) stack.push(child);
-  }
-  for (const span of ordered.toReversed()) {
-    span.subtreeEnd = span.children.reduce((end, child) => Math.max(end, child.subtreeEnd), span.start + span.duration);
-    span.end = span.duration === null ? span.subtreeEnd : span.start + span.duration;
-  }
-  return ordered;
-}
+Permission is hereby granted, free of charge, to any person obtaining a copy
+of this software and associated documentation files (the "Software"), to deal
+in the Software without restriction, including without limitation the rights
+to use, copy, modify, merge, publish, distribute, sublicense, and/or sell
+copies of the Software, and to permit persons to whom the Software is
+furnished to do so, subject to the following conditions:
 
-// A run may wait days for a person. Time in which no span is open is drawn as a narrow gap.
-function buildTimeline(byStart) {
-  const idle = [];
-  let end = 0, active = 0;
-  for (const span of byStart) {
-    if (span.start > end) idle.push([end, span.start]);
-    active += Math.max(0, span.end - Math.max(end, span.start));
-    end = Math.max(end, span.end);
-  }
-  const width = active * 0.04, gaps = idle.filter(([from, to]) => to - from > active / 2);
-  const toPosition = (at) => gaps.reduce((x, [from, to]) => (at >= to ? x - (to - from - width) : x), at);
-  const toTime = (x) => gaps.reduce((at, [from, to]) => (at > from + width / 2 ? at + (to - from - width) : at), x);
-  return { gaps, active, end, toPosition, toTime, length: toPosition(end) || 1e-6 };
-}
+The above copyright notice and this permission notice shall be included in all
+copies or substantial portions of the Software.
 
-function timelineBar(className, from, to) {
-  const node = element("span", className), scale = 100 / (view[1] - view[0]);
-  const [left, right] = [from, to].map((at) => (timeline.toPosition(at) - view[0]) * scale);
-  node.hidden = right < 0 || left > 100.001;
-  node.style.left = `min(${Math.max(left, 0)}%, 100% - 2px)`;
-  node.style.width = `${Math.min(right, 100) - Math.max(left, 0)}%`;
-  return node;
-}
-
-function drawRow(span) {
-  const [first, ...rest] = span.name.split(" "), indent = Math.min(span.depth, MAX_INDENT) * INDENT;
-  const label = element("span", "label", element("span", "toggle", span.children.length ? (span.folded ? "▸" : "▾") : ""));
-  label.append(element("span", "kind", KINDS.get(first) ?? first.slice(0, 24)), element("span", "name", rest.join(" ")));
-  if (span.status !== "completed") label.append(badge(span.status));
-  label.style.paddingLeft = `${indent}px`;
-  label.title = span.name;
-  const figures = [span.duration === null ? "" : formatDuration(span.duration), span.tokens ? formatCount(span.tokens) : "", span.usd ? formatUsd(span.usd) : ""];
-  const track = element("span", "track", ...timeline.gaps.map((gap) => timelineBar("gap", ...gap)), timelineBar(`bar ${span.status}`, span.start, span.end));
-  const row = element("div", span.isAgent ? "row agent" : "row", element("div", "line", label, ...figures.map((text) => element("span", "number", text)), track));
-  for (const [className, text] of span.notes) {
-    row.appendChild(element("div", className, text)).style.paddingLeft = `${indent + 34}px`;
-  }
-  row.style.cssText = `top: ${span.top}px; height: ${span.height}px; --agent: ${colours.get(span.agent) ?? "#7b8494"}`;
-  Object.assign(row, { role: "treeitem", ariaLevel: span.depth + 1, ariaSelected: span === selected });
-  if (span.children.length) row.ariaExpanded = !span.folded;
-  row.onclick = (event) => (event.target.className === "toggle" ? fold(span, !span.folded) : select(span));
-  return row;
-}
-
-function draw() {
-  const { scrollTop, clientHeight } = $("scroller");
-  const near = (span) => span.top > scrollTop - 300 && span.top < scrollTop + clientHeight + 300;
-  $("rows").replaceChildren(...shown.filter(near).map(drawRow));
-}
-
-// Decide which rows to show. A filter keeps the matching spans and their ancestors, and a
-// collapsed span hides its descendants.
-function layOutRows() {
-  const query = $("search").value.toLowerCase(), errors = $("errors").checked;
-  const filtering = query || errors;
-  for (const span of filtering ? spans.toReversed() : []) {
-    span.text ??= [span.name, span.status, span.error, ...Object.values(span.attributes)].join("\n").toLowerCase();
-    span.wanted = (span.text.includes(query) && (!errors || span.error)) || span.children.some((child) => child.wanted);
-  }
-  let top = 0;
-  shown = spans.filter((span) => {
-    span.visible = (!filtering || span.wanted) && (!span.parentSpan || (span.parentSpan.visible && !span.parentSpan.folded));
-    Object.assign(span, { top, height: ROW_HEIGHT + NOTE_HEIGHT * span.notes.length });
-    if (span.visible) top += span.height;
-    return span.visible;
-  });
-  $("rows").style.height = `${top}px`;
-  $("count").textContent = shown.length < spans.length ? `${formatCount(shown.length)} of ${formatCount(spans.length)} spans` : "Span";
-  draw();
-}
-
-function fold(span, folded) {
-  span.folded = folded && span.children.length > 0;
-  layOutRows();
-}
-
-function foldAll(folded) {
-  for (const span of spans) span.folded = folded && span.depth > 0 && span.children.length > 0;
-  $("fold").textContent = folded ? "Expand all" : "Collapse all";
-  $("fold").onclick = () => foldAll(!folded);
-  layOutRows();
-}
-
-function zoom(span) {
-  view = span ? [span.start, Math.max(span.subtreeEnd, span.start + 1e-6)].map(timeline.toPosition) : [0, timeline.length];
-  $("unzoom").hidden = !span;
-  $("axis").replaceChildren(...[0, 0.25, 0.5, 0.75].map((part) => {
-    const at = timeline.toTime(view[0] + part * (view[1] - view[0]));
-    const tick = element("span", "", at ? formatDuration(at) : "0");
-    tick.style.left = `${part * 100}%`;
-    return tick;
-  }));
-  draw();
-}
-
-function definitionList(entries) {
-  return element("dl", "", ...entries.flatMap(([key, value]) => [element("dt", "", key), element("dd", "", value)]));
-}
-
-function select(span) {
-  selected = span;
-  $("details").hidden = !span;
-  draw();
-  if (!span) return;
-  const button = (text, onclick) => Object.assign(element("button", "", text), { onclick });
-  const facts = [
-    ["status", span.status], ["error", span.error], ["reason", span.attributes["agentkit.reason"]],
-    ["agent", span.agent], ["began after", formatDuration(span.start)], ["took", span.duration !== null && formatDuration(span.duration)],
-    ["span", span.id], ["caused by trace", span.links.join("\n")],
-  ];
-  $("details").replaceChildren(
-    element("h2", "", span.name), button("Zoom to span", () => zoom(span)), button("Close", () => select(null)),
-    definitionList(facts.filter(([, value]) => value)),
-    element("h3", "", "Attributes"), definitionList(Object.entries(span.attributes).filter(([key]) => key !== "agentkit.reason").sort()),
-    ...span.events.flatMap(([name, attributes]) => [element("h3", "", `Event: ${name}`), definitionList(Object.entries(attributes))]),
-  );
-}
-
-function onKey(event) {
-  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key], scroller = $("scroller");
-  const next = step && shown[shown.indexOf(selected) + step];
-  if (next) {
-    const lowest = next.top + next.height + ROW_HEIGHT - scroller.clientHeight;
-    scroller.scrollTop = Math.min(next.top, Math.max(scroller.scrollTop, lowest));
-    select(next);
-  } else if (event.key === "Escape") select(null);
-  else if (selected && ["ArrowLeft", "ArrowRight"].includes(event.key)) fold(selected, event.key === "ArrowLeft");
-  else return;
-  event.preventDefault();
-}
-
-function drawHeader() {
-  const runId = (span) => span.attributes["agentkit.run.root"] && span.attributes["agentkit.run.id"];
-  const first = spans.find(runId) ?? spans[0];
-  const last = trace.spans.findLast((span) => runId(span) && runId(span) === runId(first)) ?? first;
-  $("title").append(first.agent ?? first.name, badge(last.status));
-  document.title = `${first.agent ?? first.name} · agentkit trace`;
-  const began = new Date(trace.origin * 1000).toLocaleString();
-  $("subtitle").textContent = [runId(first) && `run ${runId(first)}`, `trace ${trace.id}`, began].filter(Boolean).join(" · ");
-  // An agent's total includes its calls, and also charges that have no span. A resumed run
-  // reports its earlier usage again, so its attempts are not added together.
-  const total = (key) => {
-    for (const span of spans.toReversed()) {
-      const isReplay = (child) => runId(child) && runId(child) === runId(span);
-      const childTotal = span.children.reduce((sum, child) => sum + (isReplay(child) ? 0 : child.sum), 0);
-      span.sum = Math.max(span[key], childTotal, ...span.children.filter(isReplay).map((child) => child.sum));
-    }
-    return spans.reduce((sum, span) => sum + (span.parentSpan ? 0 : span.sum), 0);
-  };
-  const totals = [
-    ["Time", formatDuration(timeline.active)], timeline.gaps.length && ["Waited", formatDuration(timeline.end - timeline.active)],
-    ["Spans", formatCount(spans.length)], ["Agents", formatCount(colours.size)],
-    ["Tokens", formatCount(total("tokens"))], total("usd") && ["Cost", formatUsd(total("usd"))],
-    ["Errors", formatCount(spans.filter((span) => span.notes.some(([kind]) => kind !== "note")).length)],
-  ];
-  for (const [name, value] of totals.filter(Boolean)) {
-    $("totals").append(element("div", "", element("dt", "", name), element("dd", "", value)));
-  }
-  for (const [agent, colour] of [...colours].slice(0, MAX_LEGEND_ENTRIES)) {
-    $("legend").appendChild(element("span", "", agent)).style.setProperty("--agent", colour);
-  }
-}
-
-drawHeader();
-$("search").oninput = $("errors").onchange = () => {
-  $("scroller").scrollTop = 0;
-  foldAll(false);
-};
-$("unzoom").onclick = () => zoom(null);
-$("scroller").onscroll = window.onresize = draw;
-$("scroller").onkeydown = onKey;
-foldAll(false);
-zoom(null);
+THE SOFTWARE IS PROVIDED "AS IS", WITHOUT WARRANTY OF ANY KIND, EXPRESS OR
+IMPLIED, INCLUDING BUT NOT LIMITED TO THE WARRANTIES OF MERCHANTABILITY,
+FITNESS FOR A PARTICULAR PURPOSE AND NONINFRINGEMENT. IN NO EVENT SHALL THE
+AUTHORS OR COPYRIGHT HOLDERS BE LIABLE FOR ANY CLAIM, DAMAGES OR OTHER
+LIABILITY, WHETHER IN AN ACTION OF CONTRACT, TORT OR OTHERWISE, ARISING FROM,
+OUT OF OR IN CONNECTION WITH THE SOFTWARE OR THE USE OR OTHER DEALINGS IN THE
+SOFTWARE.
+ */
+"use strict";(()=>{var k,we,_t,N,ue,Q,Te,Y,Ee,ce,le,at,q=Symbol.for("pv"),ee={},te=[],ut=/^m(i|n|o|s|text|space)$/,Ce=Array.isArray,Me=te.slice,R=Object.assign;function $(e){e&&e.parentNode&&e.remove()}function Z(e,t,n,i,r){var o={type:e,props:t,key:n,ref:i,__k:null,__:null,__b:0,__e:null,__c:null,constructor:q,__v:r||++we,__i:-1,__u:0};return!r&&k.vnode&&k.vnode(o),o}function O(e){return e.children}function J(e,t){this.props=e,this.context=t,this.__g=0}function U(e,t){if(t!=null){for(var n;t<e.__k.length;t++)if((n=e.__k[t])&&n.__e)return n.__e;if(typeof e.type!="function"||e.props.__P)return null}return e.__&&U(e.__,e.__i+1)}function xe(e){(8&e.__g||(e.__g|=8,N.push(e),Q++))&&ue==k.debounceRendering||((ue=k.debounceRendering)||queueMicrotask)(Pe)}function Pe(){try{for(var e,t,n,i,r,o,a,s=1;N.length;)if(k.__k&&k.__k(),N.length>s&&N.sort(Te),e=N.shift(),s=N.length,e&&8&e.__g&&(r=e.__P)&&(i=(t=e.__v).__e,o=[],a=[],(n=R({constructor:q},t)).__v=t.__v+1,k.vnode&&k.vnode(n),fe(r,n,t,e.__n,r.namespaceURI,32&t.__u?[i]:null,o,i||U(t),32&t.__u,a),n.__v=t.__v,n.__.__k[n.__i]=n,Ne(o,n,a),t.__=t.__e=null,n.__e!=i))for(;(n=n.__)&&n.__c&&!n.props.__P;)n.__e=null,n.__k.some(function(c){return c&&(n.__e=c.__e)})}finally{(Q=N.length)&&(ue||queueMicrotask)(Pe)}}function Ae(e,t,n,i,r,o,a,s,c,f,u){var m,d,_,g,T,b,v,h=i.__k||te;for(Ce(t)||(t=[t]),c=lt(n,t,h,c,b=t.length),m=0;m<b;m++)(_=n.__k[m])!=null&&(d=~_.__i&&h[_.__i]||ee,_.__i=m,v=fe(e,_,d,r,o,a,s,c,f,u),g=_.__e,(d.ref!=_.ref||8&d.__u)&&(d.ref&&pe(d.ref,null,_,d),_.ref&&u.push(_.ref,_.__c||g,_)),T=T||g,!(4&_.__u)||_.__v&&c&&c==d.__e&&typeof _.type=="function"?typeof _.type=="function"&&v!==void 0?c=v:g&&(c=g.nextSibling):c=De(_,c,e,!d.__v),d.__&&(d.__=d.__e=null),_.__u&=-21);return n.__e=T,c}function lt(e,t,n,i,r){var o,a,s,c,f,u,m,d,_,g=n.length,T=g,b=0,v=0,h=e.__k=Array(r);for(o=0;o<r;o++)(a=t[o])!=null&&typeof a!="boolean"&&typeof a!="function"?(typeof a!="object"||a.constructor===String?a=h[o]=Z(null,a):Ce(a)?a=h[o]=Z(O,{children:a}):a.constructor===q&&a.__b?a=h[o]=Z(a.type,a.props,a.key,a.ref,a.__v):h[o]=a,c=o+b,a.__=e,a.__b=e.__b+1,s=null,~(f=a.__i=ct(a,n,c,T))&&(T--,(s=n[f])&&(s.__u|=2)),s&&s.__v?(a.__u|=16,f==c-1?b--:f==c+1?b++:f!=c&&(f>c?b--:b++,v=1)):(~f||(r>g?b--:r<g&&b++),typeof a.type!="function"&&(a.__u|=4))):h[o]=null;if(v){for(u=[],m=[],o=0;o<r;o++)if((a=h[o])&&16&a.__u){for(b=0,d=u.length;b<d;)u[_=b+d>>1]<a.__i?b=_+1:d=_;u[b]=a.__i,m[o]=b+1}for(b=u.length;o--;)m[o]&&(m[o]==b?b--:h[o].__u|=4)}if(T)for(o=0;o<g;o++)!(s=n[o])||2&s.__u||(s.__e==i&&(i=U(s)),de(s,s));return i}function De(e,t,n,i){var r,o,a,s,c;if(typeof e.type=="function"){if(e.props.__P)return t;if(r=e.__k)for(o=0;o<r.length;o++)(a=r[o])&&(a.__=e,t=De(a,t,n,!1));return t}for(t&&!t.parentNode&&(t=U(e))&&!t.parentNode&&(t=null),s=e.__e,c=t;c&&c.nodeType==8;)c=c.nextSibling;for(s!=c&&(!i&&n.moveBefore&&s.parentNode?n.moveBefore(s,t):n.insertBefore(s,t||null)),t=s;(t=t&&t.nextSibling)&&t.nodeType==8&&!t.data.startsWith("$s"););return t}function ct(e,t,n,i){var r,o=e.key,a=e.type,s=t[n],c=s&&!(2&s.__u);if(s===null&&o==null||c&&o==s.key&&a==s.type)return n;if(i>(c?1:0)){for(r=n-1;r>=0;r--)if((s=t[r])&&!(2&s.__u)&&o==s.key&&a==s.type)return r;for(r=n+1;r<t.length;r++)if((s=t[r])&&!(2&s.__u)&&o==s.key&&a==s.type)return r}return-1}function Se(e,t,n){n==null&&(n=""),t[0]=="-"?e.setProperty(t,n):e[t]=n}function K(e,t,n,i,r){var o,a;if(t=="style")if(typeof n=="string")e.style.cssText=n;else{if(typeof i=="string"&&(e.style.cssText=i=""),i)for(t in i)n&&t in n||Se(e.style,t);if(n)for(t in n)i&&n[t]===i[t]||Se(e.style,t,n[t])}else if(t[0]=="o"&&t[1]=="n")typeof n!="function"&&(n=null),(e.__e||(e.__e={}))[t]=n,n&&typeof i=="function"||(a=le[t]||(le[t]=ft(t)),(e.__a||(e.__a={}))[t]=ce,o=t!=(t=t.replace(Ee,"$1")),(t=t.slice(2))[0]<"a"&&(t=t.toLowerCase()),n?e.addEventListener(t,a,o):e.removeEventListener(t,a,o));else{if(r=="http://www.w3.org/2000/svg")t=t.replace(/xlink(H|:h)/,"h").replace(/sName$/,"s");else if(t!="width"&&t!="height"&&t!="href"&&t!="list"&&t!="form"&&t!="tabIndex"&&t!="download"&&t!="rowSpan"&&t!="colSpan"&&t!="role"&&t!="popover"&&t in e)try{return void(e[t]=n??"")}catch{}if(typeof n=="function")return;n==null||n===!1&&t[4]!="-"?e.removeAttribute(t):e.setAttribute(t,t=="popover"&&n==1?"":n)}}function ft(e){return function(t){var n=this.__e;if(n){if(n=n[e],t[Y]==null)t[Y]=ce++;else if(t[Y]<this.__a[e])return;return n(k.event?k.event(t):t)}}}function fe(e,t,n,i,r,o,a,s,c,f){var u,m,d,_,g,T,b,v,h,y,S,B,H,z,D,G,P,p,w=t.type;if(t.constructor!==q)return null;128&n.__u&&(c=32&n.__u,u=n.__c.__z)&&(t.__u|=c,m=o=[],u.nodeType==8?s=X(u,o):o.push(u),s=o[0]||s),(u=k.__b)&&u(t);e:if(typeof w=="function"){d=a.length;try{if(v=t.props,h=(u=w.prototype)&&u.render,y=(u=w.contextType)&&i[u.__c],S=u?y?y.props.value:u.__:i,(_=n.__c)?(t.__c=_,2&_.__g&&(_.__g|=1)):(h?t.__c=_=new w(v,S):(t.__c=_=new J(v,S),_.constructor=w,_.render=dt),y&&y.sub(_),_.state||(_.state={}),_.__n=i,_.__g|=8,_.__h=[],_.__k=[]),h&&(_.__s||(_.__s=_.state),w.getDerivedStateFromProps&&(_.__s==_.state&&(_.__s=R({},_.__s)),R(_.__s,w.getDerivedStateFromProps(v,_.__s)))),g=_.props,T=_.state,_.__v=t,n.__c){if(v!==g&&h&&!w.getDerivedStateFromProps&&_.componentWillReceiveProps&&_.componentWillReceiveProps(v,S),t.__v==n.__v&&!(8&_.__g)||!(4&_.__g)&&_.shouldComponentUpdate&&_.shouldComponentUpdate(v,_.__s,S)===!1){t.__v!=n.__v&&(_.props=v,_.state=_.__s,_.__g&=-9),t.__e=n.__e,t.__k=n.__k,t.__k.some(function(x){x&&(x.__=t)}),te.push.apply(_.__h,_.__k),_.__k=[],_.__h.length&&a.push(_),s=U(n);break e}_.componentWillUpdate&&_.componentWillUpdate(v,_.__s,S),h&&_.componentDidUpdate&&_.__h.push(function(){_.componentDidUpdate(g,T,b)})}else h&&!w.getDerivedStateFromProps&&_.componentWillMount&&_.componentWillMount(),h&&_.componentDidMount&&_.__h.push(_.componentDidMount);_.context=S,_.props=v,_.__P=e,_.__g&=-5,B=k.__r,H=h?1:25;do _.__g&=-9,B&&B(t),u=_.render(_.props,_.state=_.__s,_.context);while(8&_.__g&&--H);h&&(te.push.apply(_.__h,_.__k),_.__k=[]),_.state=_.__s,_.getChildContext&&(i=R({},i,_.getChildContext())),h&&n.__c&&_.getSnapshotBeforeUpdate&&(b=_.getSnapshotBeforeUpdate(g,T)),z=u&&u.type===O&&u.key==null?u.props.children:u,v.__P&&(u=s,r=(e=v.__P).namespaceURI,c=o=null,n.props&&n.props.__P!=e&&(n.__k.some(function(x){x&&de(x,x)}),n.__k=null),s=n.__k&&U(n,0)),s=Ae(e,z,t,n,i,r,o,a,s,c,f),v.__P&&(t.__e=null,s=u),t.__u&=-161,m&&m.some($),_.__h.length&&a.push(_),1&_.__g&&(_.__g&=-4)}catch(x){if(a.length=d,t.__v=null,c||o)if(x&&x.then){if(t.__u|=128|c,o){for(~(P=o.indexOf(s||void 0))||(P=o.length);(p=o[P-1])&&p.nodeType==8;)P--;for(;P<o.length;P++)if(p=o[P])if(o[P]=null,D){if(p==G)break}else{if(p.nodeType!=8)break;p.data.startsWith("$s")&&(G=X(D=p))}}if(!D){for(;s&&s.nodeType==8&&s.nextSibling;)s=s.nextSibling;D=s}(u=X(D=t.__c.__z||(t.__c.__z=D)))?(t.__e=D,s=u):t.__e=s,s=s&&s.nextSibling}else o&&o.some($);else t.__e=n.__e;t.__k||(t.__k=n.__k||[]),t.__k.some(function(I){I&&(I.__=t)}),x&&x.then||Ie(t),(u=n.__c)&&u.__v!=t&&((t.__c=u).__v=t),k.__e(x,t,n)}}else s=t.__e=pt(n.__e,t,n,i,r,o,a,c,f,e);return(u=k.diffed)&&u(t),s}function X(e,t){if(e&&e.nodeType==8&&e.data.startsWith("$s"))for(var n=1;e=e.nextSibling;){if(e.nodeType==8){if(e.data.startsWith("$s"))n++;else if(e.data.startsWith("/$s")&&!--n)return e}t&&t.push(e)}}function Ie(e){e&&(e.__c&&(e.__c.__g|=4),e.__k&&e.__k.some(Ie))}function Ne(e,t,n){for(var i=0;i<n.length;)pe(n[i++],n[i++],n[i++]);k.__c&&k.__c(t,e),e.some(function(r){try{e=r.__h,r.__h=[],e.some(function(o){o.call(r)})}catch(o){k.__e(o,r.__v)}})}function pt(e,t,n,i,r,o,a,s,c,f){var u,m,d,_,g,T,b,v,h=n.props||ee,y=t.props,S=t.type;if(S=="svg"?r="http://www.w3.org/2000/svg":S=="math"?r="http://www.w3.org/1998/Math/MathML":r||(r="http://www.w3.org/1999/xhtml"),o){for(u=0;u<o.length;u++)if((g=o[u])&&(S?g.localName==S:g.nodeType==3)){e=g,o[u]=null;break}}if(!e){if(v=f.ownerDocument||document,!S)return v.createTextNode(y);e=v.createElementNS(r,S,y.is?y:f),s&&(k.__m&&k.__m(t,o),s=!1),o=null}if(S){if(f=S=="template"&&e.content||e,o=S=="textarea"&&y.defaultValue!=null?null:o&&Me.call(f.childNodes),!s&&o)for(h={},u=0;u<e.attributes.length;u++)h[(g=e.attributes[u]).name]=g.value;for(u in h)g=h[u],u=="dangerouslySetInnerHTML"?d=g:u=="children"||u in y||u=="value"&&"defaultValue"in y||u=="checked"&&"defaultChecked"in y||K(e,u,null,g,r);for(u in y)g=y[u],u=="children"?_=g:u=="dangerouslySetInnerHTML"?m=g:u=="value"?T=g:u=="checked"?b=g:s&&typeof g!="function"||h[u]===g||K(e,u,g,h[u],r);m?(s||d&&(m.__html==d.__html||m.__html==e.innerHTML)||(e.innerHTML=m.__html),t.__k=[]):(d&&(e.textContent=""),(S=="foreignObject"||r=="http://www.w3.org/1998/Math/MathML"&&ut.test(S))&&(r="http://www.w3.org/1999/xhtml"),Ae(f,_,t,n,i,r,o,a,o?o[0]:n.__k&&U(n,0),s,c),o&&o.some($)),s&&S!="textarea"||(u="value",S=="progress"&&T==null?e.removeAttribute(u):T==null||T===e[u]&&(S!="progress"||T)||K(e,u,T,h[u],r),u="checked",b!=null&&b!=e[u]&&K(e,u,b,h[u],r))}else h===y||s&&e.data==y||(e.data=y);return e}function pe(e,t,n,i){try{typeof e=="function"?t?t.__x=e(t)||1:i&&(i=i.__c||i.__e)&&(t=i.__x)&&(i.__x=null,typeof t=="function"?t():e(null)):e.current=t}catch(r){k.__e(r,n)}}function de(e,t,n){var i,r,o,a;if(k.unmount&&k.unmount(e),!(i=e.ref)||i.current&&i.current!=e.__e||pe(i,null,t,e),i=e.__c){if(i.componentWillUnmount)try{i.componentWillUnmount()}catch(s){k.__e(s,t)}i.__P=i.__n=null}if(i=e.__k)for(a=0;a<i.length;a++)i[a]&&de(i[a],t,typeof e.type!="function"||n&&!e.props.__P);n||((i=e.__c)&&(i=i.__z)&&(r=X(i,o=[]))&&(i==e.__e&&o.some($),$(r),$(i)),$(e.__e)),e.__e=e.__c=e.__=null}function dt(e,t,n){return this.constructor(e,n)}function Oe(e,t){var n,i,r,o;k.__&&k.__(e,t),t.nodeType==9&&(t=t.documentElement),i=(n=e&&32&e.__u)?null:t.__k,t.__k=Z(O,{children:[e]}),r=[],o=[],fe(t,t.__k,i||ee,ee,t.namespaceURI,i?null:t.firstChild?Me.call(t.childNodes):null,r,i?i.__e:t.firstChild,n,o),Ne(r,t.__k,o),t.__k.props.children=null}k={__e:function(e,t,n,i){for(var r,o,a;t=t.__;)if((r=t.__c)&&(t=r.__v)&&!(1&r.__g)){r.__g|=4;try{if((a=(o=r.constructor)&&o.getDerivedStateFromError)&&r.setState(o.getDerivedStateFromError(e)),r.componentDidCatch&&(r.componentDidCatch(e,i||{}),a=1),a&&8&r.__g)return void(r.__g|=2)}catch(s){e=s}}throw Q=0,e}},we=0,_t=function(e){return e!=null&&e.constructor===q},J.prototype.setState=function(e,t){var n=this.__s;n&&n!=this.state||(n=this.__s=R({},this.state)),typeof e=="function"&&(e=e(R({},n),this.props)),e&&(R(n,e),this.__v&&(t&&this.__k.push(t),xe(this)))},J.prototype.forceUpdate=function(e){this.__v&&(this.__g|=4,e&&this.__h.push(e),xe(this))},J.prototype.render=O,N=[],Q=0,Te=function(e,t){return e.__v.__b-t.__v.__b},Y=Symbol(),Ee=/(PointerCapture)$|Capture$/i,ce=0,le={},at=0;var mt=new Intl.NumberFormat("en"),Nt=new Intl.NumberFormat("en",{notation:"compact"}),ht=new Intl.DateTimeFormat(void 0,{dateStyle:"medium",timeStyle:"medium"});function C(e){return mt.format(e)}function He(e,t){return`${C(e)} ${t}${e===1?"":"s"}`}function j(e){if(e>0&&e<1e-4)return"< $0.0001";let t=e>0&&e<.1?4:2,n={minimumFractionDigits:t,maximumFractionDigits:t};return`$${e.toLocaleString("en",n)}`}function A(e){return e<1?`${(e*1e3).toFixed(e<.01?2:1)} ms`:e<120?`${e.toFixed(2)} s`:e<2*3600?`${(e/60).toFixed(1)} min`:e<2*86400?`${(e/3600).toFixed(1)} h`:`${(e/86400).toFixed(1)} d`}function $e(e){let t=new Date(e*1e3);return Number.isNaN(t.getTime())?"the far future":ht.format(t)}function Re(e){let t=e.replace(/[_-]+/g," ").trim()||e;return t.charAt(0).toUpperCase()+t.slice(1)}var qe,M,Ue,me=Object.is,ne=0,Ve=[],oe=[],E=k,Fe=E.__r,Le=E.diffed,je=E.__c,We=E.unmount;function ge(e){var t=qe++;E.__h&&E.__h(M,t,ne||e),ne=0;var n=M.__H||(M.__H={__:[],__h:[]});return n.__[t]||(n.__[t]={})}function F(e){return ne=1,gt(Je,e)}function gt(e,t,n){var i,r=ge(2);return r.t=e,r.__c||(r.__=[n?n(t):Je(void 0,t),function(o){var a=(r.__N||r.__)[0],s=r.t(a,o);me(a,s)||(r.__N=[s,r.__[1]],r.__c.setState({}))}],r.__c=M,M.__f||(M.__f=!0,M.shouldComponentUpdate=(i=M.shouldComponentUpdate,function(o,a,s){var c=this.__H;if(!c)return!0;var f=!1,u=this.props!=o;if(c.__.some(function(d){d.__N&&(f=!0,me(d.__[0],d.__N[0])||(u=!0))}),i){var m=i.call(this,o,a,s);return f?m||u:m}return!f||u}))),r.__}function Ge(e,t){var n=ge(3);!E.__s&&Ze(n.__H,t)&&(n.__P=!0,n.__=e,n.u=t,M.__H.__h.push(n))}function Ke(e){return ne=5,W(function(){return{current:e}},[])}function W(e,t){var n=ge(7);return Ze(n.__H,t)&&(n.__=e(),n.__H=t),n.__}function Ye(e){for(var t,n=[],i=function(){try{V(t)}catch(r){e?E.__e(r,{__:(t=t.__P)&&t.__v}):(t.__c=function(){throw r},n.push(t))}};t=oe.shift();)i();oe=n}function vt(){var e;do for(Ye(1);e=Ve.shift();){var t=e.__H;if(e.__P&&t)try{t.__h.some(V),t.__h.some(he),t.__h=[]}catch(n){t.__h=[],E.__e(n,e.__v)}}while(oe.length)}E.__k=Ye,E.__r=function(e){Fe&&Fe(e);var t=e.__c,n=t.__H;n&&(M==t?t.__h=[]:(n.__h.some(V),n.__h.some(he)),n.__h=[],n.__.some(function(i){i.__N&&(i.__=i.__N),i.u=i.__N=void 0})),M=t,qe=0},E.diffed=function(e){Le&&Le(e);var t=e.__c;t&&t.__H&&(t.__H.__h.length&&ze(Ve.push(t)),t.__H.__.some(function(n){n.u&&(n.__H=n.u)})),M=null},E.__c=function(e,t){t.some(function(n){try{n.__h.some(V),n.__h=n.__h.filter(function(i){return!i.__||he(i)})}catch(i){n.__h=[function(){throw i}]}}),je&&je(e,t)},E.unmount=function(e){We&&We(e);var t,n,i=e.__c;i&&i.__H&&(i.__H.__.some(function(r){try{if(r.__P&&r.__c){if(n===void 0){for(n=e.__;n&&(!n.__c||!n.__c.__P);)n=n.__;n=n&&n.__c}r.__P=n,ze(oe.push(r))}else V(r)}catch(o){t=o}}),i.__H=void 0,t&&E.__e(t,i.__v))};var Be=typeof requestAnimationFrame=="function";function bt(e){var t=function(){clearTimeout(n),Be&&cancelAnimationFrame(i),setTimeout(e)},n=setTimeout(t,35),i=Be&&requestAnimationFrame(t)}function ze(e){e!=1&&Ue==E.requestAnimationFrame||((Ue=E.requestAnimationFrame)||bt)(vt)}function V(e){var t=e.__c;typeof t=="function"&&(e.__c=void 0,t())}function he(e){e.__c=e.__()}function Ze(e,t){return!e||e.length!=t.length||t.some(function(n,i){return!me(n,e[i])})}function Je(e,t){return typeof t=="function"?t(e):t}var re="agentkit.reason",Xe="gen_ai.agent.name",Qe=["#3b6fd9","#0f9488","#d9770b","#8b54d6","#4d9a2a","#cf4d9a","#1c93c4","#8a6d3b"];function ie({spans:e,source:t}){let n=new Map;for(let o of e){let a=(o.start??0)+(o.duration??0),s=t==="journal"&&o.name.startsWith("wait "),c=Xe in o.attributes;n.set(o.id,{...o,children:[],depth:0,isAgent:c,notes:[],end:a,subtreeEnd:a,waits:s})}let i=[];for(let o of n.values())o.above=n.get(o.parent),(o.above?.children??i).push(o);i.reverse();let r=[];for(let o=i.pop();o;o=i.pop()){let{above:a,attributes:s,children:c,error:f,notes:u}=o;o.depth=a?a.depth+1:0,o.agent=s[Xe]??a?.agent,s[re]&&u.push({text:s[re],isError:!1}),f&&!c.some(m=>m.error===f)&&u.push({text:f,isError:!0}),r.push(o);for(let m of c.toReversed())i.push(m)}for(let o of r.toReversed())o.duration===null&&(o.end=o.subtreeEnd),o.above&&(o.above.subtreeEnd=Math.max(o.above.subtreeEnd,o.subtreeEnd),o.above.waits||=o.waits);return r}function se(e){let t=new Set(e.filter(n=>n.isAgent).map(n=>n.agent));return new Map([...t].map((n,i)=>[n,Qe[i%Qe.length]]))}function L({attributes:e}){return e["agentkit.run.root"]&&e["agentkit.run.id"]}function ve(e,t){let n=new Map,i=r=>r.reduce((o,a)=>o+(n.get(a)??0),0);for(let r of e.toReversed()){let o=c=>!!L(c)&&L(c)===L(r),a=r.children.filter(o).map(c=>i([c])),s=i(r.children.filter(c=>!o(c)));n.set(r,Math.max(r[t],s,...a))}return i(e.filter(r=>!r.above))}function et(e,t,n){let i=new Set;for(let r of e.toReversed()){let o=[r.name,r.status,r.error,...Object.values(r.attributes)];(!n||r.error)&&o.join(`
+`).toLowerCase().includes(t)&&i.add(r),i.has(r)&&r.above&&i.add(r.above)}return i}var yt=Symbol.for("pv"),kt=0;function l(e,t,n,i,r,o){t||(t={});var a,s,c=t;if("ref"in c&&typeof e!="function")for(s in c={},t)s=="ref"?a=t[s]:c[s]=t[s];var f={type:e,props:c,key:n,ref:a,__k:null,__:null,__b:0,__e:null,__c:null,constructor:yt,__v:--kt,__i:-1,__u:0};return(r||o)&&(f.__source=r,f.__self=o),k.vnode&&k.vnode(f),f}function be({entries:e}){return l("dl",{children:e.map(([t,n])=>n&&l("div",{children:[l("dt",{children:t}),l("dd",{children:n})]},t))})}function tt({step:e,addressOfRun:t,onZoom:n,onClose:i}){let{[re]:r,...o}=e.attributes,a=o["child run"];return l("aside",{class:"step-details","aria-label":"The selected step",children:[l("h3",{children:e.name}),l("div",{class:"actions",children:[e.start!==null&&l("button",{type:"button",class:"small wide",onClick:n,children:"Zoom to step"}),a&&t&&l("a",{class:"button small",href:t(a),children:"Open the child run"}),l("button",{type:"button",class:"small",onClick:i,children:"Close"})]}),l(be,{entries:[["status",e.status],["error",e.error],["reason",r],["agent",e.agent],["began after",e.start!==null&&A(e.start)],["took",e.duration!==null&&A(e.duration)],["tokens",e.tokens>0&&C(e.tokens)],["cost",e.usd>0&&j(e.usd)],["caused by trace",e.links.join(`
+`)]]}),l(be,{entries:[...Object.entries(o).sort(),["id",e.id]]}),[...e.events.entries()].map(([s,[c,f]])=>l("section",{children:[l("h3",{children:["Event: ",c]}),l(be,{entries:Object.entries(f)})]},s))]})}var xt=[["good",["completed","achieved","won","ready","approved","resolved"]],["bad",["failed","blocked","denied","rejected","silent"]],["wait",["paused","waiting","undoing","suspended","unknown","interrupted","busy"]],["active",["running","active","executing","unfinished","bidding"]]];function St(e){return xt.find(([,t])=>t.includes(e))?.[0]??"plain"}function _e({status:e,label:t}){return l("span",{class:`badge ${St(e)}`,children:t??Re(e)})}var ye=28,nt=18,wt=14,Tt=16,Et=new Map([["invoke_workflow","workflow"],["invoke_agent","agent"],["execute_tool","tool"],["chat","model"],["embeddings","embed"]]);function ot({step:e,top:t,height:n,colour:i,isFolded:r,isSelected:o,timeline:a,view:s}){let[c="",...f]=e.name.split(" "),u=Math.min(e.depth,Tt)*wt;function m(d,..._){let g=100/(s[1]-s[0]),[T=0,b=0]=_.map(y=>(a.toPosition(y)-s[0])*g);if(b<0||T>100.001)return null;let[v,h]=[Math.max(T,0),Math.min(b,100)];return l("span",{class:d,style:{left:`min(${v}%, 100% - 2px)`,width:`${h-v}%`}})}return l("div",{id:`step-${e.id}`,class:e.isAgent?"step agent":"step",style:{top:`${t}px`,height:`${n}px`,"--agent":i??"#7b8494"},role:"treeitem","aria-level":e.depth+1,"aria-selected":o,"aria-expanded":e.children.length?!r:void 0,children:[l("div",{class:"line",children:[l("span",{class:"label",style:{paddingLeft:`${u}px`},title:e.name,children:[l("span",{class:"toggle",children:e.children.length?r?"\u25B8":"\u25BE":""}),l("span",{class:"kind",children:Et.get(c)??c.slice(0,24)}),l("span",{class:"name",children:f.join(" ")}),e.status!=="completed"&&l(_e,{status:e.status,label:e.status==="paused"?"Waiting":void 0})]}),l("span",{class:"number",children:e.duration?A(e.duration):""}),l("span",{class:"number wide",children:e.tokens?C(e.tokens):""}),l("span",{class:"number wide",children:e.usd?j(e.usd):""}),l("span",{class:"track wide",children:[a.gaps.map(d=>m("gap",...d)),e.start!==null&&m(`bar ${e.duration===null?"unfinished":e.status}`,e.start,e.end)]})]}),e.notes.map(({text:d,isError:_})=>l("div",{class:_?"note error":"note",style:{paddingLeft:`${u+34}px`},title:d,children:d},_))]})}function Ct({start:e,end:t,waits:n}){return e===null?[]:n?[[e,e],[t,t]]:[[e,t]]}function ae(e){let t=[],[n,i]=[0,0];for(let[f,u]of e.flatMap(Ct).sort(([m],[d])=>m-d))f>n&&t.push([n,f]),i+=Math.max(0,u-Math.max(n,f)),n=Math.max(n,u);let r=t.filter(([f,u])=>u-f>Math.max(i/2,.25)),o=r.reduce((f,[u,m])=>f-(m-u),n),a=o*.04||.001,s=f=>r.reduce((u,[m,d])=>f>=d?u-(d-m-a):u,f);return{gaps:r,active:o,end:n,toPosition:s,toTime:f=>r.reduce((u,[m,d])=>u>m+a/2?u+(d-m-a):u,f),length:s(n)||1e-6}}var ke=200,Mt=12;function Pt(e,t,n){let[i,r]=[[],new Set],o=0;for(let a of e){if(t&&!t.has(a)||a.above&&!r.has(a.above))continue;n.has(a.id)||r.add(a);let s=ye+nt*a.notes.length;i.push({step:a,top:o,height:s}),o+=s}return i}function rt({tree:e,addressOfRun:t}){let n=W(()=>ie(e),[e]),i=W(()=>ae(n),[n]),r=W(()=>se(n),[n]),[o,a]=F(""),[s,c]=F(!1),[f,u]=F(new Set),[m,d]=F(null),[_,g]=F(null),[T,b]=F(0),v=Ke(null),h=W(()=>Pt(n,o||s?et(n,o.toLowerCase(),s):null,f),[n,o,s,f]);Ge(()=>{v.current?.scrollTo(0,0),u(p=>p.size?new Set:p)},[o,s]);let y=n.find(p=>p.id===m),S=_?.map(i.toPosition)??[0,i.length],B=({top:p})=>p>(T-2)*ke&&p<(T+2)*ke+innerHeight,H=h.at(-1);function z(p,w){let x=new Set(f);w&&p.children.length?x.add(p.id):x.delete(p.id),u(x)}function D(){let p=f.size?[]:n.filter(w=>w.depth&&w.children.length);u(new Set(p.map(w=>w.id)))}function G({target:p}){let w=p.closest(".step")?.id,x=n.find(I=>`step-${I.id}`===w);x&&p.matches(".toggle")?z(x,!f.has(x.id)):x&&d(x.id)}function P(p){let w=h.findIndex(({step:I})=>I===y),x=h[{ArrowDown:w+1,ArrowUp:w-1,Home:0,End:h.length-1}[p.key]??-1];if(x&&v.current){let{scrollTop:I,clientHeight:it}=v.current,st=x.top+x.height+ye-it;v.current.scrollTop=Math.min(x.top,Math.max(I,st)),d(x.step.id)}else if(p.key==="Escape")d(null);else if(y&&/^Arrow(Left|Right)/.test(p.key))z(y,p.key==="ArrowLeft");else return;p.preventDefault()}return l("div",{class:"trace",children:[l("div",{class:"trace-tools",children:[l("input",{type:"search",placeholder:"Filter steps","aria-label":"Filter steps",value:o,onInput:p=>a(p.currentTarget.value)}),l("label",{class:"check",children:[l("input",{type:"checkbox",checked:s,onChange:()=>c(!s)}),"Errors only"]}),l("button",{type:"button",class:"small",onClick:D,children:f.size?"Expand all":"Collapse all"}),_&&l("button",{type:"button",class:"small",onClick:()=>g(null),children:"Reset zoom"}),l("span",{class:"legend wide",children:[...r].slice(0,Mt).map(([p,w])=>l("span",{style:{"--agent":w},children:p},p))})]}),l("div",{class:"trace-body",children:[l("div",{ref:v,class:"trace-scroller",role:"tree","aria-label":"Steps","aria-activedescendant":y&&`step-${y.id}`,tabIndex:0,onScroll:p=>b(Math.floor(p.currentTarget.scrollTop/ke)),onClick:G,onKeyDown:P,children:[l("div",{class:"line trace-head","aria-hidden":"true",children:[l("span",{children:[h.length<n.length&&`${C(h.length)} of `,He(n.length,"step")]}),l("span",{class:"number",children:"Time"}),l("span",{class:"number wide",children:"Tokens"}),l("span",{class:"number wide",children:"Cost"}),l("span",{class:"track wide",children:[0,.25,.5,.75].map(p=>{let w=i.toTime(S[0]+p*(S[1]-S[0]));return l("span",{class:"tick",style:{left:`${p*100}%`},children:w>1e-6?A(w):p?"":"0"},p)})})]}),l("div",{class:"trace-rows",style:{height:`${H?H.top+H.height:0}px`},children:h.filter(B).map(p=>l(ot,{...p,colour:r.get(p.step.agent),isFolded:f.has(p.step.id),isSelected:p.step===y,timeline:i,view:S},p.step.id))}),!H&&l("p",{class:"trace-empty soft",children:"No step matches."})]}),y&&l(tt,{step:y,addressOfRun:t,onZoom:()=>g([y.start??0,Math.max(y.subtreeEnd,(y.start??0)+1e-6)]),onClose:()=>d(null)})]})]})}function At({tree:e}){let t=ie(e),n=t.find(L)??t[0];if(!n)return l("p",{children:"The trace is empty."});let[i,r,o]=[L(n),n.agent??n.name,ae(t)],a=e.spans.findLast(f=>i&&L(f)===i)??n,s=ve(t,"usd"),c=Object.entries({Time:A(o.active),Waited:o.gaps.length>0&&A(o.end-o.active),Spans:C(t.length),Agents:C(se(t).size),Tokens:C(ve(t,"tokens")),Cost:s>0&&j(s),Errors:C(t.filter(f=>f.notes.some(u=>u.isError)).length)}).filter(([,f])=>f);return document.title=`${r} \xB7 agentkit trace`,l(O,{children:[l("header",{children:[l("div",{children:[l("h1",{children:[r," ",l(_e,{status:a.status})]}),l("p",{class:"soft",children:[i&&`run ${i} \xB7 `,"trace ",e.id," \xB7 ",$e(e.origin)]})]}),l("dl",{children:c.map(([f,u])=>l("div",{children:[l("dt",{children:f}),l("dd",{children:u})]},f))})]}),l(rt,{tree:e})]})}var Dt=JSON.parse(document.getElementById("trace")?.textContent??"");Oe(l(At,{tree:Dt}),document.getElementById("app"));})();

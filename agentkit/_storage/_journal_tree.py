@@ -10,7 +10,7 @@ from typing import Any
 
 from agentkit._storage._headers import RunHeader, StoredRun, run_info
 from agentkit._storage._records import Record
-from agentkit._values._json import to_json
+from agentkit._values._json import digest, to_json
 from agentkit._values._steps import StepRow, StepTree
 from agentkit._values._usage import load_usage
 
@@ -114,7 +114,7 @@ class _Tree:
             parent["usd"] += row["usd"]
             if row["start"] is not None:
                 _cover(parent, row["start"], row["duration"])
-        short_ids = {row_id: str(number) for number, row_id in enumerate(self._rows)}
+        short_ids = {row_id: digest(row_id) for row_id in self._rows}
         for row in self._rows.values():
             row["id"], row["parent"] = short_ids[row["id"]], short_ids.get(row["parent"] or "")
         return [*self._rows.values()]

@@ -31,7 +31,8 @@ def _beliefs(agent: BDIAgent, query: PanelQuery) -> Iterator[Row]:
 
 
 def _goals(agent: BDIAgent, _: PanelQuery) -> Iterator[Row]:
-    for goal in sorted([*agent.goals][::-1], key=lambda goal: goal.ended):  # open and new first
+    newest_first = [*agent.goals][::-1]
+    for goal in sorted(newest_first, key=lambda goal: goal.ended):
         yield {
             "goal": goal.name,
             "status": goal.status,

@@ -16,6 +16,7 @@ from agentkit_http._views import agent_view
 log = logging.getLogger("agentkit")
 _MAX_ROWS = 200
 _MAX_CELL = 2000
+_MAX_EXAMPLES = 4
 _TRAITS = {
     "approval": "needs approval",
     "idempotent": "safe to repeat",
@@ -34,7 +35,7 @@ def agent_summary(agent: BaseAgent[Any]) -> models.AgentSummary:
         design=type(agent).__name__,
         state=agent.state,
         tool_count=len(agent.tools.names()),
-        capabilities_only=agent.capabilities_only,
+        examples=[text for each in agent.capabilities for text in each.examples[:1]][:_MAX_EXAMPLES],
     )
 
 

@@ -13,6 +13,8 @@ class Session(BaseModel):
     user_id: str | None
     tenant_id: str | None
     now: float
+    id_prefix: str
+    """Begins the id of each session that this operator has started."""
 
 
 class Item(api.PendingItem):
@@ -73,7 +75,8 @@ class AgentSummary(api.Agent):
     design: str
     state: str
     tool_count: int
-    capabilities_only: bool
+    examples: list[str]
+    """Prompts to try."""
 
 
 class AgentDetails(AgentSummary):

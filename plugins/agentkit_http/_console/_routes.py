@@ -8,6 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from agentkit.plugin import Inspector, to_json, wall_time
+from agentkit_http._caller import id_prefix
 from agentkit_http._console import _agents, _runs, _usage
 from agentkit_http._console import _models as models
 from agentkit_http._gateway import AuthenticatedRoute, caller_of, service_of
@@ -31,7 +32,7 @@ Name = Annotated[str, Query(min_length=1, max_length=1000)]
 @router.get("/session")
 async def get_session(request: Request) -> models.Session:
     caller = caller_of(request)
-    return models.Session(user_id=caller.user_id, tenant_id=caller.tenant_id, now=wall_time())
+    return models.Session(user_id=caller.user_id, tenant_id=caller.tenant_id, now=wall_time(), id_prefix=id_prefix(caller))
 
 
 @router.get("/item")
