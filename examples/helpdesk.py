@@ -2,28 +2,38 @@
 
 An orchestrator routes by meaning to a refund policy written as BDI plans, to couriers who bid,
 or to a model with a skill. The first run downloads the embedder, about 90 MB.
+With --serve, it shows its runs in the web console instead of printing them.
 """
 
 import argparse
 import json
 import re
+import secrets
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
+from datetime import timedelta
+from typing import Annotated, Literal
 
 import anyio
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from pydantic import Field
 
 from agentkit import (
     AgentkitError,
     Budget,
     Capability,
+    Context,
     FunctionAgent,
     ModelResponse,
     NoRoute,
+    Price,
+    Queue,
     Runtime,
+    Task,
     ToolCall,
     ToolError,
     TraceStore,
@@ -46,7 +56,16 @@ REQUESTS = [
     "I can't sign in, I think I forgot my password",
     "Which fern likes shade?",
 ]
-ORDERS = {"A7": {"cents": 3900, "days_ago": 12}, "B2": {"cents": 8500, "days_ago": 75}}
+LARGE_REFUNDS = [
+    "Please refund my order C9, the espresso machine is damaged",
+    "I want my money back for order D4",
+]
+ORDERS = {
+    "A7": {"cents": 3900, "days_ago": 12},
+    "B2": {"cents": 8500, "days_ago": 75},
+    "C9": {"cents": 24_900, "days_ago": 3},
+    "D4": {"cents": 61_250, "days_ago": 44},
+}
 
 
 def refund_policy() -> BDIAgent:
@@ -57,9 +76,22 @@ def refund_policy() -> BDIAgent:
             raise ToolError(f"There is no order {number}.")
         return {"number": number, **ORDERS[number]}
 
-    @tool(approval=lambda arguments, ctx: arguments["cents"] > 10_000)
-    async def repay(order: str, cents: int, form: str) -> str:
-        """Give money back."""
+    def if_large(arguments: dict, ctx: Context) -> str | bool:
+        return arguments["cents"] > 10_000 and "A refund of more than 100.00 needs a second look."
+
+    @tool(approval=if_large)
+    async def repay(
+        order: str,
+        cents: Annotated[int, Field(gt=0)],
+        form: Literal["a card payment", "store credit"],
+    ) -> str:
+        """Give money back.
+
+        Args:
+            order: The order's number.
+            cents: The amount, in cents.
+            form: How the customer gets it.
+        """
         return f"{cents / 100:.2f} for order {order} comes back to you as {form}."
 
     agent = BDIAgent("refunds", beliefs={"return_days": 30}, tools=[find_order, repay])
@@ -163,6 +195,62 @@ def scripted(request) -> ModelResponse:
     )
 
 
+def order_tracker() -> FunctionAgent:
+    """Make an agent whose runs wait for days, for a signal and then for a timer."""
+
+    async def follow_order(task: Task, ctx: Context) -> str:
+        """Follows an order to the door, and asks for a review a day later."""
+        await ctx.wait_for_signal("delivered", timeout=timedelta(days=3))
+        await ctx.sleep(timedelta(days=1))
+        return "Please tell us how you like your order."
+
+    return FunctionAgent(follow_order, name="tracker")
+
+
+async def start_desk(runtime: Runtime, options: argparse.Namespace) -> Orchestrator:
+    stand_in = FunctionModel(scripted, name="scripted", price=Price(3, 15))  # a made-up price
+    fleet = courier("bike", 4.5, carries_heavy=False), courier("van", 11, carries_heavy=True)
+    helper = account_helper(runtime.model(options.model or stand_in))
+    agents = [refund_policy(), Coordinator("couriers"), helper]
+    desk = Orchestrator(
+        "desk",
+        agents=agents,
+        embedder=options.embedder,
+        description="Routes each customer's request to the agent that fits.",
+    )
+    await runtime.start(*agents, *fleet, desk)
+    await desk.router.route(REQUESTS[0])  # loads the embedder, which is no part of a run
+    return desk
+
+
+async def serve(options: argparse.Namespace) -> None:
+    """Make some finished, failed and waiting runs, and serve the console until Ctrl-C."""
+    async with Runtime() as runtime:
+        desk, tracker = await start_desk(runtime, options), order_tracker()
+        await runtime.start(tracker)
+        shipping = Queue("shipping", concurrency=2)
+        for order in ("A7", "B2"):
+            prompt, run_id = f"Follow order {order}", f"order-{order}"
+            await runtime.submit(tracker, prompt, run_id=run_id, queue=shipping, record_events=True)
+        await runtime.signal("order-A7", "delivered", {"by": "van"})
+        await runtime.schedule("weekly", desk, "Book a courier for the returns", cron="0 9 * * 1")
+        for number, request in enumerate(options.requests or REQUESTS + LARGE_REFUNDS, 1):
+            handle = await runtime.submit(
+                desk, request, user_id=f"customer-{number}", record_events=True, auto_resume=True
+            )
+            await handle.result()
+
+        token = secrets.token_urlsafe(24)
+
+        def announce(url: str) -> None:
+            print(f"Open {url}/console#token={token}\nPress Ctrl-C to stop.", flush=True)
+
+        address = f"127.0.0.1:{options.port}"
+        await runtime.serve(
+            "http", address=address, agents=[desk], token=token, on_listening=announce
+        )
+
+
 def read_requests(path: str) -> list[str]:
     try:
         with open(path, encoding="utf-8-sig") as file:
@@ -195,13 +283,7 @@ async def main(options: argparse.Namespace) -> bool:
 
     handled, tokens, began = Counter(), 0, time.perf_counter()
     async with Runtime(tracer_provider=provider) as runtime:
-        model = runtime.model(options.model or FunctionModel(scripted, name="scripted"))
-        pool = Coordinator("couriers")
-        fleet = courier("bike", 4.5, carries_heavy=False), courier("van", 11, carries_heavy=True)
-        agents = [refund_policy(), pool, account_helper(model)]
-        desk = Orchestrator("desk", agents=agents, embedder=options.embedder)
-        await runtime.start(*agents, *fleet, desk)
-        await desk.router.route(requests[0])  # loads the embedder, which is no part of a run
+        desk = await start_desk(runtime, options)
         for request in requests:
             result = await desk.run(request, budget=Budget(tokens=20_000))
             trace = [
@@ -235,8 +317,17 @@ if __name__ == "__main__":
     parser.add_argument("--embedder", default="local", help="lexical needs no download")
     parser.add_argument("--traces", metavar="FILE", help="keep the traces, for `agentkit trace`")
     parser.add_argument("--otlp", action="store_true", help="export as the OTEL_* variables say")
+    parser.add_argument("--serve", action="store_true", help="show some runs in the web console")
+    parser.add_argument("--port", type=int, default=0, help="for --serve; by default, a free one")
+    options = parser.parse_args()
+    if options.serve and (options.input or options.traces or options.otlp):
+        parser.error("--serve cannot be combined with --input, --traces or --otlp")
     sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(not anyio.run(main, parser.parse_args()))
+        if options.serve:
+            with suppress(KeyboardInterrupt):
+                anyio.run(serve, options)
+        else:
+            sys.exit(not anyio.run(main, options))
     except AgentkitError as error:
         sys.exit(str(error))

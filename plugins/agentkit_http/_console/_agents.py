@@ -35,7 +35,9 @@ def agent_summary(agent: BaseAgent[Any]) -> models.AgentSummary:
         design=type(agent).__name__,
         state=agent.state,
         tool_count=len(agent.tools.names()),
-        examples=[text for each in agent.capabilities for text in each.examples[:1]][:_MAX_EXAMPLES],
+        examples=[text for each in agent.capabilities for text in each.examples[:1]][
+            :_MAX_EXAMPLES
+        ],
     )
 
 

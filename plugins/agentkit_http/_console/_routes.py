@@ -32,7 +32,12 @@ Name = Annotated[str, Query(min_length=1, max_length=1000)]
 @router.get("/session")
 async def get_session(request: Request) -> models.Session:
     caller = caller_of(request)
-    return models.Session(user_id=caller.user_id, tenant_id=caller.tenant_id, now=wall_time(), id_prefix=id_prefix(caller))
+    return models.Session(
+        user_id=caller.user_id,
+        tenant_id=caller.tenant_id,
+        now=wall_time(),
+        id_prefix=id_prefix(caller),
+    )
 
 
 @router.get("/item")
