@@ -10,7 +10,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 PYTHONS = nox.project.python_versions({"project": PROJECT})
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["tests", "ruff", "mypy", "imports", "docs", "packaging"]
+nox.options.sessions = ["tests", "ruff", "mypy", "imports", "frontend", "docs", "packaging"]
 
 
 def develop(session):
@@ -72,6 +72,17 @@ def imports(session):
     """The layers of the kernel, and the independence of the plugins."""
     develop(session)
     session.run("lint-imports")
+
+
+@nox.session(venv_backend="none")
+def frontend(session):
+    """Type-check and lint the console, or rebuild its files: `nox -s frontend -- build`."""
+    if shutil.which("npm") is None:
+        session.skip("npm is not installed.")
+    session.chdir(ROOT / "frontend")
+    session.run("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", external=True)
+    for script in session.posargs or ["check"]:
+        session.run("npm", "run", script, external=True)
 
 
 @nox.session
@@ -169,6 +180,13 @@ def checking(session):
     """The CPU and the memory of `agentkit runs check`, for 1,000 and for 10,000 paused runs."""
     develop(session)
     session.run("python", "-m", "tests.benchmarks.checking")
+
+
+@nox.session
+def console(session):
+    """The web console in Chromium, with many runs and a long one: `nox -s console`."""
+    develop(session)
+    session.run("python", "-m", "tests.benchmarks.console", *session.posargs)
 
 
 @nox.session

@@ -43,6 +43,7 @@ class _Tree:
     def __init__(self, children: Mapping[str, StoredRun]) -> None:
         self._children = children
         self._rows: dict[str, StepRow] = {}
+        self._approvals: dict[tuple[str, str], Record] = {}  # by the run and the call's key
 
     def add(self, id: str, parent: StepRow | None, name: str, status: str) -> StepRow:
         row = self._rows[id] = StepRow(
@@ -71,6 +72,9 @@ class _Tree:
                 owners[path] = self._add_step(run, path, parent) or parent
             return owners[path]
 
+        for key, record in run.records.items():
+            if "item" in record and record["item"]["tool"] is not None:
+                self._approvals[run.run_id, key.rpartition("/")[0]] = record["item"]
         for key in run.records:
             owner_of(key)
 
@@ -86,6 +90,9 @@ class _Tree:
             return None
         if _names_its_scope(inner := f"{path}/ctx.decision#0", run.records.get(inner, {})):
             record = run.records[inner]
+        item = self._approvals.get((run.run_id, path))
+        if not record and item is not None and name.startswith(f"{item['tool']}:"):
+            record = {"tool": item["tool"], "args": item["arguments"]}  # it has yet to begin
         row_id = record["item"]["id"] if "item" in record else f"{run.run_id}{path}"
         row = self.add(row_id, parent, name, "completed")
         if not _describe(row, name, record, run.header):
@@ -93,9 +100,14 @@ class _Tree:
             return None
         if "times" in record and row["start"] is None:
             began, ended = record["times"]
+            ended = began if "decided" in record else ended
             _set_times(row, began, None if row["status"] in _OPEN else ended)
         if "error" in record:
             row["error"] = _error_text(record["error"])
+        if "decided" in record and f"{path}/ctx.raised" in run.records:
+            row["status"] = "failed"
+        if row["status"] == "unfinished" and run.header["status"] != "running":
+            row["status"] = "interrupted" if run.is_finished else "waiting"
         return row
 
     def _add_child(self, record: Record, stand_in: StepRow) -> None:
@@ -239,8 +251,7 @@ def _set_times(row: StepRow, began: float, ended: float | None) -> None:
 def _cover(row: StepRow, start: float, duration: float | None) -> None:
     """Stretch a row over a step inside it. A resumed task knows only of its latest attempt."""
     if row["start"] is None:
-        if row["status"] in _OPEN:
-            row["start"] = start
+        row["start"] = start if row["status"] != "completed" else None
         return
     end = None
     if row["duration"] is not None:

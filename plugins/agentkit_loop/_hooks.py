@@ -32,5 +32,6 @@ def register_pruners() -> list[Callable[[Runtime, float], Awaitable[None]]]:
     return [prune]
 
 
+@hookimpl
 def register_panels(agent: BaseAgent[Any]) -> list[Panel] | None:
     return panels_of(agent) if isinstance(agent, LoopAgent) else None

@@ -67,7 +67,7 @@ async def test_misuse_is_one_line_and_spares_the_traces(traced):
 async def test_the_page_holds_users_text_as_data(traced):
     assert traced("trace", "good", "--html", "page.html").code == 0
     page = (traced.folder / "page.html").read_text(encoding="utf-8")
-    assert "<img" not in page and not re.search("https?://", page)
+    assert "<img" not in page and not re.search(r"https?://(?!www\.w3\.org/)", page)
     assert page_data(page)["spans"][1]["attributes"]["agentkit.reason"] == MARKUP
 
 
@@ -78,4 +78,4 @@ async def test_a_browser_draws_the_page_with_users_text_as_text(traced):
     profile, page = f"--user-data-dir={traced.folder}/profile", traced.folder / "page.html"
     drawn = subprocess.run(["chromium", *flags, profile, page.as_uri()], capture_output=True).stdout
     assert drawn.count(b'role="treeitem"') == 3 and b"<img" not in drawn
-    assert b'Tokens</dt><dd class="">100<' in drawn and b"&lt;b&gt;bold" in drawn
+    assert b"Tokens</dt><dd>100<" in drawn and b"&lt;b&gt;bold" in drawn

@@ -5,7 +5,7 @@ import { asText } from "../api/json";
 import type { RunDetails, RunSummary } from "../api/types";
 import { QuestionById } from "../inbox/Question";
 import { formatUsd, humanize, plural, shorten } from "../lib/format";
-import { refreshAll, useGet } from "../lib/live";
+import { DEFAULT_INTERVAL, refreshAll, useGet } from "../lib/live";
 import { href } from "../lib/router";
 import { hasEnded, STATUSES, statusNote } from "../runs/status";
 import { Badge } from "../ui/Badge";
@@ -41,12 +41,9 @@ function useTranscript({ run_id, records_events }: RunSummary) {
 export function Turn({ run }: { run: RunSummary }) {
   const { transcript, error } = useTranscript(run);
   const { parts, result } = transcript;
-  const isSettled = run.records_events || hasEnded(run);
-  const details = useGet<RunDetails>(
-    "console/api/run",
-    { id: run.run_id },
-    isSettled ? Infinity : undefined,
-  ).data;
+  const { data: details } = useGet<RunDetails>("console/api/run", { id: run.run_id }, (latest) =>
+    latest.records_events || hasEnded(latest) ? Infinity : DEFAULT_INTERVAL,
+  );
   const isListedAsOpen = !!result && !hasEnded(run);
   useEffect(() => {
     if (isListedAsOpen) refreshAll();

@@ -3,7 +3,7 @@ import { useEffect, useRef, useState } from "preact/hooks";
 import { post } from "../api/client";
 import type { Action, Decision, Item, PendingItem } from "../api/types";
 import { formatMoment, now, shorten } from "../lib/format";
-import { refreshAll, useGet, useSubmit } from "../lib/live";
+import { DEFAULT_INTERVAL, refreshAll, useGet, useSubmit } from "../lib/live";
 import { Badge } from "../ui/Badge";
 import { Callout, Loaded } from "../ui/states";
 import { Facts, RunLink, Time, Value } from "../ui/values";
@@ -25,9 +25,9 @@ interface Props {
 }
 
 export function QuestionById({ id, ...props }: Props & { id: string }) {
-  const [isSettled, setIsSettled] = useState(false);
-  const live = useGet<Item>("console/api/item", { id }, isSettled ? Infinity : undefined);
-  useEffect(() => setIsSettled(!!live.data?.decision), [live.data]);
+  const live = useGet<Item>("console/api/item", { id }, (item) =>
+    item.decision ? Infinity : DEFAULT_INTERVAL,
+  );
   if (live.error?.status === 404) {
     return <Callout tone="plain">This question is no longer open. Its run may have ended.</Callout>;
   }

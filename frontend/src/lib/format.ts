@@ -44,8 +44,8 @@ export function formatDuration(seconds: number): string {
 
 /** A rough duration in words, such as "3 hours". */
 export function formatRoughly(seconds: number): string {
-  if (seconds < MINUTE) return plural(Math.round(seconds), "second");
-  if (seconds < HOUR) return plural(Math.round(seconds / MINUTE), "minute");
+  if (seconds < MINUTE) return plural(Math.floor(seconds), "second");
+  if (seconds < HOUR) return plural(Math.floor(seconds / MINUTE), "minute");
   if (seconds < 2 * DAY) return plural(Math.round(seconds / HOUR), "hour");
   return plural(Math.round(seconds / DAY), "day");
 }

@@ -2,16 +2,23 @@
 import { useEffect, useRef, useState } from "preact/hooks";
 import { ApiError, get, messageOf, type Query, toSearch } from "../api/client";
 
-const DEFAULT_INTERVAL = 2000;
+export const DEFAULT_INTERVAL = 2000;
 const RETRY_INTERVAL = 3000;
 // A slow request is repeated less often, so that one view takes at most a tenth of the server.
 const REST_FACTOR = 9;
 const changes = new EventTarget();
 
+/** The milliseconds until the next request. They may depend on the data. Infinity means never. */
+type Interval<T> = number | ((data: T) => number);
+
 export interface Live<T> {
   /** The latest data. It stays if a later request fails. */
   data?: T;
   error?: ApiError;
+}
+
+function millisecondsOf<T>(interval: Interval<T>, data: T): number {
+  return typeof interval === "number" ? interval : interval(data);
 }
 
 /** Make every view load its data again now. */
@@ -26,22 +33,24 @@ export function refreshAll(): void {
 export function useLive<T>(
   key: string | null,
   load: () => Promise<T>,
-  interval = DEFAULT_INTERVAL,
+  interval: Interval<T> = DEFAULT_INTERVAL,
 ): Live<T> {
   const [state, setState] = useState<Live<T> & { key?: string }>({});
-  const latestLoad = useRef(load);
-  latestLoad.current = load;
+  const latest = useRef({ load, interval });
+  latest.current = { load, interval };
 
   useEffect(() => {
     if (key === null) return;
     let timer: number | undefined;
     let turn = 0;
+    let isFinal = false;
     const refresh = async () => {
+      if (isFinal) return;
       clearTimeout(timer);
       const [ownTurn, began] = [++turn, performance.now()];
       let outcome: Live<T>;
       try {
-        outcome = { data: await latestLoad.current() };
+        outcome = { data: await latest.current.load() };
       } catch (error) {
         outcome = { error: error instanceof ApiError ? error : new ApiError(0, messageOf(error)) };
       }
@@ -52,10 +61,13 @@ export function useLive<T>(
         data: old.key === key && !isGone ? old.data : undefined,
         ...outcome,
       }));
-      const rest = Math.max(interval, (performance.now() - began) * REST_FACTOR);
-      const delay = outcome.error ? RETRY_INTERVAL : rest;
-      const isOver = outcome.error?.status === 401 || !Number.isFinite(delay);
-      if (!isOver) timer = setTimeout(refreshIfVisible, delay);
+      const rest = (performance.now() - began) * REST_FACTOR;
+      const delay =
+        outcome.data === undefined
+          ? RETRY_INTERVAL
+          : Math.max(millisecondsOf(latest.current.interval, outcome.data), rest);
+      isFinal = !Number.isFinite(delay);
+      if (!isFinal && outcome.error?.status !== 401) timer = setTimeout(refreshIfVisible, delay);
     };
     const refreshIfVisible = () => document.hidden || refresh();
     refresh();
@@ -67,12 +79,12 @@ export function useLive<T>(
       changes.removeEventListener("change", refresh);
       document.removeEventListener("visibilitychange", refreshIfVisible);
     };
-  }, [key, interval]);
+  }, [key]);
 
   return state.key === key ? state : {};
 }
 
-export function useGet<T>(path: string | null, query: Query = {}, interval?: number): Live<T> {
+export function useGet<T>(path: string | null, query: Query = {}, interval?: Interval<T>): Live<T> {
   return useLive(path && path + toSearch(query), () => get<T>(path ?? "", query), interval);
 }
 

@@ -1,10 +1,9 @@
-import { useEffect, useRef, useState } from "preact/hooks";
 import type { RunDetails } from "../api/types";
 import { Details } from "../inbox/answers";
 import { Answer, Question } from "../inbox/Question";
 import { ownerOf, titleOf } from "../inbox/wording";
 import { formatCount, formatDuration, formatUsd, humanize, shorten, shortId } from "../lib/format";
-import { useGet } from "../lib/live";
+import { DEFAULT_INTERVAL, useGet } from "../lib/live";
 import { href, navigate } from "../lib/router";
 import { TraceViewer } from "../trace/TraceViewer";
 import type { StepTree } from "../trace/tree";
@@ -18,20 +17,18 @@ import { hasEnded, StatusBadge, StatusCallout } from "./status";
 const MAX_TITLE = 120;
 const ONCE_IT_HAS_ENDED = 15_000;
 
+/** A trace cannot show this, since a later attempt or another process may add to it. */
+function hasEndedByItsSteps({ source, spans }: StepTree): boolean {
+  return source === "journal" && spans[0]?.duration != null;
+}
+
 export function RunPage({ id }: { id: string }) {
-  const [interval, setInterval] = useState<number>();
-  const live = useGet<RunDetails>("console/api/run", { id }, interval);
-  const steps = useGet<StepTree>("console/api/steps", { id }, interval);
-  const isOver = !!live.data && hasEnded(live.data);
-  const wasOpen = useRef(false);
-  wasOpen.current ||= !!live.data && !isOver;
-  // A new interval loads both at once, which is needed only if the run ended while it was shown.
-  useEffect(() => {
-    const timer = isOver
-      ? setTimeout(() => setInterval(ONCE_IT_HAS_ENDED), wasOpen.current ? 0 : 1500)
-      : undefined;
-    return () => clearTimeout(timer);
-  }, [isOver]);
+  const live = useGet<RunDetails>("console/api/run", { id }, (run) =>
+    hasEnded(run) ? ONCE_IT_HAS_ENDED : DEFAULT_INTERVAL,
+  );
+  const steps = useGet<StepTree>("console/api/steps", { id }, (tree) =>
+    hasEndedByItsSteps(tree) ? Infinity : DEFAULT_INTERVAL,
+  );
 
   return (
     <div class="page">

@@ -1,5 +1,5 @@
-import { formatCount, formatDuration, formatUsd } from "../lib/format";
-import { REASON, type Step } from "./tree";
+import { formatCount, formatDuration, formatUsd, humanize } from "../lib/format";
+import { kindAndName, REASON, type Step } from "./tree";
 
 type Entry = [name: string, value: string | false | null | undefined];
 
@@ -28,10 +28,13 @@ function Entries({ entries }: { entries: Entry[] }) {
 
 export function StepDetails({ step, addressOfRun, onZoom, onClose }: Props) {
   const { [REASON]: reason, ...attributes } = step.attributes;
+  const [kind, name] = kindAndName(step);
   const child = attributes["child run"];
   return (
     <aside class="step-details" aria-label="The selected step">
-      <h3>{step.name}</h3>
+      <h3>
+        {humanize(kind)} {name}
+      </h3>
       <div class="actions">
         {step.start !== null && (
           <button type="button" class="small wide" onClick={onZoom}>

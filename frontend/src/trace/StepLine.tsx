@@ -1,19 +1,12 @@
 import { formatCount, formatDuration, formatUsd } from "../lib/format";
 import { Badge } from "../ui/Badge";
 import type { Interval, Timeline } from "./timeline";
-import type { Step } from "./tree";
+import { kindAndName, type Step } from "./tree";
 
 export const ROW_HEIGHT = 28;
 export const NOTE_HEIGHT = 18;
 const INDENT = 14;
 const MAX_INDENT = 16;
-const KINDS = new Map([
-  ["invoke_workflow", "workflow"],
-  ["invoke_agent", "agent"],
-  ["execute_tool", "tool"],
-  ["chat", "model"],
-  ["embeddings", "embed"],
-]);
 
 export interface Placed {
   step: Step;
@@ -41,7 +34,7 @@ export function StepLine({
   timeline,
   view,
 }: Props) {
-  const [first = "", ...rest] = step.name.split(" ");
+  const [kind, name] = kindAndName(step);
   const indent = Math.min(step.depth, MAX_INDENT) * INDENT;
 
   function bar(className: string, ...times: Interval) {
@@ -71,8 +64,8 @@ export function StepLine({
       <div class="line">
         <span class="label" style={{ paddingLeft: `${indent}px` }} title={step.name}>
           <span class="toggle">{step.children.length ? (isFolded ? "▸" : "▾") : ""}</span>
-          <span class="kind">{KINDS.get(first) ?? first.slice(0, 24)}</span>
-          <span class="name">{rest.join(" ")}</span>
+          <span class="kind">{kind}</span>
+          <span class="name">{name}</span>
           {step.status !== "completed" && (
             <Badge status={step.status} label={step.status === "paused" ? "Waiting" : undefined} />
           )}

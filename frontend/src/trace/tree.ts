@@ -49,6 +49,20 @@ const COLOURS = [
   "#8a6d3b",
 ];
 
+const KINDS = new Map([
+  ["invoke_workflow", "workflow"],
+  ["invoke_agent", "agent"],
+  ["execute_tool", "tool"],
+  ["chat", "model"],
+  ["embeddings", "embed"],
+]);
+
+/** Split a name such as `execute_tool pay` into "tool" and "pay". */
+export function kindAndName({ name }: StepRow): [kind: string, name: string] {
+  const [first = "", ...rest] = name.split(" ");
+  return [KINDS.get(first) ?? first.slice(0, 24), rest.join(" ")];
+}
+
 /** Return the steps in depth-first order. */
 export function orderAsTree({ spans, source }: StepTree): Step[] {
   const byId = new Map<string | null, Step>();
