@@ -48,6 +48,6 @@ def _bids(ledger: Ledger, _: PanelQuery) -> Iterator[Row]:
             }
 
 
-def _tasks(worker: Worker, _: PanelQuery) -> Iterator[Row]:
+def _tasks(worker: Worker, _: PanelQuery) -> Iterator[dict[str, str]]:
     yield from ({"task": task_id, "status": "running"} for task_id in worker.active)
     yield from ({"task": task_id, "status": "bidding"} for task_id in worker.claimed)
