@@ -1,5 +1,6 @@
 """`nox` runs the checks; `nox -l` lists the slower sessions too."""
 
+import shutil
 import tomllib
 from pathlib import Path
 
