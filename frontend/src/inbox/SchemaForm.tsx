@@ -122,9 +122,13 @@ function fieldOf(props: Props) {
   };
 }
 
+function wordFor(option: Draft): string {
+  return option === true ? "Yes" : option === false ? "No" : asText(option);
+}
+
 function unsetLabel({ shape, draft }: Props): string {
   const hasDefault = draft === undefined && shape.default != null;
-  return hasDefault ? `By default: ${asText(shape.default)}` : "Not set";
+  return hasDefault ? `By default: ${wordFor(shape.default)}` : "Not set";
 }
 
 /** What an emptied field stands for. */
@@ -187,8 +191,6 @@ function JsonInput(props: Props) {
 
 function Options({ options, ...props }: Props & { options: Draft[] }) {
   const canBeUnset = props.shape.isNullable || props.original == null;
-  const wordFor = (option: Draft) =>
-    option === true ? "Yes" : option === false ? "No" : asText(option);
   return (
     <Field {...fieldOf(props)}>
       {(control) => (

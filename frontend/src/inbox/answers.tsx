@@ -97,7 +97,7 @@ export function ExternalForm(props: AnswerProps) {
 }
 
 export function DoubtForm({ item, isBusy, error, answer }: AnswerProps) {
-  const { explanation, choices } = doubtOf(item);
+  const { explanation, wantsResult, choices } = doubtOf(item);
   const [action, setAction] = useState<Action>();
   const output = useOutput("Its result, if you know it", "For example, the receipt's number.");
   const group = useId();
@@ -128,7 +128,7 @@ export function DoubtForm({ item, isBusy, error, answer }: AnswerProps) {
           </label>
         ))}
       </div>
-      {action === "resolve" && output.field}
+      {action === "resolve" && wantsResult && output.field}
       <Problem message={error} />
       <div class="actions">
         <button

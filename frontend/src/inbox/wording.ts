@@ -18,6 +18,8 @@ export interface Choice {
 export interface Doubt {
   title: string;
   explanation: string;
+  /** The action's result is of use, if the person says that it happened. */
+  wantsResult: boolean;
   choices: Choice[];
 }
 
@@ -44,6 +46,7 @@ export function doubtOf(item: PendingItem): Doubt {
       explanation:
         "The run did not finish, so the system tried to reverse this action. It could not " +
         "confirm that this worked. Look in the system where the action takes effect, and choose.",
+      wantsResult: false,
       choices: [
         { action: "resolve", label: "It has been reversed", effect: "Nothing more is done." },
         { action: "approve", label: "Try again", effect: "The system tries to reverse it again." },
@@ -57,6 +60,7 @@ export function doubtOf(item: PendingItem): Doubt {
       explanation:
         "This action was interrupted, and the run is now reversing what it did. Look in the " +
         "system where the action takes effect, and choose.",
+      wantsResult: true,
       choices: [
         {
           action: "resolve",
@@ -78,6 +82,7 @@ export function doubtOf(item: PendingItem): Doubt {
       "This action began, but it was interrupted before the system learned how it ended. Doing " +
       "it again could do it twice. Look in the system where it takes effect, such as the " +
       "payment provider or the mailbox, and choose.",
+    wantsResult: true,
     choices: [
       { action: "resolve", label: "It happened", effect: "The run goes on without repeating it." },
       { action: "approve", label: "It did not happen", effect: "The system does it again now." },

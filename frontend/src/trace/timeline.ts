@@ -33,7 +33,13 @@ export function buildTimeline(steps: Step[]): Timeline {
     working += Math.max(0, to - Math.max(end, from));
     end = Math.max(end, to);
   }
-  const gaps = idle.filter(([from, to]) => to - from > Math.max(working / 2, SHORTEST_GAP));
+  // In a journal, the agents around a wait may also do work that has no step of its own.
+  const waits = steps.filter((step) => step.waits && !step.children.length);
+  const isPause = (from: number) =>
+    !waits.length || waits.some(({ start, end }) => (start ?? 0) <= from && from <= end);
+  const gaps = idle.filter(
+    ([from, to]) => to - from > Math.max(working / 2, SHORTEST_GAP) && isPause(from),
+  );
   const active = gaps.reduce((rest, [from, to]) => rest - (to - from), end);
   const width = active * 0.04 || 1e-3;
   const toPosition = (at: number) =>
