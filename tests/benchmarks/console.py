@@ -17,6 +17,7 @@ from playwright.sync_api import sync_playwright
 
 from agentkit import FunctionAgent, Runtime, tool
 from tests.benchmarks.waiting import add_paused_runs, missed, report
+from tests.entry_points import add_missing_entry_points
 from tests.support import ASK, metered
 
 STEPS = 2000
@@ -134,6 +135,7 @@ def main():
         sys.exit("chromium is not installed.")
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
+        add_missing_entry_points(folder)
         urls = {
             size: f"sqlite:///{folder}/{size}.db?synchronous=normal" for size in (1000, 100_000)
         }

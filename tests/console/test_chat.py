@@ -70,7 +70,7 @@ async def test_text_is_shown_as_it_streams_and_once_after_a_dropped_connection(c
 
 async def test_files_and_data_reach_the_agent_and_a_refused_message_is_kept(console, page):
     async def describe(task, ctx):
-        return f"{[file.name for file in task.files]} {len(task.images)} {task.data}"
+        return f"{[file.name for file in task.files]} {task.data}"
 
     def file(name, media_type, size=10):
         return {"name": name, "mimeType": media_type, "buffer": b"x" * size}
@@ -86,7 +86,7 @@ async def test_files_and_data_reach_the_agent_and_a_refused_message_is_kept(cons
     await expect(page.get_by_label("Message")).to_have_value("Look")
     await button(page, "Remove c.pdf").click()
     await button(page, "Send").click()
-    await expect(page.locator(".reply")).to_contain_text("['a.csv'] 1 {'order': 7}")
+    await expect(page.locator(".reply")).to_contain_text("['a.csv', 'b.png'] {'order': 7}")
     await expect(page.get_by_label("Message")).to_have_value("")
 
 

@@ -1,8 +1,6 @@
 """The console's files and data routes."""
 
-import pytest
-
-from agentkit import FunctionAgent, Queue, Runtime, TraceStore
+from agentkit import FunctionAgent, Runtime, TraceStore
 from agentkit.plugin import Panel, hookimpl
 from tests.console.agents import all_designs, refunder, submit
 from tests.http.serving import serving, token
@@ -41,9 +39,8 @@ async def test_the_data_is_for_operators_of_the_tenant_only():
             for path in READS + own:
                 reply = await client.get(f"/console/api/{path}", headers=token(name))
                 assert reply.status_code == status, path
-            for path in ("chat", "panel"):
-                reply = await client.post(f"/console/api/{path}", json={}, headers=token(name))
-                assert reply.status_code == status, path
+            reply = await client.post("/console/api/panel", json={}, headers=token(name))
+            assert reply.status_code == status
         for path in own:
             await get(client, path)
             assert (await client.get(f"/console/api/{path}", headers=OUTSIDER)).status_code == 404
@@ -58,8 +55,6 @@ async def test_usage_and_schedules_are_those_of_the_tenant(store_url):
         for tenant_id in ("acme", "acme", "other"):
             await submit(client, agent, tenant_id=tenant_id)
         await client.runtime.schedule("nightly", agent, "go", every=86_400, tenant_id="acme")
-        idle = FunctionAgent(think, name="not-started")
-        await client.runtime.submit(idle, "go", queue=Queue("q", concurrency=1), tenant_id="acme")
         for headers, calls, schedules in [(OPERATOR, 2, 1), (OUTSIDER, 1, 0), (ROOT, 3, 1)]:
             report = await get(client, f"usage?since={since}&seconds=1000&periods=3", headers)
             assert [period["calls"] for period in report["periods"]] == [0, calls, 0]
@@ -105,19 +100,6 @@ async def test_any_plugin_can_supply_panels_and_a_bad_one_does_no_harm():
     assert (len(rows), endless.json()["is_cut_short"]) == (200, True)
     assert rows[0]["thing"].startswith("<object") and rows[0]["text"].endswith("[cut short]")
     assert broken.status_code == 500 and "ZeroDivisionError" in broken.json()["detail"]
-
-
-@pytest.mark.parametrize(
-    ("attachment", "words"),
-    [({"data": "a"}, "Base64"), ({"media_type": "pdf"}, "media_type must look like")],
-)
-async def test_a_bad_attachment_starts_no_run(attachment, words):
-    async with serving(refunder()) as client:
-        attachment = {"name": "a", "media_type": "text/plain", "data": "eA=="} | attachment
-        body = {"agent": "clerk", "prompt": "go", "attachments": [attachment]}
-        reply = await client.post("/console/api/chat", json=body, headers=OPERATOR)
-        assert reply.status_code == 422 and words in reply.json()["detail"]
-        assert await client.runtime.runs() == []
 
 
 async def test_a_trace_times_a_run_that_records_no_events_and_shows_no_other_run(tmp_path):

@@ -73,6 +73,8 @@ export interface RunSummary {
   waiting_for: Wait[];
   error: RunError | null;
   records_events: boolean;
+  retry_of: string | null;
+  retried_as: string | null;
 }
 
 export interface RunDetails extends RunSummary {
@@ -84,8 +86,6 @@ export interface RunDetails extends RunSummary {
   trust: string;
   version: string | null;
   queue: string | null;
-  retry_of: string | null;
-  retried_as: string | null;
   questions: Item[];
   signals: { name: string; payload: Json; at: number; consumed: boolean }[];
   files: string[];

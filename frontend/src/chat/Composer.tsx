@@ -46,9 +46,9 @@ export function Composer({ agent, sessionId, openRun, onSent }: Props) {
 
   async function send() {
     const attachments = await Promise.all(files.map(toAttachment));
-    const message = { agent: agent.name, prompt: text, data, attachments };
+    const message = { agent: agent.name, prompt: text, data, files: attachments };
     try {
-      onSent(await post("console/api/chat", { ...message, session_id: sessionId, run_id: runId }));
+      onSent(await post("v1/runs", { ...message, session_id: sessionId, run_id: runId }));
     } catch (caught) {
       if (!(caught instanceof ApiError && caught.status === 413)) throw caught;
       throw new Error(`The message and its files are too large for this server. ${caught.message}`);

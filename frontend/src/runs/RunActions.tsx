@@ -22,7 +22,7 @@ const OPERATIONS = {
     verb: "Retry",
     done: "Retried",
     effect: "A retry goes on from where the run failed. Calls that succeeded are not made again.",
-    appliesTo: (run) => run.status === "failed" && !run.parent_id,
+    appliesTo: (run) => run.status === "failed" && !run.parent_id && !run.retried_as,
   },
   signal: {
     verb: "Signal",

@@ -61,10 +61,7 @@ function Summary({ run }: { run: RunDetails }) {
         badge={<StatusBadge run={run} />}
         subtitle={<span class="mono">{run.run_id}</span>}
       >
-        <RunActions
-          runs={run.retried_as ? [] : [run]}
-          onDone={([retry]) => retry && navigate(href("runs", retry))}
-        />
+        <RunActions runs={[run]} onDone={([retry]) => retry && navigate(href("runs", retry))} />
       </PageHeader>
       <StatusCallout run={run} />
       <div class="card padded">

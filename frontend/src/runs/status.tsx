@@ -32,6 +32,7 @@ function nameOf({ kind, name }: Wait): string {
 export function statusNote(run: RunSummary): string {
   const waits = [...new Set(run.waiting_for.map(nameOf))];
   if (waits.length) return `Waiting for ${waits.join(" and ")}`;
+  if (run.retried_as) return "It was retried.";
   return run.status === "cancelled" ? "" : (run.error?.message ?? "");
 }
 

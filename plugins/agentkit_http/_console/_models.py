@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from agentkit_http import _models as api
 
@@ -36,25 +36,9 @@ class RunDetails(api.RunSummary):
     trust: str
     version: str | None
     queue: str | None
-    retry_of: str | None
-    retried_as: str | None
     questions: list[Item]
     signals: list[dict[str, Any]]
     files: list[str]
-
-
-class Attachment(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    name: str
-    media_type: str
-    data: Base64Bytes
-
-
-class ChatMessage(api.NewRun):
-    """A task with files."""
-
-    attachments: list[Attachment] = Field(default=[], max_length=20)
 
 
 class ToolSummary(BaseModel):

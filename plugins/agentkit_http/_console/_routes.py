@@ -12,7 +12,6 @@ from agentkit_http._caller import id_prefix
 from agentkit_http._console import _agents, _runs, _usage
 from agentkit_http._console import _models as models
 from agentkit_http._gateway import AuthenticatedRoute, caller_of, service_of
-from agentkit_http._models import AcceptedRun
 from agentkit_http._service import require_operator
 
 _NOT_CACHED = {"Cache-Control": "no-store"}
@@ -58,13 +57,6 @@ async def get_steps(request: Request, id: Name) -> Response:
     run = await service_of(request).run(caller_of(request), id)
     steps = await _inspector_of(request).steps(run.run_id)
     return Response(to_json(steps), headers=_NOT_CACHED, media_type="application/json")
-
-
-@router.post("/chat", status_code=202)
-async def send_message(request: Request, body: models.ChatMessage) -> AcceptedRun:
-    service, caller = service_of(request), caller_of(request)
-    agent, task = service.agent(caller, body.agent), _runs.task_in(body)
-    return await service.start(caller, agent, task, run_id=body.run_id, session_id=body.session_id)
 
 
 @router.get("/agents")
