@@ -191,6 +191,13 @@ def console(session):
 
 
 @nox.session
+def events(session):
+    """Recorded events and their watchers: `nox -s events -- [sqlite | redis] [--before PATH]`."""
+    develop(session)
+    session.run("python", "-m", "tests.benchmarks.events", *session.posargs)
+
+
+@nox.session
 def scale(session):
     """Each structure at its usual size and at ten times that: `nox -s scale -- [ROW ...]`."""
     develop(session)

@@ -8,13 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from agentkit import Event, Result, RunOptions, Runtime, UsageError
+from agentkit import AgentkitError, Event, File, Result, RunOptions, Runtime, Task, UsageError
 from agentkit._cli import _options as option
 from agentkit._cli._process import CommandProcess
 from agentkit._cli._program import Program, load_program, new_runtime, record_traces
 from agentkit._cli._results import EXIT_CODES, ask_person, describe_pause, read_line
 from agentkit._cli._shutdown import GracefulShutdown
 from agentkit._cli._terminal import (
+    EXIT_FAILED,
     EXIT_PAUSED,
     as_text,
     format_error,
@@ -51,6 +52,13 @@ def chat(
         float | None,
         typer.Option(metavar="SECONDS", help="Stop a turn that takes longer than this."),
     ] = None,
+    attach: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="Send this file with your first message. In the chat, type /attach FILE.",
+        ),
+    ] = None,
     user: option.User = None,
     tenant: option.Tenant = None,
     session: option.Session = None,
@@ -62,6 +70,7 @@ def chat(
     options = RunOptions(user_id=user, tenant_id=tenant, session_id=session or new_id())
     if timeout is not None:
         options["timeout"] = timeout
+    files = [*map(_read_file, attach or ())]
     with CommandProcess() as process:
         if target is not None:
             if skills or instructions:
@@ -79,8 +88,18 @@ def chat(
                 "There is no agent or model to talk to. "
                 "Give --model, such as ollama:qwen3, or an agent as FILE.py:AGENT."
             )
-        conversation = _Conversation(program, options)
+        conversation = _Conversation(program, options, files)
         process.run(program.runtime, conversation.run, on_stopped=lambda: print_note(""))
+
+
+def _read_file(path: Path) -> File:
+    try:
+        try:
+            return File.from_path(path.expanduser())
+        except UsageError:  # The name does not show its type, as with many source files.
+            return File.from_path(path.expanduser(), "text/plain")
+    except (AgentkitError, OSError, RuntimeError, ValueError) as error:
+        raise UsageError(f"{str(path)!r} cannot be attached: {format_error(error)}") from None
 
 
 def _program_for_model(
@@ -97,10 +116,12 @@ def _program_for_model(
 class _Conversation:
     """Reads the user's turns from standard input, and streams the agent's answers."""
 
-    def __init__(self, program: Program, options: RunOptions) -> None:
+    def __init__(self, program: Program, options: RunOptions, files: list[File]) -> None:
         self._program = program
         self._runtime = program.runtime
         self._options = options
+        self._files = files  # These go with the next message.
+        self._is_reasoning = False
         self._streamed_text = ""  # This is reset at each tool call.
 
     async def run(self, shutdown: GracefulShutdown) -> int:
@@ -116,15 +137,31 @@ class _Conversation:
         paused_ids, code = await self._paused_run_ids(), 0
         while code != EXIT_PAUSED:
             if paused_ids:
-                events = self._runtime.stream(paused_ids.pop())
+                events = self._runtime.stream(paused_ids.pop(), events="all")
             elif (prompt := await read_line("> ")) in (None, "/exit"):
                 return 0 if sys.stdin.isatty() else code
+            elif prompt and prompt.split()[0] == "/attach":
+                if not self._attach(prompt.removeprefix("/attach").strip()):
+                    code = EXIT_FAILED
+                continue
             elif prompt:
-                events = self._program.agent.stream(prompt, **self._options)
+                task, self._files = Task(prompt, files=self._files), []
+                events = self._program.agent.stream(task, events="all", **self._options)
             else:
                 continue
             code = await self._run_turn(events, shutdown) or code
         return code
+
+    def _attach(self, path: str) -> bool:
+        try:
+            if not path:
+                raise UsageError("Give the file's path, as in /attach bill.pdf.")
+            self._files.append(file := _read_file(Path(path.strip("'\""))))
+        except UsageError as error:
+            print_note(f"error: {format_error(error)}")
+            return False
+        print_note(f"{file.name} will be sent with your next message.")
+        return True
 
     async def _paused_run_ids(self) -> list[str]:
         """Return the session's paused runs, which must finish before it takes a new turn."""
@@ -147,15 +184,24 @@ class _Conversation:
                 return 0
             if result.status != "paused" or not await ask_person(self._runtime, result.pending):
                 return EXIT_CODES[result.status]
-            events = self._runtime.stream(result.run_id)
+            events = self._runtime.stream(result.run_id, events="all")
 
     async def _print_events(self, stream: Events) -> Result[Any] | None:
         try:
             async with stream as events:
                 async for event in events:
                     if event.type == "text":
+                        self._end_reasoning()
                         self._streamed_text += event.text
                         print_result(event.text, end="")
+                    elif event.type == "reasoning":
+                        self._print_reasoning(event.agent, event.text)
+                    elif event.type == "text_reset":
+                        self._end_line()
+                        print_note(f"[{event.agent}] That reply broke off, so it begins again.")
+                    elif event.type == "decision" and event.kind == "handoff":
+                        self._end_line()
+                        print_note(f"[{event.agent}] hands the conversation to {event.choice}")
                     elif event.type == "tool_call":
                         self._end_line()
                         print_note(f"[{event.agent}] {event.tool} {shorten(event.arguments, 120)}")
@@ -183,7 +229,20 @@ class _Conversation:
             for line in describe_pause(result):
                 print_note(line)
 
+    def _print_reasoning(self, agent: str, text: str) -> None:
+        if not self._is_reasoning:
+            self._end_line()
+            print_note(f"[{agent}] thinks: ", end="")
+            self._is_reasoning = True
+        print_note(text.replace("\n", " "), end="")
+
+    def _end_reasoning(self) -> None:
+        if self._is_reasoning:
+            print_note("")
+            self._is_reasoning = False
+
     def _end_line(self) -> None:
+        self._end_reasoning()
         if self._streamed_text and not self._streamed_text.endswith("\n"):
             print_result()
         self._streamed_text = ""

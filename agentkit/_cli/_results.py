@@ -123,6 +123,14 @@ async def ask_person(runtime: Runtime, items: Sequence[Pending]) -> bool:
     """Ask the user to decide each item. Return False if there is none, or the input ends."""
     for item in items:
         print_note(describe_pending(item))
+        if item.kind == "external":
+            if (output := await read_line("Its output (or nothing, to reject): ")) is None:
+                return False
+            if output:
+                await runtime.resolve(item.id, output, by="terminal")
+            else:
+                await runtime.reject(item.id, by="terminal")
+            continue
         verb = "Run it again" if item.kind == "in_doubt" else "Approve"
         if (answer := await read_line(f"{verb}? [y/N] ")) is None:
             return False

@@ -67,3 +67,39 @@ def test_ctrl_c_at_a_terminal_stops_the_turn_and_then_the_chat(cli):
 def test_with_nothing_to_talk_to_it_says_what_to_give(cli):
     ran = cli("chat")
     assert ran.code == 2 and "Give --model" in ran.err
+
+
+TEAM = """
+from agentkit import ToolCall, tool
+from agentkit.testing import ScriptedModel
+from agentkit_loop import LoopAgent
+
+pick = tool(lambda: "", name="pick", external=True, final=True)
+billing = LoopAgent("billing", model=ScriptedModel([ToolCall("c", "pick")]), tools=[pick])
+transfer = ToolCall("c", "transfer_to_billing")
+triage = LoopAgent("triage", model=ScriptedModel([transfer]), handoffs=[billing])
+"""
+
+
+def test_a_handoff_is_shown_and_the_person_supplies_an_external_output(cli):
+    cli.write("team.py", TEAM)
+    ran = cli("chat", "team.py:triage", input="hello\nMay 4\n")
+    assert (ran.code, ran.out) == (0, "May 4\n")
+    assert "[triage] hands the conversation to billing" in ran.err
+
+
+def test_reasoning_is_shown_apart_from_the_answer(cli, provider):
+    provider.will(words("<think>Let me\x1b", " see.</think>", "Blue."))
+    ran = cli("chat", "--model", "ollama:m", input="Which colour?\n")
+    assert ran.out == "Blue.\n" and "[chat] thinks: Let me\\x1b see.\n" in ran.err
+
+
+def test_a_file_goes_with_the_next_message_only(cli, provider):
+    cli.write("first.csv", "pens,3")
+    cli.write("my notes", "ink")
+    provider.will(words("One."), words("Two."))
+    typed = "/attach my notes\n/attach missing.pdf\nRead.\nAnd?\n"
+    ran = cli("chat", "--model", "ollama:m", "--attach", "first.csv", input=typed)
+    assert (ran.code, ran.out) == (1, "One.\nTwo.\n") and "'missing.pdf' cannot be" in ran.err
+    first, _, second = (message["content"] for message in provider.bodies[-1]["messages"])
+    assert ([part["text"][-3:] for part in first], second) == (["ad.", "s,3", "ink"], "And?")

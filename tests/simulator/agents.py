@@ -161,7 +161,10 @@ class Agents:
 
     def build_function(self, node, **options):
         async def function(ctx):
-            return await self.perform_all(node, ctx)
+            output = await self.perform_all(node, ctx)
+            if node.get("hands_back") and ctx.handed_by:
+                ctx.hand_back()
+            return output
 
         return FunctionAgent(function, name=node.name, **options)
 
@@ -169,6 +172,7 @@ class Agents:
         calls = [step for reply in node.children for step in reply.children]
         tools = {each.name: each for each in (tool_for(s) for s in calls if s.kind == "tool")}
         model = FunctionModel(partial(self.answer, node))
+        options["handoffs"] = [self.target_of(step) for step in calls if step.kind == "transfer"]
         return LoopAgent(
             node.name, model=model, tools=[perform, *tools.values()], builtins=False, **options
         )
@@ -267,6 +271,7 @@ class Agents:
         """Be the model of a loop: ask for each reply's calls in turn, and then sum them up."""
         roles = [message.role for message in request.messages]
         turn = request.messages[len(roles) - roles[::-1].index("user") :]
+        turn = own_messages(node, turn)
         position = sum(message.role == "assistant" for message in turn)
         reply = node.children[position] if position < len(node.children) else node
         await trio.sleep(node.get("slow", 0))
@@ -327,13 +332,16 @@ class Agents:
                 raise
             return f"{node.name}:{type(error).__name__}"
 
-    async def do_delegate(self, node, ctx, it):
-        name = node.children[0].name
+    def target_of(self, node):
         if node.get("remote"):
-            agent = self.process.runtime.remote(name, lease=REMOTE_LEASE)
-        else:
-            agent = self.by_name[name]
-        result = await ctx.delegate(agent, PROMPT, timeout=node.get("timeout"))
+            return self.process.runtime.remote(node.children[0].name, lease=REMOTE_LEASE)
+        return self.by_name[node.children[0].name]
+
+    async def do_delegate(self, node, ctx, it):
+        name, give = node.children[0].name, ctx.hand_off if node.get("handoff") else ctx.delegate
+        result = await give(self.target_of(node), PROMPT, timeout=node.get("timeout"))
+        if result is None:
+            return f"{name}:handed back"
         if result.ok:
             return result.output
         self.ledger.failures.add(type(result.error).__name__)
@@ -450,7 +458,17 @@ def workers_of(auction):
     return auction.get("workers", ((0,), (0,)))
 
 
+def own_messages(loop, messages):
+    """Leave out the calls that came with a handoff, and their results."""
+    own = {tool_call(step).arguments for reply in loop.children for step in reply.children}
+    ids = {call.id for message in messages for call in message.tool_calls if call.arguments in own}
+    return [m for m in messages if m.tool_call_id in ids or any(c.id in ids for c in m.tool_calls)]
+
+
 def tool_call(step):
+    if step.kind == "transfer":
+        name = f"transfer_to_{step.children[0].name}"
+        return ToolCall(step.name, name, json.dumps({"reason": step.name}))
     if step.kind == "tool":
         return ToolCall(step.name, tool_for(step).name, json.dumps({"name": step.name}))
     return ToolCall(step.name, perform.name, json.dumps({"step": step.name}))

@@ -10,6 +10,7 @@ from agentkit import AgentkitError, Budget, NotFound, Queue, Runtime, UsageError
 from tests.simulator.agents import POLICY, PROMPT
 from tests.simulator.failures import answer_about_undoing, is_about_undoing, receipt_for
 from tests.simulator.scenario import LEASE
+from tests.simulator.watchers import Watchers
 
 RUN_ID = "root"
 FINAL = ("completed", "failed", "cancelled")
@@ -36,6 +37,7 @@ class Driver:
         self.cancel_through = None
         self.results = []  # What callers were given once the run had ended.
         self.local_budget = None
+        self.watchers = Watchers(self, RUN_ID)
         self.is_retrying = False
         self.run_id = RUN_ID  # While retrying, it is the id of the new run, or None until then.
 
@@ -140,9 +142,9 @@ class Driver:
             self.local_budget = Budget(tokens=AMPLE)
             budgets.append(self.local_budget)
         process.log("OPERATOR starts the run")
-        agents, run = process.agents.by_name, partial(self.run_in_queue, process)
-        root = agents[self.scenario.root.name]
-        result = await (run if self.scenario.get("queue") else type(root).run)(
+        root = process.agents.by_name[self.scenario.root.name]
+        is_submitted = self.scenario.get("queue") or self.scenario.get("watched")
+        result = await (partial(self.submit, process) if is_submitted else type(root).run)(
             root,
             PROMPT,
             run_id=RUN_ID,
@@ -153,7 +155,10 @@ class Driver:
         )
         await self.note(process, result)
 
-    async def run_in_queue(self, process, agent, task, **options):
+    async def submit(self, process, agent, task, **options):
+        options["record_events"] = self.scenario.get("watched", False)
+        if not self.scenario.get("queue"):
+            return await process.runtime.submit(agent, task, **options).result()
         submit, rival = (
             partial(process.runtime.submit, queue=QUEUE),
             process.agents.by_name["rival"],

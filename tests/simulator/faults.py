@@ -15,6 +15,7 @@ POLLS = (
     "list runs-by/",
     "list canc",
     "list blocked/",
+    "list changed/",
 )
 POLLS_PER_OPERATION = 13
 

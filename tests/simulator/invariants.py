@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tests.simulator.agents import is_undoable
 from tests.simulator.driver import FINAL, RUN_ID
 from tests.simulator.scenario import LEASE, REMOTE_LEASE
+from tests.simulator.watchers import has_result, replies_in
 
 INVARIANTS = []
 ABSENCE_ERRORS = {"UnknownReceiver", "NoWorker", "AgentLost"}
@@ -158,6 +159,29 @@ def queues_and_listings_hold(outcome):
         yield "concurrency", f"{outcome.ledger.most_in_queue} runs were running in one place."
     for run_id in outcome.miscounted:
         yield "listing", f"Run {run_id} is not listed once, under its status."
+
+
+@invariant
+def watchers_miss_nothing(outcome):
+    """A watcher who reconnects at any moment ends with the same text as one who never left.
+
+    Both get each event once, and end with the result. Their text has each stored answer of the root
+    run once. The text of a child run travels over the bus, so a fault can lose or repeat it.
+    """
+    if not (outcome.scenario.get("watched") and has_ended(outcome)):
+        return
+    steady, roaming = outcome.watched, outcome.watched_in_parts
+    for events in (steady, roaming):
+        if (ids := [event.id for event in events]) != [*range(1, len(ids) + 1)]:
+            yield "ids", f"A watcher got the ids {ids}."
+        if not has_result(events):
+            yield "no result", "A watcher did not get the result."
+    if (replies := replies_in(steady)) != replies_in(roaming):
+        yield "text", f"One watcher shows {replies}, and the other {replies_in(roaming)}."
+    for answer in outcome.ledger.answers:
+        count = sum(reply.startswith(answer.receipt) for reply in replies)
+        if answer.run_id == RUN_ID and answer.receipt in outcome.journals and count != 1:
+            yield "answer", f"The stored {answer.receipt} is shown {count} times."
 
 
 @invariant

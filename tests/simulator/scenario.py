@@ -121,6 +121,7 @@ class Generator:
             "queue": self.chance(0.2),  # The run shares a queue with two others.
             "auto_recover": self.chance(0.25),  # The operator only answers questions.
             "retry": self.chance(0.7),  # If the run fails, it is retried under the same faults.
+            "watched": self.chance(0.25),  # The run records its events.
             "latency": self.chance(0.25) and 0.002,
         }
         return Scenario(self.seed, root, tuple(faults), without_defaults(options))
@@ -140,13 +141,17 @@ class Generator:
         return getattr(self, self.pick(kinds))(undoes=self.chance(0.25), **options)
 
     def function(self, **options):
-        return self.node("function", self.steps(STEPS, may_fail=0.1), **options)
+        steps = self.steps(STEPS, may_fail=0.1)
+        return self.node("function", steps, hands_back=self.chance(0.4), **options)
 
     def loop(self, **options):
         replies = [
             self.node("reply", self.steps(MODEL_STEPS), tokens=self.tokens())
             for _ in range(self.random.choice([1, 1, 2]))
         ]
+        if self.nesting_left > 0 and self.chance(0.3):
+            self.nesting_left -= 1
+            replies.append(self.node("reply", [self.transfer()], tokens=self.tokens()))
         return self.node("loop", replies, tokens=self.tokens(), slow=self.duration(), **options)
 
     def bdi(self, **options):
@@ -210,9 +215,15 @@ class Generator:
             "delegate",
             [self.agent(hosts=remote and self.hosts())],
             remote=remote,
+            handoff=self.chance(0.25),
             timeout=self.chance(0.15) and self.random.choice([0.02, 0.5]),
             uncaught=self.chance(0.3),
         )
+
+    def transfer(self):
+        """A loop's model hands the conversation over."""
+        remote = self.chance(0.4)
+        return self.node("transfer", [self.agent(hosts=remote and self.hosts())], remote=remote)
 
     def gather(self):
         branches = [self.node("branch", self.steps(STEPS, 2, may_fail=0.1)) for _ in range(2)]

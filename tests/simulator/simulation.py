@@ -48,6 +48,8 @@ class Outcome:
     miscounted: list = field(default_factory=list)  # Listings that disagree with the headers.
     logged_tokens: int = 0  # What `usage` reports for the scenario's user.
     leftovers: list = field(default_factory=list)
+    watched: list = field(default_factory=list)  # The events of a watcher who never left.
+    watched_in_parts: list = field(default_factory=list)  # Those of one who kept reconnecting.
     journals: str = ""
     writes: list = field(default_factory=list)
     keyed_spend: int | None = None
@@ -75,6 +77,9 @@ def play(scenario, make_store, reference):
             async with cluster.driver.console:
                 await cluster.start()
                 await trio.sleep(0.5)  # The workers join their auctions.
+                if scenario.get("watched"):
+                    tasks.start_soon(cluster.driver.watchers.watch_steadily)
+                    tasks.start_soon(cluster.driver.watchers.roam)
                 cluster.injector.armed = True
                 await cluster.driver.drive()
                 cluster.injector.armed = False
@@ -130,6 +135,9 @@ async def collect(cluster, outcome):
     store, driver = cluster.store, cluster.driver
     outcome.operations, outcome.fired = cluster.injector.operations, cluster.injector.fired
     outcome.restarted, outcome.returned = cluster.restarted, driver.results
+    if cluster.scenario.get("watched"):
+        await driver.watchers.finish()
+        outcome.watched, outcome.watched_in_parts = driver.watchers.steady, driver.watchers.roaming
     for run in await driver.console.runs(limit=None):
         outcome.statuses[run.run_id] = run.status
         result = (await driver.console.inspect(run.run_id)).result

@@ -61,6 +61,10 @@ async def resolve_wrongly(runtime, item_id, output, resolve=Runtime.resolve):
     return await resolve(runtime, item_id, "something else")
 
 
+def watch_from_too_late(runtime, run_id, *, after, watch=Runtime.watch):
+    return watch(runtime, run_id, after=after and after + 2)
+
+
 def agent(*steps, **options):
     return Node("function", "n1", options, steps)
 
@@ -92,6 +96,16 @@ BUGS = {
     "every_run_ends: root": (
         method_replaced(Runtime, "approve", do_nothing),
         agent(tool(approval="policy")),
+        None,
+    ),
+    "watchers_miss_nothing: text": (
+        method_replaced(Runtime, "watch", watch_from_too_late),
+        Node("loop", "n1", children=(Node("reply", "n3", children=(tool(slow=1.2),)),)),
+        None,
+    ),
+    "watchers_miss_nothing: answer": (
+        store_that_drops(lambda write: write.key.startswith("events/") and b'"text"' in write.data),
+        Node("loop", "n1"),
         None,
     ),
     "every_run_ends: deadlock": (method_replaced(BaseAgent, "on_stop", never_stop), agent(), None),
@@ -175,6 +189,7 @@ def test_a_planted_bug_is_caught_in_a_scenario_that_passes_without_it(kind):
     plant, root, fault = BUGS[kind]
     with pytest.MonkeyPatch.context() as patch:
         options = {"keyed_budget": True, "store_clock": True, "queue": "concurrency" in kind}
+        options["watched"] = "watchers" in kind
         options["retry"] = True
         scenario = Scenario(1, root, options=options)
         caught = first_that_shows(kind, scenario, fault, plant(patch))
