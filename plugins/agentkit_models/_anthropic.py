@@ -21,7 +21,7 @@ from agentkit_models._history import (
     truncated_arguments,
     with_alternating_roles,
 )
-from agentkit_models._model import HTTPModel, Json, Reader
+from agentkit_models._model import GENERAL_CHOICES, HTTPModel, Json, Reader
 from agentkit_models._prices import reported_cost
 from agentkit_models._providers import Provider
 from agentkit_models._schemas import anthropic_schema, prompt_with_schema, tool_parameters
@@ -63,7 +63,7 @@ class AnthropicMessages(HTTPModel):
         return "max_tokens"
 
     def _tool_choice(self, choice: str) -> object:
-        if choice in ("auto", "required", "none"):
+        if choice in GENERAL_CHOICES:
             return {"type": "any" if choice == "required" else choice}
         return {"type": "tool", "name": choice}
 

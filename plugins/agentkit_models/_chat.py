@@ -7,7 +7,7 @@ from agentkit import ChatMessage, File, Image, ModelRequest, Text
 from agentkit_models._chat_reader import ChatReader
 from agentkit_models._files import data_url, file_name
 from agentkit_models._history import NO_REPLY, fit_call_id, valid_arguments, with_alternating_roles
-from agentkit_models._model import HTTPModel, Json, Reader
+from agentkit_models._model import GENERAL_CHOICES, HTTPModel, Json, Reader
 from agentkit_models._providers import Provider
 from agentkit_models._schemas import openai_format, prompt_with_schema, tool_parameters
 
@@ -34,7 +34,7 @@ class OpenAICompatible(HTTPModel):
         return rules.chat_limit_field or preferred
 
     def _tool_choice(self, choice: str) -> object:
-        if choice in ("auto", "required", "none"):
+        if choice in GENERAL_CHOICES:
             return choice
         return {"type": "function", "function": {"name": choice}}
 

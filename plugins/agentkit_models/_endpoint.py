@@ -138,6 +138,11 @@ class Endpoint:
         """Make one attempt. Return the reply's JSON, or None if it was streamed to `on_event`."""
         return await self._send(self._target, body, on_event)
 
+    @property
+    def server(self) -> str | None:
+        """What the server calls itself, once it has begun a reply."""
+        return self._target.server
+
     async def call_native(self, path: str, body: bytes | None) -> Any:
         """Make one attempt at a path of the server's own API, which lies beside `/v1`."""
         return await self._send(self._new_target(self.base_url.removesuffix("/v1") + path), body)

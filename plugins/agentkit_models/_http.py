@@ -35,6 +35,8 @@ class HTTPTarget:
         self._pool_key = (self._url.scheme, self._url.netloc, max_connections)
         connect = min(timeout or _CONNECT_SECONDS, _CONNECT_SECONDS)
         self._extensions = {"timeout": httpx.Timeout(timeout, connect=connect).as_dict()}
+        self.server: str | None = None
+        """The `Server` header of the latest reply."""
 
     async def send(
         self, headers: Mapping[str, str], body: bytes | None, on_event: OnEvent | None
@@ -56,7 +58,9 @@ class HTTPTarget:
         async with pool.slots:
             transport = await pool.take()
             try:
-                return await _receive(await transport.handle_async_request(request), on_event)
+                response = await transport.handle_async_request(request)
+                self.server = response.headers.get("server")
+                return await _receive(response, on_event)
             except (httpx.RequestError, ssl.SSLError) as error:
                 reason = f"{type(error).__name__} {error}".strip()
                 transient = "CERTIFICATE_VERIFY_FAILED" not in reason

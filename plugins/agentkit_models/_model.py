@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Protocol, Unpack, get_args
 
 from agentkit import (
@@ -28,6 +28,8 @@ from agentkit_models._providers import Provider, adjust_for_refusal
 from agentkit_models._thinking import ThinkingFilter, split_thinking
 
 Json = dict[str, Any]
+GENERAL_CHOICES = ("auto", "required", "none")
+"""The values of `tool_choice` that are not the name of a tool."""
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
@@ -223,6 +225,7 @@ class HTTPModel(ABC):
                 on_text,
                 request.on_reasoning,
                 self._with_cost,
+                partial(self._check_server, request, tried[-1]),
             )
             try:
                 response = await self._endpoint.retrying(
@@ -240,6 +243,11 @@ class HTTPModel(ABC):
             self._rules = replace(tried[-1], accepts_schemas=self._rules.accepts_schemas)
         return self._finish(request, response)
 
+    def _check_server(self, request: ModelRequest, rules: Provider) -> None:
+        """llama.cpp silently ignores a choice that names a tool, so count that as a refusal."""
+        if rules.names_tools and _names_tool(request) and self._endpoint.server == "llama.cpp":
+            raise AttemptError("tool_choice cannot name a tool on llama.cpp", status=400)
+
     def _build(
         self, request: ModelRequest, rules: Provider, stream: bool
     ) -> tuple[Json, Callable[[], Reader]]:
@@ -253,6 +261,9 @@ class HTTPModel(ABC):
             if limits := [layer[field] for field in _LIMIT_FIELDS if field in layer]:
                 configured_limit = min(filter(None, limits), default=None)
         extra_tools += map(dict, request.hosted_tools)
+        if not rules.names_tools and _names_tool(request):
+            chosen = [tool for tool in request.tools if tool.name == request.tool_choice]
+            request, extra_tools = replace(request, tools=chosen, tool_choice="required"), []
         limit_field = self._limit_field(rules, settings)
         body, new_reader = self._prepare(
             request, rules, _without_duplicate_tools(request, extra_tools), stream
@@ -302,6 +313,10 @@ class HTTPModel(ABC):
         return usage
 
 
+def _names_tool(request: ModelRequest) -> bool:
+    return request.tool_choice is not None and request.tool_choice not in GENERAL_CHOICES
+
+
 def _mention_files(error: ModelError, request: ModelRequest) -> None:
     """Add to a refusal that the request has a PDF, since servers seldom say so themselves."""
     is_refusal = error.status in (400, 415, 422, 500) and not isinstance(error, ContextOverflow)
@@ -341,7 +356,9 @@ class _Exchange:
         on_text: Callable[[str], None] | None,
         on_reasoning: Callable[[str], None] | None,
         with_cost: Callable[[Usage], Usage],
+        check_server: Callable[[], None],
     ) -> None:
+        self._check_server = check_server
         self._endpoint = endpoint
         self._body = body
         self._new_reader = new_reader
@@ -371,6 +388,7 @@ class _Exchange:
         thinking_filter = ThinkingFilter(self._deliver_reasoning)
 
         def on_event(data: str) -> bool:
+            self._check_server()
             try:
                 event = None if data.strip() == "[DONE]" else from_json(data)
                 text = reader.feed(event)
@@ -381,7 +399,9 @@ class _Exchange:
             self._deliver(thinking_filter.feed(text))
             return reader.done
 
+        self._check_server()
         whole = await self._endpoint.post(self._body, on_event)
+        self._check_server()
         try:
             response = reader.read(reader.assembled() if whole is None else whole)
         except SHAPE_ERRORS as error:

@@ -49,6 +49,8 @@ class Provider:
     """Fields that every assistant message must have."""
     unsigned_call: Mapping[str, Any] | None = None
     """The `extra_content` for a tool call that another model made."""
+    names_tools: bool = True
+    """Whether `tool_choice` may name a tool. If not, that tool is offered alone, as required."""
     truncates_prompts: bool = False
     """Whether it silently drops messages that do not fit, instead of reporting an overflow."""
 
@@ -145,6 +147,7 @@ _REVEALED_RULES: tuple[tuple[str, dict[str, Any]], ...] = (
     (r"call id.{0,200}length of 9", {"call_ids": "nine_characters"}),
     (r"roles.{0,20} alternate|unexpected role .user. after role .tool", {"strict_roles": True}),
     (r"(extra_forbidden|unrecognized|unknown).{0,60}stream_options", {"stream_options": False}),
+    (r"invalid tool_choice type|tool_choice cannot name", {"names_tools": False}),
     (
         r"schema is too complex|compiled grammar is too large"
         r"|not support.{0,40}json_schema|json_schema.{0,20} not supported",

@@ -19,7 +19,7 @@ from agentkit_models._history import (
     valid_arguments,
     with_alternating_roles,
 )
-from agentkit_models._model import HTTPModel, Json, Reader
+from agentkit_models._model import GENERAL_CHOICES, HTTPModel, Json, Reader
 from agentkit_models._prices import reported_cost
 from agentkit_models._providers import Provider
 from agentkit_models._schemas import openai_format, prompt_with_schema, tool_parameters
@@ -49,7 +49,7 @@ class OpenAIResponses(HTTPModel):
         return "max_output_tokens"
 
     def _tool_choice(self, choice: str) -> object:
-        if choice in ("auto", "required", "none"):
+        if choice in GENERAL_CHOICES:
             return choice
         return {"type": "function", "name": choice}
 

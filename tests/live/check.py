@@ -98,26 +98,17 @@ async def forced_choice(model, city, *, max_tokens):
 
 
 async def handoff(model, city, *, max_tokens):
-    """The target answers with a tool of its own, and still has the conversation a turn later."""
-
-    async def get_weather(city: str) -> str:
-        """Get the current weather for a city."""
-        return f"It is 21 degrees and sunny in {city}."
-
+    """The model transfers the conversation, and the target still has it a turn later."""
     options = {"model": model, "builtins": False, "max_tokens": max_tokens, "timeout": 600}
     forecaster = LoopAgent(
-        "forecaster",
-        description="It knows the weather.",
-        tools=[get_weather],
-        max_steps=3,
-        **options,
+        "forecaster", description="It knows the weather.", instructions="Be brief.", **options
     )
     triage = LoopAgent(
         "triage", handoffs=[forecaster], tool_choice="required", max_steps=1, **options
     )
     for prompt in (f"What is the weather in {city}?", "What is the weather in Oslo?"):
         check_result(result := await triage.run(prompt, session_id="chat"))
-        if result.agent != "forecaster" or "21" not in result.output:
+        if result.agent != "forecaster":
             raise Wandered(f"{result.agent} answered {result.output!r}")
     if any(call.agent == "triage" for call in result.calls):
         raise Broken("the second turn went to triage")

@@ -1,16 +1,17 @@
 """Files, tool choices, hosted tools, reasoning and rate limits on the three wire formats."""
 
+import dataclasses
 import json
 
 import pytest
 
-from agentkit import File, ModelError, RateLimit, Task, UsageError, tool
+from agentkit import File, ModelError, RateLimit, Task, ToolSpec, UsageError, tool
 from agentkit.testing import FakeClock
 from agentkit_loop import LoopAgent
 from tests.conversations.helpers import shown
 from tests.conversations.helpers import streamed as all_events
 from tests.models.server import Reply, Stream
-from tests.models.wires import CHAT, MESSAGES, RESPONSES, THOUGHT
+from tests.models.wires import ASK, CHAT, MESSAGES, RESPONSES, THOUGHT, ask
 
 PDF = File.from_bytes(b"%PDF", "application/pdf", name="bill.pdf")
 ZIP = File.from_bytes(b"PK", "application/zip", name="all.zip")
@@ -80,6 +81,19 @@ async def test_tool_choices_are_sent_in_the_providers_format(wire, server, model
         server.will(wire.answer(calls=[("c1", "count", "{}")]), wire.answer("ok"))
         await loop(model, tool_choice=choice).run("go")
         assert server.requests[-2].body["tool_choice"] == expected
+
+
+async def test_llama_cpp_is_offered_only_the_chosen_tool(
+    wire, server, model, streamed, monkeypatch
+):
+    monkeypatch.setattr(server.RequestHandlerClass, "version_string", lambda _: "llama.cpp")
+    server.will(wire.answer("It ignored the choice."), *[wire.answer(calls=FETCH)] * 2)
+    tools = [ToolSpec(name, "", {"type": "object"}) for name in ("other", "fetch")]
+    request = dataclasses.replace(ASK, tools=tools, tool_choice="fetch")
+    for _ in range(2):
+        assert (await ask(model, request, streamed=streamed)).tool_calls[0].name == "fetch"
+    assert [len(body["tools"]) for body in server.bodies] == [2, 1, 1]
+    assert server.bodies[1]["tool_choice"] == SENT_CHOICES[wire][0]
 
 
 async def test_hosted_tools_are_sent_beside_our_own(wire, server, model, loop):
