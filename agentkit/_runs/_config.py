@@ -2,6 +2,8 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 from agentkit._guards._budget import (
@@ -26,6 +28,7 @@ _STORED = (
     *("user_id", "tenant_id", "session_id", "session_named", "audit_id", "metadata", "depth"),
     *("handoffs", "handed_by", "text_guards", "answer_guards", "external_tools", "after_restore"),
 )
+_stored_values = attrgetter(*_STORED)
 _INHERITED = ("user_id", "tenant_id", "audit_id", "metadata", "policies", "budgets")
 
 
@@ -116,7 +119,8 @@ class RunConfig:
 
     def dump(self) -> dict[str, Any]:
         """Return the fields that can be stored, as JSON data."""
-        data = {name: value for name in _STORED if (value := getattr(self, name))}
+        values = _stored_values(self)
+        data = dict(compress(zip(_STORED, values, strict=True), values))  # without empty fields
         if self.policies:
             data["policies"] = to_data(self.policies)
         if self.budgets:

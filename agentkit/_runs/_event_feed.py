@@ -13,7 +13,9 @@ from agentkit._storage._scanning import scan_all
 from agentkit._values._errors import StoreError
 
 _POLL = 0.04
-_SLOWEST_COMMIT = 0.5  # the events of a slower one are found when the watcher's patience ends
+# An entry of the index has the time at which its commit began, so each poll looks back a little.
+# Now and then one looks back further, for the entries of slow commits.
+_LOOK_BACK, _LONG_LOOK_BACK, _LONG_LOOK_BACK_EVERY = 0.5, 20.0, 3.0
 
 
 class Subscription:
@@ -45,14 +47,15 @@ class EventFeed:
         self._subscriptions: dict[str, list[Subscription]] = {}
         self._waiting: dict[Subscription, None] = {}
         self._is_polling = False
-        self._polled_at = math.inf
+        self._polled_at = self._looked_far_at = math.inf
         self._next_poll = -math.inf  # by the event loop's clock
         self._seen: set[str] = set()
 
     @contextmanager
     def subscribe(self, run_id: str) -> Iterator[Subscription]:
         if not self._subscriptions:
-            self._polled_at, self._next_poll = self._clock.estimate(), -math.inf
+            self._polled_at = self._looked_far_at = self._clock.estimate()
+            self._next_poll = -math.inf
         self._subscriptions.setdefault(run_id, []).append(subscription := Subscription())
         try:
             yield subscription
@@ -98,9 +101,13 @@ class EventFeed:
 
     async def _poll(self) -> None:
         now = self._clock.estimate()
-        since = CHANGED + time_key(min(now, self._polled_at) - _SLOWEST_COMMIT)
-        entries = await scan_all(self._store, CHANGED, since)
+        looks_far = abs(now - self._looked_far_at) >= _LONG_LOOK_BACK_EVERY
+        since = min(now, self._polled_at) - (_LONG_LOOK_BACK if looks_far else _LOOK_BACK)
+        entries = await scan_all(self._store, CHANGED, CHANGED + time_key(since))
         for entry in entries:
             if entry.key not in self._seen:
                 self.notify(entry.value)
-        self._polled_at, self._seen = now, {entry.key for entry in entries}
+        if looks_far:
+            self._looked_far_at, self._seen = now, set()
+        self._polled_at = now
+        self._seen.update(entry.key for entry in entries)

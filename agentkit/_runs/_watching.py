@@ -11,7 +11,7 @@ from agentkit._values._errors import UsageError
 from agentkit._values._events import Event, ResultEvent, load_event
 
 _EVENTS_PER_READ = 200
-_LEAST_PATIENCE, _MOST_PATIENCE = 2.0, 120.0
+_PATIENCE = 120.0  # A watcher reads this often even without news, as its run may have been erased.
 
 
 class Watcher:
@@ -59,11 +59,9 @@ class Watcher:
     async def __anext__(self) -> Event:
         if self._exit_stack is None:
             raise UsageError("Write `async with runtime.watch(...) as events:` before reading.")
-        patience = _LEAST_PATIENCE
         while not (self._unread or self._has_ended):
             if self._is_caught_up:
-                await self._services.feed.wait(self._subscription, patience)
-                patience = min(patience * 4, _MOST_PATIENCE)
+                await self._services.feed.wait(self._subscription, _PATIENCE)
                 # The header is read first. If it says that the run has ended, no event can follow.
                 self._header = await self._services.repository.get_header(self._run_id)
             await self._read(self._header)

@@ -17,8 +17,8 @@ def output_text(output: object) -> str:
 
 def split_output(output: object) -> tuple[str, list[Image | File]]:
     """Return an output's text, in which its images and files are only named, and those."""
-    if isinstance(output, str):
-        return output, []
+    if output is None or isinstance(output, str | int | float):
+        return output_text(output), []
     attachments: list[Image | File] = []
     items = output if isinstance(output, list | tuple) else [output]
     if any(isinstance(item, Image | File) for item in items):

@@ -121,6 +121,7 @@ class Conversation:
         self.last_text: str | None = None
         self.calls: Sequence[ToolCall] = ()
         """The calls of the last reply that may run, as the history holds them."""
+        turn.may_have_files = bool(task.files or task.conversation or task.data)
         if HISTORY_KEY in task.data:
             if turn.base is not None:
                 raise UsageError(
@@ -146,11 +147,8 @@ class Conversation:
         model: Any = (
             await resolve_option(agent.model, self._ctx) if callable(agent.model) else agent.model
         )
-        self._toolbox.leave_out_forbidden()
-        if self._control.select_tools is not None:
-            await self._toolbox.select(self._control.select_tools)
-        if self._control.tool_choice is not None:
-            await self._choose()
+        if self._control.select_tools or self._control.tool_choice is not None:
+            await self._choose_tools()
         self._context_window = (
             self._reported_window or agent.context_window or self._context_window_of(model)
         )
@@ -186,7 +184,8 @@ class Conversation:
                 warn_if_ignored(self._choice, reply.tool_calls, agent.name)
         return reply
 
-    async def _choose(self) -> None:
+    async def _choose_tools(self) -> None:
+        await self._toolbox.select(self._control.select_tools)
         choice = await resolve_option(self._control.tool_choice, self._ctx)
         if callable(self._control.tool_choice) and isinstance(choice, str | None):
             choice = self._ctx.record("tool-choice", lambda: choice, optional=True)
@@ -267,6 +266,8 @@ class Conversation:
         That is a successful call of a final tool or of a transfer. After a call whose outcome is
         unknown there is no transfer, since the target could repeat that call.
         """
+        if handoffs is None and not self._toolbox.has_final_output:
+            return None
         tools, ending = self._toolbox.tools, None
         for index, call in enumerate(self.calls):
             if call.id not in self._toolbox.outputs or call.name not in tools:

@@ -9,6 +9,8 @@ from agentkit import (
     AgentkitError,
     ChatMessage,
     Context,
+    File,
+    Image,
     LimitExceeded,
     ModelResponse,
     Text,
@@ -72,26 +74,29 @@ class Toolbox:
         """For each loaded skill, the names under which its clashing tools are offered."""
         self._base = base
         self.tools = base.by_name
-        self._all_specs = self.specs = list(base.specs)
+        self._allowed_specs = self.specs = self._without_forbidden(base.specs)
         self._withheld: Container[str] = ()
         """The tools that may not be called at this step, although no policy forbids them."""
         self.outputs: dict[str, Any] = {}
         """What the last reply's calls returned, by their ids. A call that failed is left out."""
+        self.has_final_output = False
         if agent.skills:
             self._offer_skills()
 
-    def leave_out_forbidden(self) -> None:
-        """Set `specs` for the next step. A call to a forbidden tool is left to the policy."""
-        self.specs, self._withheld = self._all_specs, ()
-        if forbidden := forbidden_tools(self._ctx, self.tools.values()):
-            self.specs = [spec for spec in self.specs if self.tools[spec.name] not in forbidden]
+    def _without_forbidden(self, specs: Sequence[ToolSpec]) -> list[ToolSpec]:
+        """Leave out the tools that a policy forbids. A call to one is left to that policy."""
+        if not (forbidden := forbidden_tools(self._ctx, self.tools.values())):
+            return list(specs)
+        return [spec for spec in specs if self.tools[spec.name] not in forbidden]
 
-    async def select(self, select_tools: SelectTools) -> None:
-        """Narrow `specs` to the tools that `select_tools` chooses."""
-        allowed = {spec.name: self.tools[spec.name] for spec in self.specs}
-        names = await selected(select_tools, allowed, self._ctx)
-        self.specs = [spec for spec in self.specs if spec.name in names]
-        self._withheld = allowed.keys() - names
+    async def select(self, select_tools: SelectTools | None) -> None:
+        """Set `specs` for the next step to the allowed tools that `select_tools` chooses."""
+        self.specs, self._withheld = self._allowed_specs, ()
+        if select_tools is not None:
+            allowed = {spec.name: self.tools[spec.name] for spec in self.specs}
+            names = await selected(select_tools, allowed, self._ctx)
+            self.specs = [spec for spec in self.specs if spec.name in names]
+            self._withheld = allowed.keys() - names
 
     def withhold_all(self) -> None:
         self._withheld = self.tools
@@ -157,10 +162,9 @@ class Toolbox:
             # If all of the arguments were lost, the call would look valid. Make it fail to parse.
             arguments = "{"
         failed, earlier_calls = True, len(ctx.calls)
+        tool = self.tools.get(requested.name)
         try:
-            output = await ctx.call_tool(
-                self.tools.get(requested.name) or requested.name, arguments, call_id=sent.id
-            )
+            output = await ctx.call_tool(tool or requested.name, arguments, call_id=sent.id)
         except AgentkitError as error:
             if isinstance(error, LimitExceeded):
                 self._limit_error = self._limit_error or error
@@ -171,6 +175,7 @@ class Toolbox:
         else:
             (text, attachments), failed = split_output(output), False
             self.outputs[sent.id] = output
+            self.has_final_output |= tool is not None and tool.final
         if max_length is not None and len(text) > max_length and requested.name != "load_skill":
             text = _shortened(text, max_length)
         # The call that has just ended is the last one in the list.
@@ -179,7 +184,9 @@ class Toolbox:
             and (edited := ctx.calls[-1].edited_arguments) is not None
         ):
             text = f"{_EDITED.format(output_text(edited))}\n{text}"
-        content = [Text(text), *attachments] if attachments else text
+        content: str | list[Text | Image | File] = text
+        if attachments:
+            content, self._turn.may_have_files = [Text(text), *attachments], True
         done[sent.id] = ChatMessage("tool", content, tool_call_id=sent.id, is_error=failed)
 
     def _unknown_tool_message(self, name: str) -> str:
@@ -239,7 +246,8 @@ class Toolbox:
                     specs.append(spec)
                 if name != tool.name:
                     self._aliases.setdefault(skill.name, {})[tool.name] = name
-        self.tools, self.specs, self._all_specs = tools, specs, specs
+        self.tools = tools
+        self._allowed_specs = self.specs = self._without_forbidden(specs)
 
 
 def _skill_loaders(skills: SkillRegistry) -> Iterator[tuple[Tool, ToolSpec]]:

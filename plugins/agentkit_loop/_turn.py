@@ -55,7 +55,7 @@ class Turn:
         self.skills: list[str] = []
         """The names of the skills that the session has loaded, in order."""
         self.has_usable_reply = False
-        self.has_failed = False
+        self.has_failed = self.may_have_files = False
         self.was_compacted = False
         self.holder: str | None = None
         """The agent that gets the session's next turn, if it is not this one."""
@@ -242,11 +242,8 @@ class Turn:
         record.update(self._fact_update)
         return record
 
-    def _may_have_files(self) -> bool:
-        return self.window.has_files or any(type(m.content) is not str for m in self._messages)
-
     async def _save(self, record: TurnRecord) -> None:
-        if self._may_have_files():
+        if self.may_have_files or self.window.has_files:
             async with suspend_on_store_error():
                 record = await self._log.keep_files(self._key, record)
             self.window.has_files |= "files" in record
@@ -293,7 +290,7 @@ class Turn:
         ctx, record = self._ctx, self._to_record("interrupted")
         try:
             with anyio.fail_after(_SAVE_TIMEOUT, shield=True):
-                if self._may_have_files():
+                if self.may_have_files or self.window.has_files:
                     record = await self._log.keep_files(self._key, record)
                 if ctx.suspending:
                     suspended = {"root": ctx.root_id, "base": self.base, "turn": record}

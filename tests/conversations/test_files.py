@@ -17,6 +17,7 @@ from agentkit import (
     Runtime,
     StoreError,
     Task,
+    ToolError,
     UsageError,
     tool,
 )
@@ -94,6 +95,62 @@ async def test_files_are_there_after_a_pause_in_another_process(shared_store):
         await second.start(worker)
         assert (await approve_and_resume(second, paused)).output == [True] * 3
         assert await copies(second.store) == 1
+
+
+async def test_a_retry_keeps_the_files_after_the_failed_run_is_pruned(runtime):
+    failures = [ToolError("not yet")]
+    fetch = tool(lambda: BILL, name="fetch", once=True)
+
+    @tool(idempotent=True)
+    async def check() -> None:
+        if failures:
+            raise failures.pop()
+
+    @agent()
+    async def worker(task, ctx):
+        files = [task.files[0], await fetch.call(ctx), await fetch.call(ctx)]
+        await check.call(ctx)
+        await ctx.confirm("Go on?")
+        return [file.data == CONTENT for file in files]
+
+    await runtime.start(worker)
+    paused = await runtime.retry((await worker.run(ASK, user_id="sam")).run_id)
+    assert await copies(runtime.store) == 1
+    await runtime.prune(older_than=0)
+    assert (await approve_and_resume(runtime, paused)).output == [True] * 3
+
+
+async def test_an_undo_gets_the_content_of_the_file_that_its_call_returned(runtime):
+    async def undo(arguments, output, ctx):
+        undone.append(output.data)
+
+    undone, fetch = [], tool(lambda: BILL, name="fetch", undo=undo)
+
+    @agent(tools=[fetch], undo_on_failure=True)
+    async def worker(ctx):
+        await fetch.call(ctx)
+        raise ToolError("It failed.")
+
+    await runtime.start(worker)
+    await worker.run("go")
+    assert undone == [CONTENT]
+
+
+async def test_checking_a_run_that_has_files_writes_nothing(shared_store):
+    fetch = tool(lambda: BILL, name="fetch")
+
+    @agent()
+    async def worker(task, ctx):
+        assert task.files[0].data == (await fetch.call(ctx)).data
+        await ctx.confirm("Go on?")
+
+    async with Runtime(store=shared_store) as first:
+        await first.start(worker)
+        await worker.run(ASK)
+    async with Runtime(store=shared_store) as second:
+        before = await stored_text(second.store)
+        assert [check.ok for check in await second.check_runs(worker)] == [True]
+        assert await stored_text(second.store) == before
 
 
 async def test_a_file_inside_a_tools_output_is_attached_and_not_spelled_out():

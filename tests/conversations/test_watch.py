@@ -16,6 +16,7 @@ from agentkit import (
     UsageError,
     tool,
 )
+from agentkit.testing import FakeClock
 from tests.conversations.helpers import SlowModel, shown, stored_text, streamed, types, watched
 from tests.crash.story import PROCESSES, Doomed, url_of
 from tests.doubles import two_runtimes
@@ -99,6 +100,21 @@ async def test_a_submitted_resume_outlives_its_caller():
             await (await runtime.submit_resume(paused.run_id)).result()
         assert caller.cancelled_caught
         assert (await runtime.wait(paused.run_id)).output == WORDS + "!"
+
+
+async def test_the_events_of_a_slow_commit_reach_another_process():
+    async def stall():
+        await clock.advance(10, wait=False)
+        await anyio.sleep(0.2)  # The watcher's process polls meanwhile.
+
+    store = Unsteady(MemoryStore())
+    with FakeClock() as clock:
+        async with Runtime(store=store, lease=600) as runtime, Runtime(store=store.store) as viewer:
+            store.before("commit", "events/", stall)
+            worker = speaker(delay=600)
+            await runtime.submit(worker, "go", run_id="r", record_events=True, timeout=None)
+            assert (await watched(viewer, "r", until="run_started"))[0].id == 1
+            await runtime.cancel("r")
 
 
 @jumping_clock
