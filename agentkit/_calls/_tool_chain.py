@@ -13,7 +13,7 @@ from agentkit._calls._middleware import Call, run_middleware
 from agentkit._calls._once import OnceClaim
 from agentkit._calls._questions import ask
 from agentkit._calls._tool_attempts import ToolAttempts
-from agentkit._calls._tool_files import keep_files
+from agentkit._calls._tool_files import keep_files, load_files
 from agentkit._calls._tool_function import output_as_data
 from agentkit._runs._divergence import describe_call
 from agentkit._runs._scope import Operation, Scope
@@ -259,7 +259,7 @@ class ToolInvocation(Operation[Any]):
                 self.scope.state.lower_trust("untrusted")
             if "error" in known_outcome:
                 raise load_error(known_outcome["error"])
-            return function_of(call.tool).load_output(known_outcome["out"])
+            return await load_files(self.scope, call.tool, known_outcome["out"])
 
         offered = Call(
             kind="tool",

@@ -7,6 +7,7 @@ import anyio
 from agentkit._runs._scope import Scope
 from agentkit._tools._data import load_output
 from agentkit._tools._tool import Tool, function_of
+from agentkit._values._files import has_files
 
 
 async def keep_files(scope: Scope, output: Any) -> Any:
@@ -18,7 +19,9 @@ async def keep_files(scope: Scope, output: Any) -> Any:
 
 async def load_files(scope: Scope, tool: str | Tool, recorded: Any) -> Any:
     """Return a recorded output as the caller gets it, with the contents of its files."""
-    data = await scope.run.suspend_on_outage(scope.run.files.load(recorded))
+    data = recorded
+    if has_files(recorded):
+        data = await scope.run.suspend_on_outage(scope.run.files.load(recorded))
     if isinstance(tool, str):
         found = scope.state.agent.tools.get(tool) or scope.added_tools.get(tool)
     else:

@@ -12,6 +12,7 @@ import anyio
 
 from agentkit._calls._questions import ask
 from agentkit._calls._reconciling import reconcile
+from agentkit._calls._tool_files import load_files
 from agentkit._calls._tool_function import call_hook
 from agentkit._ports._store import Append
 from agentkit._remote._calling import RemoteCall
@@ -30,7 +31,7 @@ from agentkit._storage._records import (
 )
 from agentkit._storage._retries import find_run_to_continue
 from agentkit._storage._undo import LEFT_TO_UNDO, UNDO_PATH, has_work_to_undo, is_inside
-from agentkit._tools._tool import Tool, function_of, tools_with_undo
+from agentkit._tools._tool import Tool, tools_with_undo
 from agentkit._values._errors import NotFound, OutcomeUnknown
 from agentkit._values._json import digest, to_data
 from agentkit._values._pending import Decision
@@ -199,8 +200,8 @@ class _Undoing:
         scope = self._scope.aside(path, idempotency_key=own_key)
         scope.inside_tool, scope.enclosing_calls = tool.name, (*scope.enclosing_calls, UNDO_PATH)
         arguments = to_data(record.get("used", record["args"]))
-        output = function_of(tool).load_output((known_outcome(record) or {}).get("out"))
         try:
+            output = await load_files(scope, tool, (known_outcome(record) or {}).get("out"))
             with scope.span(f"undo {tool.name}", {"gen_ai.tool.name": tool.name}):
                 await call_hook(scope, tool, tool.undo, arguments, output)
         except Exception as error:
