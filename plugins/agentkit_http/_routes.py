@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator
 from operator import length_hint
 from typing import Annotated, Any, Literal
 
+import anyio
 from fastapi import APIRouter, Body, Header, Path, Query, Request, Response
 
 from agentkit import Runtime
@@ -21,6 +22,8 @@ router = APIRouter(
 public_router = APIRouter(responses=documented(403, 413))
 
 _BATCH_SIZE = 16_384
+_BATCH_DELAY = 0.05
+"""Seconds between two reads of a stream. Events come in bursts, which one read then gets whole."""
 _MAX_EVENT_ID = 10**12 - 1
 RunId = Annotated[str, Path(description="The run's full id, or the id that the caller chose.")]
 ItemId = Annotated[str, Path(description="The id of the pending item.")]
@@ -223,3 +226,5 @@ async def _frames(
             if batch and (len(batch) > _BATCH_SIZE or not length_hint(events)):
                 yield batch
                 batch = ""
+                if event.type != "result" and not length_hint(events):
+                    await anyio.sleep(_BATCH_DELAY)

@@ -27,7 +27,7 @@ from agentkit.testing import FunctionModel
 from agentkit_http import Caller, create_app
 from agentkit_loop import LoopAgent
 
-STREAMS, RUNS, ROUNDS, CLIENTS = 1000, 100, 5, 10
+STREAMS, RUNS, ROUNDS, CLIENTS = 1000, 100, 7, 10
 MAX_KIB, MAX_RATIO = 100, 2
 
 
@@ -150,7 +150,7 @@ async def compare_cpu(name, client):
     print(f"{name}: the run API takes {cost['ours']:.2f} ms of CPU for a run and its events")
     for way in ("plain", "streaming"):
         print(f"  {cost['ours'] / cost[way]:.2f} times a {way} route, at {cost[way]:.2f} ms")
-    return cost["ours"] <= MAX_RATIO * cost["plain"]
+    return cost["ours"] <= MAX_RATIO * min(cost["plain"], cost["streaming"])
 
 
 async def hold_streams(name, client):
