@@ -86,6 +86,9 @@ class FieldProblem(_Reply):
 class ErrorReply(_Reply):
     """Why a request was refused."""
 
+    # An application that mounts ours answers some malformed paths itself, with only `detail`.
+    model_config = ConfigDict(json_schema_serialization_defaults_required=False)
+
     detail: str
     fields: list[FieldProblem] = []
     """The fields that are wrong, if the request was malformed."""

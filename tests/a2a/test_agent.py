@@ -287,3 +287,21 @@ async def test_files_are_passed_both_ways(store_url):
         File.from_bytes(b"HELLO", "text/plain", name="a.txt").to_data(),
         link,
     ]
+
+
+async def test_a_server_that_is_away_for_a_while_is_asked_again_and_gets_no_second_message():
+    methods = []
+
+    async def endpoint(request):
+        call = await request.json()
+        methods.append(call["method"])
+        if len(methods) in (2, 3):
+            return JSONResponse({}, 503)
+        state = "TASK_STATE_WORKING" if len(methods) == 1 else "TASK_STATE_COMPLETED"
+        task = {"id": "t", "status": {"state": state}}
+        result = {"task": task} if len(methods) == 1 else task
+        return JSONResponse({"jsonrpc": "2.0", "id": call["id"], "result": result})
+
+    async with foreign_server(endpoint) as url:
+        assert (await A2AAgent(url).run("hi")).ok
+    assert methods == ["SendMessage", "GetTask", "GetTask", "GetTask"]
