@@ -373,7 +373,8 @@ class Scope:
             raise
         operation.scope.state.add(operation.record)
         if self.run.journal.is_full:
-            self.run.stop(journal_too_large(), resumable=False)
+            self.run.stop(error := journal_too_large(), resumable=False)
+            raise error  # Code that never awaits would not notice the cancellation.
         return operation.value()
 
     def replay(self, operation: Operation[Any]) -> bool:

@@ -12,7 +12,7 @@ from agentkit._values._chat import Image, dump_image, load_attachment
 from agentkit._values._codec import TypeCodec
 from agentkit._values._errors import DataError
 from agentkit._values._files import File, check_image_size, map_files, mentions_files
-from agentkit._values._json import from_json, to_data, to_json
+from agentkit._values._json import TOO_DEEP, from_json, to_data, to_json
 
 _BYTES_KEY = "$agentkit.bytes"
 """Bytes that are not UTF-8 are stored as an object with this one key, and their base64."""
@@ -60,7 +60,9 @@ def dump_output(output: object, codec: TypeCodec | None) -> Any:
             data = to_data(_make_storable(_unpack(output)))
         except DataError:
             raise
-        except (RecursionError, ValueError) as error:
+        except RecursionError:
+            raise DataError(f"It cannot be stored as JSON: {TOO_DEEP}") from None
+        except ValueError as error:
             raise DataError(f"It cannot be stored as JSON: {error}") from None
     if type(output) is str:  # Plain text cannot hold a secret object, so it needs no search.
         return data

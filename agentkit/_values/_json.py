@@ -18,6 +18,7 @@ from agentkit._values._errors import DataError
 
 T = TypeVar("T")
 MAX_BYTES = 16 * 1024 * 1024
+TOO_DEEP = "it is nested more deeply than the limit of 200 levels."
 _MAX_PLAIN_INT = 2**63
 _SCALARS = frozenset({bool, float, type(None)})
 _canonical_json = json.JSONEncoder(
@@ -40,7 +41,8 @@ def to_json(value: object) -> bytes:
     try:
         return pydantic_core.to_json(value)
     except ValueError as error:
-        raise DataError(f"A {type(value).__name__} cannot be stored as JSON: {error}") from None
+        reason = TOO_DEEP if "depth exceeded" in str(error) else error
+        raise DataError(f"A {type(value).__name__} cannot be stored as JSON: {reason}") from None
 
 
 def from_json(text: str | bytes) -> Any:
@@ -63,7 +65,8 @@ def from_json(text: str | bytes) -> Any:
     try:
         return pydantic_core.from_json(text)
     except (ValueError, TypeError) as error:
-        raise DataError(f"This is not valid JSON: {error}") from None
+        reason = TOO_DEEP if "recursion limit" in str(error) else error
+        raise DataError(f"This is not valid JSON: {reason}") from None
 
 
 def to_data(value: Any) -> Any:

@@ -1,6 +1,8 @@
 """Validation against JSON Schemas, and simplification of schemas for model providers."""
 
+import json
 from collections.abc import Mapping
+from contextvars import ContextVar
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -11,10 +13,46 @@ from agentkit._values._json import from_json, to_json
 MAX_SCHEMA_BYTES = 1024 * 1024
 MAX_SCHEMA_DEPTH = 64
 _MAX_INLINED_REFS = 2000
+_FREE_STEPS = 20_000
+_STEPS_PER_PAIR = 10  # For each pair of a value in the schema and a value in the data.
 # The values of these keywords map the user's own names to schemas.
 _NAME_MAP_KEYWORDS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
 # The values of these keywords are data, and not schemas.
 _DATA_KEYWORDS = frozenset({"default", "const", "enum", "examples"})
+
+
+class _TooManyStepsError(Exception):
+    pass
+
+
+class _Allowance:
+    """The steps that one check has left. With `$ref`, a tiny schema can ask for 2**60 of them."""
+
+    def __init__(self, schema: object, data: object) -> None:
+        self._left = _FREE_STEPS
+        self._unmeasured: tuple[object, object] | None = schema, data
+
+    def spend(self) -> None:
+        self._left -= 1
+        if self._left >= 0:
+            return
+        if self._unmeasured is None:
+            raise _TooManyStepsError
+        schema, data = self._unmeasured
+        self._left = _STEPS_PER_PAIR * _count_values(schema) * _count_values(data)
+        self._unmeasured = None
+
+
+_allowance: ContextVar[_Allowance] = ContextVar("agentkit.schema_allowance")
+
+
+class _MeteredSchema(dict[str, Any]):
+    """Part of a schema. jsonschema has no hook for its progress, so this counts its look-ups."""
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        if allowance := _allowance.get(None):
+            allowance.spend()
+        return super().get(key, default)
 
 
 def check_schema(schema: Mapping[str, Any]) -> None:
@@ -37,10 +75,12 @@ def schema_errors(schema: Mapping[str, Any], data: object) -> list[str]:
     """
     from referencing.exceptions import Unresolvable
 
+    validator = _validator(to_json(schema))
+    token = _allowance.set(_Allowance(validator.schema, data))
     try:
         return [
             f"{error.json_path}: {error.message[:300]}"
-            for error in islice(_validator(to_json(schema)).iter_errors(data), 10)
+            for error in islice(validator.iter_errors(data), 10)
         ]
     except Unresolvable as error:
         raise UsageError(
@@ -49,6 +89,10 @@ def schema_errors(schema: Mapping[str, Any], data: object) -> list[str]:
         ) from None
     except RecursionError:
         return ["$: The data is nested too deeply to check."]
+    except _TooManyStepsError:
+        return ["$: Checking the data takes too many steps. The schema must be made simpler."]
+    finally:
+        _allowance.reset(token)
 
 
 @lru_cache(maxsize=512)
@@ -71,7 +115,13 @@ def _validator(text: bytes) -> Any:
         raise UsageError(
             f"This is not a valid JSON Schema at {error.json_path}: {error.message}"
         ) from None
-    return kind(schema, registry=Registry())
+    return kind(json.loads(text, object_hook=_MeteredSchema), registry=Registry())
+
+
+def _count_values(node: object) -> int:
+    if isinstance(node, dict | list):
+        return 1 + sum(map(_count_values, node.values() if isinstance(node, dict) else node))
+    return 1
 
 
 def _depth(node: object) -> int:

@@ -22,6 +22,7 @@ from agentkit_http._turns import follow, last_pause_with, read_answer
 
 router = APIRouter(route_class=AuthenticatedRoute)
 MAX_TOOLS = 128
+MAX_SCHEMA_VALUES = 10_000  # Checking a schema is slow, and holds up every other request.
 
 
 class _Answer(NamedTuple):
@@ -206,6 +207,8 @@ def _task_of(message: agui.UserMessage) -> Task[Any]:
 def _tool_specs(tools: Sequence[agui.Tool]) -> list[ToolSpec]:
     if len(tools) > MAX_TOOLS:
         raise invalid("tools", f"There can be at most {MAX_TOOLS} tools.")
+    if _count_values([tool.parameters for tool in tools]) > MAX_SCHEMA_VALUES:
+        raise invalid("tools", f"Their schemas can have at most {MAX_SCHEMA_VALUES:,} JSON values.")
     specs = []
     for index, tool in enumerate(tools):
         if not isinstance(tool.parameters, dict | None):
@@ -213,6 +216,12 @@ def _tool_specs(tools: Sequence[agui.Tool]) -> list[ToolSpec]:
         parameters = tool.parameters or {"type": "object", "properties": {}}
         specs.append(ToolSpec(tool.name, tool.description, _without_patterns(parameters)))
     return specs
+
+
+def _count_values(data: Any) -> int:
+    if isinstance(data, dict | list):
+        return 1 + sum(map(_count_values, data.values() if isinstance(data, dict) else data))
+    return 1
 
 
 def _without_patterns(schema: Any) -> Any:

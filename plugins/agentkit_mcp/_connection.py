@@ -22,7 +22,7 @@ from agentkit import ToolError, UsageError
 log = logging.getLogger("agentkit")
 ClientFactory = Callable[[], AbstractAsyncContextManager[Client]]
 # A result may carry the kernel's largest value twice, as text and as structured content.
-_MAX_EVENT_BYTES = 32 * 1024 * 1024
+_MAX_REPLY_BYTES = 32 * 1024 * 1024
 
 
 def client_factory(
@@ -91,12 +91,12 @@ async def _http_client(url: str, headers: Mapping[str, str] | None) -> AsyncIter
     # Reading has no timeout here, because each tool call has its own.
     timeout = httpx2.Timeout(30, read=None)
     async with httpx2.AsyncClient(
-        headers=headers, timeout=timeout, event_hooks={"response": [record_status]}
+        headers=headers, timeout=timeout, event_hooks={"response": [record_status, _limit_size]}
     ) as http:
         transport = streamable_http_client(
             url,
             http_client=http,
-            max_sse_event_size=_MAX_EVENT_BYTES,
+            max_sse_event_size=_MAX_REPLY_BYTES,
             keep_open_on_network_error=True,
         )
         try:
@@ -106,6 +106,31 @@ async def _http_client(url: str, headers: Mapping[str, str] | None) -> AsyncIter
             if status >= 400:  # The SDK's error does not include the status.
                 raise ConnectionError(f"HTTP {status}") from error
             raise
+
+
+class _SizeLimitedBody(httpx2.AsyncByteStream):
+    """The unpacked body of a reply, which fails once it is past the limit."""
+
+    def __init__(self, reply: httpx2.Response) -> None:
+        self._reply = reply
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self._reply.aiter_bytes():
+            if (size := size + len(chunk)) > _MAX_REPLY_BYTES:
+                raise httpx2.StreamError("The reply is past the limit of 32 MiB.")
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._reply.aclose()
+
+
+async def _limit_size(response: httpx2.Response) -> None:
+    """The SDK limits each event of a stream, but reads any other reply whole."""
+    if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
+        original = httpx2.Response(200, headers=response.headers.raw, stream=response.stream)
+        response.headers.pop("content-encoding", None)
+        response.stream = _SizeLimitedBody(original)
 
 
 def describe_error(error: BaseException) -> str:

@@ -2,8 +2,9 @@
 
 import os
 import ssl
+import zlib
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
@@ -18,6 +19,8 @@ from agentkit_models._failures import AttemptError, from_status
 _MIB = 1024 * 1024
 _MAX_REPLY_BYTES = 16 * _MIB
 _MAX_STREAM_BYTES = 128 * _MIB  # Each streamed token is wrapped in a few hundred bytes of JSON.
+_COMPRESSED = ("gzip", "deflate", "br", "zstd")
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS  # zlib then tells the two apart by their headers.
 _CONNECT_SECONDS = 10.0
 _IDLE_SECONDS = 30.0
 _DRAIN_SECONDS = 1.0
@@ -134,20 +137,40 @@ async def _open_pools() -> dict[Any, _Pool]:
 
 
 class _SizeLimitedStream(httpx.AsyncByteStream):
-    """A body that cancels `scope` once it is past `limit` bytes."""
+    """A body that cancels `scope` once it is past `limit` bytes.
 
-    def __init__(self, stream: Any, limit: int, scope: anyio.CancelScope) -> None:
+    Some gateways compress a reply although they were asked not to. httpx would unpack it whatever
+    its size, so that is done here, a piece at a time.
+    """
+
+    def __init__(self, stream: Any, encoding: str, limit: int, scope: anyio.CancelScope) -> None:
         self._stream = stream
+        self._encoding = encoding.strip().lower()
+        self._unpacker = zlib.decompressobj(_GZIP_OR_ZLIB)
         self._scope = scope
         self.bytes_left = limit
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for chunk in self._stream:
-            self.bytes_left -= len(chunk)
-            if self.bytes_left < 0:
-                self._scope.cancel()
-            else:
-                yield chunk
+            for piece in self._unpack(chunk):
+                self.bytes_left -= len(piece)
+                if self.bytes_left < 0:
+                    self._scope.cancel()
+                    break
+                yield piece
+
+    def _unpack(self, chunk: bytes) -> Iterator[bytes]:
+        if self._encoding not in _COMPRESSED and "," not in self._encoding:
+            yield chunk
+            return
+        if self._encoding not in ("gzip", "deflate"):
+            raise AttemptError(f"the reply has the unsupported encoding {self._encoding!r:.60}")
+        try:
+            while not self._unpacker.eof and (piece := self._unpacker.decompress(chunk, _MIB)):
+                chunk = self._unpacker.unconsumed_tail
+                yield piece
+        except zlib.error as error:
+            raise httpx.DecodingError(str(error)) from None
 
     async def aclose(self) -> None:
         await self._stream.aclose()
@@ -162,7 +185,8 @@ async def _receive(response: httpx.Response, on_event: OnEvent | None) -> bytes 
     ):
         on_event = None
     limit = _MAX_STREAM_BYTES if on_event else _MAX_REPLY_BYTES
-    response.stream = limited = _SizeLimitedStream(response.stream, limit, scope)
+    encoding = response.headers.pop("content-encoding", "")
+    response.stream = limited = _SizeLimitedStream(response.stream, encoding, limit, scope)
     body = None
     try:
         if on_event:

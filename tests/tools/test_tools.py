@@ -108,7 +108,7 @@ async def test_a_string_is_decoded_only_where_a_list_or_an_object_is_wanted():
         ({"cents": 1, "to": 2}, "to: Extra"),
         ('{"cents": ', "not valid JSON"),
         ("[1]", "JSON object"),
-        ("[" * 5000, "recursion limit"),
+        ("[" * 5000, "200 levels"),
     ],
     ids=range(6),
 )

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -36,6 +37,8 @@ PathLike = str | os.PathLike[str]
 MAX_BYTES = 2 * 1024 * 1024
 _MAX_REDIRECTS = 5
 _TIMEOUT = 30.0
+_HEADERS = {"accept-encoding": "gzip"}
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS  # zlib then tells the two apart by their headers.
 _PATH_NAME = re.compile(
     r"(?:path|(?<!pro)file|dir|directory|directories|folder)(?:[-_]?name)?s?$", re.I
 )
@@ -177,7 +180,7 @@ class Sandbox:
         """
         httpx = require("httpx", extra="blackboard")
         try:
-            async with httpx.AsyncClient(timeout=_TIMEOUT) as client:
+            async with httpx.AsyncClient(timeout=_TIMEOUT, headers=_HEADERS) as client:
                 request = client.build_request("GET", url)
                 for _ in range(_MAX_REDIRECTS + 1):
                     self._check_url(request.url.scheme, request.url.netloc.decode())
@@ -254,15 +257,27 @@ async def _text_of(response: Any) -> str:
     if not response.is_success:
         raise ToolError(f"The server answered {response.status_code}.")
     body = bytearray()
-    async for chunk in response.aiter_bytes():
+    async for chunk in response.aiter_raw():  # httpx would unpack the page whatever its size.
         body += chunk
         _within_limit(body)
+    content = _unpacked(body, response.headers.get("content-encoding", "").strip().lower())
     try:
-        return body.decode(response.encoding, errors="replace")
+        return content.decode(response.encoding, errors="replace")
     except (LookupError, UnicodeError):
         raise ToolError(
             f"The page's charset, {response.encoding!r}, is not one for text."
         ) from None
+
+
+def _unpacked(body: bytearray, encoding: str) -> bytes | bytearray:
+    if encoding in ("br", "zstd") or "," in encoding:
+        raise ToolError(f"The page has the unsupported encoding {encoding!r:.60}.")
+    if encoding not in ("gzip", "deflate"):
+        return body
+    try:
+        return _within_limit(zlib.decompressobj(_GZIP_OR_ZLIB).decompress(body, MAX_BYTES + 1))
+    except zlib.error:
+        raise ToolError(f"The page is not valid {encoding} data.") from None
 
 
 def _within_limit(data: bytes | bytearray) -> bytes | bytearray:
