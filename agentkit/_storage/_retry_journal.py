@@ -45,7 +45,11 @@ class RetryJournal:
     ) -> None:
         self.records = merge_batches(key, batches)
         keys = [record_key for batch in batches for record_key, _ in batch]
-        self._last_write = {record_key: position for position, record_key in enumerate(keys)}
+        self._last_write: dict[str, int] = {}
+        for position, (record_key, fields) in enumerate(each for b in batches for each in b):
+            # Undoing adds to a record long after its work ended, which must not count as its end.
+            if "undo_tries" not in fields or record_key not in self._last_write:
+                self._last_write[record_key] = position
         self._began: dict[str, int] = {}  # when anything was first written at or under a path
         for position, record_key in enumerate(keys):
             for path in (record_key, *_enclosing(record_key)):

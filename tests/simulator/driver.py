@@ -193,7 +193,8 @@ class Driver:
         try:
             await self.note(process, await process.runtime.retry(RUN_ID))
         except UsageError as error:
-            self.ledger.retry_refusal = error
+            if process.is_up():  # A runtime that is closing no longer has the agent.
+                self.ledger.retry_refusal = error
 
     async def resume(self, process):
         process.log("OPERATOR resumes")

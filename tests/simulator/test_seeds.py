@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.simulator.scenario import generate
+from tests.simulator.scenario import Node, Scenario, generate
 from tests.simulator.simulation import simulate
 
 BATCH = 50
@@ -13,3 +13,13 @@ def test_random_agents_keep_every_invariant_under_random_faults(first):
     found = {seed: simulate(generate(seed)).violations for seed in range(first, first + BATCH)}
     failures = {seed: violations for seed, violations in found.items() if violations}
     assert not failures, "To see a small case, run `nox -s simulate -- --shrink SEED`."
+
+
+def test_a_retry_skips_the_question_that_followed_a_child_whose_undo_was_tried():
+    in_doubt = Node(
+        "tool", "n3", {"undo": "works", "slow": 1.2, "timeout": True, "fails": "before"}
+    )
+    worker = Node("function", "n2", children=(Node("tool", "n4"), in_doubt, Node("fail", "n5")))
+    root = Node("auction", "n1", {"undoes": True}, (worker,))
+    outcome = simulate(Scenario(1, root, options={"retry": True}))
+    assert (outcome.violations, outcome.retry_status) == ([], "failed")
