@@ -10,6 +10,7 @@ from typing import Any
 
 from agentkit._storage._headers import RunHeader, StoredRun, run_info
 from agentkit._storage._records import Record
+from agentkit._storage._retry_journal import EARLIER_USAGE
 from agentkit._values._json import digest, to_json
 from agentkit._values._steps import StepRow, StepTree
 from agentkit._values._usage import load_usage
@@ -102,7 +103,7 @@ class _Tree:
             began, ended = record["times"]
             ended = began if "decided" in record else ended
             _set_times(row, began, None if row["status"] in _OPEN else ended)
-        if "error" in record:
+        if record.get("error"):
             row["error"] = _error_text(record["error"])
         if "decided" in record and f"{path}/ctx.raised" in run.records:
             row["status"] = "failed"
@@ -154,7 +155,8 @@ def _describe(row: StepRow, name: str, record: Record, header: RunHeader) -> boo
     elif _MODEL_CALL.fullmatch(name) and "value" not in record and "out" not in record and record:
         _describe_model_call(row, name, record)
     elif "usage" in record:
-        row["name"] = "charge"
+        is_inherited = f"/{name}" == EARLIER_USAGE
+        row["name"] = "charge for calls before the retry" if is_inherited else "charge"
         _set_usage(row, record)
     elif "title" in record:
         row["name"], row["status"] = f"step {record['title']}", _status_of(record)
@@ -171,7 +173,7 @@ def _describe(row: StepRow, name: str, record: Record, header: RunHeader) -> boo
 def _describe_agent(row: StepRow, name: str, outcome: Record) -> None:
     row["attributes"]["gen_ai.agent.name"] = name
     _add_text(row, {"output": outcome.get("out")})
-    if "error" in outcome:
+    if outcome.get("error"):
         row["error"] = _error_text(outcome["error"])
 
 
@@ -223,7 +225,7 @@ def _waiting_status(header: RunHeader) -> str:
 
 
 def _status_of(record: Record) -> str:
-    return "failed" if "error" in record else "completed"
+    return "failed" if record.get("error") else "completed"
 
 
 def _error_text(error: Mapping[str, Any]) -> str:

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 
 import anyio
 from playwright.sync_api import sync_playwright
@@ -21,7 +22,7 @@ from tests.entry_points import add_missing_entry_points
 from tests.support import ASK, metered
 
 STEPS = 2000
-REPEATS = 9
+REPEATS = 5
 LISTS = {
     "no filter": "runs",
     "a status": "runs?status=paused",
@@ -84,22 +85,45 @@ def console_page(browser, url):
             page = browser.new_page(viewport={"width": 1280, "height": 900})
             page.goto(f"{server.stdout.readline().strip()}/console#token=token")
             page.get_by_text("Nothing is waiting").wait_for()
+            page.server = server
             yield page
         finally:
             server.terminate()
 
 
 def time_to_open(page, address, selector):
-    """Load the whole page at an address, and return the milliseconds until its data is drawn."""
+    """Load the whole page at an address, and wait until its data is drawn.
+
+    Returns:
+        The milliseconds that this took: by the clock, of the server's CPU, and of the browser's.
+    """
     console = page.url.partition("#")[0]
     page.goto(f"{console}/static/licences.txt")
+    before = cpu_seconds(page)
     page.goto(f"{console}#/{address}", wait_until="commit")
-    return page.evaluate(WHEN_DRAWN, selector)
+    elapsed = page.evaluate(WHEN_DRAWN, selector)
+    return elapsed, *(1000 * (b - a) for a, b in zip(before, cpu_seconds(page), strict=True))
+
+
+def summarize(openings):
+    """Return the median time of several openings, and a description that has their CPU too."""
+    elapsed, server, browser = map(statistics.median, zip(*openings, strict=True))
+    return elapsed, f"{elapsed:.0f} ms (CPU: server {server:.0f}, browser {browser:.0f})"
 
 
 def main_thread_seconds(devtools):
     metrics = devtools.send("Performance.getMetrics")["metrics"]
     return next(each["value"] for each in metrics if each["name"] == "ThreadTime")
+
+
+def cpu_seconds(page):
+    """Return the CPU time so far of a page's server, and that of all of the browser's processes."""
+    fields = Path(f"/proc/{page.server.pid}/stat").read_text().rpartition(")")[2].split()
+    devtools = page.context.browser.new_browser_cdp_session()
+    processes = devtools.send("SystemInfo.getProcessInfo")["processInfo"]
+    devtools.detach()
+    server = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return server, sum(process["cpuTime"] for process in processes)
 
 
 def measure(small, large):
@@ -110,15 +134,16 @@ def measure(small, large):
         times = {small: [], large: []}
         for page in [small, large] * REPEATS:
             times[page].append(time_to_open(page, address, "tbody tr:nth-child(50)"))
-        few, many = map(statistics.median, times.values())
-        line = f"A list with {name}: {few:.0f} ms among 1,000 runs, {many:.0f} ms among 100,000"
+        (few, few_text), (many, many_text) = map(summarize, times.values())
+        line = f"A list with {name}: {few_text} among 1,000 runs, {many_text} among 100,000"
         report(line, is_met=many <= 2 * few)
 
-    times = [time_to_open(large, "runs/long", "[role=treeitem]") for _ in range(REPEATS)]
+    small.close()  # so that it uses no CPU
+    median, text = summarize(
+        [time_to_open(large, "runs/long", "[role=treeitem]") for _ in range(REPEATS)]
+    )
     assert f"{STEPS + 1:,} steps" in large.get_by_role("tree").inner_text()
-    median = statistics.median(times)
-    line = f"A run of {STEPS:,} steps: {median:.0f} ms, and {max(times):.0f} ms at worst"
-    report(line, is_met=median < 1000)
+    report(f"A run of {STEPS:,} steps: {text}", is_met=median < 1000)
 
     devtools = large.context.new_cdp_session(large)
     devtools.send("Performance.enable")

@@ -1,6 +1,11 @@
 """The tree of steps that is read from a run's journal."""
 
-from agentkit import FunctionAgent, Price, ToolError, tool
+import shutil
+from pathlib import Path
+
+import pytest
+
+from agentkit import FunctionAgent, Price, Runtime, ToolError, tool
 from agentkit.plugin import Inspector
 from agentkit.testing import FakeClock
 from agentkit_bdi import BDIAgent
@@ -100,3 +105,18 @@ async def test_a_run_that_records_no_events_has_a_tree_and_costs_but_no_times(ru
     assert outline(rows) == ["invoke_agent front", "  invoke_agent think", "    chat", "    charge"]
     assert [row["usd"] for row in rows] == [result.usage.usd, 3, 1, 2]
     assert [row["start"] for row in rows] == [0, None, None, None]
+
+
+@pytest.mark.parametrize("name", ["format1.db", "paused1.db", "shop1.db"])
+async def test_the_runs_of_an_earlier_release_have_their_steps(name, tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "crash" / name, tmp_path)
+    async with Runtime(store=f"sqlite:///{tmp_path / name}") as runtime:
+        runs = await runtime.runs(roots_only=True)
+        assert runs
+        for info in runs:
+            rows = (await Inspector(runtime).steps(info.run_id))["spans"]
+            result = (await runtime.inspect(info.run_id)).result
+            assert {f"execute_tool {call.tool}" for call in result.calls} <= {
+                r["name"] for r in rows
+            }
+            assert rows[0]["tokens"] >= result.usage.total_tokens
