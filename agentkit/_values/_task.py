@@ -43,7 +43,9 @@ class Task(Generic[T]):
             will do.
         conversation: What has been said so far, oldest first, when the task comes from a handoff.
             It includes this prompt only if tools have already run for it. The agent begins with
-            the lowest trust of these messages.
+            the lowest trust of these messages. A sender that passes on only what the agent has
+            missed gives each message `provider_data={"agentkit.unseen": True}`, so that the agent
+            does not take it for an earlier message with the same words.
 
     Raises:
         UsageError: The task is empty, or an argument is not valid.

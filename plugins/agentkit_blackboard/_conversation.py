@@ -5,6 +5,7 @@ the board, and hands an agent what was said since its last turn in `Task.convers
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, TypedDict
 
 from agentkit import Append, ChatMessage, Entry, Put, Write
@@ -14,6 +15,7 @@ from agentkit_blackboard._log import BoardLog
 
 _MAX_TURNS = 20
 _NO_ANSWER = "(The user got no answer.)"
+_UNSEEN = "agentkit.unseen"  # `Task` describes this mark.
 
 
 class Exchange(TypedDict):
@@ -87,7 +89,9 @@ class Conversation:
         if (last := await self.last()) is None:
             return True
         prompt, _ = await self.last_words(last)
-        return any(each.role == "user" and each.text.startswith(prompt) for each in messages)
+        # A turn that this orchestrator has missed is not one of its own, whatever its words are.
+        known = (each for each in messages if _UNSEEN not in (each.provider_data or {}))
+        return any(each.role == "user" and each.text.startswith(prompt) for each in known)
 
     async def _messages_of(self, exchange: Exchange, max_length: int) -> list[ChatMessage]:
         prompt, answer = await self._at(exchange["prompt"]), await self._at(exchange["answer"])
@@ -95,9 +99,10 @@ class Conversation:
             return []
         asked = cut_short(_request_text(prompt.content), max_length)
         said = cut_short(as_text(answer.content), max_length) if answer else ""
+        unseen = partial(ChatMessage, provider_data={_UNSEEN: True})
         return [
-            ChatMessage("user", asked or "(An attachment.)", trust=prompt.trust),
-            ChatMessage("assistant", said.strip() or _NO_ANSWER, trust=(answer or prompt).trust),
+            unseen("user", asked or "(An attachment.)", trust=prompt.trust),
+            unseen("assistant", said.strip() or _NO_ANSWER, trust=(answer or prompt).trust),
         ]
 
     async def _read_head(self) -> Entry | None:

@@ -2,7 +2,8 @@
 
 Every agent keeps a session of its own, with its own tool calls. The agent that hands off sends its
 whole window, and marks each prompt with the agents that it went to. A target finds the last prompt
-that went to it, and adds to its session only what it has not seen.
+that went to it, and adds to its session only what it has not seen. An orchestrator sends only what
+the target has missed, and marks those messages as unseen.
 """
 
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -14,6 +15,7 @@ from agentkit.plugin import digest
 
 _HANDED_TO = "agentkit_loop.handed_to"
 _IS_CURRENT = "agentkit_loop.current"
+_UNSEEN = "agentkit.unseen"  # `Task` describes this mark.
 
 
 class Position(TypedDict):
@@ -69,6 +71,10 @@ def catch_up(
             guard, so it takes the place of the copy in the conversation.
         last: The target's position after its previous turn.
     """
+    # The mark holds for this agent only, so its session must not keep it.
+    missed = [replace(each, provider_data=None) for each in conversation if _is_unseen(each)]
+    if missed:
+        conversation = [each for each in conversation if not _is_unseen(each)]
     start = 0 if last is None else _first_unseen(agent, conversation, last)
     current = next((i for i, message in enumerate(conversation) if _is_current(message)), None)
     messages = list(conversation[start:])
@@ -78,7 +84,7 @@ def catch_up(
         prompt.provider_data = _marks(conversation[current]) or None
         messages[current - start] = prompt
     seen = 0 if current is None else len(conversation) - current - 1
-    return messages, Position(prompt=digest(prompt.text), seen=seen, answered=False)
+    return missed + messages, Position(prompt=digest(prompt.text), seen=seen, answered=False)
 
 
 def _first_unseen(agent: str, conversation: Sequence[ChatMessage], last: Position) -> int:
@@ -100,6 +106,10 @@ def _handed_to(message: ChatMessage) -> Sequence[str]:
 
 def _marks(message: ChatMessage) -> Mapping[str, Any]:
     return {_HANDED_TO: names} if (names := _handed_to(message)) else {}
+
+
+def _is_unseen(message: ChatMessage) -> bool:
+    return _UNSEEN in (message.provider_data or {})
 
 
 def _is_current(message: ChatMessage) -> bool:

@@ -69,6 +69,23 @@ async def test_a_new_subject_moves_and_each_agent_is_told_what_it_missed():
     assert [texts_of(each) for each in to_shipping] == [said[:1], said]
 
 
+@pytest.mark.parametrize("place", ["here", "remote", "nested"])
+async def test_a_missed_turn_is_not_taken_for_an_earlier_one_with_the_same_words(runtime, place):
+    requests = []
+    agent = clerk(recording(requests, "Refunded."))
+    if place == "remote":
+        await runtime.start(agent)
+        agent = runtime.remote("billing", capabilities=[REFUND])
+    elif place == "nested":
+        agent = Orchestrator("inner", agents=[agent], capabilities=[REFUND], embedder="lexical")
+    await runtime.start(desk := desk_of(agent, shipping()))
+    for capability in ("track", "refund", "track", "refund"):
+        assert (await desk.run(Task("yes", capability=capability), session_id="s")).ok
+    answers = [m.text for m in requests[-1].messages if m.role == "assistant"]
+    assert answers == ["on its way", "Refunded.", "on its way"]
+    assert not any("agentkit.unseen" in (m.provider_data or {}) for m in requests[-1].messages)
+
+
 async def test_an_agent_without_a_model_or_in_another_process_gets_what_it_missed(runtime):
     def refund(task):
         return [[message.role, message.text] for message in task.conversation]
