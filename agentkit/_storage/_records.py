@@ -20,7 +20,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from agentkit._ports._store import Store
-from agentkit._values._errors import DamagedRecord
+from agentkit._values._error_codec import load_error
+from agentkit._values._errors import DamagedRecord, Rejected
 from agentkit._values._json import digest, load_dataclass, to_data
 from agentkit._values._pending import Pending, load_pending
 from agentkit._values._result import CallRecord
@@ -121,7 +122,12 @@ def call_record(record: Record) -> CallRecord:
         retries=record.get("retries", []),
         reconciled=record.get("reconciled"),
         undo=undo_state(record) if "undo" in record else None,
+        rejected=record.get("status") == "denied" and _is_rejection(record.get("error")),
     )
+
+
+def _is_rejection(error: dict[str, Any] | None) -> bool:
+    return error is not None and isinstance(load_error(error), Rejected)
 
 
 def is_in_doubt(record: Record) -> bool:

@@ -40,6 +40,7 @@ class CallRecord:
             `available` until the call is undone, and then `done`. If the undo `failed` or its
             outcome is `unknown`, a person is asked. It is `skipped` if the call turned out to
             have had no effect, or a person said to leave it.
+        rejected: Whether the call was `denied` because an approver said no, and not by a policy.
     """
 
     tool: str
@@ -53,6 +54,7 @@ class CallRecord:
     retries: Sequence[str] = field(default_factory=list)
     reconciled: Literal["executed", "not executed", "failed"] | None = None
     undo: Literal["available", "unknown", "failed", "done", "skipped"] | None = None
+    rejected: bool = False
 
     @property
     def in_doubt(self) -> bool:

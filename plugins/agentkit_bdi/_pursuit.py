@@ -564,8 +564,7 @@ def _with_rejections(ctx: Context[Any], earlier_calls: int, options: RunOptions)
     """Add a policy by which the tools that a person has just rejected need approval."""
 
     def rejected_tools() -> list[str]:
-        denied = (call for call in ctx.calls[earlier_calls:] if call.status == "denied")
-        return sorted({c.tool for c in denied if f"{c.tool!r} was rejected" in (c.error or "")})
+        return sorted({call.tool for call in ctx.calls[earlier_calls:] if call.rejected})
 
     if not (tools := ctx.record("rejected", rejected_tools, optional=True)):
         return options

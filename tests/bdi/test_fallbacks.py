@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from agentkit import FunctionAgent, Runtime, Task, ToolError, UsageError
+from agentkit import FunctionAgent, PolicyDenied, Rejected, Runtime, Task, ToolError, UsageError
 from agentkit_bdi import BDIAgent, Goal, GoalFailed
 from tests.doubles import approve_and_resume
 from tests.support import bank
@@ -75,6 +75,29 @@ async def test_after_a_rejection_other_plans_need_approval_for_that_tool(runtime
     assert (paid, [item.arguments for item in again.pending]) == ([], [{"cents": 4500}])
     assert (await approve_and_resume(runtime, again)).output == "paid 4500"
     assert (await clerk.run("half")).ok
+
+
+@pytest.mark.parametrize(
+    ("refusal", "is_rejection"),
+    [(Rejected("Sam said no."), True), (PolicyDenied("'pay' was rejected by the bank."), False)],
+)
+async def test_a_rejection_is_known_by_its_class_and_not_by_its_words(refusal, is_rejection):
+    pay, paid = bank()
+
+    async def refuse(call, proceed):
+        raise refusal
+
+    clerk = BDIAgent("clerk", tools=[pay])
+
+    @clerk.plan("settle")
+    async def at_once(it):
+        with it.ctx.scope("checked", middleware=refuse) as ctx:
+            await ctx.call_tool("pay", {"cents": 8000})
+
+    clerk.plan("settle")(paying(4500))
+    result = await clerk.run("settle")
+    assert (result.calls[0].status, result.calls[0].rejected) == ("denied", is_rejection)
+    assert (result.status, paid) == (("paused", []) if is_rejection else ("completed", [4500]))
 
 
 @pytest.mark.parametrize("frozen", [False, True])
