@@ -7,7 +7,7 @@ from agentkit._agents._context import (
     inherited_terms,
     suspend_on_store_error,
 )
-from agentkit._agents._guarding import guard_output, has_guard, has_output_guard
+from agentkit._agents._guarding import guard_output, has_guard, has_outer_guard
 from agentkit._agents._inspector import Inspector
 from agentkit._agents._output_types import describe_output_type, set_output_type
 from agentkit._agents._own_timeout import enforce_own_timeout, own_timeout, watch_timeouts
@@ -68,7 +68,7 @@ __all__ = [
     "had_effect",
     "has_default_timeout",
     "has_guard",
-    "has_output_guard",
+    "has_outer_guard",
     "hookimpl",
     "inherited_terms",
     "is_check",

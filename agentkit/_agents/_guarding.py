@@ -10,23 +10,22 @@ from agentkit._runs._guarding import OutputGuarding
 T = TypeVar("T")
 
 
-def has_output_guard(ctx: Context[Any], *, outer: bool = False) -> bool:
-    """Return whether the agent that is at work has an `output_guard`.
+def has_outer_guard(ctx: Context[Any]) -> bool:
+    """Return whether an agent that handed off to this one has yet to guard the answer.
 
     Args:
-        ctx: The agent's context.
-        outer: Ask instead whether an agent that handed off to this one has yet to check the answer.
+        ctx: The context of the agent that is at work.
     """
     scope = scope_of(ctx)
     has_own = agent_state(scope.state.agent).output_guard is not None
-    return scope.config.answer_guards > has_own if outer else has_own
+    return scope.config.answer_guards > has_own
 
 
 def has_guard(agent: BaseAgent[Any], which: Literal["input", "output"]) -> bool:
-    """Return whether another agent has a guard, which must not be bypassed on its behalf.
+    """Return whether an agent has a guard, which its work must not bypass.
 
     Args:
-        agent: The agent.
+        agent: Any agent, such as `ctx.agent`.
         which: Whether to look for an `input_guard` or an `output_guard`.
     """
     state = agent_state(agent)

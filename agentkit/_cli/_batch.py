@@ -29,7 +29,6 @@ from agentkit._cli._shutdown import GracefulShutdown
 from agentkit._cli._terminal import EXIT_FAILED, EXIT_PAUSED, counted, print_note, progress_bar
 from agentkit.plugin import had_effect
 
-_FINISHED = ("completed", "failed", "cancelled")
 _UNSUCCESSFUL = ("failed", "cancelled")
 _USAGE_LOOKUP_SECONDS = 1.0
 
@@ -147,7 +146,7 @@ class Batch:
         if self._runtime.durable and isinstance(run_id := options["run_id"], str):
             stored, unused_id = await self._latest_run(run_id)
             options["run_id"] = run_id if stored is None else stored.run_id
-        is_finished = stored is not None and stored.status in _FINISHED
+        is_finished = stored is not None and stored.has_ended
         goes_again = self._retry_failed and stored is not None and stored.status in _UNSUCCESSFUL
         if (goes_again or not is_finished) and self._is_out_of_budget():
             return NotRun("skipped")

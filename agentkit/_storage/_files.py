@@ -105,22 +105,9 @@ class FileStore:
         Args:
             owner: Whose contents to delete.
         """
-        ids = [owner.tenant_id] if owner.user_id is None else [owner.tenant_id, owner.user_id]
-        entries = await scan_all(self._store, f"{_HOLDER}{store_key(*ids)}/")
+        entries = await scan_all(self._store, f"{_HOLDER}{store_key(*owner.ids)}/")
         for holder in dict.fromkeys(entry.value for entry in entries):
             await self.release(holder)
-
-    async def release_unstored(self, prefix: str, *, before: float) -> None:
-        """Release for the holders whose records were never stored, as can happen in a crash.
-
-        Args:
-            prefix: The beginning of the keys of the holders to check.
-            before: Leave the contents that were kept after this time, in seconds since the epoch.
-        """
-        for entry in await scan_all(self._store, _HELD + prefix):
-            holder = entry.key.removeprefix(_HELD).rpartition("/")[0]
-            if entry.value["at"] < before and await self._store.get(holder) is None:
-                await self.release(holder)
 
     async def _hold(self, file: str, content: str | None, holder: str) -> None:
         store, key, (holder_key, held_key) = self._store, _FILE + file, _marks(file, holder)
@@ -147,6 +134,20 @@ class FileStore:
 
     def _expect(self, expected: int) -> int | None:
         return expected if self._is_atomic else None
+
+
+async def release_unstored(store: Store, prefix: str, *, before: float) -> None:
+    """Release the contents of holders whose records were never stored, as after a crash.
+
+    Args:
+        store: Where the contents are.
+        prefix: The beginning of the keys of the holders to check.
+        before: Leave the contents that were kept after this time, in seconds since the epoch.
+    """
+    for entry in await scan_all(store, _HELD + prefix):
+        holder = entry.key.removeprefix(_HELD).rpartition("/")[0]
+        if entry.value["at"] < before and await store.get(holder) is None:
+            await FileStore(store).release(holder)
 
 
 def _marks(file: str, holder: str) -> tuple[str, str]:

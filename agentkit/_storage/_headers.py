@@ -166,6 +166,11 @@ class RunInfo:
     retried_as: str | None = None
     after_restore: bool = False
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the run is completed, failed or cancelled, so that nothing can resume it."""
+        return self.status in FINAL_STATUSES
+
 
 def run_info(run_id: str, header: RunHeader) -> RunInfo:
     config, end = header["terms"], header.get("end", {})

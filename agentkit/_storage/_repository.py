@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from agentkit._ports._store import Append, Check, Delete, Put, Store, Write, store_key
 from agentkit._storage._event_log import delete_events
-from agentkit._storage._files import FileStore
+from agentkit._storage._files import FileStore, release_unstored
 from agentkit._storage._header_store import HeaderStore, StoredHeader, id_in, open_key
 from agentkit._storage._headers import (
     FINAL_STATUSES,
@@ -454,7 +454,7 @@ class RunRepository:
                 count += 1
         # A run keeps its files just before it is stored.
         before = min(ended_before, self._leases.clock.estimate() - _TIME_TO_STORE_RUN)
-        await self.files.release_unstored("run/", before=before)
+        await release_unstored(self._store, "run/", before=before)
         return count
 
     async def delete(self, run_id: str, header: RunHeader) -> None:

@@ -15,6 +15,11 @@ class Owner:
     tenant_id: str | None
     user_id: str | None
 
+    @property
+    def ids(self) -> tuple[str | None, ...]:
+        """The tenant's id, and the user's if there is one. Pass them to `store_key` as a prefix."""
+        return (self.tenant_id,) if self.user_id is None else (self.tenant_id, self.user_id)
+
     def owns(self, tenant_id: str | None, user_id: str | None) -> bool:
         """Return whether data that was stored for these ids is to be erased.
 

@@ -26,7 +26,7 @@ from agentkit.plugin import Owner
 from agentkit_bdi._backlog import Backlog, Need
 from agentkit_bdi._errors import describe
 from agentkit_bdi._goal import Ending, Goal, label_of, link_dependencies, state_of
-from agentkit_bdi._launcher import FINAL_STATUSES, Launcher
+from agentkit_bdi._launcher import Launcher
 from agentkit_bdi._root import (
     OWN_TASK,
     Origin,
@@ -548,16 +548,20 @@ class Agenda:
         state_of(root.goal).assign_run(need.run_id)
 
         async def follow() -> None:
-            status = "running"
-            while status not in FINAL_STATUSES and (runtime := self._launcher.home) is not None:
-                with suppress(StoreError):
-                    try:
-                        status = (await runtime.inspect(need.run_id)).status
-                    except NotFound:
-                        status = "failed"
-                if status not in FINAL_STATUSES:
-                    await anyio.sleep(_RETRY_DELAY)
-            self._end(root, "achieved" if status == "completed" else "failed", None)
+            status: Ending = "failed"
+            while (runtime := self._launcher.home) is not None:
+                try:
+                    run = await runtime.inspect(need.run_id)
+                except NotFound:
+                    break
+                except StoreError:
+                    pass
+                else:
+                    if run.has_ended:
+                        status = "achieved" if run.status == "completed" else "failed"
+                        break
+                await anyio.sleep(_RETRY_DELAY)
+            self._end(root, status, None)
 
         self._launcher.start_while_running(follow)
         return root

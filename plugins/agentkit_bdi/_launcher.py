@@ -12,7 +12,6 @@ from agentkit import BaseAgent, NotFound, RunHandle, Runtime, Store, StoreError,
 from agentkit.plugin import digest
 from agentkit_bdi._root import RootGoal, task_of
 
-FINAL_STATUSES = ("completed", "failed", "cancelled")
 Work = Callable[[], Awaitable[object]]
 
 
@@ -126,5 +125,5 @@ class Launcher:
         """Return False only if the store has the run, and it is over."""
         if (home := self.home) is not None:
             with suppress(NotFound, StoreError):
-                return (await home.inspect(run_id)).status not in FINAL_STATUSES
+                return not (await home.inspect(run_id)).has_ended
         return True

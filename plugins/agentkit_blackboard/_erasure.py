@@ -22,10 +22,9 @@ _FINAL_STATUSES = ("completed", "failed", "cancelled")
 async def erase(runtime: Runtime, owner: Owner) -> None:
     """Delete the boards, memory, procedures, corrections and audit trails of a user or tenant."""
     store = runtime.store
-    ids = [owner.tenant_id] if owner.user_id is None else [owner.tenant_id, owner.user_id]
     for namespace in NAMESPACES:
         async for name in _orchestrators(store, namespace):
-            key = store_key(namespace, name, *ids)
+            key = store_key(namespace, name, *owner.ids)
             async for page in _pages(store, key + "/"):
                 await store.commit([Delete(entry.key) for entry in page])
             if owner.user_id is not None:

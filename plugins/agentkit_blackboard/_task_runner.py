@@ -22,7 +22,6 @@ from agentkit.plugin import (
     block_run,
     guard_output,
     has_guard,
-    has_output_guard,
     safe_message,
     to_data,
 )
@@ -410,7 +409,7 @@ class TaskRunner:
 
     async def _guard(self, turn: Turn) -> None:
         """Put an answer through the orchestrator's output guard, before anything stores it."""
-        if turn.is_guarded or not (turn.has_output and has_output_guard(self._ctx)):
+        if turn.is_guarded or not (turn.has_output and has_guard(self._ctx.agent, "output")):
             return
         turn.is_guarded = True
         try:
@@ -437,7 +436,7 @@ class TaskRunner:
     async def _release(self, turn: Turn) -> Turn:
         """Have a person approve the answer if that is required, and check it against the schema."""
         ctx = self._ctx
-        if turn.has_output and not turn.is_guarded and has_output_guard(ctx):
+        if turn.has_output and not turn.is_guarded and has_guard(ctx.agent, "output"):
             turn = Turn(turn.result)  # No agent posted a result, so the last output becomes one.
             await self._post_outcome(turn)
         result = turn.result
@@ -497,7 +496,7 @@ class TaskRunner:
         if own is None or own.is_procedure or not (own.result.ok or own.result.steps):
             return "nothing"
         # An agent does not keep an answer that has yet to pass a reviewer or a guard.
-        was_withheld = self._config.is_supervised or has_output_guard(self._ctx)
+        was_withheld = self._config.is_supervised or has_guard(self._ctx.agent, "output")
         return "answer" if released is own and not was_withheld else "prompt"
 
     async def _post_task(self) -> BoardEntry:

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from agentkit import NotFound, Runtime
 from agentkit_http._caller import Caller
 from agentkit_http._errors import ApiError
-from agentkit_http._models import FINAL_STATUSES
 
 USER_LIMIT, OPERATOR_LIMIT = 100, 10_000
 _MAX_CALLERS = 100_000
@@ -57,7 +56,7 @@ class OpenRuns:
         runs = self._runs[_identity(caller)]
         for run_id in [run_id for run_id, is_executing in runs.items() if not is_executing]:
             try:
-                if (await self._runtime.inspect(run_id, full=False)).status not in FINAL_STATUSES:
+                if not (await self._runtime.inspect(run_id, full=False)).has_ended:
                     continue
             except NotFound:
                 pass

@@ -10,7 +10,6 @@ RunStatus = Literal[
     "queued", "running", "paused", "blocked", "undoing", "completed", "failed", "cancelled"
 ]
 PendingKind = Literal["approval", "in_doubt", "escalation", "external"]
-FINAL_STATUSES = frozenset({"completed", "failed", "cancelled"})
 MAX_ID_LENGTH = 256
 ChosenId = Annotated[
     str, Field(min_length=1, max_length=MAX_ID_LENGTH, pattern=r"^[^/\x00-\x1f]+$")

@@ -79,7 +79,7 @@ async def stream_events(
     info = await gateway.service.run(caller, run_id)
     if not info.records_events:
         raise ApiError(409, "This run does not record its events.")
-    if after and info.status in models.FINAL_STATUSES:
+    if after and info.has_ended:
         async with runtime.watch(info.run_id, after=after) as events:
             if await anext(events, None) is None:  # only 204 keeps a browser from reconnecting
                 return Response(status_code=204, media_type=MEDIA_TYPE)

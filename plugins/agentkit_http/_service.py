@@ -27,7 +27,7 @@ from agentkit.plugin import digest, new_id
 from agentkit_http._caller import Caller, MayAnswer, can_see, full_id
 from agentkit_http._errors import ApiError, invalid, not_found
 from agentkit_http._limits import OpenRuns
-from agentkit_http._models import FINAL_STATUSES, AcceptedRun
+from agentkit_http._models import AcceptedRun
 
 Listed = TypeVar("Listed", RunInfo, Pending)
 Action = Literal["approve", "reject", "resolve"]
@@ -179,7 +179,7 @@ class RunService:
         return await self.runtime.cancel(info.run_id)
 
     async def _has_anything_to_undo(self, root: RunInfo) -> bool:
-        if root.status in FINAL_STATUSES:
+        if root.has_ended:
             return False
         # A run learns of the calls of a child run only when the child reports back.
         children = [await self.runtime.inspect(id_) for id_ in await self._descendants(root)]

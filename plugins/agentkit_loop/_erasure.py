@@ -14,14 +14,13 @@ from agentkit_loop._fact_store import facts_prefix, head_key
 from agentkit_loop._session_log import SESSION_PREFIX, SUSPENDED_PREFIX, suspended_turns_prefix
 from agentkit_loop._storage import is_atomic, pages
 from agentkit_loop._stores import AgentStores, open_stores
-from agentkit_loop._turn import ENDED, run_state
+from agentkit_loop._turn import run_state
 
 _RUNS_PER_PAGE = 200
 
 
 async def erase(runtime: Runtime, owner: Owner) -> None:
-    ids = [owner.tenant_id] if owner.user_id is None else [owner.tenant_id, owner.user_id]
-    prefix, agent_stores = store_key(*ids), _agent_stores(runtime)
+    prefix, agent_stores = store_key(*owner.ids), _agent_stores(runtime)
     await _delete_all(runtime.store, f"{SUSPENDED_PREFIX}{SESSION_PREFIX}{prefix}/")
     for store in _distinct(runtime, [each.session_log.store for each in agent_stores]):
         await _delete_all(store, f"{SESSION_PREFIX}{prefix}/")
@@ -62,7 +61,7 @@ async def _is_unused(runtime: Runtime, key: str, idle_since: float) -> bool:
     _, tenant_id, user_id, _, session_id = key_parts(key)
     filters: dict[str, Any] = {"tenant_id": tenant_id, "session_id": session_id}
     while runs := await runtime.runs(**filters, limit=_RUNS_PER_PAGE):
-        if any(run.status not in ENDED and run.user_id == user_id for run in runs):
+        if any(not run.has_ended and run.user_id == user_id for run in runs):
             return False
         if len(runs) < _RUNS_PER_PAGE:
             break

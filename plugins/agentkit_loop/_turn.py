@@ -24,7 +24,14 @@ from agentkit import (
     StoreError,
     Write,
 )
-from agentkit.plugin import has_output_guard, new_id, store_key, suspend_on_store_error, wall_time
+from agentkit.plugin import (
+    has_guard,
+    has_outer_guard,
+    new_id,
+    store_key,
+    suspend_on_store_error,
+    wall_time,
+)
 from agentkit_loop._fact_store import INDEX_FACTS
 from agentkit_loop._fact_updates import fact_update
 from agentkit_loop._memory import Fact
@@ -37,7 +44,6 @@ from agentkit_loop._window import Window
 
 T = TypeVar("T")
 log = logging.getLogger("agentkit")
-ENDED = ("completed", "failed", "cancelled")
 _SAVE_TIMEOUT = 10.0
 """How many seconds an interrupted turn may take to store itself."""
 
@@ -61,9 +67,9 @@ class Turn:
         """The agent that gets the session's next turn, if it is not this one."""
         self.position: Position | None = None
         """How far this agent has got in a conversation that it was handed."""
-        self.has_outer_guard = has_output_guard(ctx, outer=True)
+        self.has_outer_guard = has_outer_guard(ctx)
         """Whether an agent that handed the conversation over has yet to guard the answer."""
-        self.is_guarded = self.has_outer_guard or has_output_guard(ctx)
+        self.is_guarded = self.has_outer_guard or has_guard(ctx.agent, "output")
         self._unguarded: list[ChatMessage] = []
         self._targets: list[str] = []
         self._ctx = ctx
@@ -342,4 +348,4 @@ async def run_state(runtime: Runtime, run_id: str) -> Literal["paused", "open", 
         return "ended"
     if run.status == "running":  # A run releases its sessions just before it is stored as paused.
         return "paused" if any(item.decision is None for item in run.questions) else "open"
-    return "ended" if run.status in ENDED else "paused"
+    return "ended" if run.has_ended else "paused"
