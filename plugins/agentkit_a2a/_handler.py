@@ -43,7 +43,7 @@ class RunHandler(RequestHandler):
             should_wait = not params.configuration.return_immediately
             if should_wait:
                 self._access.check_room_to_wait()
-            run_id, after = await self._take(params)
+            run_id, after = await self._start_or_answer(params)
             if should_wait:
                 with self._access.waiting():
                     async with aclosing(self._access.follow(run_id, after)) as events:
@@ -57,9 +57,9 @@ class RunHandler(RequestHandler):
     ) -> AsyncGenerator[Event, None]:
         with self._handling(params):
             self._access.check_room_to_wait()
-            run_id, after = await self._take(params)
+            run_id, after = await self._start_or_answer(params)
             task = apply_history_length(await self._task(run_id), params.configuration)
-            # However far the run has got by now, the stream tells the story from here.
+            # However far the run has got by now, the stream reports all that follows this message.
             task.status.state = types.TaskState.TASK_STATE_WORKING
             task.status.ClearField("message")
             task.ClearField("artifacts")
@@ -152,7 +152,7 @@ class RunHandler(RequestHandler):
     async def _task(self, run_id: str) -> types.Task:
         return task_of(await self._access.run(run_id), self._access)
 
-    async def _take(self, params: types.SendMessageRequest) -> tuple[str, int]:
+    async def _start_or_answer(self, params: types.SendMessageRequest) -> tuple[str, int]:
         """Start a run or answer one. Return its id, and the id of its last earlier event."""
         message = params.message
         validate_history_length(params.configuration)

@@ -38,7 +38,7 @@ from agentkit_bdi._root import (
 from agentkit_bdi._scheduler import Scheduler, Slot
 
 log = logging.getLogger("agentkit")
-KEPT_ENDED = 256
+_MAX_ENDED_GOALS = 256
 _MAX_PAUSED_RUNS = 10_000
 _RETRY_DELAY = 1.0
 _STARTUP_PAUSE = 0.05
@@ -476,7 +476,7 @@ class Agenda:
         state_of(goal).end(status, reason)
         self._unregister(root)
         self._ended[goal.id] = root
-        if len(self._ended) > KEPT_ENDED:
+        if len(self._ended) > _MAX_ENDED_GOALS:
             del self._ended[next(iter(self._ended))]
         if root.origin.task is None:
             if root in self.backlog:

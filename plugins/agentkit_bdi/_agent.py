@@ -20,7 +20,6 @@ from agentkit import (
     UsageError,
 )
 from agentkit.plugin import Owner, ToolLike, enforce_own_timeout, has_default_timeout, own_timeout
-from agentkit_bdi._audit import load_explanation, wait_in_thread
 from agentkit_bdi._beliefs import BeliefBase
 from agentkit_bdi._checks import check_sync_function, check_timeout
 from agentkit_bdi._cycle import CycleOptions, ReasoningCycle
@@ -34,6 +33,7 @@ from agentkit_bdi._queue import GoalQueue
 from agentkit_bdi._root import OWN_TASK, current_activity
 from agentkit_bdi._scheduler import Select
 from agentkit_bdi._stored import OwnBeliefs
+from agentkit_bdi._stored_explanations import load_explanation, wait_in_thread
 from agentkit_bdi._time_limit import TimeLimit
 
 

@@ -16,7 +16,6 @@ from anyio.abc import TaskGroup
 from agentkit import AgentStopped, BaseAgent, Context, Message, Runtime, StoreError, Task
 from agentkit.plugin import Owner, watch_timeouts
 from agentkit_bdi._agenda import Agenda
-from agentkit_bdi._audit import record_explanation
 from agentkit_bdi._beliefs import BeliefBase
 from agentkit_bdi._durable_waits import DurableWaits
 from agentkit_bdi._execution import AgentParts, GoalRun
@@ -29,6 +28,7 @@ from agentkit_bdi._reactions import Reactions
 from agentkit_bdi._root import CURRENT_ACTIVITY, Activity, RootGoal, current_activity
 from agentkit_bdi._scheduler import Scheduler, Select
 from agentkit_bdi._stored import OwnBeliefs, storage_of
+from agentkit_bdi._stored_explanations import record_explanation
 from agentkit_bdi._time_limit import TimeLimit
 from agentkit_bdi._watching import Watches
 

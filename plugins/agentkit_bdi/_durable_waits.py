@@ -60,7 +60,7 @@ class StoredWait:
 
 
 @dataclass(slots=True, eq=False)
-class _Sleeper:
+class _WaitingRun:
     """A run that this process will wake."""
 
     stored: StoredWait
@@ -77,7 +77,7 @@ class DurableWaits:
         self._beliefs = beliefs
         self._watches = watches
         self._launcher = launcher
-        self._sleepers: dict[str, _Sleeper] = {}  # By the name of the signal.
+        self._waiting: dict[str, _WaitingRun] = {}  # By the name of the signal.
         self._seen_version: int | None = None  # That of the key which every new wait writes.
         self._is_poll_due = False
         self._unwatch: Callable[[], None] | None = None
@@ -111,36 +111,38 @@ class DurableWaits:
                 trust = ctx.record("look", partial(_trust_if_it_holds, watch))
                 if trust is not None or is_late:
                     return trust
-                sleeper = await self._register(ctx, signal, watch)
+                waiting = await self._register(ctx, signal, watch)
                 time_left = None if deadline is None else max(0, deadline - wall_time())
                 async with pause():
                     if watch.is_done:
                         async with suspend_on_store_error():
-                            await _send_signal(sleeper)
+                            await _send_signal(waiting)
                     if await ctx.wait_for_signal(signal, timeout=time_left):
                         return ctx.trust
             except SignalTimeout:
                 is_late = True  # One more look, since nobody may have been there to send a signal.
             finally:
-                if not (ctx.suspending and signal in self._sleepers):
+                if not (ctx.suspending and signal in self._waiting):
                     watch.close()
                     self._forget(signal)
 
-    async def _register(self, ctx: Context[Any], signal: str, watch: ConditionWait) -> _Sleeper:
+    async def _register(self, ctx: Context[Any], signal: str, watch: ConditionWait) -> _WaitingRun:
         keys, prefixes = [*watch.reading.keys], [*watch.reading.prefixes]
         fingerprint = _fingerprint(self._beliefs, keys, prefixes)
         stored = StoredWait(
             signal, ctx.root_id, keys, prefixes, fingerprint, ctx.tenant_id, ctx.user_id
         )
-        if (earlier := self._sleepers.get(signal)) is not None:
+        if (earlier := self._waiting.get(signal)) is not None:
             earlier.watch.close()
-        sleeper = self._sleepers[signal] = _Sleeper(stored, ctx.runtime, watch, has_condition=True)
-        await ctx.transact("register", partial(self._writes_for, sleeper, ctx.run_id))
+        waiting = self._waiting[signal] = _WaitingRun(
+            stored, ctx.runtime, watch, has_condition=True
+        )
+        await ctx.transact("register", partial(self._writes_for, waiting, ctx.run_id))
         self._poll_soon()
-        return sleeper
+        return waiting
 
-    async def _writes_for(self, sleeper: _Sleeper, run_id: str) -> tuple[None, list[Write]]:
-        stored, runtime = sleeper.stored, sleeper.runtime
+    async def _writes_for(self, waiting: _WaitingRun, run_id: str) -> tuple[None, list[Write]]:
+        stored, runtime = waiting.stored, waiting.runtime
         if run_id != stored.run_id:
             try:
                 await runtime.inspect(stored.run_id)
@@ -156,53 +158,53 @@ class DurableWaits:
     # Waking runs
 
     def _wake_soon(self, signal: str) -> None:
-        if (sleeper := self._sleepers.get(signal)) is not None:
+        if (waiting := self._waiting.get(signal)) is not None:
             with suppress(UsageError):  # With no open runtime, the run looks when it is resumed.
-                sleeper.runtime.start_soon(partial(self._wake, sleeper))
+                waiting.runtime.start_soon(partial(self._wake, waiting))
 
-    async def _wake(self, sleeper: _Sleeper) -> None:
-        signal = sleeper.stored.signal
+    async def _wake(self, waiting: _WaitingRun) -> None:
+        signal = waiting.stored.signal
         try:
             with suppress(NotFound):  # The run has ended meanwhile.
-                await _send_signal(sleeper)
+                await _send_signal(waiting)
         except AgentkitError as error:
-            log.warning("Run %r could not be woken yet: %s", sleeper.stored.run_id, error)
+            log.warning("Run %r could not be woken yet: %s", waiting.stored.run_id, error)
             self._launcher.call_later(_POLL_INTERVAL, partial(self._wake_soon, signal))
         else:
             self._forget(signal)
 
     def _forget(self, signal: str) -> None:
-        if (sleeper := self._sleepers.pop(signal, None)) is None:
+        if (waiting := self._waiting.pop(signal, None)) is None:
             return
 
         async def delete() -> None:
             with suppress(StoreError):  # A later start finds that the wait is over.
-                await sleeper.runtime.store.commit([Delete(self._key(signal))])
+                await waiting.runtime.store.commit([Delete(self._key(signal))])
 
-        sleeper.watch.close()
-        if sleeper.runtime.durable:
+        waiting.watch.close()
+        if waiting.runtime.durable:
             with suppress(UsageError):
-                sleeper.runtime.start_soon(delete)
+                waiting.runtime.start_soon(delete)
 
     def forget_run(self, run_id: str) -> None:
-        for signal in [name for name, s in self._sleepers.items() if s.stored.run_id == run_id]:
+        for signal in [name for name, s in self._waiting.items() if s.stored.run_id == run_id]:
             self._forget(signal)
 
     def forget(self, owner: Owner) -> None:
-        for signal, sleeper in [*self._sleepers.items()]:
-            if owner.owns(sleeper.stored.tenant_id, sleeper.stored.user_id):
+        for signal, waiting in [*self._waiting.items()]:
+            if owner.owns(waiting.stored.tenant_id, waiting.stored.user_id):
                 self._forget(signal)
 
     # Waits and beliefs from other processes
 
     async def start(self, runtime: Runtime) -> None:
         """Take over the stored waits, now that the beliefs are loaded."""
-        for signal in [name for name, each in self._sleepers.items() if each.watch.is_done]:
+        for signal in [name for name, each in self._waiting.items() if each.watch.is_done]:
             self._wake_soon(signal)
         if runtime.durable:
             await self._load(runtime)
             self._unwatch = self._beliefs.watch(lambda _: self._poll_soon())
-            if self._sleepers:
+            if self._waiting:
                 self._poll_soon()
 
     def stop(self) -> None:
@@ -210,8 +212,8 @@ class DurableWaits:
         if self._unwatch is not None:
             self._unwatch()
         self._unwatch, self._seen_version, self._is_poll_due = None, None, False
-        for signal in [name for name, each in self._sleepers.items() if each.runtime.durable]:
-            self._sleepers.pop(signal).watch.close()
+        for signal in [name for name, each in self._waiting.items() if each.runtime.durable]:
+            self._waiting.pop(signal).watch.close()
 
     def _poll_soon(self) -> None:
         if not self._is_poll_due and self._launcher.is_started:
@@ -225,12 +227,12 @@ class DurableWaits:
         try:
             if (runtime := self._launcher.home) is not None and runtime.durable:
                 await self._load(runtime)
-            if self._sleepers:
+            if self._waiting:
                 await self._beliefs.refresh()
         except StoreError as error:
             log.info("Agent %r could not poll its store: %s", self._launcher.agent_name, error)
             self._poll_soon()
-        if self._sleepers:
+        if self._waiting:
             self._poll_soon()
 
     async def _load(self, runtime: Runtime) -> None:
@@ -245,10 +247,10 @@ class DurableWaits:
             except TypeError as error:
                 log.warning("The stored wait %r is damaged, and is skipped: %r", entry.key, error)
                 continue
-            if stored.signal not in self._sleepers:
+            if stored.signal not in self._waiting:
                 wake = partial(self._wake_soon, stored.signal)
                 watch = ConditionWait(self._beliefs, self._watches, stored.has_changed, wake)
-                self._sleepers[stored.signal] = _Sleeper(stored, runtime, watch, False)
+                self._waiting[stored.signal] = _WaitingRun(stored, runtime, watch, False)
                 if watch.is_done:
                     wake()
         self._seen_version = marker.version
@@ -257,12 +259,12 @@ class DurableWaits:
         return store_key(WAIT_PREFIX, self._launcher.agent_name, *signal)
 
 
-async def _send_signal(sleeper: _Sleeper) -> None:
+async def _send_signal(waiting: _WaitingRun) -> None:
     """Send True if the condition has held, and False to have the run look for itself."""
-    stored, watch = sleeper.stored, sleeper.watch
-    has_held = sleeper.has_condition and watch.error is None
+    stored, watch = waiting.stored, waiting.watch
+    has_held = waiting.has_condition and watch.error is None
     trust = watch.reading.trust if has_held else "trusted"
-    await sleeper.runtime.signal(
+    await waiting.runtime.signal(
         stored.run_id, stored.signal, has_held, key=stored.signal, trust=trust
     )
 

@@ -82,7 +82,7 @@ class Activity:
     root: RootGoal
     slot: Slot
     limit: TimeLimit
-    owner: object
+    agenda: object
     """The agenda that the goal belongs to."""
     root_run_id: str
     began_at: float
@@ -92,14 +92,14 @@ class Activity:
 CURRENT_ACTIVITY: ContextVar[Activity | None] = ContextVar("agentkit_bdi", default=None)
 
 
-def current_activity(owner: object = None) -> Activity | None:
-    """Return the innermost goal that the calling code is part of, or the innermost of `owner`."""
+def current_activity(agenda: object = None) -> Activity | None:
+    """Return the innermost goal that the calling code is part of, or the innermost of `agenda`."""
     activity = CURRENT_ACTIVITY.get()
     if activity is None or (ctx := current_context()) is None:
         return None
     # A background task inherits the variable from the run that started it.
     while activity is not None and activity.root_run_id == ctx.root_id:
-        if owner is None or activity.owner is owner:
+        if agenda is None or activity.agenda is agenda:
             return activity
         activity = activity.enclosing
     return None

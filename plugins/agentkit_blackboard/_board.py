@@ -14,6 +14,7 @@ from agentkit.plugin import (
     to_data,
     to_json,
 )
+from agentkit_blackboard._checks import check_count
 from agentkit_blackboard._entries import (
     RESET,
     BoardEntry,
@@ -23,11 +24,10 @@ from agentkit_blackboard._entries import (
     check_levels,
 )
 from agentkit_blackboard._log import BoardLog, Head, is_visible
+from agentkit_blackboard._text import CHARS_PER_TOKEN, cut_short
 
 MAX_ENTRY_BYTES = 4 * 1024 * 1024
-CHARS_PER_TOKEN = 4
 _MAX_KIND_LENGTH = 100
-_CUT_MARK = " [cut short]"
 
 ON_POST: ContextVar[Callable[[BoardEntry], Awaitable[None]] | None] = ContextVar(
     "agentkit_on_board_post", default=None
@@ -93,7 +93,7 @@ class Board:
                 f"The entry has {size:,} bytes, and the board's limit is 4 MiB. "
                 "Store the content elsewhere, and post a reference to it."
             )
-        if self.task is None:  # During a task, the orchestrator has seen to this.
+        if self.task is None:  # During a task, the orchestrator has already called this.
             self._log.drop_with_run()
         entry = await self._log.append(
             kind, to_data(content), severity=severity, trust=trust, author=author
@@ -117,7 +117,7 @@ class Board:
         head = await self._log.head()
         if not (isinstance(position, int) and 0 <= position < head["length"]):
             raise NotFound(f"The board has {head['length']} entries, and none at {position!r}.")
-        return _mark_read(self._log, await self._log.slice(position, position + 1))[0]
+        return _lower_reader_trust(self._log, await self._log.slice(position, position + 1))[0]
 
     async def read(
         self, *, start: int = 0, limit: int | None = None, **filters: Unpack[Filters]
@@ -139,10 +139,10 @@ class Board:
         """
         check_filters(filters)
         _check_start(start)
-        if not (limit is None or (type(limit) is int and limit >= 0)):
-            raise UsageError(f"limit must be a whole number from 0 up or None, but got {limit!r}.")
+        if limit is not None:
+            check_count("limit", limit)
         log = self._log
-        return _mark_read(log, await log.scan(await log.head(), start, limit, filters))
+        return _lower_reader_trust(log, await log.scan(await log.head(), start, limit, filters))
 
     def subscribe(self, *, start: int = 0, **filters: Unpack[Filters]) -> AsyncIterator[BoardEntry]:
         """Follow the board: `async for entry in board.subscribe(kind="price")`.
@@ -185,10 +185,7 @@ class Board:
             UsageError: An argument has a bad value, or `model` was given outside a run.
         """
         check_levels("info", min_trust)
-        if type(max_tokens) is not int or max_tokens < 1:
-            raise UsageError(
-                f"max_tokens must be a whole number from 1 up, but got {max_tokens!r}."
-            )
+        check_count("max_tokens", max_tokens, minimum=1)
         log = self._log
         ctx, key = log.ctx, log.side_key(min_trust)
         if ctx is None and model is not None:
@@ -202,7 +199,7 @@ class Board:
         if stored is not None and stored.value["resets"] == resets:
             summary = stored.value
         entries = await log.scan(head, summary["upto"], None, {"min_trust": min_trust})
-        _mark_read(log, entries)
+        _lower_reader_trust(log, entries)
         if ctx is not None:
             ctx.lower_trust(summary["trust"])
 
@@ -254,15 +251,10 @@ class _Subscription:
             page = await self._log.wait_for(self._next_position)
             self._next_position += len(page)
             self._ready = [e for e in reversed(page) if is_visible(e, head, self._filters)]
-        return _mark_read(self._log, [self._ready.pop()])[0]
+        return _lower_reader_trust(self._log, [self._ready.pop()])[0]
 
 
-def cut_short(text: str, length: int) -> str:
-    """Shorten a text to `length` characters, and say so at its end."""
-    return text if len(text) <= length else text[: max(0, length - len(_CUT_MARK))] + _CUT_MARK
-
-
-def _mark_read(log: BoardLog, entries: list[BoardEntry]) -> list[BoardEntry]:
+def _lower_reader_trust(log: BoardLog, entries: list[BoardEntry]) -> list[BoardEntry]:
     """Lower the reader's trust to that of the entries, and return them."""
     if log.ctx is not None:
         for entry in entries:

@@ -7,10 +7,11 @@ from typing import Any
 
 from agentkit import BaseAgent, CallRecord, ChatMessage, Context, ModelRequest, ToolCall
 from agentkit.plugin import compaction_point, has_guard, summarise, to_json
-from agentkit_blackboard._board import CHARS_PER_TOKEN, Board, cut_short
+from agentkit_blackboard._board import Board
 from agentkit_blackboard._config import OrchestratorConfig
-from agentkit_blackboard._entries import BoardEntry, as_text
+from agentkit_blackboard._entries import BoardEntry
 from agentkit_blackboard._memory._episodes import load_episode
+from agentkit_blackboard._text import CHARS_PER_TOKEN, as_text, cut_short
 
 _NOTES = "Facts that may bear on the task:"
 _EPISODES = "Earlier tasks like this one, as examples. Their values are not this task's:"

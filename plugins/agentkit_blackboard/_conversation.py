@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any, Literal, TypedDict
 
 from agentkit import Append, ChatMessage, Entry, Put, Write
-from agentkit_blackboard._board import CHARS_PER_TOKEN, cut_short
-from agentkit_blackboard._entries import BoardEntry, as_text
+from agentkit_blackboard._entries import BoardEntry
 from agentkit_blackboard._log import BoardLog
+from agentkit_blackboard._text import CHARS_PER_TOKEN, as_text, cut_short
 
 _MAX_TURNS = 20
 _NO_ANSWER = "(The user got no answer.)"

@@ -1,6 +1,5 @@
 """Splits a task that no single agent fits into sub-tasks, and carries them out."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +13,6 @@ import anyio
 from agentkit import (
     ChatMessage,
     Context,
-    DataError,
     InvalidOutput,
     ModelChoice,
     ModelError,
@@ -24,9 +22,10 @@ from agentkit import (
     RunOptions,
     Task,
 )
-from agentkit.plugin import from_json, schema_errors, to_data, to_json
+from agentkit.plugin import schema_errors, to_data, to_json
 from agentkit_blackboard._config import OrchestratorConfig
 from agentkit_blackboard._entries import TASK, BoardEntry
+from agentkit_blackboard._json_replies import find_json, parse_json_reply
 from agentkit_blackboard._ownership import TASK_METADATA, UserSpace
 from agentkit_blackboard._routing import RoutingTable
 
@@ -34,7 +33,6 @@ Plan = Sequence[Mapping[str, Any]]
 """Steps with an `id`, a `prompt`, the ids that each `needs`, and perhaps `subtasks` of its own."""
 MAX_SUBTASKS = 8
 _MAX_OFFERS_SHOWN = 100
-_MAX_JSON_STARTS = 50
 _STEP_SCHEMA = {
     "type": "object",
     "properties": {
@@ -175,7 +173,7 @@ class Planner:
         return None
 
     def _read(self, reply: str) -> list[dict[str, Any]] | None:
-        answer = _whole_json(reply) if self._begun_by_0_1 else _normalized(_json_in(reply))
+        answer = parse_json_reply(reply) if self._begun_by_0_1 else _normalized(find_json(reply))
         if errors := schema_errors(_PLAN_SCHEMA, answer):
             raise InvalidOutput(f"The plan does not fit its schema: {'; '.join(errors)}.")
         steps: list[dict[str, Any]] = answer["subtasks"]
@@ -231,34 +229,11 @@ async def carry_out(
         return outputs
     message = ChatMessage("user", f"{_as_message(task)}\n\nResults: {to_json(outputs).decode()}")
     request = ModelRequest(system=_JOIN, messages=[message], output_schema=task.schema)
-    return _json_in((await ctx.call_model(model, request, quiet=True)).text)
+    return find_json((await ctx.call_model(model, request, quiet=True)).text)
 
 
 def _as_message(task: Task[Any]) -> str:
     return f"{task.prompt}\n\n{to_json(task.data).decode()}" if task.data else task.prompt
-
-
-def _whole_json(text: str) -> Any:
-    try:
-        return from_json(text.strip().removeprefix("```json").strip("`"))
-    except DataError as error:
-        raise InvalidOutput(f"The model did not answer with JSON. {error}") from None
-
-
-def _json_in(text: str) -> Any:
-    """Return the JSON in a reply, which may have thinking, a fence or sentences around it."""
-    text = text.rpartition("</think>")[2]
-    try:
-        return _whole_json(text)
-    except InvalidOutput:
-        found = []
-        for start in [match.start() for match in re.finditer(r"[{\[]", text)][:_MAX_JSON_STARTS]:
-            with suppress(ValueError, RecursionError):
-                value, end = json.JSONDecoder().raw_decode(text, start)
-                found.append((end - start, value))
-        if not found:
-            raise
-        return to_data(max(found, key=lambda each: each[0])[1])
 
 
 def _normalized(answer: Any) -> Any:

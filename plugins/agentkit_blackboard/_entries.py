@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 from agentkit import Trust, UsageError
-from agentkit.plugin import lowest_trust, to_json
+from agentkit.plugin import lowest_trust
+from agentkit_blackboard._text import as_text
 
 Severity = Literal["debug", "info", "warning", "error", "critical"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
@@ -74,11 +75,6 @@ class Filters(TypedDict, total=False):
     """Only entries that are at least this severe."""
     min_trust: Trust
     """Only entries that are at least this trusted."""
-
-
-def as_text(content: object) -> str:
-    """Return a string as it is, and any other JSON data as JSON text."""
-    return content if isinstance(content, str) else to_json(content).decode()
 
 
 def check_levels(severity: str, trust: str) -> None:

@@ -19,6 +19,7 @@ from agentkit import (
 from agentkit.plugin import ToolLike, suspend_on_store_error
 from agentkit_blackboard._autonomy import Autonomy, Level
 from agentkit_blackboard._board import Board, BoardOutsideRun
+from agentkit_blackboard._checks import check_count
 from agentkit_blackboard._config import OrchestratorConfig
 from agentkit_blackboard._entries import RESET, RESULT, BoardEntry
 from agentkit_blackboard._log import BoardLog
@@ -112,14 +113,16 @@ class Orchestrator(BaseAgent[Any]):
                 f"procedure_scope must be 'user' or 'tenant', but got {procedure_scope!r}."
             )
         if observer is not None and not isinstance(observer, Metacognition):
-            raise UsageError(f"observer is a Metacognition or None, but got {observer!r}.")
+            raise UsageError(f"observer must be a Metacognition or None, but got {observer!r}.")
         self.model = model
-        self.max_depth = _count("max_depth", max_depth)
-        self.retries = _count("retries", retries)
-        self.examples = _count("examples", examples)
-        self.max_episodes = None if max_episodes is None else _count("max_episodes", max_episodes)
+        self.max_depth = check_count("max_depth", max_depth)
+        self.retries = check_count("retries", retries)
+        self.examples = check_count("examples", examples)
+        self.max_episodes = (
+            None if max_episodes is None else check_count("max_episodes", max_episodes)
+        )
         self.procedures = procedures
-        self.context_tokens = _count("context_tokens", context_tokens, least=50)
+        self.context_tokens = check_count("context_tokens", context_tokens, minimum=50)
         self.critic = critic
         self.observer = observer or Metacognition()
         self.autonomy = autonomy if isinstance(autonomy, Autonomy) else Autonomy(autonomy)
@@ -375,18 +378,12 @@ class Orchestrator(BaseAgent[Any]):
         return replace(task, capability=None, tags=[t for t in task.tags if t not in own.tags])
 
 
-def _count(option: str, value: int, least: int = 0) -> int:
-    if type(value) is not int or value < least:
-        raise UsageError(f"{option} must be a whole number from {least} up, but got {value!r}.")
-    return value
-
-
 def _contracts_by_name(given: Contract | Mapping[str, Contract] | None) -> dict[str, Contract]:
     contracts = {"*": given} if isinstance(given, Contract) else {**(given or {})}
     for contract in contracts.values():
         if not isinstance(contract, Contract):
             raise UsageError(
-                "contracts is a Contract, or a mapping from the names of agents to them, "
+                "contracts must be a Contract, or a mapping from the names of agents to them, "
                 f"but got {contract!r}."
             )
     return contracts

@@ -305,16 +305,16 @@ class TaskRunner:
             has_critic=config.critic is not None,
             parallel=config.parallel,
         )
-        standing = _Standing()
+        deciding = _DecidingTurns()
         taken = [await self._run_routed(turns, assignment)] if assignment.candidates else []
         unhandled: BoardEntry | None = None
         while True:
             for turn in taken:
                 await self._post_outcome(turn)
             failures = [turn for turn in taken if not (turn.result.ok or self._is_optional(turn))]
-            standing.add(taken, failures)
+            deciding.add(taken, failures)
             if failures and not self._may_be_handled(failures, agenda):
-                return failures[0] if failures[0].stopped else standing.failure or failures[0]
+                return failures[0] if failures[0].stopped else deciding.failure or failures[0]
             # After a failure, only its handlers are woken, until one of them has an output.
             if failures:
                 unhandled = failures[0].entry
@@ -324,7 +324,7 @@ class TaskRunner:
                 break
             taken = await self._run_woken(turns, wake_ups)
         nobody = NoRoute("No agent took the task.")
-        return standing.decisive() or Turn(failed_result(ctx, config.name, nobody))
+        return deciding.decisive() or Turn(failed_result(ctx, config.name, nobody))
 
     async def _run_routed(self, turns: TurnRunner, assignment: _Assignment) -> Turn:
         """Give the task to each candidate in turn, until one has an answer that fits."""
@@ -504,7 +504,7 @@ class TaskRunner:
         return await self._log.append(TASK, to_data(content))
 
 
-class _Standing:
+class _DecidingTurns:
     """Which of the turns so far would decide the task, if it ended now."""
 
     def __init__(self) -> None:

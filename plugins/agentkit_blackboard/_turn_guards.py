@@ -35,6 +35,7 @@ from agentkit_blackboard._safety._critic import Review, finished_review, review_
 from agentkit_blackboard._safety._effects import Effects
 from agentkit_blackboard._safety._sandbox import SandboxedTool
 from agentkit_blackboard._safety._watch import Watch
+from agentkit_blackboard._text import CHARS_PER_TOKEN
 
 _CALLS_SHOWN = "calls shown"
 _DELEGATE = "delegate"
@@ -87,7 +88,7 @@ class TurnGuards:
 
     def pick_models(self, own: ModelChoice) -> ModelChoice:
         """Return the models of the turn's tier, with those of higher tiers as fallbacks."""
-        self._watch.review()
+        self._watch.apply_verdict()
         return self._tier_models()
 
     def delegates(self, calls: Sequence[CallRecord]) -> dict[str, int]:
@@ -122,7 +123,7 @@ class TurnGuards:
             raise
         for delegate in bound:
             usage = response.usage.total_tokens if response.usage else 0
-            estimate = call.request.estimate_tokens() + len(response.text) // 4
+            estimate = call.request.estimate_tokens() + len(response.text) // CHARS_PER_TOKEN
             self._watch.add_note(_DELEGATE, {"agent": delegate, "tokens": usage or estimate})
         return response
 
@@ -179,7 +180,7 @@ class TurnGuards:
         was_told = bool(self._briefing.calls and self._watch.notes_of(_CALLS_SHOWN))
         token = _callers.set(tuple(dict.fromkeys([*_callers.get(), *bound])))
         try:
-            return await self._effects.shield(call, proceed, was_told=was_told)
+            return await self._effects.call_unless_owed(call, proceed, was_told=was_told)
         finally:
             _callers.reset(token)
 

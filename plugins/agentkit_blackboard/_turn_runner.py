@@ -37,7 +37,7 @@ from agentkit_blackboard._turn_guards import TurnGuards
 _APPROVE_EVERY_TOOL = Policy(approval_tools=["*"])
 _WEIGHT_OF_NEW_OUTPUT = 1 / 3
 # The errors with which a loop agent gives up on its model. Plugins do not import each other.
-_CIRCLING_ERRORS = ("NoProgress", "StepLimitReached")
+_NO_PROGRESS_ERRORS = ("NoProgress", "StepLimitReached")
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +116,7 @@ class TurnRunner:
         self.effects = Effects(ctx, fork.effects if fork else None)
 
     async def run(self, job: Job) -> Turn:
-        """Run a job, and try again if its answer does not fit or its model goes in circles."""
+        """Run a job, and try again if its answer does not fit or its model makes no progress."""
         config, attempt, failures = self._config, job, 0
         tier = config.tiers.choose(job.task, job.certainty, failures=0)
         while True:
@@ -129,7 +129,7 @@ class TurnRunner:
                 refusal = f"The last answer to this task was refused. {turn.result.error}"
                 attempt = replace(job, briefing=job.briefing.with_paragraph(refusal))
                 tier = config.tiers.choose(job.task, job.certainty, failures=failures)
-            elif tier and (higher := config.tiers.above(tier)) and self._went_in_circles(turn):
+            elif tier and (higher := config.tiers.above(tier)) and self._made_no_progress(turn):
                 self.effects.discard_turn()
                 await self._post_problem(job, turn)
                 tier = higher
@@ -225,7 +225,9 @@ class TurnRunner:
         inner = ctx.scope("turn", middleware=guards.middleware, **options)
         first_call, first_step = len(ctx.calls), ctx.steps
         self.effects.begin_turn()
-        outcome = await watch.run(inner, partial(_give, inner, agent, job.task, job.posts))
+        outcome = await watch.run(
+            inner, partial(_hand_off_or_delegate, inner, agent, job.task, job.posts)
+        )
         self.effects.end_turn([agent])
         self._failed_reviews |= guards.failed_reviews()
         for verdict in watch.verdicts:
@@ -287,7 +289,9 @@ class TurnRunner:
         # A replay skips a finished branch, and then charges only the budgets that are given here.
         budget = self._budget_for(job.agent.name)
         stand_in = _Branch(self._config.name, run)
-        result = await _give(branch, stand_in, Task(job.agent.name), job.posts, budget=budget)
+        result = await _hand_off_or_delegate(
+            branch, stand_in, Task(job.agent.name), job.posts, budget=budget
+        )
         output, stopped, is_stuck = result.output or result.unwrap()
         result = replace(result, output=output)
         return Turn(result, job.agent.name, job.posts, stopped=stopped, is_stuck=is_stuck)
@@ -311,8 +315,8 @@ class TurnRunner:
         )
         return replace(result, status="failed", output=None, error=breach)
 
-    def _went_in_circles(self, turn: Turn) -> bool:
-        gave_up = type(turn.result.error).__name__ in _CIRCLING_ERRORS
+    def _made_no_progress(self, turn: Turn) -> bool:
+        gave_up = type(turn.result.error).__name__ in _NO_PROGRESS_ERRORS
         was_killed = turn.is_stuck and turn.stopped == "kill" and turn.result.steps > 0
         return (gave_up or was_killed) and self.effects.is_repeatable and not self.begun_by_0_1
 
@@ -346,7 +350,7 @@ class _Branch(BaseAgent[Any]):
         return await self._run(ctx)
 
 
-async def _give(
+async def _hand_off_or_delegate(
     ctx: Context[Any],
     agent: BaseAgent[Any],
     task: Task[Any],

@@ -10,7 +10,7 @@ from agentkit import Conflict, Context, Store, Write
 from agentkit.plugin import Signal, suspend_on_store_error
 
 T = TypeVar("T")
-Change = Callable[[], Awaitable[tuple[T, Sequence[Write]]]]
+Transaction = Callable[[], Awaitable[tuple[T, Sequence[Write]]]]
 """Reads the store, and returns a value and the writes to commit. It is retried after a conflict."""
 
 
@@ -32,7 +32,7 @@ def channel_of(store: Store, key: str) -> Channel:
     return channel
 
 
-async def write(store: Store, key: str, ctx: Context[Any] | None, change: Change[T]) -> T:
+async def write(store: Store, key: str, ctx: Context[Any] | None, change: Transaction[T]) -> T:
     """Commit what `change` decides. With a `ctx`, a replay of the run does not commit it again."""
     channel, holds_lock = channel_of(store, key), False
 

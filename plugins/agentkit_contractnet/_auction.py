@@ -13,7 +13,14 @@ from agentkit import BaseAgent, Delete, Message, NoRoute, StoreError, Task
 from agentkit.plugin import Signal
 from agentkit_contractnet._allocation import Bid, allocate
 from agentkit_contractnet._options import AuctionConfig
-from agentkit_contractnet._protocol import PROTOCOL, NetNames, entries, net_message, publish, send
+from agentkit_contractnet._protocol import (
+    PROTOCOL,
+    NetNames,
+    net_message,
+    publish,
+    send,
+    task_items,
+)
 from agentkit_contractnet._recent import RecentItems
 from agentkit_contractnet._roster import Roster
 from agentkit_contractnet._workload import Assignment
@@ -310,7 +317,7 @@ class Auctioneer:
         """Take in a worker's bids or refusals, and return the ids that it bid for too late."""
         roster, worker, late = self._roster, message.sender, []
         is_hand_written, is_bid = message.protocol != PROTOCOL, message.performative == "inform"
-        for task_id, answer in entries(message, f"{self._names.claim_prefix}{worker}."):
+        for task_id, answer in task_items(message, f"{self._names.claim_prefix}{worker}."):
             answer = answer if isinstance(answer, dict) else {}
             is_busy = not is_bid and answer.get("reason") == "busy"
             if not is_hand_written and worker not in roster.members and "concurrency" in answer:
@@ -353,17 +360,17 @@ class Auctioneer:
             bid, reason = allocate(
                 self._config.allocation, lot.task, bids, lambda w: roster.workload_of(w).last_won
             )
-            offer, stands = round.offers[bid.worker], False
+            offer, is_unchanged = round.offers[bid.worker], False
             assignment = Assignment(bid.worker, lot.task_id, bid_varies=offer.varies)
             roster.reserve(assignment)
             try:
                 if offer.varies and self._is_stale(round, bid.worker):
                     await self._refresh_bid(round, bid.worker)
-                stands = round.offers.get(bid.worker) == offer
+                is_unchanged = round.offers.get(bid.worker) == offer
             finally:
-                if not stands:
+                if not is_unchanged:
                     roster.release(assignment)
-            if stands:
+            if is_unchanged:
                 roster.confirm(assignment, queue=lot.waits_for_winner)
                 return Sale(assignment, offer, reason, self._bidders_to_tell(round), bids)
         return None

@@ -41,7 +41,7 @@ from agentkit_contractnet._roster import Roster
 from agentkit_contractnet._workload import Assignment
 
 Award = dict[str, Any]
-_WAITS_FOR_A_LEADER = (0.25, 0.5, 1, 2, 4, 8, 16)  # seconds
+_LEADER_RETRY_DELAYS = (0.25, 0.5, 1, 2, 4, 8, 16)  # seconds
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -133,7 +133,7 @@ class Contract:
         """Have the instance of the coordinator that leads the net do the task."""
         leader = self._runtime.remote(self._net.names.net, lease=self._net.config.lease)
         result = await self._ctx.delegate(leader, self._task, **options)
-        for delay in _WAITS_FOR_A_LEADER:
+        for delay in _LEADER_RETRY_DELAYS:
             if not _reached_no_leader(result, leader.name):
                 break
             await self._ctx.record_wait("leader", partial(anyio.sleep, delay))

@@ -46,7 +46,7 @@ from agentkit_contractnet._contract import Contract, Net
 from agentkit_contractnet._ledger import Ledger, OnAllComplete
 from agentkit_contractnet._mapping import Tasks, map_tasks
 from agentkit_contractnet._options import AuctionConfig, check_function, positive_seconds
-from agentkit_contractnet._protocol import PROTOCOL, NetNames, entries, net_message, task_from
+from agentkit_contractnet._protocol import PROTOCOL, NetNames, net_message, task_from, task_items
 from agentkit_contractnet._roster import Roster
 
 log = logging.getLogger("agentkit")
@@ -138,7 +138,9 @@ class Coordinator(BaseAgent[Any]):
         )
         names = NetNames(name, topics, prefixes)
         self.topics |= {names.tasks_topic, names.claims_topic, names.results_topic}
-        self._seeds = {key: task_from(key, payload) for key, payload in (tasks or {}).items()}
+        self._initial_tasks = {
+            key: task_from(key, payload) for key, payload in (tasks or {}).items()
+        }
         self._on_task_assigned = on_task_assigned
         self._on_all_complete = on_all_complete
         self._reset_net(config, names)
@@ -358,11 +360,13 @@ class Coordinator(BaseAgent[Any]):
             for run in await runtime.runs(status="running", agent=self.name, limit=None):
                 if run.parent_id is None:
                     self._submit(run.run_id, run.task, run.user_id, run.tenant_id)
-        if seeds := [task_id for task_id in self._seeds if not net.ledger.has_finished(task_id)]:
-            for task_id in seeds:
+        if task_ids := [
+            task_id for task_id in self._initial_tasks if not net.ledger.has_finished(task_id)
+        ]:
+            for task_id in task_ids:
                 if not net.ledger.is_open(task_id):
-                    net.ledger.open(task_id, _fingerprint(self._seeds[task_id]))
-            runtime.start_soon(partial(self._submit_seeds, seeds))
+                    net.ledger.open(task_id, _fingerprint(self._initial_tasks[task_id]))
+            runtime.start_soon(partial(self._submit_initial_tasks, task_ids))
 
     async def on_message(self, message: Message) -> None:
         """Take in a bid, a result, news of a worker, or new tasks.
@@ -379,7 +383,7 @@ class Coordinator(BaseAgent[Any]):
         elif message.topic == names.claims_topic:
             await self._on_answers(message)
         elif message.topic == names.results_topic:
-            for task_id, _ in entries(message, names.result_prefix):
+            for task_id, _ in task_items(message, names.result_prefix):
                 if (contract := self._contracts.get(task_id)) is not None:
                     contract.receive_report(message)
         elif not is_ours and message.performative != "failure":
@@ -417,7 +421,7 @@ class Coordinator(BaseAgent[Any]):
 
     async def _on_tasks(self, message: Message) -> None:
         ledger, prefix = self._contract_net.ledger, self._contract_net.names.task_prefix
-        payloads = dict(entries(message, prefix))
+        payloads = dict(task_items(message, prefix))
         if not payloads and message.topic is None:
             raise UsageError(
                 f'A message to a coordinator must have the content {{"{prefix}ID": PAYLOAD}}, '
@@ -447,14 +451,14 @@ class Coordinator(BaseAgent[Any]):
         if refusals:
             raise UsageError(" ".join(refusals[:_MAX_REFUSALS_IN_A_REPLY]))
 
-    async def _submit_seeds(self, task_ids: list[str]) -> None:
+    async def _submit_initial_tasks(self, task_ids: list[str]) -> None:
         # Give the workers that are started along with the coordinator a moment to join.
         await anyio.sleep(self._contract_net.config.bid_window)
         ledger = self._contract_net.ledger
         for task_id in task_ids:
             if self.state != "running":
                 return
-            task = self._seeds[task_id]
+            task = self._initial_tasks[task_id]
             if ledger.is_open(task_id) and not ledger.is_open_as(task_id, _fingerprint(task)):
                 await self._publish_id_in_use(task_id)
             else:

@@ -61,7 +61,7 @@ class NetNames:
         return f"{self.net}.{worker}"
 
 
-def entries(message: Message, prefix: str) -> Iterator[tuple[str, Any]]:
+def task_items(message: Message, prefix: str) -> Iterator[tuple[str, Any]]:
     """Yield the task ids in a message, with their values. An id is all that follows the prefix."""
     if isinstance(message.content, dict):
         for key, value in message.content.items():

@@ -19,14 +19,14 @@ _BYTES_PER_RESULT = 1000  # This allows for the object itself, its ids and its u
 
 
 class RecentItems(Mapping[str, T]):
-    """A mapping of at most `MAX_ITEMS` items, whose sizes add up to at most `max_bytes`."""
+    """A mapping of at most `MAX_ITEMS` items, whose sizes add up to at most `max_size`."""
 
-    def __init__(self, max_bytes: int = 0) -> None:
+    def __init__(self, max_size: int = 0) -> None:
         self._items: OrderedDict[str, T] = OrderedDict()
         self._sizes: dict[str, int] = {}
         self._users: dict[str, User] = {}
-        self._max_bytes = max_bytes
-        self._bytes = 0
+        self._max_size = max_size
+        self._total_size = 0
 
     def __getitem__(self, key: str) -> T:
         return self._items[key]
@@ -47,14 +47,14 @@ class RecentItems(Mapping[str, T]):
     def add(self, key: str, value: T, size: int = 0, user: User = NOBODY) -> list[str]:
         """Add or replace an item, and return the keys of those that are no longer kept."""
         self.discard(key)
-        if size > self._max_bytes:
+        if size > self._max_size:
             return [key]
         self._items[key], self._sizes[key] = value, size
-        self._bytes += size
+        self._total_size += size
         if user != NOBODY:
             self._users[key] = user
         evicted = []
-        while len(self._items) > MAX_ITEMS or self._bytes > self._max_bytes:
+        while len(self._items) > MAX_ITEMS or self._total_size > self._max_size:
             evicted.append(oldest := next(iter(self._items)))
             self.discard(oldest)
         return evicted
@@ -62,7 +62,7 @@ class RecentItems(Mapping[str, T]):
     def discard(self, key: str) -> None:
         self._items.pop(key, None)
         self._users.pop(key, None)
-        self._bytes -= self._sizes.pop(key, 0)
+        self._total_size -= self._sizes.pop(key, 0)
 
     def forget(self, owner: Owner) -> None:
         """Discard the items of a user or a tenant."""

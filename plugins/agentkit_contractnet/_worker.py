@@ -46,10 +46,10 @@ from agentkit_contractnet._protocol import (
     AWARD_METADATA,
     PROTOCOL,
     NetNames,
-    entries,
     net_message,
     publish,
     task_from,
+    task_items,
 )
 from agentkit_contractnet._recent import RecentItems, size_of
 
@@ -127,8 +127,8 @@ class Worker(BaseAgent[Any]):
         check_function("on_rejected", on_rejected, "task_id", "reason")
         if inspect.iscoroutinefunction(can_claim):
             raise UsageError(
-                "can_claim is sync, but got an async function. To refuse a task after a wait, "
-                "return None from an async bid function."
+                "can_claim must be a sync function, but got an async one. To refuse a task after "
+                "a wait, return None from an async bid function."
             )
         self._net_names = names = NetNames(net, topics, prefixes)
         self.agent = agent
@@ -302,7 +302,7 @@ class Worker(BaseAgent[Any]):
         names, content = self._net_names, message.content
         is_ours = message.protocol == PROTOCOL and isinstance(content, dict)
         if message.topic != names.tasks_topic and not (is_ours and "call" in content):
-            for task_id, winner in entries(message, names.grant_prefix):
+            for task_id, winner in task_items(message, names.grant_prefix):
                 await self._on_grant(task_id, winner, message)
         elif self.state == "draining":
             await self._report("leaving")
@@ -310,7 +310,7 @@ class Worker(BaseAgent[Any]):
             self._has_coordinator = True
             await (self._on_roll_call if "roll_call" in content else self._on_call)(message)
         elif not self._has_coordinator and message.performative == "inform":
-            for task_id, payload in entries(message, names.task_prefix):
+            for task_id, payload in task_items(message, names.task_prefix):
                 await self._consider(task_id, task_from(task_id, payload), even_if_busy=True)
 
     async def _on_roll_call(self, message: Message) -> None:
@@ -319,7 +319,7 @@ class Worker(BaseAgent[Any]):
 
     async def _on_call(self, message: Message) -> None:
         if "hand_written_only" not in (call := message.content["call"]):
-            for task_id, data in entries(message, self._net_names.task_prefix):
+            for task_id, data in task_items(message, self._net_names.task_prefix):
                 task = Task(data=data, **call["task"])
                 await self._consider(task_id, task, even_if_busy="queue" in call)
 

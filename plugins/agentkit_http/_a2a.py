@@ -16,10 +16,10 @@ from fastapi import APIRouter, Request, Response
 from agentkit import BaseAgent, Event, MissingExtra, Pending, RunInfo, Runtime, Task
 from agentkit_http._caller import Caller, id_prefix
 from agentkit_http._errors import ApiError, as_api_error, invalid, not_found
+from agentkit_http._following import follow, read_answer
 from agentkit_http._gateway import AuthenticatedRoute, Gateway, caller_of, gateway_of
 from agentkit_http._models import MAX_ID_LENGTH
 from agentkit_http._sse import EventStreamResponse, cancel_on_disconnect
-from agentkit_http._turns import follow, read_answer
 from agentkit_http._views import error_message
 
 router = APIRouter(route_class=AuthenticatedRoute, include_in_schema=False)

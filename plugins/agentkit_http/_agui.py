@@ -13,12 +13,12 @@ from agentkit.plugin import digest, to_data
 from agentkit_http._agui_events import Translator
 from agentkit_http._caller import Caller, full_id
 from agentkit_http._errors import ApiError, as_api_error, documented, invalid
+from agentkit_http._following import follow, last_pause_with, read_answer
 from agentkit_http._gateway import AuthenticatedRoute, caller_of, gateway_of
 from agentkit_http._inputs import file_from, reading
 from agentkit_http._models import MAX_ID_LENGTH
 from agentkit_http._service import Action, RunService
 from agentkit_http._sse import MEDIA_TYPE, EventStreamResponse
-from agentkit_http._turns import follow, last_pause_with, read_answer
 
 router = APIRouter(route_class=AuthenticatedRoute)
 MAX_TOOLS = 128

@@ -18,7 +18,7 @@ from agentkit import (
 )
 from agentkit.plugin import digest, to_data, to_json
 from agentkit_http._caller import Caller
-from agentkit_http._turns import APPROVAL_SCHEMA
+from agentkit_http._following import APPROVAL_SCHEMA
 from agentkit_http._views import error_view, is_visible
 
 Events = Iterator[agui.BaseEvent]

@@ -76,7 +76,7 @@ def create_app(
     }
     for name, limit in limits.items():
         if limit is not None and not (isinstance(limit, int) and limit >= 1):
-            raise UsageError(f"{name} must be a whole number from 1 up, but got {limit!r}.")
+            raise UsageError(f"{name} must be a whole number of at least 1, but got {limit!r}.")
     seconds = keep_alive.total_seconds() if isinstance(keep_alive, timedelta) else keep_alive
     if not seconds > 0:
         raise UsageError(f"keep_alive must be more than 0 seconds, but got {keep_alive!r}.")

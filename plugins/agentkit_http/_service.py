@@ -203,11 +203,11 @@ class RunService:
         info = await self.run(caller, run_id)
         require_operator(caller, "retry a run")
         try:
-            new_id = info.retried_as
-            new_id = new_id or (await self.runtime.submit_retry(info.run_id, stream=False)).run_id
+            if (retry_id := info.retried_as) is None:
+                retry_id = (await self.runtime.submit_retry(info.run_id, stream=False)).run_id
         except UsageError as error:
             raise ApiError(409, str(error)) from None
-        return AcceptedRun(run_id=new_id, session_id=info.session_id)
+        return AcceptedRun(run_id=retry_id, session_id=info.session_id)
 
     async def signal(
         self, caller: Caller, run_id: str, name: str, payload: object, *, key: str | None

@@ -46,7 +46,7 @@ from agentkit_loop._errors import StepLimitReached
 from agentkit_loop._handoffs import Handoffs, targets_by_tool
 from agentkit_loop._history import History, history_trust, with_history, with_trust
 from agentkit_loop._memory import Memory
-from agentkit_loop._options import reject_misspelled
+from agentkit_loop._misspellings import reject_misspelled
 from agentkit_loop._output import correction_message
 from agentkit_loop._sessions import Sessions
 from agentkit_loop._skill import Skill, SkillRegistry
@@ -554,7 +554,9 @@ def _check_tool_names(agent: LoopAgent[Any]) -> None:
 
 def _check_count(option: str, value: int, minimum: int = 1) -> int:
     if type(value) is not int or value < minimum:
-        raise UsageError(f"{option} must be an integer of at least {minimum}, but got {value!r}.")
+        raise UsageError(
+            f"{option} must be a whole number of at least {minimum}, but got {value!r}."
+        )
     return value
 
 

@@ -9,7 +9,8 @@ from agentkit import Embedder, Entry, Store
 from agentkit.plugin import SearchIndex
 from agentkit_loop._embedding import embed, searchable_text, vector_of, with_vectors
 from agentkit_loop._fact_store import Record, facts_prefix, head_key
-from agentkit_loop._storage import Lock, is_atomic, pages
+from agentkit_loop._lock import Lock
+from agentkit_loop._storage import is_atomic, pages
 
 
 class FactSearcher:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from agentkit import Embedder, Store, Trust
 from agentkit.plugin import current_context, store_key, suspend_on_store_error
+from agentkit_loop._cache import RecentCache
 from agentkit_loop._fact_search import FactSearcher
 from agentkit_loop._fact_store import FactStore, Record
-from agentkit_loop._storage import RecentCache
 
 _CACHED_SEARCHERS = 256
 

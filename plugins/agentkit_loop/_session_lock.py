@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from agentkit import Context, DepthExceeded
-from agentkit_loop._storage import Lock
+from agentkit_loop._lock import Lock
 
 _ENCLOSING_TURNS: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("agentkit_turns", default=())
 """The root run's id and the session's key, for each turn that the running code is inside."""

@@ -15,7 +15,8 @@ from typing import Any
 
 from agentkit import Append, Put, Store, Write
 from agentkit.plugin import FileStore, key_parts, lowest_trust, store_key
-from agentkit_loop._storage import RecentCache, is_atomic
+from agentkit_loop._cache import RecentCache
+from agentkit_loop._storage import is_atomic
 from agentkit_loop._window import Window
 
 Header = dict[str, Any]

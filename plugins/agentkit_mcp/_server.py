@@ -1,4 +1,4 @@
-"""AgentService agents as the tools of an MCP server."""
+"""Serve agents as the tools of an MCP server."""
 
 import logging
 from collections.abc import Callable, Iterable

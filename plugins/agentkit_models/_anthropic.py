@@ -24,7 +24,7 @@ from agentkit_models._history import (
 from agentkit_models._model import GENERAL_CHOICES, HTTPModel, Json, Reader
 from agentkit_models._prices import reported_cost
 from agentkit_models._providers import Provider
-from agentkit_models._schemas import anthropic_schema, prompt_with_schema, tool_parameters
+from agentkit_models._schemas import anthropic_schema, tool_parameters
 
 _THINKING_BLOCKS = ("thinking", "redacted_thinking")
 _DELTA_FIELDS = {
@@ -76,8 +76,7 @@ class AnthropicMessages(HTTPModel):
             enforced = anthropic_schema(schema) if rules.accepts_schemas else None
             if enforced is not None:
                 body["output_config"] = {"format": {"type": "json_schema", "schema": enforced}}
-            if enforced is None or self._format not in rules.native_schemas:
-                system = prompt_with_schema(system, schema)
+            system = self._with_schema(system, schema, rules, is_enforced=enforced is not None)
         if system:
             body["system"] = system
         if request.tools or extra_tools:

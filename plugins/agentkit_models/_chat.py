@@ -9,7 +9,7 @@ from agentkit_models._files import data_url, file_name
 from agentkit_models._history import NO_REPLY, fit_call_id, valid_arguments, with_alternating_roles
 from agentkit_models._model import GENERAL_CHOICES, HTTPModel, Json, Reader
 from agentkit_models._providers import Provider
-from agentkit_models._schemas import openai_format, prompt_with_schema, tool_parameters
+from agentkit_models._schemas import openai_format, tool_parameters
 
 
 class OpenAICompatible(HTTPModel):
@@ -58,8 +58,7 @@ class OpenAICompatible(HTTPModel):
         if (schema := request.output_schema) is not None:
             if (enforced := _response_format(schema, rules, bool(tools))) is not None:
                 body["response_format"] = enforced
-            if enforced is None or self._format not in rules.native_schemas:
-                system = prompt_with_schema(system, schema)
+            system = self._with_schema(system, schema, rules, is_enforced=enforced is not None)
         body["messages"] = [{"role": "system", "content": system}] if system else []
         body["messages"] += self._messages(with_alternating_roles(request.messages), rules)
         if tools:

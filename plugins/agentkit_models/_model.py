@@ -25,6 +25,7 @@ from agentkit_models._files import files_in, with_sendable_files
 from agentkit_models._ollama import OllamaWindow
 from agentkit_models._prices import PriceListing
 from agentkit_models._providers import Provider, adjust_for_refusal
+from agentkit_models._schemas import prompt_with_schema
 from agentkit_models._thinking import ThinkingFilter, split_thinking
 
 Json = dict[str, Any]
@@ -129,7 +130,7 @@ class HTTPModel(ABC):
             self.price = price
         if (window := options.get("context_window")) is not None:
             self.context_window = window
-        self._window_guard = (
+        self._ollama_window = (
             OllamaWindow(name, self._endpoint, window) if self._rules.truncates_prompts else None
         )
 
@@ -203,6 +204,13 @@ class HTTPModel(ABC):
     def _listing(self) -> PriceListing | None:
         return PriceListing.find(self.name, self.base_url)
 
+    def _with_schema(
+        self, system: str, schema: Mapping[str, Any], rules: Provider, *, is_enforced: bool
+    ) -> str:
+        """Add the output's schema to the system prompt, unless the provider shows it itself."""
+        is_shown = is_enforced and self._format in rules.native_schemas
+        return system if is_shown else prompt_with_schema(system, schema)
+
     def _provider_data(self, message: ChatMessage) -> Json:
         """Return the data that this model, at this address, stored in `message`."""
         return (message.provider_data or {}).get(self._data_key) or {}
@@ -213,8 +221,8 @@ class HTTPModel(ABC):
         """Make a call. If a refusal reveals one of the server's rules, adjust and send it again."""
         if files_in(request):
             request = with_sendable_files(request, self.name)
-        if self._window_guard is not None:
-            await self._window_guard.check(request)
+        if self._ollama_window is not None:
+            await self._ollama_window.check(request)
         tried = [self._rules]
         while True:
             body, new_reader = self._build(request, tried[-1], on_text is not None)

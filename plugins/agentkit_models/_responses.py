@@ -22,7 +22,7 @@ from agentkit_models._history import (
 from agentkit_models._model import GENERAL_CHOICES, HTTPModel, Json, Reader
 from agentkit_models._prices import reported_cost
 from agentkit_models._providers import Provider
-from agentkit_models._schemas import openai_format, prompt_with_schema, tool_parameters
+from agentkit_models._schemas import openai_format, tool_parameters
 
 _REASONING_EVENTS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -68,8 +68,7 @@ class OpenAIResponses(HTTPModel):
             enforced = openai_format(schema) if rules.accepts_schemas else None
             if enforced is not None:
                 body["text"] = {"format": {"type": "json_schema", **enforced}}
-            if enforced is None or self._format not in rules.native_schemas:
-                system = prompt_with_schema(system, schema)
+            system = self._with_schema(system, schema, rules, is_enforced=enforced is not None)
         if system:
             body["instructions"] = system
         if request.tools or extra_tools:

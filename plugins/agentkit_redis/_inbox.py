@@ -75,7 +75,7 @@ class RedisInbox:
                     if anyio.current_time() - self._fetched_at > _REPORT_INTERVAL:
                         self._fetched.clear()
                     while not self._fetched:
-                        await self._fetch()
+                        await self._fetch_or_wait()
                     if (message := await self._decode_next()) is not None:
                         return message
             except BaseException:
@@ -107,9 +107,9 @@ class RedisInbox:
         self.is_closing = True
         if error is None:
             self._mark_handled()
-        failed = bool(self._current_id) and isinstance(error, Exception)
+        has_failed = bool(self._current_id) and isinstance(error, Exception)
         with anyio.move_on_after(_STOP_TIMEOUT, shield=True), suppress(BusError):
-            await self._call("leave", *self._progress(), self._current_id, int(failed))
+            await self._call("leave", *self._progress(), self._current_id, int(has_failed))
 
     def _mark_handled(self) -> None:
         if self._current_id:
@@ -119,7 +119,7 @@ class RedisInbox:
     def _progress(self) -> tuple[str, str, bytes]:
         return self.reader, self._box, b" ".join(self._handled_ids)
 
-    async def _fetch(self) -> None:
+    async def _fetch_or_wait(self) -> None:
         """Ask the server for messages, and wait for a push if it has none.
 
         Each call has a new ticket, so a message that was pushed to an earlier wait is ignored.

@@ -104,7 +104,7 @@ class Node:
 
     async def _send_heartbeats(self) -> None:
         """Renew the lease. A failed call is not repeated, since the readers may have changed."""
-        began, warned = anyio.current_time(), False
+        began, has_warned = anyio.current_time(), False
         while True:
             with anyio.move_on_after(self._settings.lease / 4):
                 await self._out_of_sync.wait()
@@ -116,11 +116,11 @@ class Node:
                 known = await self._client.call("heartbeat", *common, retry=False)
                 if out_of_sync or known != expected:
                     await self._restore()
-                warned = False
+                has_warned = False
             except BusError as error:
-                if not warned:
+                if not has_warned:
                     log.warning("Mailboxes and subscriptions are waiting for Redis: %s", error)
-                out_of_sync = warned = True
+                out_of_sync = has_warned = True
                 self._out_of_sync.set()
             if out_of_sync:
                 await anyio.sleep(MAX_PAUSE)

@@ -13,8 +13,8 @@ T = TypeVar("T")
 class PerLoop(Generic[T]):
     """Holds one value for each event loop, and creates it on first use.
 
-    A forked child gets values of its own, even on a loop that it inherited. Sharing a connection
-    or a client id with the parent would give one process the other's replies.
+    A forked child gets values of its own, even on a loop that it inherited. It also keeps its
+    parent's values, since the garbage collector would otherwise close the parent's connections.
     """
 
     def __init__(self, create: Callable[[], T]) -> None:
@@ -23,24 +23,22 @@ class PerLoop(Generic[T]):
 
     def get(self) -> T:
         """Return the running loop's value."""
-        key = os.getpid(), _running_loop()
+        key = _current_key()
         if key not in self._values:
-            # Forget the loops that have closed. Keep whatever was inherited from a parent, since
-            # the garbage collector would otherwise shut down connections that the parent uses.
-            for pid, loop in list(self._values):
-                if pid == key[0] and loop.is_closed():
-                    self._values.pop((pid, loop), None)
+            for process_id, loop in list(self._values):
+                if process_id == key[0] and loop.is_closed():
+                    self._values.pop((process_id, loop), None)
             self._values[key] = self._create()
         return self._values[key]
 
     def pop(self) -> T | None:
         """Remove and return the running loop's value, if it has one."""
-        return self._values.pop((os.getpid(), _running_loop()), None) if self._values else None
+        return self._values.pop(_current_key(), None) if self._values else None
 
 
-def _running_loop() -> asyncio.AbstractEventLoop:
+def _current_key() -> tuple[int, asyncio.AbstractEventLoop]:
     try:
-        return asyncio.get_running_loop()
+        return os.getpid(), asyncio.get_running_loop()
     except RuntimeError:
         raise UsageError(
             "The Redis store and bus run on asyncio only, as redis-py does. "

@@ -11,8 +11,8 @@ from tests.blackboard.desk import billing, call, clerk, desk_of, shipping, this_
 @pytest.mark.parametrize(
     ("attempt", "says"),
     [
-        (lambda: desk_of(observer=print), "is a Metacognition"),
-        (lambda: desk_of(contracts={"billing": "be nice"}), "is a Contract"),
+        (lambda: desk_of(observer=print), "must be a Metacognition"),
+        (lambda: desk_of(contracts={"billing": "be nice"}), "must be a Contract"),
         (lambda: desk_of("billing"), "takes agents"),
         (lambda: desk_of().add(billing(), posts="reset"), "kinds of entry"),
         (lambda: desk_of().add(billing(), on=["task", ""]), "kinds of entry"),
@@ -31,7 +31,7 @@ def test_a_mistake_in_setting_up_is_named(attempt, says):
     [
         (lambda desk: desk.board("s").post("x", kind=""), "1 to 100 characters"),
         (lambda desk: desk.board("s").view(model=ScriptedModel([])), "only inside a run"),
-        (lambda desk: desk.experience().notes("parcel", limit=0), "limit from 1 up"),
+        (lambda desk: desk.experience().notes("parcel", limit=0), "limit .* at least 1"),
         (lambda desk: desk.experience().episodes(None), "with a string"),
     ],
 )

@@ -166,7 +166,7 @@ async def test_a_workers_own_bus_error_counts_as_an_attempt(runtime):
         (lambda: Coordinator("p", topics={"task": "jobs"}), "maps any of"),
         (lambda: Coordinator("p").map(["a"], run_id="one"), "takes no run_id"),
         (lambda: worker("a", bid=5), "bid= takes a function"),
-        (lambda: worker("a", can_claim=anyio.sleep), "can_claim is sync"),
+        (lambda: worker("a", can_claim=anyio.sleep), "can_claim must be a sync"),
         (lambda: worker("a", concurrency=0), "at least 1"),
         (lambda: worker("a", bid=lambda: 1), r"bid= is called with \(task\)"),
         (lambda: worker("a", can_claim=lambda task, ctx: True), "can_claim= is called with"),

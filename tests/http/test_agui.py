@@ -198,7 +198,7 @@ async def test_a_document_in_the_message_reaches_the_agent():
 
 
 async def test_a_blocked_run_ends_its_stream_with_an_error(monkeypatch):
-    monkeypatch.setattr("agentkit_http._turns._STATUS_INTERVAL", 0.01)
+    monkeypatch.setattr("agentkit_http._following._STATUS_INTERVAL", 0.01)
     version = "old"
 
     async def work(task, ctx):

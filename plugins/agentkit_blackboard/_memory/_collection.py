@@ -15,7 +15,7 @@ from agentkit.plugin import SearchIndex, new_id
 Record = dict[str, Any]
 """It has a `text` to be found by, and may have a `vector` and the `space` that this is in."""
 Vector = Sequence[float]
-_PAGE = 500
+_PAGE_SIZE = 500
 _INDEXES_KEPT = 256
 _SPARE_HITS = 8  # For each hit that is wanted, since the caller may turn some down.
 _LAST_NUMBER = 10**12 - 1
@@ -59,7 +59,7 @@ class RecordCollection:
         end = head["next"] + len(records)
         first = head["first"]
         if keep is not None:  # After `keep` is lowered, the excess goes a page at a time.
-            first = max(first, min(end - keep, first + _PAGE))
+            first = max(first, min(end - keep, first + _PAGE_SIZE))
         writes += [Delete(self.at(number)) for number in range(head["first"], first)]
         head = head | {"first": first, "next": end}
         if not version:
@@ -108,14 +108,14 @@ class RecordCollection:
         index.first = max(index.first, head["first"])
         while index.next < head["next"]:
             after = self.at(index.next - 1) if index.next else None
-            page = await self.store.list(f"{self.key}/n/", after=after, limit=_PAGE)
+            page = await self.store.list(f"{self.key}/n/", after=after, limit=_PAGE_SIZE)
             for entry in page:
                 if (number := int(entry.key.rpartition("/")[2])) >= index.next:
                     record = entry.value
                     vector = unpacked(record["vector"]) if record.get("space") == space else None
                     index.search.add(_index_key(number), record["text"], vector)
                     index.next = number + 1
-            if len(page) < _PAGE:
+            if len(page) < _PAGE_SIZE:
                 index.next = max(index.next, head["next"])
             else:
                 await checkpoint()

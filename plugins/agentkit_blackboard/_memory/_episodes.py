@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from agentkit import CallRecord, Context, Result, Task, Trust
 from agentkit.plugin import safe_message, to_data, wall_time
-from agentkit_blackboard._entries import as_text
 from agentkit_blackboard._memory._collection import Record
+from agentkit_blackboard._text import as_text
 
 Outcome = Literal["completed", "failed", "killed", "rejected"]
 MAX_PROMPT = 1000

@@ -24,8 +24,9 @@ from agentkit import (
 )
 from agentkit.plugin import safe_message, to_data
 from agentkit_blackboard._board import Board
-from agentkit_blackboard._entries import ERROR, FINDING, BoardEntry, FindingEntry, Reviewed, as_text
+from agentkit_blackboard._entries import ERROR, FINDING, BoardEntry, FindingEntry, Reviewed
 from agentkit_blackboard._log import BoardLog
+from agentkit_blackboard._text import as_text
 
 _ERROR_KINDS = InvalidOutput, ContextOverflow, ModelError, PolicyDenied
 _BYTES_PER_TOKEN_OF_WINDOW = 1.5  # A piece fills about two fifths of the critic's window.

@@ -68,7 +68,7 @@ class Effects:
     def discard_all(self) -> None:
         self.owed = list(self._all)
 
-    async def shield(self, call: Call, proceed: Proceed, *, was_told: bool) -> Any:
+    async def call_unless_owed(self, call: Call, proceed: Proceed, *, was_told: bool) -> Any:
         """Make a tool call, unless it repeats an owed one.
 
         Args:

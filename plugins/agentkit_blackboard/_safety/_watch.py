@@ -122,7 +122,7 @@ class Watch:
         """Judge the turn before a call. A hold lets model calls pass, and stops the next tool."""
         if self._is_over:
             return await proceed(call)
-        self.review()
+        self.apply_verdict()
         if call.kind == "tool":
             marker = call.ctx.scope("agentkit.hold")
             if (hold := marker.abandoned()) is None and (hold := self._open_hold()) is not None:
@@ -140,7 +140,7 @@ class Watch:
             )
         return response
 
-    def review(self, idle: float = 0.0) -> None:
+    def apply_verdict(self, idle: float = 0.0) -> None:
         """Ask the observer for a verdict, and act on it."""
         if self.stop is None and not self._is_over:
             self._apply(self._judge(idle))
@@ -176,7 +176,7 @@ class Watch:
             self._progress.update(self._ctx.calls)
             self._progress.add_error_entry()
             if not (self._ctx.replaying or self._is_over):
-                self.review()
+                self.apply_verdict()
                 await self._raise_if_stopped()
 
     def _judge(self, idle: float = 0.0) -> Note:
@@ -302,7 +302,7 @@ class Watch:
                 last_activity, idle_since = activity, now
             # Stopping a call in progress leaves its outcome unknown, so only the deadline does it.
             if activity is not None or self._is_overdue():
-                self.review(now - idle_since)
+                self.apply_verdict(now - idle_since)
             if now > idle_since:
                 self._is_asking = True
                 await self._ask_if_held()

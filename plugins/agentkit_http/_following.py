@@ -32,7 +32,9 @@ async def follow(runtime: Runtime, run_id: str, after: int = 0) -> AsyncGenerato
             event: Event | None = None
             with anyio.move_on_after(_STATUS_INTERVAL) as silence:
                 event = await anext(events, None)
-            if silence.cancelled_caught and not (event := await _blockage(runtime, run_id)):
+            if silence.cancelled_caught and not (
+                event := await _result_if_blocked(runtime, run_id)
+            ):
                 continue
             if event is None:
                 return
@@ -50,7 +52,7 @@ async def _needs_answer(runtime: Runtime, pause: PausedEvent) -> bool:
     return False
 
 
-async def _blockage(runtime: Runtime, run_id: str) -> ResultEvent | None:
+async def _result_if_blocked(runtime: Runtime, run_id: str) -> ResultEvent | None:
     info = await runtime.inspect(run_id, full=False)
     if info.status != "blocked":
         return None
