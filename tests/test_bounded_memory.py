@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from agentkit import Capability, FunctionAgent, Runtime
+from agentkit import Capability, FunctionAgent, Runtime, ToolCall
 from agentkit.testing import FunctionModel
 from agentkit_bdi import BDIAgent
 from agentkit_blackboard import Orchestrator
@@ -42,6 +42,27 @@ async def test_goals_with_conditions_leave_nothing_to_the_cycle_collector():
         try:
             for _ in range(600):
                 (await ops.run("job")).unwrap()
+            assert gc.collect() < 300
+        finally:
+            gc.enable()
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_tool_calls_leave_nothing_to_the_cycle_collector():
+    async def ping():
+        return "pong"
+
+    def reply(request):
+        return "done" if request.messages[-1].role == "tool" else ToolCall("1", "ping", "{}")
+
+    helper = LoopAgent("helper", model=FunctionModel(reply), tools=[ping])
+    async with Runtime() as runtime:
+        await runtime.start(helper)
+        gc.collect()
+        gc.disable()
+        try:
+            for _ in range(300):
+                assert (await helper.run("go")).calls[0].output == "pong"
             assert gc.collect() < 300
         finally:
             gc.enable()

@@ -34,6 +34,11 @@ _AFTER_NOT_EXECUTED = Retry(attempts=3, delay=0)
 _REMEMBERED_CALLS = 10_000
 
 
+def public_call_id(operation: Operation[Any], given: str | None) -> str:
+    """Return the id that a call has in events, spans and pending items."""
+    return given or digest([operation.scope.run.id, operation.key])
+
+
 class ToolAttempts:
     """Runs the tool of one call until the call has an outcome.
 
@@ -52,11 +57,6 @@ class ToolAttempts:
         self._caller = caller
         self._call_id = call_id
         self._may_still_run = False  # the latest attempt was left running in a thread
-
-    @property
-    def public_id(self) -> str:
-        """The id that the call has in events, spans and pending items."""
-        return self._call_id or digest([self._run.id, self._operation.key])
 
     async def run(self, call: ValidatedCall, details: Record, *, record_raw: bool) -> Any:
         """Return the tool's output as JSON data.
@@ -213,7 +213,7 @@ class ToolAttempts:
             f"{reason} It may or may not have had its effect.",
             tool=tool.name,
             arguments=record.get("used", record["args"]),
-            call_id=self.public_id,
+            call_id=public_call_id(self._operation, self._call_id),
             enclosing_calls=self._scope.enclosing_calls,
         )
         if decision.action == "reject":

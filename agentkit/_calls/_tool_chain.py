@@ -12,7 +12,7 @@ from agentkit._calls._clearance import ValidatedCall, get_approval, may_need_app
 from agentkit._calls._middleware import Call, run_middleware
 from agentkit._calls._once import OnceClaim
 from agentkit._calls._questions import ask
-from agentkit._calls._tool_attempts import ToolAttempts
+from agentkit._calls._tool_attempts import ToolAttempts, public_call_id
 from agentkit._calls._tool_files import keep_files, load_files
 from agentkit._calls._tool_function import output_as_data
 from agentkit._runs._divergence import describe_call
@@ -57,6 +57,7 @@ class ToolInvocation(Operation[Any]):
         self, caller: Scope, tool: str | Tool, arguments: Arguments, call_id: str | None
     ) -> None:
         self._caller = caller
+        self._call_id = call_id
         self._name = tool if isinstance(tool, str) else tool.name
         self._tool = self._find_tool(tool) if isinstance(tool, str) else tool
         self._refusal: Exception | None = None  # why the call cannot be made at all
@@ -79,9 +80,12 @@ class ToolInvocation(Operation[Any]):
         inside_tool = caller.inside_tool if self._tool and self._tool.idempotent else self._name
         scope = Scope(caller.run, key, caller.config, caller.state, enclosing_calls, inside_tool)
         super().__init__(scope, key)
-        self._attempts = ToolAttempts(self, caller, call_id)
 
     # Identifying the call
+
+    @property
+    def _public_id(self) -> str:
+        return public_call_id(self, self._call_id)
 
     def _find_tool(self, name: str) -> Tool | None:
         return self._caller.state.agent.tools.get(name) or self._caller.added_tools.get(name)
@@ -174,6 +178,10 @@ class ToolInvocation(Operation[Any]):
             self._report_result(output, None)
         return {"status": "completed", "out": output}
 
+    def _new_attempts(self) -> ToolAttempts:
+        """It refers to this call. Keeping it would leave the whole run to the cycle collector."""
+        return ToolAttempts(self, self._caller, self._call_id)
+
     async def _check_and_run(self) -> Any:
         tool = self._tool
         if tool is None or self._refusal is not None:
@@ -185,7 +193,7 @@ class ToolInvocation(Operation[Any]):
             and is_in_doubt(self.record)
             and not tool.idempotent
         ):
-            known_outcome = await self._attempts.settle_doubt(tool)
+            known_outcome = await self._new_attempts().settle_doubt(tool)
         if known_outcome is not None:
             call = ValidatedCall(tool, self.record.get("used", self._arguments), {})
         else:
@@ -225,12 +233,9 @@ class ToolInvocation(Operation[Any]):
 
     def _is_entered_by_check(self, tool: Tool) -> bool:
         """A check calls no tool, but it replays an agent that was offered as one."""
-        run = self.scope.run
-        if not run.services.is_read_only:
-            return False
         if self._has_begun and getattr(function_of(tool).handler, "only_delegates", False):
             return True
-        run.journal.take_under(self.key)
+        self.scope.run.journal.take_under(self.key)
         return False
 
     def _admit(self, tool: Tool) -> Awaitable[None]:
@@ -239,9 +244,7 @@ class ToolInvocation(Operation[Any]):
         return run.admit(self._caller.path, f"call {shown}")
 
     async def _get_approval(self, call: ValidatedCall) -> ValidatedCall:
-        approved = await get_approval(
-            self.scope, call, self._attempts.public_id, has_begun=self._has_begun
-        )
+        approved = await get_approval(self.scope, call, self._public_id, has_begun=self._has_begun)
         if approved is not call:
             self._edited_arguments = approved.arguments
         return approved
@@ -291,14 +294,14 @@ class ToolInvocation(Operation[Any]):
         """Run the tool, and return its output as JSON data."""
         if call.tool.external:
             return await self._ask_for_output(call)
-        if not self._is_entered_by_check(call.tool):
+        if not (self.scope.run.services.is_read_only and self._is_entered_by_check(call.tool)):
             await self._admit(call.tool)
         details: Record = {}
         if call.arguments is not self._arguments:
             details["used"] = call.arguments
         if self._edited_arguments is not None:
             details["edited"] = self._edited_arguments
-        return await self._attempts.run(call, details, record_raw=record_raw)
+        return await self._new_attempts().run(call, details, record_raw=record_raw)
 
     async def _ask_for_output(self, call: ValidatedCall) -> Any:
         """Wait until somebody else has run an external tool."""
@@ -311,7 +314,7 @@ class ToolInvocation(Operation[Any]):
             tool=tool.name,
             arguments=call.arguments,
             schema=tool.parameters,
-            call_id=self._attempts.public_id,
+            call_id=self._public_id,
         )
         if tool.untrusted:
             self.scope.state.lower_trust("untrusted")
@@ -336,7 +339,7 @@ class ToolInvocation(Operation[Any]):
             "gen_ai.operation.name": "execute_tool",
             "gen_ai.tool.name": self._name,
             "gen_ai.tool.type": "function",
-            "gen_ai.tool.call.id": self._attempts.public_id,
+            "gen_ai.tool.call.id": self._public_id,
         }
         if self._tool is not None:
             attributes["gen_ai.tool.description"] = self._tool.description
@@ -364,4 +367,4 @@ class ToolInvocation(Operation[Any]):
         self.scope.emit(event)
 
     def _event_fields(self) -> dict[str, Any]:
-        return self.scope.event_source() | {"call_id": self._attempts.public_id, "tool": self._name}
+        return self.scope.event_source() | {"call_id": self._public_id, "tool": self._name}
