@@ -192,7 +192,8 @@ class Context(InjectedContext, Generic[DepsT]):
     @property
     def replaying(self) -> bool:
         """True until the run has caught up with everything that earlier attempts recorded."""
-        return self._scope.run.journal.unreplayed_count > 0
+        journal = self._scope.run.journal
+        return journal.has_unreplayed and journal.unreplayed_count > 0
 
     @property
     def suspending(self) -> bool:
@@ -513,21 +514,24 @@ class Context(InjectedContext, Generic[DepsT]):
     # Recording values
 
     @overload
-    async def step(self, name: str, function: Callable[[], Awaitable[T]]) -> T: ...
+    async def step(
+        self, name: str, function: Callable[[], Awaitable[T]], *, copy: bool = True
+    ) -> T: ...
     @overload
-    async def step(self, name: str, function: Callable[[], T]) -> T: ...
-    async def step(self, name: str, function: Callable[[], Any]) -> Any:
+    async def step(self, name: str, function: Callable[[], T], *, copy: bool = True) -> T: ...
+    async def step(self, name: str, function: Callable[[], Any], *, copy: bool = True) -> Any:
         """Call a function once, and give the same value, or raise the same error, on every replay.
 
         Args:
             name: Identifies the step in the journal.
             function: A sync or async function that does not use the context. It may be called
                 again if the process dies while it runs, so put effects in tools.
+            copy: Pass False to skip copying a value that is JSON data already and never changes.
 
         Returns:
             The function's value, as its annotated return type, or else as JSON data.
         """
-        return await self._scope.perform(Step(self._scope, name, function))
+        return await self._scope.perform(Step(self._scope, name, function, copy))
 
     def record(
         self, name: str, function: Callable[[], T], *, copy: bool = True, optional: bool = False
@@ -541,9 +545,7 @@ class Context(InjectedContext, Generic[DepsT]):
             optional: A replay that no longer asks for the value does not count as diverging.
         """
         scope = self._scope
-        value: T = scope.perform_now(
-            RecordedValue(scope, name, function, copy=copy, optional=optional)
-        )
+        value: T = scope.perform_now(RecordedValue(scope, name, function, copy, optional))
         return value
 
     def patched(self, name: str) -> bool:
@@ -717,7 +719,8 @@ class Context(InjectedContext, Generic[DepsT]):
                     "work, use ctx.delegate(agent, task, timeout=...)."
                 )
             config = config.copy()
-            apply_options(config, options)
+            if options:
+                apply_options(config, options)
             config.middleware += (middleware,) if middleware else ()
             config.observers += (observer,) if observer else ()
             config.rechecks += (recheck,) if recheck else ()

@@ -20,12 +20,13 @@ from agentkit._values._usage import Usage, dump_usage
 class Step(Operation[Any]):
     """The result of a function, which may be async: `Context.step`."""
 
-    def __init__(self, scope: Scope, name: str, function: Callable[[], Any]) -> None:
+    def __init__(self, scope: Scope, name: str, function: Callable[[], Any], copy: bool) -> None:
         super().__init__(scope, scope.next_key(name))
         self.action, self.title = f"the step {name!r}", name
         self._function = function
+        self._copy = copy
         try:
-            is_annotated = "return" in getattr(function, "__annotations__", ())
+            is_annotated = copy and "return" in getattr(function, "__annotations__", ())
         except NameError:  # Python 3.14 evaluates the annotations here, and a name may be missing.
             is_annotated = True
         self._codec = return_codec(function) if is_annotated else None
@@ -34,10 +35,14 @@ class Step(Operation[Any]):
         value = self._function()
         if inspect.isawaitable(value):
             value = await value
+        if not self._copy:
+            return {"value": value}
         return {"value": to_data(value) if self._codec is None else self._codec.dump(value)}
 
     def value(self) -> Any:
         data = self.record["value"]
+        if not self._copy:
+            return data
         return to_data(data) if self._codec is None else self._codec.load_or_keep(data)
 
 
@@ -45,7 +50,7 @@ class RecordedValue(Operation[Any]):
     """The result of a sync function: `Context.record`."""
 
     def __init__(
-        self, scope: Scope, name: str, function: Callable[[], Any], *, copy: bool, optional: bool
+        self, scope: Scope, name: str, function: Callable[[], Any], copy: bool, optional: bool
     ) -> None:
         super().__init__(scope, scope.next_key(name))
         self.is_optional = optional

@@ -91,7 +91,7 @@ def storable_value(key: str, value: Any) -> Any:
             "Split it over several keys."
         )
     stored = from_json(text)
-    if isinstance(stored, list | dict) and (isinstance(value, tuple) or stored != value):
+    if isinstance(stored, (list, dict)) and (isinstance(value, tuple) or stored != value):
         warn_if_never_equal(value, stored, f"Belief {key!r}")
     return stored
 

@@ -7,10 +7,11 @@ from typing import Any
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from agentkit import Trust
-from agentkit.plugin import lowest_trust
+from agentkit.plugin import lowest_trust, to_data
 from agentkit_bdi._belief import (
     Belief,
     BeliefChange,
+    copy_value,
     dump_belief,
     dump_change,
     load_belief,
@@ -107,13 +108,12 @@ class RecordedBeliefs(BeliefBase):
 
     async def _record_one(self, key: str, decide: Decide) -> list[BeliefChange]:
         if (storage := self._storage_of_the_run()) is None:
-            old, new = await self._ctx.step(
-                "believe", partial(_revise_one, self._base, key, decide)
-            )
+            write = partial(_revise_one, self._base, key, decide)
+            old, new = await self._ctx.step("believe", write, copy=False)
         else:
             proposal = storage.proposal_for_one(key, decide)
             old, new = await self._commit(storage, "believe", proposal, _dump_one)
-        return [BeliefChange(key, load_belief(old), load_belief(new))]
+        return [BeliefChange(key, _load_copy(old), _load_copy(new))]
 
     async def _record_many(self, decide: DecideMany) -> list[BeliefChange]:
         if (storage := self._storage_of_the_run()) is None:
@@ -159,7 +159,19 @@ def _short_form(base: BeliefBase, key: str) -> Any:
 
 
 async def _revise_one(base: BeliefBase, key: str, decide: Decide) -> list[Any]:
-    return _dump_one([await base.revise(key, decide)])
+    change = await base.revise(key, decide)
+    return [_dump_copy(change.old), _dump_copy(change.new)]
+
+
+def _dump_copy(belief: Belief | None) -> list[Any] | None:
+    """Only the value can change later, so this is cheaper than copying the whole record."""
+    if (data := dump_belief(belief)) is not None:
+        data[0] = to_data(data[0])
+    return data
+
+
+def _load_copy(data: list[Any] | None) -> Belief | None:
+    return None if data is None else Belief(copy_value(data[0]), *data[1:])
 
 
 async def _revise_many(base: BeliefBase, decide: DecideMany) -> list[Any]:
