@@ -136,7 +136,8 @@ class ModelInvocation(Operation[ModelResponse]):
     async def on_end(self, error: BaseException | None) -> None:
         scope, run = self.scope, self.scope.run
         scope.model_calls.remove(self)
-        self._end_message(TextResetEvent if run.suspending else MessageEnded)
+        if self._message_id is not None:
+            self._end_message(TextResetEvent if run.suspending else MessageEnded)
         if self._usage is not None and not self.record and run.status is None:
             # The call was cut off after it had cost something. A replay makes it again.
             self.key, self.is_optional = scope.next_key(_INTERRUPTED), True

@@ -1,7 +1,7 @@
 """The configuration that work inherits from its caller. On the way down it can only be narrowed."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import compress
 from operator import attrgetter
 from typing import Any
@@ -32,7 +32,7 @@ _stored_values = attrgetter(*_STORED)
 _INHERITED = ("user_id", "tenant_id", "audit_id", "metadata", "policies", "budgets")
 
 
-@dataclass
+@dataclass(slots=True)
 class RunConfig:
     """Who a run is for, what it may do and spend, and who is watching it.
 
@@ -79,7 +79,7 @@ class RunConfig:
         return any(isinstance(observer, AllEvents) for observer in self.observers)
 
     def copy(self) -> "RunConfig":
-        return RunConfig(**vars(self))
+        return RunConfig(*_field_values(self))
 
     def for_submitted_run(self) -> "RunConfig":
         """Return what a separate run inherits when this one submits it."""
@@ -137,6 +137,9 @@ class RunConfig:
         self.add_policies([Policy(**policy) for policy in data.get("policies", ())])
         given, self.budgets = self.budgets, ()
         self.add_budgets([*map(load_budget, data.get("budgets", ())), *given])
+
+
+_field_values = attrgetter(*(field.name for field in fields(RunConfig)))
 
 
 def inherited_part(dumped: Mapping[str, Any]) -> dict[str, Any]:

@@ -79,6 +79,7 @@ class AgentInvocation:
         self.duration = 0.0
         self._task = scope.state.task = task
         self._agent = scope.state.agent
+        self._agent_state = agent_state(self._agent)
         self._done_by = self._agent.name
         self._timed_out = False
         self._trace_id: str | None = None
@@ -173,7 +174,7 @@ class AgentInvocation:
         """Leave a timeout that nobody chose to an agent that has asked to enforce it itself."""
         if self.scope.run.is_undoing and not self.scope.path:
             return None
-        state = agent_state(self._agent)
+        state = self._agent_state
         is_default = timeout == self._agent.timeout == DEFAULT_TIMEOUT
         if state.applies_default_timeout and is_default and not state.is_timeout_given:
             self.scope.state.own_timeout = timeout
@@ -184,7 +185,7 @@ class AgentInvocation:
         self, cancel_scope: anyio.CancelScope | None, timeout: float | None, began: float
     ) -> None:
         """Call `handle`. A failure is kept in `error`, and only a cancellation is raised."""
-        run, agent, state = self.scope.run, self._agent, agent_state(self._agent)
+        run, agent, state = self.scope.run, self._agent, self._agent_state
         time_limit: AbstractContextManager[object] = cancel_scope or nullcontext()
         ctx = self.scope.new_context()
         token = CURRENT_CONTEXT.set(ctx)
@@ -230,7 +231,7 @@ class AgentInvocation:
     async def _handle(self, ctx: Any) -> None:
         """Call `handle` between the agent's guards, and keep its output."""
         scope, agent, task, state = self.scope, self._agent, self._task, self.scope.state
-        own = agent_state(agent)
+        own = self._agent_state
         if not scope.path and scope.run.is_undoing:
             self.output = self.output_data = await scope.run.services.undo_run(scope)
             return
@@ -266,7 +267,7 @@ class AgentInvocation:
         self.output = output
 
     def _accept_partial_output(self, error: AgentkitError) -> None:
-        if error.partial_output is not None and agent_state(self._agent).output_guard is None:
+        if error.partial_output is not None and self._agent_state.output_guard is None:
             try:
                 self.output_data = to_data(error.partial_output)
             except DataError:
@@ -322,7 +323,7 @@ class AgentInvocation:
 
     def _is_reported(self) -> bool:
         """A stand-in for a remote agent is left out, since that agent reports itself."""
-        is_hidden = agent_state(self._agent).is_remote or self.scope.run.is_undoing
+        is_hidden = self._agent_state.is_remote or self.scope.run.is_undoing
         return self.scope.config.wants_all_events and not is_hidden
 
     def _task_id(self) -> str:
@@ -338,7 +339,7 @@ class AgentInvocation:
         self, telemetry: Telemetry, *, parent: str | None = None, link: str | None = None
     ) -> OperationSpan:
         agent, config, run = self._agent, self.scope.config, self.scope.run
-        is_remote = agent_state(agent).is_remote
+        is_remote = self._agent_state.is_remote
         name = "invoke_workflow" if agent.workflow else "invoke_agent"
         attributes = {
             "gen_ai.operation.name": name,
@@ -362,7 +363,7 @@ class AgentInvocation:
             attributes["agentkit.tenant.id"] = config.tenant_id
         if config.audit_id is not None:
             attributes["agentkit.audit.id"] = config.audit_id
-        if telemetry.capture and agent_state(agent).input_guard is None:
+        if telemetry.capture and self._agent_state.input_guard is None:
             attributes["gen_ai.input.messages"] = message_attribute("user", self._task.prompt)
         kind = SpanKind.CLIENT if is_remote else SpanKind.INTERNAL
         title = f"{name} {agent.name}"

@@ -79,6 +79,51 @@ class Run:
     by cancelling it, so that `except Exception` cannot mistake a pause or an outage for a failure.
     """
 
+    # CPython gives an object with more than 30 attributes a large dict, unless it has slots.
+    __slots__ = (
+        "_after_replay",
+        "_asked",
+        "_budgets_to_update",
+        "_claim",
+        "_closing_error",
+        "_header",
+        "_is_blocked",
+        "_is_stopping",
+        "_is_stored",
+        "_is_suspended",
+        "_lease_wait",
+        "_may_undo",
+        "_meter",
+        "_other_cancel_scopes",
+        "_recorder",
+        "_stop_error",
+        "_withdrawn",
+        "activity",
+        "asyncio_loop",
+        "blocked_key",
+        "cancel_scope",
+        "elapsed_before",
+        "first_span",
+        "id",
+        "is_root",
+        "is_undoing",
+        "journal",
+        "left_open_by",
+        "now",
+        "pending",
+        "queue_lane",
+        "request",
+        "root_id",
+        "services",
+        "status",
+        "task_has_files",
+        "telemetry",
+        "timeout",
+        "trust",
+        "undo_follows",
+        "waits",
+    )
+
     def __init__(self, services: Services, request: RunRequest) -> None:
         self.services = services
         self.request = request
@@ -104,6 +149,8 @@ class Run:
         """The trace context of the run's first attempt, if that was an earlier one."""
         self.blocked_key: str | None = None
         """If the attempt ended as blocked, the key under which the run is indexed for that."""
+        self.is_undoing = request.undo is not None
+        """Whether this attempt only undoes calls, and does not call the agent."""
         self.undo_follows = False
         """The run has ended, and is stored as open so that another attempt undoes its calls."""
         if request.config.session_id is None:
@@ -150,11 +197,6 @@ class Run:
     @property
     def retry_of(self) -> str | None:
         return self._header.get("retry_of")
-
-    @property
-    def is_undoing(self) -> bool:
-        """Whether this attempt only undoes calls, and does not call the agent."""
-        return "undoing" in self._header or self.request.undo is not None
 
     @property
     def signal_buffer(self) -> str:
@@ -330,6 +372,7 @@ class Run:
 
     def _begin(self, claim: Claim, records: dict[str, Record]) -> None:
         self._claim, self._header, lease = claim, claim.stored.header, claim.lease
+        self.is_undoing |= "undoing" in self._header
         if records:
             self.first_span = records.pop(TRACE_RECORD, {}).get("parent")
             self._asked = questions_in(records.values())

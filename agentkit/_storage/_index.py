@@ -16,6 +16,7 @@ the header. An index therefore never disagrees with the runs, and no key is shar
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NotRequired, TypedDict
 
 from agentkit._ports._store import Delete, Put, Write, store_key
@@ -64,6 +65,7 @@ def time_in(key: str) -> float:
     return int(key.rpartition("/")[2][:18]) / 1e6
 
 
+@lru_cache(maxsize=256, typed=True)  # Each change of a header needs the same few prefixes twice.
 def listing_prefix(index: str, field: str, value: object, tenant_id: str | None = None) -> str:
     """Return the prefix of the entries that match one filter, for one tenant or for all."""
     return f"{index}/{field}/{digest([value, tenant_id])}/"

@@ -267,10 +267,12 @@ class Journal:
             self._queued = [
                 each for each in self._queued if each[0] not in self._unconfirmed_charges
             ]
-        writes = [write for each in self._queued_charges.values() for write in each]
-        writes += [
-            entry for key, entry in self._queued_usage if key not in self._unconfirmed_charges
-        ]
+        writes: list[Write] = []
+        for charges in self._queued_charges.values():
+            writes += charges
+        for key, entry in self._queued_usage:
+            if key not in self._unconfirmed_charges:
+                writes.append(entry)
         for item in withdrawn_items:
             writes += repository.pending_items.withdraw(item)
         writes += () if events is None else events.writes()

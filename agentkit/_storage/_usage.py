@@ -4,6 +4,7 @@ Each has an entry of its own under `usage/`, in order of time. It is stored in t
 the call's journal record, so it is counted exactly once and conflicts with no other run.
 """
 
+import operator
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -54,7 +55,7 @@ class UsageLog:
             at, *labels, usage = self._latest.popleft()
             key = (at - at % _DAY, *labels)
             if (earlier := self._by_day.get(key)) is not None:
-                usage = [*map(sum, zip(earlier, usage, strict=True))]
+                usage = [*map(operator.add, earlier, usage)]
             self._by_day[key] = usage
 
     async def total(

@@ -51,7 +51,7 @@ def dump_output(output: object, codec: TypeCodec | None) -> Any:
     if isinstance(output, Image):
         check_image_size(output.url)
         return dump_image(output)
-    if isinstance(output, list | tuple) and not _ATTACHMENTS.isdisjoint(map(type, output)):
+    if isinstance(output, (list, tuple)) and not _ATTACHMENTS.isdisjoint(map(type, output)):
         return [dump_output(item, None) for item in output]  # Each has a size limit of its own.
     try:
         data = to_data(output) if codec is None else codec.dump(output)

@@ -202,7 +202,7 @@ def mentions_files(encoded: bytes) -> bool:
 
 
 def has_files(data: object) -> bool:
-    return isinstance(data, dict | list) and mentions_files(to_json(data))
+    return isinstance(data, (dict, list)) and mentions_files(to_json(data))
 
 
 def map_files(data: Any, convert: Callable[[dict[str, Any]], Any]) -> Any:

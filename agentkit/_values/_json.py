@@ -103,7 +103,7 @@ def stable_data(value: Any, *, sort_numbers: bool) -> Any:
         DataError: The value cannot be written as JSON, or is too large or too deeply nested.
     """
     data = to_data(value)
-    if isinstance(data, dict | list):
+    if isinstance(data, (dict, list)):
         _sort_sets(value, data, sort_numbers)
     return data
 

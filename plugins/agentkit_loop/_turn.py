@@ -126,7 +126,7 @@ class Turn:
                     await self._save_interrupted()
             # A prompt that got no usable reply is not stored, since it could fail later turns too.
             elif self.has_usable_reply:
-                has_failed = self.has_failed or not isinstance(error, HandedBack | None)
+                has_failed = self.has_failed or not (error is None or isinstance(error, HandedBack))
                 try:
                     await self._save(self._to_record("failed" if has_failed else "completed"))
                 except anyio.get_cancelled_exc_class():
