@@ -66,14 +66,20 @@ class Activity:
                     del self._waiting_calls[key]
             self._note_change()
 
-    async def until_pause_is_possible(self) -> None:
+    async def until_pause_is_possible(self, deadline: float) -> bool:
+        """Return True once the run may pause, or False if it still may not after the deadline."""
         while True:
-            while self._short_waits or self._has_working_calls():
-                await self._changed.wait()
-            ended = self.ended_calls
-            await let_other_tasks_start()
-            if self.ended_calls == ended and not (self._short_waits or self._has_working_calls()):
-                return
+            if not self._may_pause():
+                with anyio.CancelScope(deadline=deadline):
+                    await self._changed.wait()
+            else:
+                # The deadline does not cut this short. On a busy event loop it always would.
+                ended = self.ended_calls
+                await let_other_tasks_start()
+                if self.ended_calls == ended and self._may_pause():
+                    return True
+            if self._now() >= deadline:
+                return False
 
     @contextmanager
     def timeout(self, seconds: float) -> Iterator[None]:
@@ -102,12 +108,16 @@ class Activity:
             listener(True)
         return partial(self._listeners.remove, listener)
 
+    def _may_pause(self) -> bool:
+        return not (self._short_waits or self._has_working_calls())
+
     def _has_working_calls(self) -> bool:
         return self.active_calls > len(self._waiting_calls or ())
 
     def _note_change(self) -> None:
         self._update_timeouts()
-        self._changed.notify()
+        if self._may_pause():
+            self._changed.notify()
 
     def _update_timeouts(self) -> None:
         should_stand_still = self._short_waits and not self._has_working_calls()

@@ -39,22 +39,26 @@ async def wait(
             if is_short:
                 await short_sleep(time_left if len(timers) == len(waits) else min(time_left, _POLL))
             else:
-                with anyio.move_on_after(min(time_left, _POLL) if waits else None):
-                    await _pause_when_all_wait(run, patience_ends)
+                next_look = run.now() + _POLL if waits else math.inf
+                with anyio.move_on_after(time_left):
+                    await _pause_when_all_wait(run, patience_ends, next_look)
             has_ended = any([await outcome_of(run, each) is not None for each in waits])
             await checkpoint_if_cancelled()
             if has_ended:
                 return
 
 
-async def _pause_when_all_wait(run: Run, patience_ends: float) -> None:
-    await run.activity.until_pause_is_possible()
-    # A branch that is still replaying must reach its wait, or the pause would not list that.
-    while run.journal.has_unreplayed_wait() and run.now() < patience_ends:
-        await anyio.sleep(0.01)
-        await run.activity.until_pause_is_possible()
-    run.stop(None, resumable=True)
-    await anyio.sleep_forever()
+async def _pause_when_all_wait(run: Run, patience_ends: float, deadline: float) -> None:
+    """Pause the run, or return after the deadline if that has not been possible."""
+    while await run.activity.until_pause_is_possible(deadline):
+        # A branch that is still replaying must reach its wait, or the pause would not list that.
+        if run.journal.has_unreplayed_wait() and run.now() < patience_ends:
+            await anyio.sleep(0.01)
+        else:
+            run.stop(None, resumable=True)
+            await anyio.sleep_until(deadline)  # only shielded code gets past this
+        if run.now() >= deadline:
+            return
 
 
 async def outcome_of(run: Run, wait: StoredWait) -> Delivery | None:

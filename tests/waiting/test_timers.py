@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import anyio
 import pytest
+import trio
 
 from agentkit import Context, MemoryStore, RunPaused, Runtime, RunTimeout, UsageError, Wait, tool
 from agentkit.testing import FakeClock
@@ -244,3 +245,18 @@ async def test_runs_of_an_absent_agent_do_not_hold_up_others(shared_store, clock
         await runtime.start(absent)
         await runtime.idle()
         assert {run.status for run in await runtime.runs()} == {"completed"}
+
+
+@jumping_clock
+async def test_a_run_pauses_although_each_turn_of_the_event_loop_is_slow():
+    async def keep_the_loop_busy():
+        while True:
+            trio.lowlevel.current_clock().jump(0.05)
+            await anyio.lowlevel.checkpoint()
+
+    async with Runtime() as runtime, anyio.create_task_group() as tasks:
+        await runtime.start(worker := sleeper(DAY)[0])
+        tasks.start_soon(keep_the_loop_busy)
+        result = await worker.run("go")
+        tasks.cancel_scope.cancel()
+    assert result.status == "paused"
