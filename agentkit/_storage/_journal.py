@@ -7,6 +7,7 @@ name in the scope, as in `/helper:1f..#0/pay:9c..#0`.
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
+from heapq import heappop, heappush
 
 import anyio
 
@@ -68,7 +69,9 @@ class Journal:
         self._optional: dict[str, Record] = {}
         self._positions: dict[str, int] = {}
         self._sorted_keys: list[str] = []
-        self._active_scopes: set[str] = set()
+        self._active_scopes: dict[str, list[tuple[int, str]]] = {}
+        """For each, a heap of the positions and keys of the required records that it owns. The
+        heap may also hold records that have since been replayed, or passed to an inner scope."""
 
     def begin(self, lease: Lease, records: dict[str, Record]) -> None:
         """Start the attempt, under the run's lease, with the records of earlier attempts."""
@@ -84,6 +87,7 @@ class Journal:
             (self._optional if record.get("optional") else self._required)[key] = record
             if is_unfinished_child(record):
                 self._unfinished_children[key] = record
+        self._active_scopes[""] = [(self._positions[key], key) for key in self._required]
 
     # Replaying
 
@@ -125,24 +129,38 @@ class Journal:
     def enter_scope(self, path: str) -> None:
         """Note that code is running in a scope, and will replay that scope's records itself."""
         if self._required:
-            self._active_scopes.add(path)
+            self._active_scopes[path] = sorted(self._required_under(path))
 
     def leave_scope(self, path: str) -> None:
-        self._active_scopes.discard(path)
+        if path and path in self._active_scopes:
+            for position, key in self._active_scopes.pop(path):
+                if key in self._required:
+                    heappush(self._active_scopes[self._owner_of(key)], (position, key))
+
+    def _required_under(self, path: str) -> list[tuple[int, str]]:
+        keys = self._keys_under(path)
+        return [(self._positions[key], key) for key in keys if key in self._required]
 
     def first_skipped(self, path: str) -> str | None:
         """Return the key of a record that code in the scope `path` should have reached by now.
 
         Records in another active scope belong to a concurrent branch, so they do not count.
         """
-        for key in self._required:
-            if path == (owner := self._owner_of(key)) or path.startswith(owner + "/"):
-                return key
-        return None
+        candidates = [self.next_in_scope(path)]
+        while path:
+            path = self._owner_of(path)
+            candidates.append(self.next_in_scope(path))
+        return min(filter(None, candidates), key=self._positions.__getitem__, default=None)
 
     def next_in_scope(self, path: str) -> str | None:
         """Return the key of the next record that code in the scope `path` itself must reach."""
-        return next((key for key in self._required if self._owner_of(key) == path), None)
+        heap = self._active_scopes.get(path)
+        while heap:
+            key = heap[0][1]
+            if key in self._required and self._owner_of(key) == path:
+                return key
+            heappop(heap)
+        return None
 
     def _owner_of(self, key: str) -> str:
         """Return the innermost active scope that a record lies in."""
@@ -153,7 +171,7 @@ class Journal:
 
     def first_unreplayed(self, path: str = "") -> str | None:
         """Return the key of the first record inside a scope that the replay must still reach."""
-        return next((key for key in self._required if key.startswith(path + "/")), None)
+        return min(required)[1] if (required := self._required_under(path)) else None
 
     def has_unreplayed_wait(self) -> bool:
         """Return whether the replay has yet to reach a wait or a child run that is still open."""
