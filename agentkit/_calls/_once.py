@@ -11,7 +11,7 @@ from agentkit._calls._clearance import ValidatedCall
 from agentkit._ports._store import Append, Put, Write
 from agentkit._runs._scope import Operation
 from agentkit._storage._headers import once_prefix, run_key
-from agentkit._storage._records import Record, known_outcome, read_records
+from agentkit._storage._records import Record, known_outcome
 from agentkit._values._errors import PolicyDenied
 from agentkit._values._json import digest, stable_data
 
@@ -76,8 +76,8 @@ class OnceClaim:
         services = self._run.services
         if (stored := await services.repository.headers.find(claim["run"])) is None:
             return claim["run"], None
-        run_id = (await services.repository.headers.latest_retry(stored)).run_id
-        return run_id, (await read_records(services.store, run_key(run_id))).get(claim["key"])
+        latest = await services.repository.headers.latest_retry(stored)
+        return latest.run_id, await self._run.journal_reader(latest).find(claim["key"])
 
     async def take(self, in_doubt: EarlierCall | None) -> None:
         """Store the claim. This call then answers for an earlier one that is in doubt."""

@@ -38,7 +38,7 @@ from agentkit._storage._headers import (
 from agentkit._storage._index import blocked_key
 from agentkit._storage._journal import Journal, journal_too_large
 from agentkit._storage._leases import Lease, lease_lost
-from agentkit._storage._records import Record, questions_in, read_records
+from agentkit._storage._records import JournalReader, Record, questions_in, read_records
 from agentkit._storage._repository import Claim
 from agentkit._storage._retries import find_run_to_continue, store_retry
 from agentkit._storage._shared_budgets import charge_write
@@ -91,6 +91,7 @@ class Run:
         "_is_stopping",
         "_is_stored",
         "_is_suspended",
+        "_journal_readers",
         "_lease_wait",
         "_may_undo",
         "_meter",
@@ -164,6 +165,7 @@ class Run:
         self.queue_lane: str | None = None
         self._meter = request.meter
         self._recorder: Recorder | None = None
+        self._journal_readers: dict[tuple[str, float], JournalReader] = {}
         # Stopping
         self._stop_error: Exception | None = None
         self._is_suspended = False
@@ -213,6 +215,13 @@ class Run:
         if self._meter is None:
             self._meter = SpendMeter("{}@{}".format(*origin_of(self.id, self._header)))
         return self._meter
+
+    def journal_reader(self, of: StoredHeader) -> JournalReader:
+        """Return this attempt's reader of a stored journal, which may be the run's own."""
+        identity = of.run_id, of.header["started"]  # a deleted run's id can be used again
+        if identity not in self._journal_readers:
+            self._journal_readers[identity] = JournalReader(self.services.store, run_key(of.run_id))
+        return self._journal_readers[identity]
 
     # Beginning the attempt
 

@@ -40,7 +40,10 @@ async def read_records(store: Store, key: str) -> dict[str, Record]:
 
 def merge_batches(key: str, batches: Iterable[Any]) -> dict[str, Record]:
     """Return the records of the journal under `key`, given the items of its log."""
-    records: dict[str, Record] = {}
+    return _add_batches({}, key, batches)
+
+
+def _add_batches(records: dict[str, Record], key: str, batches: Iterable[Any]) -> dict[str, Record]:
     try:
         for batch in batches:
             for record_key, fields in batch:
@@ -48,6 +51,25 @@ def merge_batches(key: str, batches: Iterable[Any]) -> dict[str, Record]:
     except (TypeError, ValueError):
         raise DamagedRecord(key, "its log is not the journal of a run") from None
     return records
+
+
+class JournalReader:
+    """Looks records up in a journal that may be growing, and reads each batch only once."""
+
+    def __init__(self, store: Store, key: str) -> None:
+        self._store = store
+        self._key = key
+        self._records: dict[str, Record] = {}
+        self._batch_count = 0
+
+    async def find(self, record_key: str) -> Record | None:
+        """Return a record as it is stored now."""
+        start = self._batch_count
+        batches = await self._store.read(self._key, start=start)
+        new = batches[self._batch_count - start :]  # another task may have added some meanwhile
+        _add_batches(self._records, self._key, new)
+        self._batch_count += len(new)
+        return dict(self._records[record_key]) if record_key in self._records else None
 
 
 class UsageTotals:

@@ -9,6 +9,7 @@ from agentkit import (
     Context,
     FunctionAgent,
     MemoryBus,
+    MemoryStore,
     NotExecuted,
     OutcomeUnknown,
     PolicyDenied,
@@ -300,3 +301,27 @@ async def test_it_holds_across_retries(runtime):
     arguments[1] = {"cents": 5}
     assert (await runtime.retry(refused.run_id)).unwrap() == ["found", "found"]
     assert len(bank.keys) == 1
+
+
+async def test_repeated_calls_with_once_read_the_journal_only_once():
+    class CountingStore(MemoryStore):
+        items_read = 0
+
+        async def read(self, key, **options):
+            self.items_read += len(items := await super().read(key, **options))
+            return items
+
+    async def pay_twice(ctx):
+        for invoice in [*"ABCDEFGH"] * 2:
+            await ctx.call_tool(pay, {"invoice": invoice})
+
+    @tool(once=True)
+    async def pay(invoice: str) -> None:
+        paid.append(invoice)
+
+    store, paid = CountingStore(), []
+    async with Runtime(store=store) as runtime:
+        await runtime.start(payer := FunctionAgent(pay_twice))
+        (await payer.run("go", run_id="r")).unwrap()
+        assert paid == [*"ABCDEFGH"]
+        assert store.items_read <= len(await store.read("run/r"))
