@@ -45,7 +45,7 @@ def conversation_for(
     for message in messages:
         if message is prompt:
             message = replace(message, provider_data={**_marks(message), _IS_CURRENT: True})
-        elif message.role == "assistant":
+        elif message.role == "assistant" and (message.tool_calls or message.provider_data):
             calls = [call for call in message.tool_calls if call.name not in transfers]
             transfer_ids.update(call.id for call in message.tool_calls if call not in calls)
             if message.tool_calls and not calls:
