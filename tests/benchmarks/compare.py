@@ -100,6 +100,7 @@ def children_cpu_seconds():
 def measure(python, module, measurement, model_url):
     """Make a measurement in a fresh process, and return its figures."""
     env = os.environ | peers.NO_TELEMETRY | {"MODEL_URL": model_url}
+    env["OPENBLAS_NUM_THREADS"] = "1"  # Idle BLAS threads spin, which would count as CPU time.
     for name in "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE":
         env.pop(name, None)
     command = [python, "-m", f"tests.benchmarks.{module}", measurement]

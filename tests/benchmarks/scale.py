@@ -1,7 +1,9 @@
 """Each structure at a tenth of its size and at its size: `nox -s scale -- [ROW ...]`.
 
 Every measurement has a process of its own. Time is CPU, with the cycle collector's part of it in
-brackets, and memory is the growth of the peak.
+brackets, and memory is the growth of the peak. The last column is how much more CPU each item
+takes at the larger size, without the collector, so 1 is linear. Set ROUNDS to change how many
+attempts are made.
 """
 
 import gc
@@ -20,9 +22,11 @@ from agentkit_bdi import BDIAgent
 from agentkit_blackboard import Orchestrator, SemanticRouter
 from agentkit_contractnet import Coordinator, Worker
 from agentkit_loop import LoopAgent
+from tests.benchmarks import scale_features
 
 WORDS = [f"word{n}" for n in range(5000)]
 DICE = random.Random(0)
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 
 
 def words(count):
@@ -126,6 +130,7 @@ SIZES = {
     queued_tasks: 10_000,
     routes: 2000,
     session_turns: 5000,
+    **scale_features.SIZES,
 }
 
 
@@ -138,7 +143,7 @@ async def measure(work, count):
         collecting += time.process_time() * (1 if phase == "stop" else -1)
 
     async with Runtime() as warm_up:
-        await work(warm_up, 100)
+        await work(warm_up, min(count, 100))
     gc.collect()
     gc.callbacks.append(collection)
     collecting = 0
@@ -148,13 +153,21 @@ async def measure(work, count):
         print(time.process_time() - began, collecting, peak() - memory)
 
 
-def cells(name, count):
-    """The fastest of three, since a busy machine only ever adds time."""
+def fastest(name, count):
+    """Return the figures of the fastest attempt, since a busy machine only ever adds time."""
     command = [sys.executable, "-m", __spec__.name, name, str(count)]
     env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # idle BLAS threads spin, which counts as CPU
-    runs = [[*map(float, subprocess.check_output(command, env=env).split())] for _ in range(3)]
-    cpu, collecting, memory = min(runs)
-    return f"{count:,} | {cpu:.2f} ({collecting:.2f}) | {memory:.0f}"
+    outputs = (subprocess.check_output(command, env=env) for _ in range(ROUNDS))
+    return min([*map(float, output.split())] for output in outputs)
+
+
+def print_row(name, size):
+    cells, cpu_per_item = [name.replace("_", " ")], []
+    for count in size // 10, size:
+        cpu, collecting, memory = fastest(name, count)
+        cells += [f"{count:,}", f"{cpu:.2f} ({collecting:.2f})", f"{memory:.0f}"]
+        cpu_per_item.append((cpu - collecting) / count)
+    print(f"| {' | '.join(cells)} | {cpu_per_item[1] / cpu_per_item[0]:.1f} |", flush=True)
 
 
 if __name__ == "__main__":
@@ -162,7 +175,6 @@ if __name__ == "__main__":
     if sys.argv[-1].isdigit():
         anyio.run(measure, rows[sys.argv[1]], int(sys.argv[2]))
         sys.exit()
-    print("| Work | Count | CPU s | MiB | Count | CPU s | MiB |\n" + "|---" * 7 + "|")
+    print("| Work | Count | CPU s | MiB | Count | CPU s | MiB | Growth |\n" + "|---" * 8 + "|")
     for name in sys.argv[1:] or rows:
-        small, large = (cells(name, SIZES[rows[name]] // part) for part in (10, 1))
-        print(f"| {name.replace('_', ' ')} | {small} | {large} |", flush=True)
+        print_row(name, SIZES[rows[name]])
