@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from agentkit import Conflict, DataError, Runtime, UsageError
-from agentkit_bdi import ABSENT, BDIAgent, MemoryBeliefs, StoreBeliefs
+from agentkit_bdi import ABSENT, BDIAgent, Belief, MemoryBeliefs, StoreBeliefs
 
 
 @pytest.fixture(params=["in memory", "on a store"])
@@ -179,3 +179,15 @@ async def test_a_query_finds_its_keys_in_order_as_thousands_come_and_go(initial)
         for n in range(2500):
             held[key := f"{dice.randrange(10_000)}.{n}"] = n
             await beliefs.set(key, n)
+
+
+async def test_what_a_plan_is_given_after_a_write_is_a_copy():
+    shop = BDIAgent("shop", beliefs={"sizes": [41]})
+
+    @shop.plan("restock")
+    async def restock(it):
+        change = await it.beliefs.revise("sizes", lambda old: Belief([*old.value, 42]))
+        change.new.value.clear()
+
+    (await shop.run("restock")).unwrap()
+    assert shop.beliefs.get("sizes") == [41, 42]
