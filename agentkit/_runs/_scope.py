@@ -17,6 +17,7 @@ from agentkit._runs._failures import as_failure
 from agentkit._runs._run import Run, withdrawal_error
 from agentkit._storage._journal import journal_too_large
 from agentkit._storage._records import Record, UsageTotals, is_unfinished_child
+from agentkit._storage._undo import UNDO_PATH
 from agentkit._storage._usage import UsageRow, usage_entry
 from agentkit._tools._registry import ToolRegistry
 from agentkit._tracing._attributes import without_none
@@ -420,7 +421,8 @@ class Scope:
         Raises:
             StoreError: The store failed.
         """
-        run, records = self.run, self.run.journal.take_under(self.path)
+        # The records of an undo stay, since the undo may have to go on from them.
+        run, records = self.run, self.run.journal.take_under(self.path, but=UNDO_PATH)
         for key, record in records.items():
             if is_unfinished_child(record):
                 error = withdrawal_error(timed_out=False)

@@ -182,6 +182,17 @@ async def test_an_undo_that_fails_is_put_to_a_person(answer, state, effects, des
     assert result.calls[1].undo == state
 
 
+async def test_a_childs_own_undo_goes_on_after_its_question(runtime):
+    shop = Shop("ship", "undo pack")
+    boss = remote(shop.script())[0]
+    await runtime.start(boss, shop.agent("pack", "ship", name="helper", undo_on_failure=True))
+    [item] = (await boss.run(TASK, run_id="r")).pending
+    shop.broken.clear()
+    await runtime.approve(item.id)
+    assert isinstance((await runtime.resume("r")).error, ToolError)
+    assert shop.effects == ["pack", "undo pack"]
+
+
 async def test_an_undo_that_a_crash_cut_off_is_not_repeated_unasked(store):
     began, refunds = anyio.Event(), []
 

@@ -59,12 +59,17 @@ EMBEDDER = CachedLexicalEmbedder()
 
 def tool_for(node):
     traits = [node.get(each, False) for each in ("forbidden", "idempotent", "timeout", "retried")]
-    traits += is_undoable(node), node.get("reconciled") and not node.get("fails"), has_once(node)
+    traits += is_undoable(node), is_reconciled(node), has_once(node)
     return make_tool(node.get("approval"), *map(bool, traits))
 
 
 def is_undoable(node):
     return node.kind == "tool" and node.get("undo") and not node.get("idempotent")
+
+
+def is_reconciled(node):
+    """A stall makes `reconcile` fail, which would change what a timeout gives."""
+    return node.get("reconciled") and not node.get("fails") and not node.get("timeout")
 
 
 def has_once(node):

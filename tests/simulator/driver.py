@@ -192,6 +192,8 @@ class Driver:
         process.log("OPERATOR retries")
         try:
             await self.note(process, await process.runtime.retry(RUN_ID))
+        except NotFound:
+            process.log("OPERATOR finds that the process is closing")
         except UsageError as error:
             if process.is_up():  # A runtime that is closing no longer has the agent.
                 self.ledger.retry_refusal = error
