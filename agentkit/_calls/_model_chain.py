@@ -65,6 +65,7 @@ class ModelInvocation(Operation[ModelResponse]):
     """
 
     action = "call a model"
+    is_always_stored = True  # it has been paid for
     has_hooks = True
 
     def __init__(

@@ -32,7 +32,7 @@ from agentkit._values._usage import load_usage
 
 T = TypeVar("T")
 log = logging.getLogger("agentkit")
-_NEVER_KEPT_BACK = ("began", "child", "usage", "wait")
+_NEVER_KEPT_BACK = ("began", "child", "wait")
 """A record with one of these fields is stored even if the replay turns out to have diverged."""
 
 
@@ -99,6 +99,8 @@ class Operation(Generic[T]):
     """If False, the work may begin by replaying, and calls `Run.admit` itself before it acts."""
     stored_at_once: ClassVar[bool] = True
     """If False, the outcome is stored with the run's next commit."""
+    is_always_stored: ClassVar[bool] = False
+    """The outcome is stored even if the replay turns out to have diverged."""
     has_inner_records: ClassVar[bool] = False
     """The work may record other operations, under its own key."""
 
@@ -162,7 +164,8 @@ class Operation(Generic[T]):
             fields["optional"] = True
         is_new, journal = not self.record, scope.run.journal
         self.record |= fields
-        if journal.has_unreplayed and is_new and fields.keys().isdisjoint(_NEVER_KEPT_BACK):
+        may_be_kept_back = journal.has_unreplayed and is_new and not self.is_always_stored
+        if may_be_kept_back and fields.keys().isdisjoint(_NEVER_KEPT_BACK):
             scope.run.add_record(scope.path, self.key, fields)
         else:
             journal.add(self.key, fields)

@@ -65,7 +65,7 @@ class Journal:
         self._unfinished_children: dict[str, Record] = {}
         # Replaying
         self._required: dict[str, Record] = {}
-        self._held: list[tuple[str, Record]] = []
+        self._held: list[tuple[str, Record, Sequence[Write], list[Write]]] = []
         self._optional: dict[str, Record] = {}
         self._positions: dict[str, int] = {}
         self._sorted_keys: list[str] = []
@@ -207,14 +207,20 @@ class Journal:
         """Keep back a record that changed code has made in the middle of a replay.
 
         It is stored only if the replay goes on to match, so a blocked run's journal is unchanged.
+        Its charges and its usage are kept back with it.
         """
-        self._held.append((key, fields))
+        usage = [entry for each, entry in self._queued_usage if each == key]
+        self._queued_usage = [each for each in self._queued_usage if each[0] != key]
+        self._held.append((key, fields, self._queued_charges.pop(key, ()), usage))
 
     def release_held(self) -> None:
         """Queue the records that were kept back."""
         held, self._held = self._held, []
-        for key, fields in held:
+        for key, fields, charges, usage in held:
             self.add(key, fields)
+            if charges:
+                self.add_charges(key, charges)
+            self._queued_usage += [(key, entry) for entry in usage]
 
     def add_charges(self, key: str, charges: Sequence[Write]) -> None:
         """Queue charges to keyed budgets, to be written exactly once, with the record `key`."""

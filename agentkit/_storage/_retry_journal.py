@@ -27,6 +27,7 @@ from agentkit._values._usage import dump_usage
 
 EARLIER_USAGE = "/ctx.earlier-usage"
 """The key of the record that adds up the usage of the records that retries have dropped."""
+_SET_BY_UNDOING = ("undo", "undo_tries", "found")
 _OUTCOME_OF_CALL = ("status", "out", "error", "raw", "found", "reconciled")
 
 
@@ -48,7 +49,8 @@ class RetryJournal:
         self._last_write: dict[str, int] = {}
         for position, (record_key, fields) in enumerate(each for b in batches for each in b):
             # Undoing adds to a record long after its work ended, which must not count as its end.
-            if "undo_tries" not in fields or record_key not in self._last_write:
+            is_undoing = "began" not in fields and not fields.keys().isdisjoint(_SET_BY_UNDOING)
+            if not is_undoing or record_key not in self._last_write:
                 self._last_write[record_key] = position
         self._began: dict[str, int] = {}  # when anything was first written at or under a path
         for position, record_key in enumerate(keys):

@@ -62,6 +62,7 @@ async def test_the_error_names_the_record_the_call_and_the_remedies(store):
 async def test_what_new_code_records_before_it_diverges_is_not_stored(store):
     async def harmless(ctx):
         ctx.record("now", lambda: 1)
+        await ctx.charge(tokens=7)
         await ctx.delegate(FunctionAgent(lambda: "hello", name="greeter"), "hi")
         with pytest.raises(Exception, match="not registered"):
             await ctx.call_tool("missing")
@@ -79,6 +80,7 @@ async def test_what_new_code_records_before_it_diverges_is_not_stored(store):
     async with deployed(store, shop.agent(*OLD)) as runtime:
         await runtime.signal("r", "go")
         assert (await runtime.wait("r")).ok
+        assert (await runtime.usage()).total_tokens == 7
 
 
 async def test_each_process_tries_a_blocked_run_once_so_old_code_finishes_it(store):

@@ -229,7 +229,7 @@ async def test_a_replay_that_takes_another_path_fails_before_any_effect(instead)
     error = (await worker.runtime.resume(paused.run_id)).error
     assert (type(error), paid) == (ReplayDiverged, [1])
     assert 'pay({"cents":1})' in str(error)
-    assert await worker.runtime.pending() == []
+    assert await worker.runtime.pending() == paused.pending
 
 
 async def test_a_finished_id_gives_its_result_again(runtime):
