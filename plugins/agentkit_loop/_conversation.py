@@ -136,7 +136,9 @@ class Conversation:
         self._prompt = opening_message(task)
         if task.conversation or ctx.handed_by:
             last = (turn.base or {}).get("position")
-            messages, turn.position = catch_up(agent.name, task.conversation, self._prompt, last)
+            messages, turn.position = catch_up(
+                agent.name, task.conversation, self._prompt, last, ctx.root_id
+            )
             turn.add(*pair_calls_with_results(messages, turn.window.call_ids))
         else:
             turn.add(self._prompt)

@@ -8,7 +8,7 @@ the target has missed, and marks those messages as unseen.
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from agentkit import ChatMessage
 from agentkit.plugin import digest
@@ -27,6 +27,8 @@ class Position(TypedDict):
     """How many messages followed that prompt."""
     answered: bool
     """Whether the target's own session has the answer."""
+    missed: NotRequired[str]
+    """The digest of the messages that were marked as unseen, and of the run that brought them."""
 
 
 def mark_as_handed(prompt: ChatMessage, agent: str) -> None:
@@ -60,7 +62,11 @@ def conversation_for(
 
 
 def catch_up(
-    agent: str, conversation: Sequence[ChatMessage], prompt: ChatMessage, last: Position | None
+    agent: str,
+    conversation: Sequence[ChatMessage],
+    prompt: ChatMessage,
+    last: Position | None,
+    root_id: str,
 ) -> tuple[list[ChatMessage], Position]:
     """Return the messages with which a target begins its turn, and its new position.
 
@@ -70,6 +76,7 @@ def catch_up(
         prompt: The task's prompt, which is among the messages. It has passed the target's input
             guard, so it takes the place of the copy in the conversation.
         last: The target's position after its previous turn.
+        root_id: The id of the root run.
     """
     # The mark holds for this agent only, so its session must not keep it.
     missed = [replace(each, provider_data=None) for each in conversation if _is_unseen(each)]
@@ -84,7 +91,13 @@ def catch_up(
         prompt.provider_data = _marks(conversation[current]) or None
         messages[current - start] = prompt
     seen = 0 if current is None else len(conversation) - current - 1
-    return missed + messages, Position(prompt=digest(prompt.text), seen=seen, answered=False)
+    position = Position(prompt=digest(prompt.text), seen=seen, answered=False)
+    if missed:
+        # An orchestrator that has the agent try again sends the same messages a second time.
+        position["missed"] = digest([root_id, *(each.text for each in missed)])
+        if last is None or last.get("missed") != position["missed"]:
+            messages[:0] = missed
+    return messages, position
 
 
 def _first_unseen(agent: str, conversation: Sequence[ChatMessage], last: Position) -> int:

@@ -86,6 +86,21 @@ async def test_a_missed_turn_is_not_taken_for_an_earlier_one_with_the_same_words
     assert not any("agentkit.unseen" in (m.provider_data or {}) for m in requests[-1].messages)
 
 
+async def test_an_agent_that_tries_again_gets_what_it_missed_only_once():
+    requests = []
+
+    def think(request):
+        requests.append(request)
+        return '{"cents": 5}' if "was refused" in request.system else "Refunded."
+
+    desk = desk_of(clerk(think), shipping(), examples=0)
+    await desk.run("where is my parcel", session_id="s")
+    schema = {"type": "object", "required": ["cents"]}
+    result = await desk.run(Task("refund my order", output_schema=schema), session_id="s")
+    assert result.output == {"cents": 5}
+    assert texts_of(requests[-1]).count("where is my parcel") == 1
+
+
 async def test_an_agent_without_a_model_or_in_another_process_gets_what_it_missed(runtime):
     def refund(task):
         return [[message.role, message.text] for message in task.conversation]
