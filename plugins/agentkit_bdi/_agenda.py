@@ -84,6 +84,10 @@ class Agenda:
     def open_count(self) -> int:
         return len(self._open)
 
+    @property
+    def is_pursuing_any(self) -> bool:
+        return any(root.interrupt is not None for root in self._open.values())
+
     def get(self, goal_id: str) -> RootGoal | None:
         return self._open.get(goal_id) or self._ended.get(goal_id)
 

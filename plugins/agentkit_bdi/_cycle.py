@@ -220,7 +220,11 @@ class ReasoningCycle:
         self.reactions.start()
 
     async def stop(self) -> None:
+        runtime = self.launcher.home
         self.launcher.stop()
+        # Plans go on after another instance has taken the lead, which would not see their goals.
+        if self.agenda.is_pursuing_any:
+            self.launcher.visit(runtime)
         self._waits.stop()
         await self.agenda.backlog.flush_or_log()
 
