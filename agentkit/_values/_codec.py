@@ -61,7 +61,7 @@ class TypeCodec:
         """Convert JSON data to the type, or return it unchanged if it does not fit."""
         try:
             return self.load(data)
-        except InvalidOutput:
+        except Exception:  # a validator may raise anything when it is given its own result
             return data
 
     def convert_or_keep(self, value: object) -> Any:

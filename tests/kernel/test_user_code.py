@@ -3,9 +3,11 @@
 import sys
 import threading
 from contextlib import aclosing, contextmanager
+from typing import Annotated
 
 import anyio
 import pytest
+from pydantic import AfterValidator, BaseModel
 
 from agentkit import FunctionAgent, Runtime, ToolError, tool
 from agentkit.testing import FunctionModel
@@ -199,3 +201,13 @@ async def test_leaving_a_generator_around_a_stream_cancels_only_that_run(closed,
         await runtime.idle()
         statuses = [run.status for run in await runtime.runs()]
     assert (word, statuses) == ("one ", ["completed" if nested else "cancelled"])
+
+
+async def test_a_validator_that_cannot_take_its_own_result_does_not_escape_the_run():
+    class Order(BaseModel):
+        number: Annotated[str, AfterValidator(lambda text: text.split("-")[1])]
+
+    async def parse() -> Order:
+        return Order(number="order-7")
+
+    assert (await FunctionAgent(parse).run("go")).output == Order(number="order-7")

@@ -272,7 +272,8 @@ async def test_storage_for_a_turn_is_small_and_flat(reopened, tmp_path):
             for _ in range(200):
                 (await agent.run(prose(500), **SAM)).unwrap()
         sizes.append(sum(file.stat().st_size for file in tmp_path.iterdir()))
-    assert sizes[1] - sizes[0] < 1.1 * sizes[0] and sizes[1] / 400 < 3000
+    # This is the turn, and its run with that run's entries in the listings and the usage log.
+    assert sizes[1] - sizes[0] < 1.1 * sizes[0] and sizes[1] / 400 < 4500
     async with reopened() as runtime:
         [session] = await runtime.store.list("session/")
         assert len(to_json(await runtime.store.read(session.key))) / 400 < 1300
