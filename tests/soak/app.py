@@ -194,11 +194,6 @@ async def scheduled(ctx: Context) -> str:
 
 
 @FunctionAgent
-async def support(run_id: str) -> str:
-    return (await runtime.submit_retry(run_id, stream=False)).run_id
-
-
-@FunctionAgent
 async def probe() -> dict:
     """Measure the process that runs this."""
     gc.collect()

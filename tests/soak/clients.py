@@ -50,6 +50,7 @@ class Clients:
             await getattr(self, kind)(job)
         except Unexpected as error:
             job.problem = str(error)
+            print(f"{job.id}: {error}", flush=True)
         else:
             job.problem = None
 
@@ -115,11 +116,10 @@ class Clients:
         return run_id
 
     async def _retry(self, job, run):
-        retry = await self._until(await self._start(job, "support", run["run_id"]))
-        expect(retry["error"], None)
+        retry = await self.request("POST", f"/v1/runs/{run['run_id']}/retry")
         self.counts["retried runs"] += 1
-        job.run_ids.append(retry["output"])
-        return retry["output"]
+        job.run_ids.append(retry["run_id"])
+        return retry["run_id"]
 
     async def _finish(self, job, run_id, outcome):
         run = await self._until(run_id)
