@@ -1,10 +1,11 @@
 """`nox -s scale -- runs_in_turn` does the same with 100,000 runs."""
 
 import gc
+import weakref
 
 import pytest
 
-from agentkit import Capability, FunctionAgent, Runtime, ToolCall
+from agentkit import Capability, FunctionAgent, Runtime, ToolCall, ToolError
 from agentkit.testing import FunctionModel
 from agentkit_bdi import BDIAgent
 from agentkit_blackboard import Orchestrator
@@ -66,3 +67,27 @@ async def test_tool_calls_leave_nothing_to_the_cycle_collector():
             assert gc.collect() < 300
         finally:
             gc.enable()
+
+
+# asyncio keeps a cancelled timer for a while, and with it the run's context.
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_the_error_of_a_plan_does_not_keep_the_run_of_an_achieved_goal():
+    class Deps:
+        pass
+
+    async def refuse():
+        raise ToolError("The shelf is empty.")
+
+    ops, deps = BDIAgent("ops", tools=[refuse]), Deps()
+    ops.plan("job", name="first")(lambda it: it.achieve("part"))
+    ops.plan("job", name="second")(lambda it: "done")
+    for name in ("one", "two"):
+        ops.plan("part", name=name)(lambda it: it.ctx.call_tool("refuse"))
+    async with Runtime() as runtime:
+        await runtime.start(ops)
+        assert (await ops.run("job", deps=deps)).output == "done"
+        reference, deps = weakref.ref(deps), None
+        await runtime.idle()
+        gc.collect()
+        assert reference() is None
+        assert "The shelf is empty" in ops.explain("job")

@@ -170,6 +170,19 @@ class Attempt:
 HistoryEntry = Attempt | Skipped | Continued
 
 
+def _drop_tracebacks(history: Iterable[HistoryEntry]) -> None:
+    """Keep the errors that a later plan made up for, but not their frames, which hold the run."""
+    entries = [*history]
+    while entries:
+        if isinstance(entry := entries.pop(), Attempt) and entry.error is not None:
+            entries += [each for goal in entry.sub_goals for each in state_of(goal).history]
+            errors: list[BaseException | None] = [entry.error]
+            while errors:
+                if (error := errors.pop()) is not None and error.__traceback__ is not None:
+                    error.__traceback__ = None
+                    errors += [error.__cause__, error.__context__]
+
+
 class GoalState:
     """How far a goal has come. Every transition of a goal is a method of this class."""
 
@@ -283,6 +296,8 @@ class GoalState:
     def achieve(self, output: Any) -> None:
         self.output = output
         self.end("achieved", None)
+        if len(self.history) > 1:
+            _drop_tracebacks(self.history)
 
     def end(self, status: Ending, reason: str | None) -> None:
         self.status, self.has_ended, self.reason, self.needs = status, True, reason, ()
