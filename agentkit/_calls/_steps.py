@@ -133,6 +133,8 @@ class Spend(Operation[None]):
 
     def execute_now(self) -> Record:
         run, budgets, amount = self.scope.run, self.scope.config.budgets, Amount.of(self._usage)
+        if run.journal.has_unreplayed and run.journal.first_skipped(self.scope.path) is not None:
+            self.is_optional = True  # changed code made it, so a rollback will not ask for it
         run.charge(budgets, amount, self.key)
         self.scope.log_usage(None, dump_usage(self._usage), self.key)
         for budget in budgets:

@@ -63,6 +63,7 @@ class ToolInvocation(Operation[Any]):
         self._refusal: Exception | None = None  # why the call cannot be made at all
         self._edited_arguments: dict[str, Any] | None = None  # by an approver
         self._span: OperationSpan | None = None
+        self._is_reported = False
         self._arguments: dict[str, Any] = {}
         try:
             self._arguments = self._read_arguments(arguments)
@@ -330,9 +331,12 @@ class ToolInvocation(Operation[Any]):
     def on_begin(self) -> None:
         telemetry = self.scope.run.telemetry
         if self.scope.config.observers:
-            self.scope.emit(
-                ToolCallEvent(**self._event_fields(), arguments=to_data(self._arguments))
-            )
+            run, path = self.scope.run, self._caller.path
+            is_new = run.journal.has_unreplayed and not self._is_under_way
+            if is_new and run.journal.first_skipped(path) is not None:
+                run.call_after_replay(path, self._report_call)  # the run may be about to block
+            else:
+                self._report_call()
         if telemetry is None:
             return
         attributes = {
@@ -356,8 +360,15 @@ class ToolInvocation(Operation[Any]):
                 self._span.span.set_attribute("gen_ai.tool.call.result", result)
             self._span.__exit__(None if error is None else type(error), error, None)
 
+    def _report_call(self) -> None:
+        if not self._is_reported:
+            self._is_reported = True
+            arguments = to_data(self._arguments)
+            self.scope.emit(ToolCallEvent(**self._event_fields(), arguments=arguments))
+
     def _report_result(self, output: Any, error: str | None) -> None:
         """Emit the event before the outcome is committed, so that a run records both or neither."""
+        self._report_call()
         event = ToolResultEvent(
             **self._event_fields(),
             output=to_data(output),

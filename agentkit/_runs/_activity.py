@@ -31,6 +31,7 @@ class Activity:
         self._now = now
         self._waiting_calls: Counter[str] | None = None  # by key, once any call has waited
         self._short_waits = 0
+        self._timeout_holds = 0
         self._changed = Signal()
         self._timeouts: dict[anyio.CancelScope, float] = {}  # with their deadlines when stopped
         self._stopped_at: float | None = None
@@ -65,6 +66,17 @@ class Activity:
                 if not self._waiting_calls[key]:
                     del self._waiting_calls[key]
             self._note_change()
+
+    @contextmanager
+    def holding_timeouts(self) -> Iterator[None]:
+        """Have the timeouts stand still during a block, whatever the calls are doing."""
+        self._timeout_holds += 1
+        self._update_timeouts()
+        try:
+            yield
+        finally:
+            self._timeout_holds -= 1
+            self._update_timeouts()
 
     async def until_pause_is_possible(self, deadline: float) -> bool:
         """Return True once the run may pause, or False if it still may not after the deadline."""
@@ -120,7 +132,9 @@ class Activity:
             self._changed.notify()
 
     def _update_timeouts(self) -> None:
-        should_stand_still = self._short_waits and not self._has_working_calls()
+        should_stand_still = self._timeout_holds or (
+            self._short_waits and not self._has_working_calls()
+        )
         if should_stand_still and self._stopped_at is None:
             self._stopped_at = self._now()
             for scope in self._timeouts:

@@ -611,7 +611,8 @@ class Run:
             if waited >= CATCH_UP_TIME:
                 record = journal.peek(skipped) or {}
                 await self.diverge(skipped_record(skipped, record, f"went on to {action}"))
-            await anyio.sleep(delay)
+            with self.activity.holding_timeouts():  # a timeout would end a run that must block
+                await anyio.sleep(delay)
             waited, delay = waited + delay, min(0.1, delay * 2 + 0.0005)
 
     def _check_not_ended(self) -> None:
@@ -768,7 +769,8 @@ class Run:
         self.status = header["status"] = status
         self._is_stopping = True
         header["updated"] = self.services.leases.clock.estimate()
-        header["elapsed"] = self.elapsed_before + duration - self.activity.time_stood_still
+        if status != "blocked":  # trying a blocked run again and again must not use up its timeout
+            header["elapsed"] = self.elapsed_before + duration - self.activity.time_stood_still
         if status == "blocked" and self._stop_error is not None:
             since = header["blocked"]["since"] if "blocked" in header else header["updated"]
             header["blocked"] = {"error": dump_error(self._stop_error), "since": since}

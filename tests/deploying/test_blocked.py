@@ -202,3 +202,40 @@ async def test_a_bug_in_a_tool_that_was_waiting_blocks_the_run(store):
         assert "raised KeyError('sku')" in str((await runtime.resume("r")).error)
     async with deployed(store, build(*OLD)) as runtime:
         assert (await runtime.resume("r")).status == "paused"
+
+
+async def test_no_timeout_runs_while_a_replay_diverges(store, monkeypatch):
+    monkeypatch.setattr("agentkit._runs._run.CATCH_UP_TIME", 0.6)
+    shop = Shop()
+    async with deployed(store, agent := shop.agent("charge", "wait")):
+        used = (await agent.run(TASK, run_id="r", timeout=0.5)).duration
+    async with deployed(store, shop.agent("check", "charge", "wait")) as runtime:
+        await runtime.resume("r")
+        info = await runtime.inspect("r")
+        assert (info.status, info.result.duration) == ("blocked", pytest.approx(used))
+
+
+async def test_a_charge_by_new_code_does_not_stand_in_the_way_of_a_rollback(store):
+    shop = Shop()
+    async with deployed(store, agent := shop.agent("charge", "wait")):
+        await agent.run(TASK, run_id="r")
+    changed = shop.agent(lambda ctx: ctx.charge(tokens=5), "check", "charge", "wait")
+    async with deployed(store, changed) as runtime:
+        assert not (await runtime.resume("r")).ok
+        await runtime.signal("r", "go")
+    async with deployed(store, shop.agent("charge", "wait")) as runtime:
+        assert (await runtime.resume("r")).unwrap() == "shipped"
+
+
+async def test_the_call_at_which_a_run_blocks_is_not_among_its_events(store):
+    shop = Shop()
+    async with deployed(store, agent := shop.agent("charge", "wait", "ship")) as runtime:
+        await runtime.submit(agent, TASK, run_id="r", record_events=True).result()
+    async with deployed(store, shop.agent("check", "charge", "wait", "ship")) as runtime:
+        await runtime.resume("r")
+        await runtime.signal("r", "go")
+    async with deployed(store, agent) as runtime:
+        await runtime.resume("r")
+        async with runtime.watch("r") as events:
+            calls = [event.arguments["what"] async for event in events if event.type == "tool_call"]
+    assert calls == ["charge", "ship"]
