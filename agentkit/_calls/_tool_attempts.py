@@ -91,6 +91,8 @@ class ToolAttempts:
         if earlier is not None and earlier.output is not None:
             if call.tool.untrusted:
                 self._scope.state.lower_trust("untrusted")
+            if self._operation.record.get("undo"):  # the effect is the other call's to undo
+                self._operation.save({"undo": None})
             return earlier.output["out"]
         if earlier is not None:
             inherited = {n: earlier.record[n] for n in ("key", "began_at") if n in earlier.record}

@@ -142,7 +142,8 @@ class _Undoing:
         problem = "several different tools" if named else "no tool"
         error = NotFound(
             f"Run {self._run.root_id!r} must undo a call of {name!r}, but this process has "
-            f"{problem} of that name with an undo. Start the agent {record['agent']!r}."
+            f"{problem} of that name with an undo. Start the agent {record['agent']!r}, with "
+            "that tool among its tools."
         )
         log.warning("%s", error)
         self._run.block(error)

@@ -29,7 +29,10 @@ _STORED = (
     *("handoffs", "handed_by", "text_guards", "answer_guards", "external_tools", "after_restore"),
 )
 _stored_values = attrgetter(*_STORED)
-_INHERITED = ("user_id", "tenant_id", "audit_id", "metadata", "policies", "budgets")
+_INHERITED = (
+    *("user_id", "tenant_id", "audit_id", "metadata", "policies", "budgets"),
+    "after_restore",
+)
 
 
 @dataclass(slots=True)

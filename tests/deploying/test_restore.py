@@ -56,3 +56,21 @@ async def test_a_retry_and_an_undo_may_have_been_made_too(store):
         assert (await runtime.retry("failed")).pending
         assert (await runtime.wait("paused")).pending
     assert shop.effects == ["charge"]
+
+
+async def test_a_run_that_a_marked_run_submits_is_marked_too(store):
+    shop = Shop()
+    payer = shop.agent("pay", name="payer")
+
+    async def submit(ctx):
+        await ctx.runtime.submit(payer, TASK, cause=ctx, run_id="caused")
+
+    async with deployed(store, agent := shop.agent("wait", submit)):
+        await agent.run(TASK, run_id="r")
+    async with deployed(store) as runtime:
+        await mark_restored(store, headers_of(runtime))
+        await runtime.signal("r", "go")
+    async with deployed(store, agent, payer) as runtime:
+        await runtime.wait("r")
+        [item] = (await runtime.wait("caused")).pending
+    assert (item.kind, shop.effects) == ("in_doubt", [])

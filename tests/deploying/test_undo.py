@@ -258,3 +258,22 @@ async def test_a_run_stays_undoing_until_a_process_has_its_tools(store):
                 while (await runtime.inspect("r")).status != "cancelled":
                     await anyio.sleep(0.01)
     assert (shop.effects, other.effects) == (UNDONE, [])
+
+
+async def test_a_once_call_that_got_another_calls_output_is_not_undone_too(runtime):
+    shop = Shop("charge", once=True)
+
+    async def orders(ctx):
+        try:
+            await shop.script("charge")(ctx)
+        except ToolError:
+            shop.broken.clear()
+            await shop.script("charge")(ctx)
+            raise
+        raise ToolError("Out of stock.")
+
+    await runtime.start(agent := FunctionAgent(orders))
+    await agent.run(TASK, run_id="r")
+    result = await runtime.retry("r")
+    assert shop.effects == ["charge"]
+    assert [call.undo for call in result.calls if call.undo] == ["available"]
