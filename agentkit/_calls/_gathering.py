@@ -51,6 +51,8 @@ class _Gathering:
         finally:
             for slot in self._slots:
                 slot.leave()
+        if run.journal.has_failure and self._slots:
+            self._note_branches()
         if earlier is not None:
             if (failed := earlier["failed"]) not in self._errors:
                 await run.diverge(f"Branch {failed} of a gather failed, but not in its replay.")
@@ -66,6 +68,13 @@ class _Gathering:
             await self._skip_all_except(ended)
             abandon(self._marker, {"failed": failed, "ended": ended})
         raise self._errors[failed]
+
+    def _note_branches(self) -> None:
+        """Tell a retry which scopes ran side by side, and so were no reaction to each other."""
+        run, key = self._scope.run, f"{self._marker.path}/ctx.branches"
+        if run.journal.take(key) is None and not run.journal.had_record(key):
+            names = [slot.path.rpartition("/")[2] for slot in self._slots]
+            run.add_record(self._scope.path, key, {"branches": names, "optional": True})
 
     async def _work(self, queue: Iterator[int], all_branches: anyio.CancelScope) -> None:
         for index in queue:

@@ -55,6 +55,8 @@ class Journal:
         """Whether there are queued records that must be stored before the run goes on."""
         self.has_unreplayed = False
         """Whether any record, optional or not, has yet to be replayed."""
+        self.has_failure = False
+        """Whether any work of the run has failed, in this attempt or an earlier one."""
         self.events: EventLog | None = None
         """If the run records its events, they are stored with each commit of records."""
         # Writing
@@ -87,6 +89,8 @@ class Journal:
             (self._optional if record.get("optional") else self._required)[key] = record
             if is_unfinished_child(record):
                 self._unfinished_children[key] = record
+            if "error" in record or "raised" in record:
+                self.has_failure = True
         self._active_scopes[""] = [(self._positions[key], key) for key in self._required]
 
     # Replaying
@@ -117,6 +121,10 @@ class Journal:
         if but is not None:
             keys = [key for key in keys if not f"{key}/".startswith(f"{but}/")]
         return {key: record for key in keys if (record := self.take(key)) is not None}
+
+    def had_record(self, key: str) -> bool:
+        """Return whether an earlier attempt left a record with exactly this key."""
+        return key in self._positions
 
     def has_records_for(self, key: str) -> bool:
         """Return whether an earlier attempt recorded anything at this key or under it."""
@@ -202,6 +210,8 @@ class Journal:
             self._unfinished_children.pop(key, None)
         elif "child" in fields:
             self._unfinished_children[key] = fields
+        elif "error" in fields or "raised" in fields:
+            self.has_failure = True
 
     def hold(self, key: str, fields: Record) -> None:
         """Keep back a record that changed code has made in the middle of a replay.

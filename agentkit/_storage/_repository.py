@@ -449,7 +449,7 @@ class RunRepository:
                 warn_skipped(error)
                 continue
             has_ended = header["status"] in FINAL_STATUSES and header["updated"] <= ended_before
-            if has_ended and not await self._is_needed_by_open_run(header):
+            if has_ended and not await self._is_still_needed(header, ended_before):
                 await self.delete(id_in(entry), header)
                 count += 1
         # A run keeps its files just before it is stored.
@@ -465,10 +465,11 @@ class RunRepository:
         if run_id in self._finished:
             self._finished[run_id] = None
 
-    async def _is_needed_by_open_run(self, header: RunHeader) -> bool:
-        """If the run were gone, a replay of the run that started it would start it again.
+    async def _is_still_needed(self, header: RunHeader, ended_before: float) -> bool:
+        """Return whether a run that is open, or that can still be retried, needs this one.
 
-        An open retry also needs the runs before it, since signals are sent to the first one's id.
+        If it were gone, a replay of the run that started it would start it again. A retry also
+        needs the runs before it, since signals are sent to the first one's id.
         """
         other_id = header.get("parent") or header.get("retried_as") or header.get("cause")
         try:
@@ -476,10 +477,13 @@ class RunRepository:
                 return False
             latest = (await self.headers.latest_retry(other)).header
             # An open run may yet have to undo the calls of its finished descendants.
-            is_needed_above = "parent" in latest and await self._is_needed_by_open_run(latest)
+            is_needed_above = "parent" in latest and await self._is_still_needed(
+                latest, ended_before
+            )
         except DamagedRecord:
             return True
-        return is_needed_above or latest["status"] not in FINAL_STATUSES
+        can_be_retried = latest["status"] == "failed" and latest["updated"] > ended_before
+        return is_needed_above or can_be_retried or latest["status"] not in FINAL_STATUSES
 
     def erase_with_run(self, run_id: str, deletions: Sequence[Write]) -> None:
         """Commit `deletions`, unless they conflict, when a private store forgets this run."""

@@ -3,8 +3,8 @@
 The retry replays up to the failure and goes on from there. So this finds the call whose error ended
 the run, and takes that error out of its record and out of the records of the delegates around it.
 What the run did after the failure, such as cleaning up, must not get in the way if the call now
-succeeds. Tool calls among that are kept as optional records, so that they are not made again, and
-the rest is dropped. The usage of dropped records still counts.
+succeeds. Tool calls, finished delegations and parallel branches among that are kept as optional
+records, so that they are not done again. The rest is dropped, and its usage still counts.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -127,13 +127,25 @@ class RetryJournal:
             outermost = [each for each in (key, *_enclosing(key)) if each not in enclosing][-1:]
             if outermost and self._began[outermost[0]] > failed_at and key != path:
                 later.setdefault(outermost[0], []).append(key)
-        for keys in later.values():
-            has_effect = any(_may_have_effect(self.records[key]) for key in keys)
+        parallel = self._branches_beside(enclosing)
+        for work, keys in later.items():
+            is_kept = work in parallel or _has_succeeded(self.records.get(work, {}))
+            is_kept = is_kept or any(_may_have_effect(self.records[key]) for key in keys)
             for key in keys:
-                if has_effect:
+                if is_kept:
                     self.records[key]["optional"] = True
                 else:
                     self._drop(key)
+
+    def _branches_beside(self, scopes: set[str]) -> set[str]:
+        """Return the paths of all branches of the gathers that any of these scopes is in."""
+        found: set[str] = set()
+        for key, record in self.records.items():
+            if "branches" in record:
+                gathering_scope = key.rsplit("/", 2)[0]
+                paths = {f"{gathering_scope}/{name}" for name in record["branches"]}
+                found |= set() if paths.isdisjoint(scopes) else paths
+        return found
 
     def _reopen(self, key: str) -> None:
         record = self.records[key]
@@ -141,6 +153,9 @@ class RetryJournal:
             self._reopen_call(key, record)
         elif "child" not in record and "ended" not in record:
             self._drop(key)
+            if "abandoned" in record and "raised" in record:  # a wait that is to begin afresh
+                for inner in [each for each in self.records if each.startswith(key + "/")]:
+                    self._drop(inner)
 
     def _reopen_call(self, key: str, record: Record) -> None:
         raw = record.get("raw") or {}

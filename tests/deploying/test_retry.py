@@ -289,3 +289,56 @@ async def test_a_process_without_the_agent_does_not_use_up_the_retry(store):
         with pytest.raises(NotFound, match="needs the agent"):
             await runtime.retry("r")
         assert (await runtime.inspect("r")).retried_as is None
+
+
+@pytest.mark.parametrize("together", [False, True])
+async def test_a_delegate_that_succeeded_after_the_failure_is_not_run_again(together, runtime):
+    shop, model = Shop("ship"), metered()
+    writer = shop.agent(lambda ctx: ctx.call_model(model, ASK), name="writer")
+    branches = [lambda ctx, a=a: ctx.delegate(a, TASK) for a in (shop.agent("ship"), writer)]
+
+    async def boss(ctx):
+        if together:
+            return [each.unwrap() for each in await ctx.gather(*branches, limit=1)]
+        return [each.unwrap() for each in [await branch(ctx) for branch in branches]]
+
+    await runtime.start(agent := FunctionAgent(boss))
+    await agent.run(TASK, run_id="r")
+    shop.broken.clear()
+    result = await runtime.retry("r")
+    assert (result.ok, len(model.requests), result.usage.total_tokens) == (True, 1, 100)
+
+
+async def test_a_gather_that_only_reacted_to_the_failure_is_not_replayed(runtime):
+    shop, model = Shop("ship"), metered()
+
+    async def orders(ctx):
+        shipper = shop.agent("ship", name="shipper")
+        results = await ctx.gather(lambda c: c.delegate(shipper, TASK), shop.script())
+        replies = await ctx.gather(*[lambda c: c.call_model(model, ASK)] * 2, limit=1)
+        results[0].unwrap()
+        return [reply.text for reply in replies]
+
+    await runtime.start(agent := FunctionAgent(orders))
+    await agent.run(TASK, run_id="r")
+    shop.broken.clear()
+    assert (await runtime.retry("r")).output == ["answer 3", "answer 4"]
+
+
+async def test_pruning_keeps_the_children_of_a_run_that_can_be_retried(store, clock):
+    shop = Shop("ship")
+    helper = shop.agent("charge", "ship", name="helper")
+
+    async def boss(ctx):
+        result = await ctx.delegate(ctx.runtime.remote("helper"), TASK)
+        if not result.ok:
+            await ctx.wait_for_signal("give up")
+        return result
+
+    async with deployed(store, agent := FunctionAgent(boss), helper) as runtime:
+        await agent.run(TASK, run_id="r")
+        await clock.advance(3600)
+        await runtime.signal("r", "give up")
+        await runtime.wait("r")
+        assert await runtime.prune(older_than=1800) == 0
+        assert await runtime.prune(older_than=0) == 2
