@@ -13,6 +13,8 @@ from agentkit._agents._output_types import describe_output_type, set_output_type
 from agentkit._agents._own_timeout import enforce_own_timeout, own_timeout, watch_timeouts
 from agentkit._agents._plugins import Hooks, hookimpl
 from agentkit._agents._replay import (
+    blame_record,
+    block_if_unreplayed,
     block_run,
     is_check,
     next_record,
@@ -55,6 +57,8 @@ __all__ = [
     "ToolOptions",
     "ToolSource",
     "all_events",
+    "blame_record",
+    "block_if_unreplayed",
     "block_run",
     "compaction_point",
     "current_context",

@@ -80,7 +80,7 @@ class Context(InjectedContext, Generic[DepsT]):
 
     @property
     def run_id(self) -> str:
-        """The id of this run."""
+        """The id of this run. A retry has another, so `record` it before passing it to a call."""
         return self._scope.run.id
 
     @property

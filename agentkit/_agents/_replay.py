@@ -1,4 +1,4 @@
-"""Lets a plugin follow the journal of a run that older code began, and undo a scope that fails."""
+"""What a plugin needs in order to take part in deploys, checks, retries and undoing."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from agentkit._agents._context import Context, scope_of
 from agentkit._runs._undo_scope import UndoScope
+from agentkit._values._error_codec import error_trail
 
 
 def is_check(ctx: Context[Any]) -> bool:
@@ -62,6 +63,41 @@ async def block_run(ctx: Context[Any], problem: str) -> NoReturn:
         ReplayDiverged: Only in code that is shielded. Any other code is cancelled.
     """
     await scope_of(ctx).run.diverge(problem)
+
+
+async def block_if_unreplayed(ctx: Context[Any], error: Exception | None) -> None:
+    """Block the run now if an agent's work has ended before its replay reached all its records.
+
+    The kernel does that when `handle` ends. Call this first if `handle` tells others how the work
+    went, since a blocked run is not over.
+
+    Args:
+        ctx: The context that `handle` was given.
+        error: What the work raised, if anything.
+    """
+    scope = scope_of(ctx)
+    run = scope.run
+    if run.journal.has_unreplayed and not run.cancel_scope.cancel_called:
+        run.block_if_unreplayed(
+            scope.path, "finished" if error is None else f"raised {error!r:.300}"
+        )
+        if run.stop_error is not None:
+            await run.abort(run.stop_error, resumable=True)
+
+
+def blame_record(ctx: Context[Any], name: str, error: Exception) -> None:
+    """Say that an error follows from a recorded value, such as a search that found nobody.
+
+    If that error ends the run, a retry does the recorded work again instead of replaying it.
+
+    Args:
+        ctx: The context that has just recorded the value.
+        name: The name of the record or of the abandoned scope.
+        error: The error that is about to be raised or returned.
+    """
+    scope = scope_of(ctx)
+    if not scope.run.journal.had_record(key := scope.last_key(name)):
+        scope.run.add_record(scope.path, key, {"raised": error_trail(error)})
 
 
 @asynccontextmanager

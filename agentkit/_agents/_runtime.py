@@ -696,12 +696,8 @@ class Runtime:
 
         await self._repository.headers.check_format()
         await self._repository.headers.write_postponed()
-        # A started agent may keep state about its runs, which a check must not touch.
-        unstarted = {
-            each.name: each if each.state == "stopped" else each.clone() for each in agents
-        }
         async with copy.copy(self)._make_read_only() as reader:  # noqa: SLF001 - it is of this class
-            await check_open_runs(manager_of(reader), unstarted, report)
+            await check_open_runs(manager_of(reader), {each.name: each for each in agents}, report)
         return checks
 
     def _make_read_only(self) -> Self:

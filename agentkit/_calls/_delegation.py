@@ -42,6 +42,8 @@ class Delegation(Operation[Result[Any]]):
                 "Work inside a run is part of that run, and takes no run_id. "
                 "For a run of its own, use `runtime.submit`."
             )
+        if caller.run.services.is_read_only:
+            agent = caller.run.services.copy_for_check(agent)
         config = caller.config.copy()
         apply_options(config, options)
         config.depth += 1

@@ -64,6 +64,7 @@ async def check_open_runs(
     manager: RunManager, agents: Mapping[str, Agent], report: Callable[[RunCheck], object]
 ) -> None:
     """Replay the agents' open runs with the manager of a read-only runtime, and report on each."""
+    agents = {name: manager.services.copy_for_check(agent) for name, agent in agents.items()}
     slots = anyio.Semaphore(_CONCURRENCY, fast_acquire=True)
 
     async def check(run_id: str, header: RunHeader) -> None:

@@ -251,6 +251,11 @@ class Scope:
         self._counts[name] = occurrence + 1
         return f"{self.path}/{name}#{occurrence}"
 
+    def last_key(self, name: str) -> str:
+        """Return the key of the latest operation called `name`."""
+        name = name.replace("/", "%2F")
+        return f"{self.path}/{name}#{self._counts[name] - 1}"
+
     def branch(self, name: str, config: RunConfig | None = None) -> "Scope":
         """Open a scope inside this one. The caller must call its `leave` when it is done."""
         path = self.next_key(name)

@@ -66,4 +66,18 @@ class Services:
     connections: SourceConnections = field(default_factory=SourceConnections)
     model_maximums: dict[str, int] = field(default_factory=dict)
     """The longest answer of each model, by name, for which a provider has stated that."""
+    check_copies: dict[int, tuple[Agent, Agent]] = field(default_factory=dict)
+    """Each agent that a check has copied, and the copy, by the `id` of either."""
     agents_to_clean_up: list[Agent] = field(default_factory=list)
+
+    def copy_for_check(self, agent: Agent) -> Agent:
+        """Return a copy of an agent that keeps state about its runs, which a check must not touch.
+
+        That is one that is started or has background work. Any other is returned as it is.
+        """
+        if agent.state == "stopped" and not agent.spawns:
+            return agent
+        if id(agent) not in self.check_copies:
+            clone = agent.clone()
+            self.check_copies[id(agent)] = self.check_copies[id(clone)] = agent, clone
+        return self.check_copies[id(agent)][1]

@@ -271,6 +271,8 @@ class Agenda:
         try:
             result = await handle.result()
             output, error = result.output, result.error
+            if result.status == "paused" and root.attempts == attempts:
+                error = await self._launcher.error_of(handle.run_id)  # Only its undo is paused.
         except Exception as raised:
             error = raised
         is_interrupted = isinstance(error, StoreError | AgentStopped) and root.attempts == attempts

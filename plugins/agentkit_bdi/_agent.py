@@ -243,7 +243,8 @@ class BDIAgent(BaseAgent[Any], Declarations):
             limit = TimeLimit(self.timeout, is_default=has_default_timeout(self))
         else:
             limit = TimeLimit(own_timeout(ctx), is_default=True)
-        return await self._cycle.run_task(task, ctx, limit)
+        is_whole_task = type(self).handle is BDIAgent.handle
+        return await self._cycle.run_task(task, ctx, limit, is_whole_task=is_whole_task)
 
     async def on_message(self, message: Message) -> None:
         await self._cycle.receive(message, self.runtime)

@@ -14,7 +14,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from agentkit import AgentStopped, BaseAgent, Context, Message, Runtime, StoreError, Task
-from agentkit.plugin import Owner, watch_timeouts
+from agentkit.plugin import Owner, block_if_unreplayed, is_check, watch_timeouts
 from agentkit_bdi._agenda import Agenda
 from agentkit_bdi._beliefs import BeliefBase
 from agentkit_bdi._durable_waits import DurableWaits
@@ -83,15 +83,21 @@ class ReasoningCycle:
 
     # The three things that drive the cycle
 
-    async def run_task(self, task: Task[Any], ctx: Context[Any], limit: TimeLimit) -> Any:
-        """Pursue the goal that a task stands for."""
-        self.launcher.visit(ctx.runtime)
+    async def run_task(
+        self, task: Task[Any], ctx: Context[Any], limit: TimeLimit, *, is_whole_task: bool
+    ) -> Any:
+        """Pursue the goal that a task stands for.
+
+        `is_whole_task` is false if a subclass may record more work once the goal has ended.
+        """
+        if not is_check(ctx):  # Without a runtime, no reaction or spawned goal begins.
+            self.launcher.visit(ctx.runtime)
         try:
             await self._sense(self.launcher.home or ctx.runtime)
         except StoreError as error:
             await ctx.suspend(error)
         root = await self._deliberate(task, ctx)
-        return await self._act(root, ctx, limit)
+        return await self._act(root, ctx, limit, is_whole_task)
 
     async def receive(self, message: Message, runtime: Runtime) -> None:
         """Sense a message. The goals that it leads to come back as tasks."""
@@ -146,7 +152,9 @@ class ReasoningCycle:
 
     # Act
 
-    async def _act(self, root: RootGoal, ctx: Context[Any], limit: TimeLimit) -> Any:
+    async def _act(
+        self, root: RootGoal, ctx: Context[Any], limit: TimeLimit, is_whole_task: bool
+    ) -> Any:
         agenda, enclosing = self.agenda, current_activity()
         run = GoalRun(self._parts, root, agenda.slot_for(root), limit, [])
         pursuit = Pursuit(run, ctx)
@@ -162,11 +170,15 @@ class ReasoningCycle:
             token = CURRENT_ACTIVITY.set(activity)
             try:
                 output = await pursuit.pursue(is_nested=enclosing is not None)
-            except Exception:
+            except Exception as error:
+                if is_whole_task:
+                    await block_if_unreplayed(ctx, error)
                 await self._wait_for_spawned(run, ctx)
                 raise
             finally:
                 CURRENT_ACTIVITY.reset(token)
+            if is_whole_task and ctx.replaying:
+                await block_if_unreplayed(ctx, None)
             if run.spawned:
                 await self._wait_for_spawned(run, ctx)
         except BaseException as error:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast, overload
 import anyio
 
 from agentkit import Context, Message, Performative, RunTimeout, UsageError
-from agentkit.plugin import digest, new_id, to_data
+from agentkit.plugin import blame_record, digest, new_id, to_data
 from agentkit_bdi._belief import BeliefChange
 from agentkit_bdi._beliefs import BeliefBase, Beliefs
 from agentkit_bdi._checks import check_sync_function, check_timeout
@@ -315,7 +315,7 @@ class Intention:
             attempt.state = "executing"
         attempt.add_note("the condition held" if has_held else "the wait timed out")
         if not has_held:
-            raise self._gave_up("its condition", timeout)
+            raise self._gave_up("wait until", "its condition", timeout)
 
     async def _wait(
         self, wait: Callable[[], Awaitable[Any]], timeout: float | None, what: str
@@ -337,11 +337,13 @@ class Intention:
         finally:
             execution.attempt.state = "executing"
         if not outcome:
-            raise self._gave_up(what, timeout)
+            raise self._gave_up("wait", what, timeout)
         return outcome[0]
 
-    def _gave_up(self, what: str, timeout: float | None) -> RunTimeout:
-        return RunTimeout(f"Plan {self.plan!r} gave up waiting for {what} after {timeout:g} s.")
+    def _gave_up(self, record: str, what: str, timeout: float | None) -> RunTimeout:
+        error = RunTimeout(f"Plan {self.plan!r} gave up waiting for {what} after {timeout:g} s.")
+        blame_record(self._execution.ctx, record, error)
+        return error
 
     def __repr__(self) -> str:
         return f"Intention({self.plan!r}, state={self.state!r})"

@@ -121,6 +121,11 @@ class Launcher:
         runtime = found
         return self.start_soon(cancel)
 
+    async def error_of(self, run_id: str) -> Exception | None:
+        """Return the error with which a run has ended, even if its calls are still being undone."""
+        home = self.home
+        return None if home is None else (await home.inspect(run_id, full=False)).error
+
     async def may_still_run(self, run_id: str) -> bool:
         """Return False only if the store has the run, and it is over."""
         if (home := self.home) is not None:

@@ -26,7 +26,7 @@ from agentkit import (
     UnknownTool,
     UsageError,
 )
-from agentkit.plugin import block_run, recorded_name, undo_on_failure
+from agentkit.plugin import blame_record, block_run, recorded_name, undo_on_failure
 from agentkit_bdi._choice import PlanIsGone, choose
 from agentkit_bdi._condition import PlanCondition
 from agentkit_bdi._errors import GoalDropped, describe
@@ -211,7 +211,10 @@ class Pursuit:
                 await self._next_step(ctx)
             if not parent and root.origin.reaction and ctx.replaying and not state.history:
                 raise PlanIsGone(root.origin.reaction)
-            raise self._failure(goal, last_error)
+            failure = self._failure(goal, last_error)
+            if last_error is None and plans:  # No plan applied, so a retry looks again.
+                blame_record(ctx, "choice", failure)
+            raise failure
         except PlanIsGone as gone:
             await block_run(ctx, f"The journal has the plan {gone.args[0]!r}, which is gone.")
         except Exception as error:

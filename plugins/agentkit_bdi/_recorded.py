@@ -109,7 +109,7 @@ class RecordedBeliefs(BeliefBase):
     async def _record_one(self, key: str, decide: Decide) -> list[BeliefChange]:
         if (storage := self._storage_of_the_run()) is None:
             write = partial(_revise_one, self._base, key, decide)
-            old, new = await self._ctx.step("believe", write, copy=False)
+            (old, new), _ = _split_firings(await self._ctx.step("believe", write, copy=False))
         else:
             proposal = storage.proposal_for_one(key, decide)
             old, new = await self._commit(storage, "believe", proposal, _dump_one)
@@ -117,7 +117,8 @@ class RecordedBeliefs(BeliefBase):
 
     async def _record_many(self, decide: DecideMany) -> list[BeliefChange]:
         if (storage := self._storage_of_the_run()) is None:
-            changes = await self._ctx.step("replace", partial(_revise_many, self._base, decide))
+            record = await self._ctx.step("replace", partial(_revise_many, self._base, decide))
+            changes, _ = _split_firings(record)
         else:
             proposal = storage.proposal_for_many(decide)
             changes = await self._commit(storage, "replace", proposal, _dump_many)
@@ -141,13 +142,25 @@ class RecordedBeliefs(BeliefBase):
         def describe(changes: list[BeliefChange]) -> list[Any]:
             return [*dump(changes), parts.reactions.foresee(changes)]
 
-        *record, firings = await storage.commit_in_run(
-            ctx, name, proposal, describe, parts.reactions
+        record, firings = _split_firings(
+            await storage.commit_in_run(ctx, name, proposal, describe, parts.reactions)
         )
         for root in [parts.reactions.fire(firing, ctx) for firing in firings]:
             if root is not None:
                 await parts.agenda.wait_until_stored(root, ctx)
-        return list(record)
+        return record
+
+
+def _split_firings(record: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Return the changes in the record of a write, and what they fire.
+
+    Only a write to the run's own store lists the latter. The beliefs may be kept elsewhere by the
+    time of a replay, as they are in a check, so the record itself has to show which kind it is.
+    """
+    last = record[-1] if record else None
+    if isinstance(last, list) and all(isinstance(each, dict) for each in last):
+        return record[:-1], last
+    return record, []
 
 
 def _short_form(base: BeliefBase, key: str) -> Any:

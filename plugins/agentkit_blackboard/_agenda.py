@@ -1,6 +1,6 @@
 """Decides whose turn comes next, from what has been posted for a task."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,11 +47,15 @@ class Agenda:
         self._first_position = task_entry.position
         self._scanned_to = task_entry.position + 1
         self._given_up_to: dict[str, int] = {}
+        self._retried_errors: set[int] = set()
 
-    async def next(self, *, failure: BoardEntry | None = None) -> list[WakeUp]:
+    async def next(
+        self, posted: Sequence[BoardEntry | None], *, failure: BoardEntry | None = None
+    ) -> list[WakeUp]:
         """Return the agents that go next. There are several only if they are to run in parallel.
 
         Args:
+            posted: The entries that hold the outcomes of the latest turns.
             failure: An error entry. If it is given, only the agents that it wakes are considered.
         """
         ctx = self._ctx
@@ -60,6 +64,8 @@ class Agenda:
         head = await self._log.head()
         for entry in await self._log.scan(head, self._scanned_to, None, {"task": self._log.task}):
             self._entries[entry.position] = entry
+            if entry.kind == ERROR and ctx.retry_of is not None:
+                await self._drop_if_retried(entry, posted)
         self._scanned_to = head["length"]
         if (choice := ctx.record("next", lambda: self._choose(failure))) is None:
             return []
@@ -69,6 +75,14 @@ class Agenda:
             self._given_up_to[name] = positions[-1] + 1
             wake_ups.append(WakeUp(name, posts, [self._entries[each] for each in positions]))
         return wake_ups
+
+    async def _drop_if_retried(
+        self, error: BoardEntry, posted: Sequence[BoardEntry | None]
+    ) -> None:
+        """The board still has the error that a retry has got past. It must wake nobody."""
+        is_current = any(each and each.position == error.position for each in posted)
+        if not is_current and await self._log.run_that_wrote(error) != self._ctx.run_id:
+            self._retried_errors.add(error.position)
 
     def has_handler(self) -> bool:
         """Return whether any agent listens for errors."""
@@ -102,5 +116,5 @@ class Agenda:
 
     def _new_to(self, name: str) -> Iterator[BoardEntry]:
         for position in range(self._given_up_to.get(name, self._first_position), self._scanned_to):
-            if position in self._entries:
+            if position in self._entries and position not in self._retried_errors:
                 yield self._entries[position]

@@ -76,6 +76,11 @@ class BoardLog:
             start += len(items)
         return False
 
+    async def run_that_wrote(self, entry: BoardEntry) -> str | None:
+        async with suspend_on_store_error():
+            items = await self.store.read(self.key, start=entry.position, limit=1)
+        return items[0].get("run") if items else None
+
     async def append(
         self,
         kind: str,

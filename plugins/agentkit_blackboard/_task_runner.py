@@ -19,9 +19,11 @@ from agentkit import (
     UsageError,
 )
 from agentkit.plugin import (
+    blame_record,
     block_run,
     guard_output,
     has_guard,
+    is_check,
     safe_message,
     to_data,
 )
@@ -181,7 +183,10 @@ class TaskRunner:
                 return plan
             cause = f" {planner.problem}"
         if route.agent is None and not (self._config.may_ask and route.candidates):
-            raise NoRoute(route.reason + cause, candidates=to_data(route.candidates))
+            error = NoRoute(route.reason + cause, candidates=to_data(route.candidates))
+            if not cause:  # Otherwise the planner's records follow, and depend on this route.
+                blame_record(self._ctx, "route", error)
+            raise error
         return None
 
     async def _run_plan(self, plan: Plan) -> Any:
@@ -224,6 +229,8 @@ class TaskRunner:
                 reason=route.reason,
             )
 
+        if is_check(self._ctx):  # It may end at the question, before the agent is looked up.
+            await self._agent_named(first.agent)
         rejection, changes = await self._ask_about_task(
             f"Give this task to {first.agent!r}? {route.reason} {assessment} "
             f"Autonomy is {autonomy.level}.",
@@ -231,7 +238,7 @@ class TaskRunner:
         )
         if rejection is not None:
             return _Assignment(candidates=[first], rejection=rejection)
-        chosen = self._chosen_by_person(route, changes)
+        chosen = await self._chosen_by_person(route, changes)
         if (chosen != first or route.agent is None) and "prompt" not in changes:
             await store_correction(
                 self._space, self._ctx, self._task.prompt, chosen.agent, chosen.capability
@@ -256,7 +263,9 @@ class TaskRunner:
             self._task = replace(task, prompt=prompt, data=data)
         return None, changes
 
-    def _chosen_by_person(self, route: RouteDecision, changes: Mapping[str, Any]) -> Candidate:
+    async def _chosen_by_person(
+        self, route: RouteDecision, changes: Mapping[str, Any]
+    ) -> Candidate:
         ctx, roster, chosen = self._ctx, self._config.roster, route.candidates[0]
         if "agent" in changes:
             name = str(changes["agent"])
@@ -265,7 +274,7 @@ class TaskRunner:
             named = (each for each in route.candidates if each.agent == name)
             chosen = next(named, Candidate(name, None, 0.0, 0.0))
         if (wanted := changes.get("capability")) is not None:
-            offers = roster.assigned(chosen.agent).capabilities
+            offers = (await self._agent_named(chosen.agent)).capabilities
             if not ctx.record("offered", lambda: any(offer.name == wanted for offer in offers)):
                 raise NoRoute(
                     f"The answer names no capability of {chosen.agent!r}: {wanted!r:.60}."
@@ -320,7 +329,9 @@ class TaskRunner:
                 unhandled = failures[0].entry
             elif any(turn.has_output for turn in taken):
                 unhandled = None
-            if not (wake_ups := await agenda.next(failure=unhandled)):
+            if not (
+                wake_ups := await agenda.next([turn.entry for turn in taken], failure=unhandled)
+            ):
                 break
             taken = await self._run_woken(turns, wake_ups)
         nobody = NoRoute("No agent took the task.")
@@ -379,6 +390,8 @@ class TaskRunner:
     async def _run_woken(self, turns: TurnRunner, wake_ups: Sequence[WakeUp]) -> list[Turn]:
         config, task = self._config, self._task
         if wake_ups[0].agent == CRITIC:
+            if config.critic is None:
+                await block_run(self._ctx, "The journal has a turn of the critic, which is gone.")
             return [await turns.review(task.prompt, wake_ups[0].entries[0])]
         jobs = []
         for wake_up in wake_ups:

@@ -20,6 +20,7 @@ from agentkit import (
     Context,
     Message,
     NotFound,
+    ReplayDiverged,
     Result,
     RunCancelled,
     RunConflict,
@@ -52,6 +53,7 @@ from agentkit_contractnet._roster import Roster
 log = logging.getLogger("agentkit")
 _SECONDS_BETWEEN_STORE_RETRIES = 1.0
 _MAX_REFUSALS_IN_A_REPLY = 10
+_FINAL_STATUSES = ("completed", "failed", "cancelled")
 _PAUSED_TASKS_CHECKED_A_SECOND = 10
 
 
@@ -258,7 +260,9 @@ class Coordinator(BaseAgent[Any]):
             return _with_output_type(ctx, task, await contract.forward_to_leader(), contract)
         user = ctx.tenant_id, ctx.user_id
         if is_streamed := PROTOCOL in task.tags:
-            task_id = ctx.run_id.removeprefix(f"{self.name}/")
+            # It is recorded, because a retry has another run id and is still the same task.
+            run_id = ctx.record("run", lambda: ctx.run_id, optional=True)
+            task_id = run_id.removeprefix(f"{self.name}/")
             task = _without_mark(task)
             net.ledger.open(task_id, _fingerprint(task, ctx.user_id, ctx.tenant_id), user)
         else:
@@ -298,7 +302,7 @@ class Coordinator(BaseAgent[Any]):
 
     async def _close_paused_task(self, task_id: str, result: Result[Any]) -> None:
         if self._contract_net.ledger.is_paused(task_id):
-            is_streamed = result.run_id == f"{self.name}/{task_id}"
+            is_streamed = self._contract_net.ledger.is_streamed(task_id)
             await self._close_task(task_id, result, is_streamed=is_streamed)
 
     async def _watch_paused_tasks(self) -> None:
@@ -310,10 +314,10 @@ class Coordinator(BaseAgent[Any]):
             await anyio.sleep(max(net.config.lease, len(paused) / _PAUSED_TASKS_CHECKED_A_SECOND))
             for task_id, run_id in net.ledger.paused_tasks().items():
                 # A task that was delegated here is only a part of its run, with no stored result.
-                if task_id == f"run/{run_id}" or run_id == f"{self.name}/{task_id}":
+                if task_id == f"run/{run_id}" or net.ledger.is_streamed(task_id):
                     with suppress(NotFound, StoreError):
                         run = await self.runtime.inspect(run_id)
-                        if run.result is not None and run.result.status != "paused":
+                        if run.result is not None and run.status in _FINAL_STATUSES:
                             await self._close_paused_task(task_id, run.result)
 
     async def _close_task(
@@ -508,7 +512,8 @@ class Coordinator(BaseAgent[Any]):
                 log.warning("Coordinator %r refused task %r: %s", self.name, task_id, error)
                 result = self._failure(run_id, error)
             # The task is still open if its result was read from the store, without `handle`.
-            has_ended = result.status != "paused" and self.state == "running"
+            is_open = result.status == "paused" or isinstance(result.error, ReplayDiverged)
+            has_ended = not is_open and self.state == "running"
             if is_streamed and has_ended and ledger.is_open_as(task_id, fingerprint):
                 is_repeat = ledger.has_finished(task_id)
                 await self._close_task(task_id, result, is_streamed=True, is_repeat=is_repeat)

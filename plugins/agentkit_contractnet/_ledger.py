@@ -61,6 +61,9 @@ class Ledger:
     def is_open(self, task_id: str) -> bool:
         return task_id in self._open
 
+    def is_streamed(self, task_id: str) -> bool:
+        return task_id in self._open and self._open[task_id].fingerprint is not None
+
     def is_open_as(self, task_id: str, fingerprint: str) -> bool:
         """Return whether the task that is open under this id is the one with this fingerprint."""
         return task_id in self._open and self._open[task_id].fingerprint == fingerprint

@@ -27,6 +27,7 @@ from agentkit import (
 from agentkit.plugin import (
     has_guard,
     has_outer_guard,
+    is_check,
     new_id,
     store_key,
     suspend_on_store_error,
@@ -249,7 +250,7 @@ class Turn:
         return record
 
     async def _save(self, record: TurnRecord) -> None:
-        if self.may_have_files or self.window.has_files:
+        if (self.may_have_files or self.window.has_files) and not is_check(self._ctx):
             async with suspend_on_store_error():
                 record = await self._log.keep_files(self._key, record)
             self.window.has_files |= "files" in record
@@ -291,7 +292,8 @@ class Turn:
 
         This is not recorded in the journal, since a replay would not stop at the same point.
         """
-        if not self._messages:
+        # A check discards its writes to the runtime's store, but sessions may have another.
+        if not self._messages or is_check(self._ctx):
             return
         ctx, record = self._ctx, self._to_record("interrupted")
         try:
@@ -299,6 +301,8 @@ class Turn:
                 if self.may_have_files or self.window.has_files:
                     record = await self._log.keep_files(self._key, record)
                 if ctx.suspending:
+                    if ctx.replaying and await ctx.runtime.store.get(self._suspended_key()):
+                        return  # An earlier attempt got further, so its copy is more complete.
                     suspended = {"root": ctx.root_id, "base": self.base, "turn": record}
                     await ctx.runtime.store.commit([Put(self._suspended_key(), suspended)])
                     if not ctx.session_named:
