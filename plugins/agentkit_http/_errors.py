@@ -39,6 +39,11 @@ def invalid(field: str, message: str) -> ApiError:
     return ApiError(422, f"{field}: {message}", fields=[FieldProblem(field=field, message=message)])
 
 
+def not_json() -> ApiError:
+    """Return the error for a body that was sent with another content type, or with none."""
+    return invalid("body", "Send JSON, with the content type application/json.")
+
+
 def not_found(what: str, name: str) -> ApiError:
     return ApiError(404, f"There is no {what} {name[:200]!r}.")
 
@@ -48,6 +53,8 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestValidationError):
+        if isinstance(error.body, bytes):  # FastAPI parses only a body that is declared as JSON
+            return not_json()
         fields = [*map(_field_problem, error.errors()[:_MAX_FIELD_PROBLEMS])]
         summary = "; ".join(f"{each.field}: {each.message}" for each in fields)
         return ApiError(422, summary, fields=fields)

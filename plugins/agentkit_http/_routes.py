@@ -11,7 +11,7 @@ from agentkit import Runtime
 from agentkit_http import _models as models
 from agentkit_http import _views as views
 from agentkit_http._caller import Caller
-from agentkit_http._errors import ApiError, documented, invalid
+from agentkit_http._errors import ApiError, documented, not_json
 from agentkit_http._gateway import AuthenticatedRoute, caller_of, gateway_of, service_of
 from agentkit_http._inputs import task_in
 from agentkit_http._sse import MEDIA_TYPE, EventStreamResponse
@@ -138,7 +138,7 @@ async def send_signal(
 ) -> models.SentSignal:
     """Send a signal to a run. The body is its payload. Only an operator may do this."""
     if isinstance(payload, bytes):
-        raise invalid("body", "Send JSON, with the content type application/json.")
+        raise not_json()
     info = await service_of(request).signal(caller_of(request), run_id, name, payload, key=key)
     return models.SentSignal(run_id=info.run_id, name=name)
 

@@ -56,6 +56,17 @@ async def test_a_malformed_body_gets_422_that_names_the_field(body, field):
         assert anonymous.status_code == 401
 
 
+@pytest.mark.parametrize(
+    "path", ["/v1/runs", "/agui/echo", "/v1/runs/7/signals/go", "/v1/pending/7/approve"]
+)
+async def test_json_that_is_sent_as_a_form_gets_422_that_names_the_content_type(path):
+    async with serving(echo()) as client:
+        form = {"content-type": "application/x-www-form-urlencoded"}  # as `curl -d` sends it
+        reply = await client.post(path, content=new_run(), headers=form)
+        assert reply.status_code == 422
+        assert "content type application/json" in reply.json()["detail"]
+
+
 @pytest.mark.parametrize("path", ["/v1/runs", "/agui/echo"])
 @pytest.mark.parametrize(
     "rest",
