@@ -1,13 +1,12 @@
 """Everything public has a docstring that is enough to make the call.
 
 The API reference is generated from these docstrings, so this reads them with griffe, as the
-reference does. `python -m tests.test_docstrings` lists every gap, including the exempt ones.
+reference does. `python -m tests.test_docstrings` lists every gap.
 """
 
 import functools
 import re
 import textwrap
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import griffe
@@ -16,10 +15,6 @@ import pytest
 from tests.test_api import GIVEN, MODULES
 
 ROOT = Path(__file__).parent.parent
-
-# EXEMPTIONS: public names whose docstrings are not complete yet, as shell-style patterns.
-# Remove an entry when its docstrings are written, and never add one.
-EXEMPT = []
 
 
 def described(item, *kinds):
@@ -117,13 +112,9 @@ def public_classes():
     return {item.canonical_path for item in ours if item.is_class}
 
 
-def is_exempt(path):
-    return any(fnmatchcase(path, pattern) for pattern in EXEMPT)
-
-
 @pytest.mark.parametrize("name", MODULES)
 def test_every_public_name_is_documented(name):
-    found = [f"{path}: {gap}" for path, gap in gaps(public_modules()[name]) if not is_exempt(path)]
+    found = [f"{path}: {gap}" for path, gap in gaps(public_modules()[name])]
     assert not found, "\n".join(found)
 
 
