@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from agentkit import Context
 from tests import manual_runner
 
 ROOT = Path(__file__).parent.parent
@@ -77,6 +78,12 @@ def test_an_example_runs_and_leaves_nothing_behind(example, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_the_links_of_a_page_lead_somewhere(page):
     assert broken_links(page) == []
+
+
+def test_the_page_about_the_context_names_each_of_its_members():
+    page = (ROOT / "docs/concepts/context.md").read_text(encoding="utf-8")
+    public = {name for name in dir(Context) if not name.startswith("_")}
+    assert public - set(re.findall(r"`(?:await |with |async with )?ctx\.(\w+)", page)) == set()
 
 
 def test_a_link_to_a_missing_page_or_heading_is_found(tmp_path):
