@@ -336,6 +336,9 @@ class Context(InjectedContext, Generic[DepsT]):
             reason: The question.
             kind: "in_doubt" asks what became of an effect. An approver never answers that kind.
             arguments: JSON data to show with the question.
+
+        Returns:
+            The answer, which says who gave it and why.
         """
         key = self._scope.next_key(f"ask:{kind}")
         return await ask(self._scope, key, kind, reason, arguments=arguments)
@@ -680,6 +683,9 @@ class Context(InjectedContext, Generic[DepsT]):
         Args:
             receiver: The name of a started agent, or of another mailbox.
             message: What to send.
+
+        Raises:
+            BusError: The message could not be delivered.
         """
         sending = Sending(self._scope, receiver, message, self.runtime.request)
         return cast(Message, await self._scope.perform(sending))
@@ -707,6 +713,9 @@ class Context(InjectedContext, Generic[DepsT]):
             withhold_text: Keep the text of models in the branch from listeners, and from the
                 sessions of agents that it hands off to, as an output guard does.
             **options: The options of a run, except `timeout` and `run_id`.
+
+        Returns:
+            The context of the branch. Make the branch's calls through it.
 
         Raises:
             UsageError: `timeout` or `run_id` was given.

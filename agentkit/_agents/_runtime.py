@@ -589,6 +589,9 @@ class Runtime:
             run_id: A run that was submitted with `record_events=True`.
             after: The `id` of the last event that was seen, or 0 to begin with the first.
 
+        Returns:
+            A context manager that gives an iterator over the events.
+
         Raises:
             NotFound: There is no such run.
             UsageError: The run does not record its events, or `after` is not valid.
@@ -606,6 +609,9 @@ class Runtime:
             run_id: The run to resume.
             events: Which types of event to give, as in `BaseAgent.stream`.
             **options: `deps`, `approver` and `model`, as `resume` takes them.
+
+        Returns:
+            A context manager that gives an iterator over the events.
         """
         return EventStream(with_events(events, partial(self._manager.resume, run_id, options)))
 
@@ -1160,6 +1166,9 @@ class Runtime:
             kind: The name under which a plugin registers the type.
             *args: The arguments of that type, beginning with the agent's name.
             **options: The options of that type.
+
+        Returns:
+            The new agent, which is not started yet.
 
         Raises:
             NotFound: No plugin registers that type.

@@ -43,6 +43,9 @@ class RunHandle(Generic[T]):
     async def result(self) -> Result[T]:
         """Wait until the run ends or pauses. Cancelling the wait does not affect the run.
 
+        Returns:
+            The run's result. A run that failed has a result too, and raises nothing here.
+
         Raises:
             RunConflict: The run's id belongs to a run with another agent, task, user or tenant.
         """
