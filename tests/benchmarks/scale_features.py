@@ -357,7 +357,7 @@ SIZES = {
     calls_made_once: 5000,
     erased_runs: 5000,
     watched_calls: 10_000,
-    watched_runs: 2000,
+    watched_runs: 1000,  # The in-memory store keeps no more finished runs than this.
     handed_off_turns: 1000,
     guarded_steps: 2000,
     files_in_one_task: 1000,
