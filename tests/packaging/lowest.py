@@ -31,7 +31,8 @@ def lower_bounds():
         lowest = [each.version for each in requirement.specifier if each.operator == ">="]
         if not lowest:
             sys.exit(f"{requirement} has no lower bound. Add one to pyproject.toml.")
-        bounds.add((requirement.name, Version(lowest[0])))
+        if requirement.marker is None or requirement.marker.evaluate():
+            bounds.add((requirement.name, Version(lowest[0])))
     return sorted(bounds)
 
 
