@@ -41,6 +41,8 @@ def lowest(session):
     session.install("packaging", "uv")
     session.run("python", "tests/packaging/lowest.py")
     session.run("pytest", *session.posargs)
+    session.run("python", "tests/packaging/lowest.py", "--opentelemetry")
+    session.run("pytest", "-q", "tests/tracing")
 
 
 @nox.session

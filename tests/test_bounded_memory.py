@@ -13,7 +13,8 @@ from agentkit_loop import LoopAgent
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_finished_runs_leave_no_object_and_no_key_behind():
+async def test_finished_runs_leave_no_object_and_no_key_behind(monkeypatch):
+    monkeypatch.setattr("agentkit._storage._usage._EXACT_ROWS", 100)  # The runs fill this soon.
     helper, ops = LoopAgent("helper", model=FunctionModel(lambda _: "done")), BDIAgent("ops")
     ops.plan("go", examples=["go"])(lambda it: it.ctx.delegate(helper, "go"))
     other = FunctionAgent(print, capabilities=[Capability("tax", examples=["file my taxes"])])

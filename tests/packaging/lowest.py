@@ -1,6 +1,9 @@
 """Install each runtime dependency at its lower bound, along with the tools that the tests need.
 
 This changes the environment that runs it, so run it with `nox -s lowest`.
+
+FastAPI needs a newer OpenTelemetry than the kernel does, so OpenTelemetry is left out at first.
+A second call, with `--opentelemetry`, installs it at its bound. That breaks the HTTP plugin.
 """
 
 import subprocess
@@ -42,7 +45,11 @@ def install(*arguments):
 
 
 def main():
-    bounds = lower_bounds()
+    tracing = [bound for bound in lower_bounds() if bound[0].startswith("opentelemetry")]
+    if "--opentelemetry" in sys.argv:
+        install(*(f"{name}=={bound}" for name, bound in tracing))
+        return
+    bounds = [bound for bound in lower_bounds() if bound not in tracing]
     install("--resolution=lowest-direct", "--upgrade", "-r", "pyproject.toml", "--extra=all")
     untested = [
         f"{name} {version(name)} is installed, but pyproject.toml allows {bound}."
