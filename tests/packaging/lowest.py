@@ -17,8 +17,8 @@ from packaging.version import Version
 
 ROOT = Path(__file__).resolve().parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-# No test uses import-linter, and it needs a newer rich than the command line does.
-UNUSED_TOOLS = {"import-linter"}
+# No test uses these, and they need a newer rich and typing-extensions than the library does.
+UNUSED_TOOLS = {"import-linter", "asyncpg-stubs"}
 
 
 def third_party(lines):
