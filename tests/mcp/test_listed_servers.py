@@ -110,7 +110,7 @@ def test_a_server_counts_as_tools_for_capabilities_and_critics():
     agent = FunctionAgent(clerk, tools=[mcp_tools(SHOP)], capabilities=[selling])
     assert agent.has_capability("selling")
     assert not agent.has_capability(Capability("flying", required_tools=["fly"]))
-    with pytest.raises(UsageError, match="critic has no tools"):
+    with pytest.raises(UsageError, match="critic must have no tools"):
         Orchestrator("desk", agents=[], critic=agent, embedder="lexical")
 
 
