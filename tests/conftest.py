@@ -63,3 +63,14 @@ def spans():
 
     finished.provider = provider
     return finished
+
+
+@pytest.fixture(autouse=True)
+def no_threads_on_a_jumping_clock(request, monkeypatch):
+    """The clock does not wait for a thread, so a test that used one would fail now and then."""
+
+    async def refuse(*args, **options):
+        pytest.fail("A test on a jumping clock used a thread. Make its functions async.")
+
+    if "jumping" in request.node.name.partition("[")[2]:
+        monkeypatch.setattr("anyio.to_thread.run_sync", refuse)

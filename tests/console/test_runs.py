@@ -54,7 +54,9 @@ async def test_several_runs_are_signalled_or_cancelled_after_a_confirmation(cons
 
     await page.get_by_label("Select all runs").check()
     await button(page, "Cancel 2 runs").click()
+    await expect(page.get_by_role("dialog")).to_be_visible()
     await page.keyboard.press("Escape")
+    await expect(page.get_by_role("dialog")).to_be_hidden()
     assert len(await client.runtime.runs(status="paused")) == 2
     await button(page, "Cancel 2 runs").click()
     await button(page, "Yes, cancel").click()

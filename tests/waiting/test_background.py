@@ -89,7 +89,10 @@ async def test_a_run_is_taken_over_when_its_process_has_gone_and_not_before(how)
             attempts.append(process)
             await anyio.sleep(1000 if process == "first" else 0)
 
-        return agent(timeout=None)(lambda ctx: ctx.step("work", work))
+        async def handle(ctx):
+            await ctx.step("work", work)
+
+        return agent(timeout=None)(handle)
 
     async with Runtime(store=store, auto_recover=how == "auto_recover") as second:
         await second.start(make("second"))

@@ -179,7 +179,10 @@ async def test_a_run_with_deps_stays_with_the_process_that_has_them():
     store = MemoryStore()
 
     def make():
-        return agent()(lambda ctx: ctx.deps)
+        async def read_deps(ctx):
+            return ctx.deps
+
+        return agent()(read_deps)
 
     async with Runtime(store=store) as gone:
         await gone.submit(make(), "go", queue=ONE, deps="lost", run_id="orphan")
