@@ -1,5 +1,6 @@
 """`nox -s scale -- runs_in_turn` does the same with 100,000 runs."""
 
+import asyncio
 import gc
 import weakref
 
@@ -23,6 +24,10 @@ async def test_finished_runs_leave_no_object_and_no_key_behind(monkeypatch):
     async def after(runs):
         for _ in range(runs):
             (await desk.run("go")).unwrap()
+        # asyncio keeps cancelled timers, and the runs that they refer to, until it has over 100.
+        for _ in range(200):
+            asyncio.get_running_loop().call_later(3600, print).cancel()
+        await asyncio.sleep(0)
         gc.collect()
         return len(gc.get_objects()), len(await runtime.store.list(""))
 
