@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from agentkit._storage._headers import RunHeader, StoredRun, run_info
+from agentkit._storage._headers import FINAL_STATUSES, RunHeader, StoredRun, run_info
 from agentkit._storage._records import Record
 from agentkit._storage._retry_journal import EARLIER_USAGE
 from agentkit._values._json import digest, to_json
@@ -221,7 +221,7 @@ def _describe_wait(row: StepRow, record: Record, header: RunHeader) -> None:
 
 
 def _waiting_status(header: RunHeader) -> str:
-    return "cancelled" if header["status"] in ("completed", "failed", "cancelled") else "waiting"
+    return "cancelled" if header["status"] in FINAL_STATUSES else "waiting"
 
 
 def _status_of(record: Record) -> str:
