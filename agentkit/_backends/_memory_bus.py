@@ -27,7 +27,7 @@ class _WaitingSender:
         self.delivered = False
 
 
-class _Queue:
+class MemoryInbox:
     """The unread messages of a mailbox or a subscription. It implements `Inbox`.
 
     When the queue is full, senders wait in line. Each read moves the first sender's message into
@@ -44,6 +44,7 @@ class _Queue:
         self._reads_without_waiting = 0
         self._senders: OrderedDict[_WaitingSender, None] = OrderedDict()
         self._stalled = False  # The queue has been full and unread for `patience` seconds.
+        self._handler: Callable[[Message], None] | None = None
 
     @property
     def is_open(self) -> bool:
@@ -59,12 +60,25 @@ class _Queue:
     def remove_reader(self) -> None:
         self._readers -= 1
         if not self._readers:
-            self._stalled = False
+            self._stalled, self._handler = False, None
             for sender in self._senders:
                 sender.wake.set()
 
+    async def pass_to(self, handler: Callable[[Message], None]) -> None:
+        """Call `handler` with every message, until cancelled. Only a sole reader may do this.
+
+        The senders call it themselves, so the event loop need not switch to the reader's task.
+        """
+        while self._messages:
+            handler(await self.receive())
+        self._handler = handler
+        await anyio.sleep_forever()
+
     def try_put(self, message: Message) -> bool:
         """Add the message if there is room, and return whether there was."""
+        if self._handler is not None:
+            self._handler(message)
+            return True
         if len(self._messages) >= self._capacity:
             return False
         self._messages.append(message)
@@ -158,8 +172,8 @@ class MemoryBus:
     def __init__(self, *, capacity: int = 1024, patience: float | timedelta = 2.0) -> None:
         self._capacity = capacity
         self._patience = in_seconds(patience)
-        self._mailboxes: dict[str, _Queue] = {}
-        self._topics: dict[str, dict[_Queue, None]] = {}  # Each inner dict is an ordered set.
+        self._mailboxes: dict[str, MemoryInbox] = {}
+        self._topics: dict[str, dict[MemoryInbox, None]] = {}  # Each inner dict is an ordered set.
         self._messages_sent = 0
 
     async def send(self, receiver: str, message: Message) -> None:
@@ -199,7 +213,7 @@ class MemoryBus:
     @asynccontextmanager
     async def mailbox(
         self, name: str, *, capacity: int | None = None, transient: bool = False
-    ) -> AsyncIterator[_Queue]:
+    ) -> AsyncIterator[MemoryInbox]:
         """Open a mailbox for reading. See `Bus.mailbox`."""
         queue = self._mailboxes.setdefault(name, self._new_queue(capacity))
         queue.add_reader()
@@ -213,7 +227,9 @@ class MemoryBus:
                     del self._mailboxes[name]
 
     @asynccontextmanager
-    async def subscribe(self, topic: str, *, capacity: int | None = None) -> AsyncIterator[_Queue]:
+    async def subscribe(
+        self, topic: str, *, capacity: int | None = None
+    ) -> AsyncIterator[MemoryInbox]:
         """Subscribe to a topic. See `Bus.subscribe`."""
         queue = self._new_queue(capacity)
         queue.add_reader()
@@ -230,12 +246,12 @@ class MemoryBus:
     async def aclose(self) -> None:
         """Do nothing, since this bus has no connections."""
 
-    def _new_queue(self, capacity: int | None) -> _Queue:
+    def _new_queue(self, capacity: int | None) -> MemoryInbox:
         if capacity is None:
             capacity = self._capacity
         if capacity < 1:
             raise UsageError(f"A mailbox's capacity must be at least 1, but got {capacity}.")
-        return _Queue(capacity, self._patience)
+        return MemoryInbox(capacity, self._patience)
 
     def _count_message(self) -> bool:
         """Count a message, and return whether its sender should let other tasks run.

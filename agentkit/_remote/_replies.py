@@ -2,15 +2,14 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Self
 from weakref import WeakValueDictionary
 
 import anyio
 from anyio.abc import TaskStatus
 
+from agentkit._backends._memory_bus import MemoryInbox
 from agentkit._ports._bus import Bus
 from agentkit._runs._agent import Agent
 from agentkit._runs._background import CURRENT_CONTEXT
@@ -18,7 +17,7 @@ from agentkit._runs._manager import RunManager
 from agentkit._runs._run import withdrawal_error
 from agentkit._values._errors import BusError, RunTimeout, UsageError
 from agentkit._values._json import new_id
-from agentkit._values._message import Message
+from agentkit._values._message import Message, as_request
 from agentkit._values._signal import Signal, UnboundedQueue
 
 log = logging.getLogger("agentkit")
@@ -40,14 +39,32 @@ class LocalTask(NamedTuple):
 
 
 class Conversation:
-    """A conversation in which somebody in this runtime is waiting for replies."""
+    """A conversation in which somebody in this runtime is waiting for replies.
 
-    __slots__ = ("is_task", "receiver", "replies")
+    It is listed in `waiting`, under its id, for the length of a `with` block.
+    """
 
-    def __init__(self, receiver: str, *, is_task: bool) -> None:
+    __slots__ = ("_id", "_waiting", "is_task", "receiver", "replies")
+
+    def __init__(
+        self, waiting: dict[str, "Conversation"], id_: str, receiver: str, is_task: bool
+    ) -> None:
+        self._waiting = waiting
+        self._id = id_
         self.receiver = receiver
         self.is_task = is_task
         self.replies: UnboundedQueue[Message | LocalTask] = UnboundedQueue()
+
+    def __enter__(self) -> Self:
+        if self._waiting.setdefault(self._id, self) is not self:
+            raise UsageError(f"A request of conversation {self._id!r} is already waiting.")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del self._waiting[self._id]
+        for unread in self.replies.items:
+            if isinstance(unread, LocalTask):
+                unread.on_finished()
 
 
 class TaskWindow:
@@ -97,29 +114,19 @@ class ReplyMailbox:
     def find(self, conversation_id: str | None) -> Conversation | None:
         return self._conversations.get(conversation_id or "")
 
-    @contextmanager
     def expect_replies(
         self, conversation_id: str, receiver: str, *, is_task: bool = False
-    ) -> Iterator[Conversation]:
-        """Collect the replies in a conversation during the block. The mailbox must be open."""
-        conversation = Conversation(receiver, is_task=is_task)
-        if self._conversations.setdefault(conversation_id, conversation) is not conversation:
-            raise UsageError(f"A request of conversation {conversation_id!r} is already waiting.")
-        try:
-            yield conversation
-        finally:
-            del self._conversations[conversation_id]
-            for unread in conversation.replies.items:
-                if isinstance(unread, LocalTask):
-                    unread.on_finished()
+    ) -> Conversation:
+        """Collect the replies in a conversation during a block. The mailbox must be open."""
+        return Conversation(self._conversations, conversation_id, receiver, is_task)
 
     async def request(self, receiver: str, message: Message, timeout: float | None) -> Message:
         """Send a message and return its reply, or raise `RunTimeout`."""
-        await self.open()
+        if not self._is_open:
+            await self.open()
         conversation_id = message.conversation_id or new_id()
         with self.expect_replies(conversation_id, receiver) as conversation:
-            asking = replace(message, conversation_id=conversation_id, reply_to=self.address)
-            await self.bus.send(receiver, asking)
+            await self.bus.send(receiver, as_request(message, conversation_id, self.address))
             reply: Message | LocalTask | None = None
             if timeout is None:
                 reply = await conversation.replies.get()
@@ -153,6 +160,8 @@ class ReplyMailbox:
                         if not self._is_open:
                             self._is_open = True
                             task_status.started()
+                        if isinstance(inbox, MemoryInbox):
+                            await inbox.pass_to(self._dispatch)
                         while True:
                             self._dispatch(await inbox.receive())
                 except BusError as error:

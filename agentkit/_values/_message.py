@@ -149,6 +149,24 @@ class Message:
         return message
 
 
+def as_request(message: Message, conversation_id: str, reply_to: str) -> Message:
+    """Return a copy of a message that says where its reply is to go."""
+    return Message(
+        message.performative,
+        sender=message.sender,
+        content=message.content,
+        conversation_id=conversation_id,
+        receiver=message.receiver,
+        topic=message.topic,
+        protocol=message.protocol,
+        reply_to=reply_to,
+        timestamp=message.timestamp,
+        trust=message.trust,
+        traceparent=message.traceparent,
+        terms=message.terms,
+    )
+
+
 def traceparent(span: SpanContext) -> str | None:
     """Return a span's W3C `traceparent` header, or None if the span is not valid."""
     if not span.is_valid:

@@ -1,4 +1,5 @@
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import anyio
 import pytest
@@ -56,6 +57,33 @@ async def test_messages_and_topics_reach_the_agent_across_a_restart():
             await runtime.idle()
             assert (await runtime.request("listener", Message("query", content=1))).content == 2
     assert listener.log == ["start", "first", 1, "stop", "start", "second", 1, "stop"]
+
+
+async def test_a_request_keeps_every_field_of_its_message():
+    received = []
+
+    class Recorder(BaseAgent):
+        async def on_message(self, message):
+            received.append(message)
+            await self.runtime.bus.send(message.reply_to, message.reply("inform"))
+
+    message = Message(
+        "query",
+        sender="me",
+        content=[1],
+        conversation_id="talk",
+        receiver="recorder",
+        protocol="mine",
+        timestamp=5.0,
+        trust="untrusted",
+        traceparent=f"00-{'1' * 32}-{'2' * 16}-00",
+        terms={"user_id": "sam"},
+    )
+    async with Runtime() as runtime:
+        await runtime.start(Recorder("recorder"))
+        await runtime.request("recorder", message)
+    assert message.reply_to is None
+    assert received == [replace(message, reply_to=received[0].reply_to)]
 
 
 async def test_a_subscription_can_come_and_go_while_running():
