@@ -13,10 +13,12 @@ from agentkit._agents._output_types import describe_output_type, set_output_type
 from agentkit._agents._own_timeout import enforce_own_timeout, own_timeout, watch_timeouts
 from agentkit._agents._plugins import Hooks, hookimpl
 from agentkit._agents._replay import (
+    admit_now,
     blame_record,
     block_if_unreplayed,
     block_run,
     is_check,
+    is_quiet,
     next_record,
     recorded_name,
     undo_on_failure,
@@ -56,6 +58,7 @@ __all__ = [
     "ToolLike",
     "ToolOptions",
     "ToolSource",
+    "admit_now",
     "all_events",
     "blame_record",
     "block_if_unreplayed",
@@ -76,6 +79,7 @@ __all__ = [
     "hookimpl",
     "inherited_terms",
     "is_check",
+    "is_quiet",
     "key_parts",
     "load_error",
     "load_output",

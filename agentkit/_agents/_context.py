@@ -548,6 +548,8 @@ class Context(InjectedContext, Generic[DepsT]):
             optional: A replay that no longer asks for the value does not count as diverging.
         """
         scope = self._scope
+        if not (copy or optional or scope.run.journal.has_unreplayed):
+            return scope.record_new(name, function)
         value: T = scope.perform_now(RecordedValue(scope, name, function, copy, optional))
         return value
 

@@ -56,6 +56,13 @@ class BackgroundTasks:
         self._calls += 1
         return self._calls % _CALLS_PER_YIELD == 0
 
+    def may_skip_yield(self) -> bool:
+        """Count a call, unless it is one for which `should_yield` would return True."""
+        if (self._calls + 1) % _CALLS_PER_YIELD:
+            self._calls += 1
+            return True
+        return False
+
     def begin_work(self) -> None:
         self._in_progress += 1
 

@@ -547,6 +547,24 @@ class Run:
         ):
             await self._catch_up(path, action)
 
+    def admit_now(self) -> bool:
+        """Allow and count a call that takes no time, unless `admit` would have more to do."""
+        journal, services = self.journal, self.services
+        if (
+            self._is_stopping
+            or journal.has_unreplayed
+            or journal.needs_flush
+            or self._budgets_to_update
+            or self._after_replay
+            or services.durable
+            or services.is_read_only
+            or (self.request.parent is not None and self.suspending)
+            or not services.tasks.may_skip_yield()
+        ):
+            return False
+        self.activity.ended_calls += 1
+        return True
+
     async def _catch_up(self, path: str, action: str) -> None:
         if self.services.is_read_only:
             await self._end_check(path, action)
@@ -598,8 +616,10 @@ class Run:
         self._after_replay.setdefault(path, []).append(callback)
 
     def leave_scope(self, path: str) -> None:
-        self.journal.leave_scope(path)
-        self._after_replay.pop(path, None)
+        if self.journal.has_unreplayed:
+            self.journal.leave_scope(path)
+        if self._after_replay:
+            self._after_replay.pop(path, None)
 
     async def _wait_for_replay(self, path: str, action: str) -> None:
         """Give concurrent code time to reach the records that come before something new."""

@@ -1,9 +1,9 @@
 """Scopes, and the one way in which anything is recorded and replayed."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
@@ -258,15 +258,11 @@ class Scope:
 
     def branch(self, name: str, config: RunConfig | None = None) -> "Scope":
         """Open a scope inside this one. The caller must call its `leave` when it is done."""
-        path = self.next_key(name)
-        self.run.journal.enter_scope(path)
+        run, path = self.run, self.next_key(name)
+        if run.journal.has_unreplayed:
+            run.journal.enter_scope(path)
         return Scope(
-            self.run,
-            path,
-            config or self.config,
-            self.state,
-            self.enclosing_calls,
-            self.inside_tool,
+            run, path, config or self.config, self.state, self.enclosing_calls, self.inside_tool
         )
 
     def leave(self, error: object = None) -> None:
@@ -382,9 +378,29 @@ class Scope:
             raise
         operation.scope.state.add(operation.record)
         if self.run.journal.is_full:
-            self.run.stop(error := journal_too_large(), resumable=False)
-            raise error  # Code that never awaits would not notice the cancellation.
+            self._stop_as_too_large()
         return operation.value()
+
+    def record_new(self, name: str, function: Callable[[], T]) -> T:
+        """`perform_now`, for a plain value in a run that has nothing left to replay."""
+        journal, key = self.run.journal, self.next_key(name)
+        try:
+            value = function()
+        except Exception as raised:
+            if self._recordable_error(raised) is not None:
+                Operation(self, key).save({"error": dump_error(raised)})
+            raise
+        if self.state.trust == "trusted" and not self.config.is_aside:
+            journal.add(key, {"value": value})
+        else:
+            Operation(self, key).save({"value": value})
+        if journal.is_full:
+            self._stop_as_too_large()
+        return value
+
+    def _stop_as_too_large(self) -> NoReturn:
+        self.run.stop(error := journal_too_large(), resumable=False)
+        raise error  # Code that never awaits would not notice the cancellation.
 
     def replay(self, operation: Operation[Any]) -> bool:
         """Load the operation's record, and return whether it holds an outcome.

@@ -1,8 +1,10 @@
 """A single belief, a change to one, and the forms in which they are stored."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
+from itertools import count
 from random import SystemRandom
 from typing import Any, Final, Literal
 
@@ -109,6 +111,11 @@ def same_value(first: Any, second: Any) -> bool:
     if type(first) is list and type(second) is list:
         return len(first) == len(second) and all(map(same_value, first, second))
     return bool(first == second) and (type(first) is bool) == (type(second) is bool)
+
+
+def new_stamps() -> Iterator[int]:
+    """Return stamps that follow a random one, which is cheaper than drawing each of them."""
+    return count(_new_stamp())
 
 
 def stamp_of(belief: Belief | None) -> int | None:

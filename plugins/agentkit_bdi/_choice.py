@@ -19,13 +19,15 @@ class PlanIsGone(Exception):
     """The journal has a plan that the agent no longer has. The argument is its name."""
 
 
-def choose(ctx: Context[Any], beliefs: Beliefs, goal: Goal, plans: Sequence[Plan]) -> Plan | None:
+def choose(
+    ctx: Context[Any], beliefs: Beliefs, goal: Goal, plans: Sequence[Plan], is_quiet: bool
+) -> Plan | None:
     """Return the first plan that applies, and add those that were skipped to the goal's history."""
     if not plans:
         return None
     first = plans[0]
     is_decided = first.when is None and not callable(first.goal)
-    if ctx.replaying and (upcoming := next_record(ctx)) is not None:
+    if not is_quiet and ctx.replaying and (upcoming := next_record(ctx)) is not None:
         # The plans may have been added to or reordered since, so the journal decides.
         name, value = upcoming
         if name == "choice":

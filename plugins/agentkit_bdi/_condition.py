@@ -25,7 +25,16 @@ class PlanCondition:
             count as the writes of every plan above it.
     """
 
-    __slots__ = ("_beliefs", "_goal", "_own_changes", "_plan", "_watcher", "lost", "outer")
+    __slots__ = (
+        "_beliefs",
+        "_goal",
+        "_own_changes",
+        "_plan",
+        "_watcher",
+        "is_watched",
+        "lost",
+        "outer",
+    )
 
     def __init__(
         self, beliefs: BeliefBase, goal: Goal, plan: Plan, outer: "PlanCondition | None"
@@ -33,6 +42,8 @@ class PlanCondition:
         self.outer = outer
         self.lost: str | None = None
         """Why the plan has to be given up, if it does."""
+        self.is_watched: bool = outer is not None and outer.is_watched
+        """This condition, or one above it, is reconsidered at every change."""
         self._beliefs, self._goal, self._plan = beliefs, goal, plan
         self._own_changes: dict[str, BeliefChange] = {}  # From before its first write to its last.
         self._watcher: _Watcher | None = None
@@ -86,6 +97,7 @@ class PlanCondition:
 
     def watch(self, watches: Watches, scope: anyio.CancelScope, ctx: Context[Any]) -> None:
         """Cancel `scope` as soon as the condition is false."""
+        self.is_watched = True
         self._watcher = _Watcher(self, watches, scope, ctx)
 
     def stop_watching(self) -> None:
@@ -108,14 +120,22 @@ class PlanCondition:
 
     def end_write(self, changes: Sequence[BeliefChange]) -> None:
         for change in changes:
-            last = self._own_changes.get(change.key)
-            if last is not None and stamp_of(last.new) == stamp_of(change.old):
-                change = BeliefChange(change.key, last.old, change.new)
-            self._own_changes[change.key] = change
+            self.note_own(change)
+        for condition in self.chain():
+            condition.release_watcher()
+
+    def release_watcher(self) -> None:
         if self._watcher is not None:
             self._watcher.release()
+
+    def note_own(self, change: BeliefChange) -> None:
+        """Note a write of the plan, which counts neither against it nor against those above it."""
+        last = self._own_changes.get(change.key)
+        is_sequel = last is not None and stamp_of(last.new) == stamp_of(change.old)
+        whole = BeliefChange(change.key, last.old, change.new) if last and is_sequel else change
+        self._own_changes[change.key] = whole
         if self.outer is not None:
-            self.outer.end_write(changes)
+            self.outer.note_own(change)
 
 
 class _Watcher:

@@ -12,10 +12,12 @@ from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
+from opentelemetry.trace import get_current_span
 
 from agentkit import AgentStopped, BaseAgent, Context, Message, Runtime, StoreError, Task
-from agentkit.plugin import Owner, block_if_unreplayed, is_check, watch_timeouts
+from agentkit.plugin import Owner, block_if_unreplayed, is_check, is_quiet, watch_timeouts
 from agentkit_bdi._agenda import Agenda
+from agentkit_bdi._belief import new_stamps
 from agentkit_bdi._beliefs import BeliefBase
 from agentkit_bdi._durable_waits import DurableWaits
 from agentkit_bdi._execution import AgentParts, GoalRun
@@ -27,7 +29,7 @@ from agentkit_bdi._pursuit import Pursuit
 from agentkit_bdi._reactions import Reactions
 from agentkit_bdi._root import CURRENT_ACTIVITY, Activity, RootGoal, current_activity
 from agentkit_bdi._scheduler import Scheduler, Select
-from agentkit_bdi._stored import OwnBeliefs, storage_of
+from agentkit_bdi._stored import OwnBeliefs, storage_of, table_of
 from agentkit_bdi._stored_explanations import record_explanation
 from agentkit_bdi._time_limit import TimeLimit
 from agentkit_bdi._watching import Watches
@@ -67,9 +69,12 @@ class ReasoningCycle:
         )
         self._waits = DurableWaits(beliefs, watches, launcher)
         self._mail = Mail(beliefs, plans, agenda, launcher)
+        table = table_of(beliefs)
         self._parts = AgentParts(
             agent=agent,
             beliefs=beliefs,
+            table=table,
+            reader=beliefs if table is None else table,
             storage=storage_of(beliefs),
             plans=plans,
             watches=watches,
@@ -156,10 +161,11 @@ class ReasoningCycle:
         self, root: RootGoal, ctx: Context[Any], limit: TimeLimit, is_whole_task: bool
     ) -> Any:
         agenda, enclosing = self.agenda, current_activity()
-        run = GoalRun(self._parts, root, agenda.slot_for(root), limit, [])
+        slot, is_traced = agenda.slot_for(root), get_current_span().is_recording()
+        run = GoalRun(self._parts, root, slot, limit, [], new_stamps(), is_quiet(ctx), is_traced)
         pursuit = Pursuit(run, ctx)
         run.slot.begin(limit)
-        agenda.note_pursuit(root, pursuit.interrupt)
+        agenda.note_pursuit(root, pursuit.executor.interrupt)
         stop_watching = watch_timeouts(ctx, limit.set_stopped)
         try:
             if run.slot.is_scheduled or not run.slot.may_act:

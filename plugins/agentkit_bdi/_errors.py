@@ -4,10 +4,13 @@ Errors are stored under the name of their module and class, so these must stay i
 """
 
 from collections.abc import Sequence
+from typing import Any
 
-from agentkit import AgentkitError
+from agentkit import AgentkitError, HandedBack, LimitExceeded
 from agentkit.plugin import safe_message
 
+ENDS_THE_TASK = (LimitExceeded, HandedBack)
+"""After one of these errors, no clean-up runs and no other plan is tried."""
 _KEPT_AT_START, _KEPT_AT_END = 500, 1500
 
 
@@ -41,6 +44,22 @@ class NoPlan(GoalFailed):
 
 class GoalDropped(GoalFailed):
     """The goal was given up with `GoalQueue.drop`."""
+
+
+class Interrupted(GoalDropped):
+    """A plan was cut short. A replay would not be cut at the same place, so it reads `note`.
+
+    The note has `kind`, which is "dropped", "lost", "late" or "timeout", and `why`. Its `below`
+    lists the plans of sub-goals that were cut short too and have a clean-up, innermost first.
+    """
+
+    def __init__(self, note: dict[str, Any]) -> None:
+        super().__init__(note["why"])
+        self._note = note
+
+    @property
+    def note(self) -> dict[str, Any]:
+        return self._note
 
 
 def describe(error: BaseException) -> str:

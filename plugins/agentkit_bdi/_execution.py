@@ -1,17 +1,18 @@
 """One plan being executed, and the parts of its agent that it works with."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from agentkit import BaseAgent, Context
 from agentkit_bdi._agenda import Agenda
-from agentkit_bdi._beliefs import BeliefBase
+from agentkit_bdi._beliefs import BeliefBase, Beliefs
 from agentkit_bdi._condition import PlanCondition
 from agentkit_bdi._durable_waits import DurableWaits
 from agentkit_bdi._goal import Attempt, Goal
 from agentkit_bdi._mail import Replies
+from agentkit_bdi._memory import BeliefTable
 from agentkit_bdi._plans import Plan, PlanIndex
 from agentkit_bdi._reactions import Reactions
 from agentkit_bdi._root import RootGoal
@@ -27,6 +28,10 @@ class AgentParts:
 
     agent: BaseAgent[Any]
     beliefs: BeliefBase
+    table: BeliefTable | None
+    """The table behind the beliefs, if reading and writing it is all that they do in memory."""
+    reader: Beliefs
+    """The shortest way to read the beliefs, which is `table` if there is one."""
     storage: BeliefStorage | None
     """The storage behind the beliefs, if they have one."""
     plans: PlanIndex
@@ -49,6 +54,17 @@ class GoalRun:
     limit: TimeLimit
     spawned: list[RootGoal]
     """The spawned goals that must be stored before the run may end."""
+    stamps: Iterator[int]
+    """The stamps for the beliefs that its plans write."""
+    is_quiet: bool
+    """There is nothing to replay, and nobody is listening for decisions."""
+    is_traced: bool
+
+    async def next_step(self, ctx: Context[Any]) -> None:
+        """Let other work have a turn, and wait until the goal may act again."""
+        await self.slot.next_step()
+        if not self.slot.may_act:
+            await self.wait_for_turn(ctx)
 
     async def wait_for_turn(self, ctx: Context[Any]) -> None:
         """Wait until the goal may act. Callers check `slot.may_act` first, which is cheaper."""
@@ -79,11 +95,19 @@ class Continuation:
     goal: Goal
 
 
+class SubGoals(Protocol):
+    """Pursues the sub-goals of a plan."""
+
+    def achieve(self, parent: "Execution", goal: Goal) -> Awaitable[Any]: ...
+    def achieve_all(self, parent: "Execution", goals: list[Goal]) -> Awaitable[list[Any]]: ...
+
+
 @dataclass(slots=True)
 class Execution:
     """A plan at work on a goal. `Intention` is its public face."""
 
     run: GoalRun
+    sub_goals: SubGoals
     goal: Goal
     plan: Plan
     attempt: Attempt

@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from agentkit.plugin import printable, suggest, to_data, to_json
-from agentkit_bdi._errors import GoalFailed, NoPlan, describe, describe_safely, shorten
+from agentkit_bdi._errors import (
+    GoalDropped,
+    GoalFailed,
+    Interrupted,
+    NoPlan,
+    describe,
+    describe_safely,
+    shorten,
+)
 from agentkit_bdi._goal import Attempt, Continued, Goal, Skipped, label_of, state_of
 from agentkit_bdi._plans import Plan, PlanIndex
 
@@ -96,12 +104,18 @@ def goal_failure(goal: Goal, plans: PlanIndex, last: Exception | None, *more: st
         return NoPlan(f"No plan is for the goal {label!r}. {hint}", goal=goal.name)
     start = f"No plan applies to {label!r}" if last is None else f"Goal {label!r} failed"
     safe_causes = [*plan_outcomes(goal, safely=True), *more]
-    return (NoPlan if last is None else GoalFailed)(
+    error = (NoPlan if last is None else GoalFailed)(
         f"{start}: {shorten('; '.join(causes))}.",
         goal=goal.name,
         causes=causes,
         summary=f"{start}: {shorten('; '.join(safe_causes))}.",
     )
+    error.__cause__ = None if isinstance(last, Interrupted) else last
+    return error
+
+
+def goal_dropped(goal: Goal, why: str) -> GoalDropped:
+    return GoalDropped(f"Goal {label_of(goal)!r} was dropped: {why}.", goal=goal.name)
 
 
 def goal_data(goal: Goal) -> dict[str, Any]:

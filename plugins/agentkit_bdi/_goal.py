@@ -328,7 +328,7 @@ def state_of(goal: Goal) -> GoalState:
 def new_goal(wanted: Goal | str, params: Mapping[str, Any], default_id: str | None = None) -> Goal:
     """Make a goal from a name, or a fresh copy of a goal, with some more params."""
     if not isinstance(wanted, Goal):
-        return Goal(wanted, params=params, id=default_id)
+        return Goal(wanted, params=params, id=default_id) if params or default_id else Goal(wanted)
     return Goal(
         wanted.name,
         params={**wanted.params, **params},

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, cast, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 import anyio
 
@@ -26,13 +26,6 @@ if TYPE_CHECKING:
 _EXPECTS_A_REPLY = ("request", "achieve", "query")
 
 
-class SubGoals(Protocol):
-    """Pursues the sub-goals of a plan."""
-
-    def achieve(self, parent: Execution, goal: Goal) -> Awaitable[Any]: ...
-    def achieve_all(self, parent: Execution, goals: list[Goal]) -> Awaitable[list[Any]]: ...
-
-
 class Intention:
     """A plan at work on a goal. Every plan, step, handler and clean-up is given one, as `it`.
 
@@ -41,11 +34,10 @@ class Intention:
         output: What the previous step returned, in a plan that has several steps.
     """
 
-    def __init__(self, execution: Execution, sub_goals: SubGoals) -> None:
+    def __init__(self, execution: Execution) -> None:
         self.goal = execution.goal
         self.output: Any = None
         self._execution = execution
-        self._sub_goals = sub_goals
         self._beliefs: RecordedBeliefs | None = None
         self._ctx: PlanContext | None = None
         self._spawn_count = self._publish_count = 0
@@ -131,9 +123,9 @@ class Intention:
         execution.attempt.state = "waiting"
         try:
             if isinstance(goal, (str, Goal)) or not isinstance(goal, Iterable):
-                return await self._sub_goals.achieve(execution, new_goal(goal, params))
+                return await execution.sub_goals.achieve(execution, new_goal(goal, params))
             goals = [new_goal(each, params) for each in goal]
-            return await self._sub_goals.achieve_all(execution, goals)
+            return await execution.sub_goals.achieve_all(execution, goals)
         finally:
             execution.attempt.state = "executing"
 

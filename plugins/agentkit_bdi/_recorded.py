@@ -7,7 +7,7 @@ from typing import Any
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from agentkit import Trust
-from agentkit.plugin import lowest_trust, to_data
+from agentkit.plugin import admit_now, lowest_trust, to_data
 from agentkit_bdi._belief import (
     Belief,
     BeliefChange,
@@ -18,40 +18,50 @@ from agentkit_bdi._belief import (
     load_change,
     storable_value,
 )
-from agentkit_bdi._beliefs import BeliefBase, Decide, DecideMany, Listener, revise_many
+from agentkit_bdi._beliefs import BeliefBase, Beliefs, Decide, DecideMany, Listener, revise_many
+from agentkit_bdi._condition import PlanCondition
 from agentkit_bdi._execution import Execution
+from agentkit_bdi._memory import BeliefTable
 from agentkit_bdi._storage import BeliefStorage, Proposal
+
+_UNCHANGING = frozenset({bool, int, float, type(None)})
 
 
 class RecordedBeliefs(BeliefBase):
     """The beliefs of one execution of a plan, which is `Intention.beliefs`."""
 
-    __slots__ = ("_base", "_ctx", "_execution")
+    __slots__ = ("_ctx", "_execution", "_parts")
 
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
         self._ctx = execution.ctx
-        self._base = execution.run.parts.beliefs
+        self._parts = execution.run.parts
 
     # Reading
 
     def get(self, key: str, default: Any = None) -> Any:
-        found = self._ctx.record(f"get:{key}", partial(_short_form, self._base, key))
+        found = self._ctx.record(
+            f"get:{key}", partial(_short_form, self._parts.reader, key), copy=False
+        )
         if type(found) is not list:
-            return found
+            return to_data(found) if type(found) is dict else found
         if not found:
             return default
         self._ctx.lower_trust(found[1])
-        return found[0]
+        return copy_value(found[0])
 
     def belief(self, key: str) -> Belief | None:
-        found = self._ctx.record(f"belief:{key}", lambda: dump_belief(self._base.belief(key)))
+        found = self._ctx.record(
+            f"belief:{key}", lambda: dump_belief(self._parts.reader.belief(key))
+        )
         self._note_read(belief := load_belief(found))
         return belief
 
     def scan(self, prefix: str = "") -> Mapping[str, Belief]:
         def read() -> dict[str, Any]:
-            return {key: dump_belief(belief) for key, belief in self._base.scan(prefix).items()}
+            return {
+                key: dump_belief(belief) for key, belief in self._parts.reader.scan(prefix).items()
+            }
 
         found = {k: Belief(*data) for k, data in self._ctx.record(f"scan:{prefix}", read).items()}
         for belief in found.values():
@@ -59,10 +69,10 @@ class RecordedBeliefs(BeliefBase):
         return found
 
     def watch(self, listener: Listener) -> Callable[[], None]:
-        return self._base.watch(listener)
+        return self._parts.beliefs.watch(listener)
 
     async def refresh(self) -> None:
-        await self._base.refresh()
+        await self._parts.beliefs.refresh()
 
     def _note_read(self, belief: Belief | None) -> None:
         if belief is not None:
@@ -71,12 +81,40 @@ class RecordedBeliefs(BeliefBase):
     # Writing
 
     def _new_belief(self, key: str, value: Any, source: str | None, trust: Trust) -> Belief:
-        trust = lowest_trust(trust, self._ctx.trust)
-        source = source or self._execution.run.parts.agent.name
-        return Belief(storable_value(key, value), source, trust)
+        trust = self._ctx.trust if trust == "trusted" else lowest_trust(trust, self._ctx.trust)
+        stamp = next(self._execution.run.stamps)
+        return Belief(storable_value(key, value), source or self._parts.agent.name, trust, stamp)
+
+    async def set(
+        self, key: str, value: Any, *, source: str | None = None, trust: Trust = "trusted"
+    ) -> None:
+        belief = self._new_belief(key, value, source, trust)
+        if self._write_at_once(key, lambda _: belief) is None:
+            await self._write(partial(self._record_one, key, lambda _: belief))
 
     async def revise(self, key: str, decide: Decide) -> BeliefChange:
+        if (record := self._write_at_once(key, decide)) is not None:
+            return BeliefChange(key, *map(_load_copy, record))
         return (await self._write(partial(self._record_one, key, decide)))[0]
+
+    def _write_at_once(self, key: str, decide: Decide) -> Sequence[Any] | None:
+        """Make a write in memory and return its record, or return None if it may have to wait."""
+        table, storage, condition = (
+            self._parts.table,
+            self._parts.storage,
+            self._execution.condition,
+        )
+        run = self._execution.run
+        if (
+            table is None
+            or (storage is not None and storage.store is not None)
+            or (condition is not None and condition.is_watched)
+            or not (run.is_quiet and run.slot.may_act and admit_now(self._ctx))
+        ):
+            return None
+        return self._ctx.record(
+            "believe", partial(_revise_table, table, condition, key, decide), copy=False
+        )
 
     async def _revise_many(self, decide: DecideMany) -> list[BeliefChange]:
         with self._ctx.span("replace beliefs") as span:
@@ -108,7 +146,7 @@ class RecordedBeliefs(BeliefBase):
 
     async def _record_one(self, key: str, decide: Decide) -> list[BeliefChange]:
         if (storage := self._storage_of_the_run()) is None:
-            write = partial(_revise_one, self._base, key, decide)
+            write = partial(_revise_one, self._parts.beliefs, key, decide)
             (old, new), _ = _split_firings(await self._ctx.step("believe", write, copy=False))
         else:
             proposal = storage.proposal_for_one(key, decide)
@@ -117,7 +155,9 @@ class RecordedBeliefs(BeliefBase):
 
     async def _record_many(self, decide: DecideMany) -> list[BeliefChange]:
         if (storage := self._storage_of_the_run()) is None:
-            record = await self._ctx.step("replace", partial(_revise_many, self._base, decide))
+            record = await self._ctx.step(
+                "replace", partial(_revise_many, self._parts.beliefs, decide)
+            )
             changes, _ = _split_firings(record)
         else:
             proposal = storage.proposal_for_many(decide)
@@ -163,12 +203,21 @@ def _split_firings(record: list[Any]) -> tuple[list[Any], list[Any]]:
     return record, []
 
 
-def _short_form(base: BeliefBase, key: str) -> Any:
+def _short_form(base: Beliefs, key: str) -> Any:
     """Return `[]` for no belief, a trusted value that is no list as it is, or `[value, trust]`."""
     if (belief := base.belief(key)) is None:
         return []
-    is_plain = belief.trust == "trusted" and type(belief.value) is not list
-    return belief.value if is_plain else [belief.value, belief.trust]
+    value = belief.value if type(belief.value) in _UNCHANGING else to_data(belief.value)
+    return value if belief.trust == "trusted" and type(value) is not list else [value, belief.trust]
+
+
+def _revise_table(
+    table: BeliefTable, condition: PlanCondition | None, key: str, decide: Decide
+) -> Sequence[Any]:
+    change = table.revise(key, decide)
+    if condition is not None:
+        condition.note_own(change)
+    return _dump_copy(change.old), _dump_copy(change.new)
 
 
 async def _revise_one(base: BeliefBase, key: str, decide: Decide) -> list[Any]:
@@ -176,14 +225,15 @@ async def _revise_one(base: BeliefBase, key: str, decide: Decide) -> list[Any]:
     return [_dump_copy(change.old), _dump_copy(change.new)]
 
 
-def _dump_copy(belief: Belief | None) -> list[Any] | None:
+def _dump_copy(belief: Belief | None) -> Sequence[Any] | None:
     """Only the value can change later, so this is cheaper than copying the whole record."""
-    if (data := dump_belief(belief)) is not None:
-        data[0] = to_data(data[0])
-    return data
+    if belief is None:
+        return None
+    value = belief.value if type(belief.value) in _UNCHANGING else to_data(belief.value)
+    return value, belief.source, belief.trust, belief.stamp
 
 
-def _load_copy(data: list[Any] | None) -> Belief | None:
+def _load_copy(data: Sequence[Any] | None) -> Belief | None:
     return None if data is None else Belief(copy_value(data[0]), *data[1:])
 
 

@@ -1,7 +1,7 @@
 """Belief bases that are kept on a store."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from agentkit import Store, UsageError
 from agentkit_bdi._belief import Belief, BeliefChange
@@ -71,3 +71,9 @@ class OwnBeliefs(PersistentBeliefs):
 def storage_of(beliefs: BeliefBase) -> BeliefStorage | None:
     """Return the storage behind a belief base, if it has one. It is not part of the public API."""
     return beliefs._storage if isinstance(beliefs, PersistentBeliefs) else None  # noqa: SLF001
+
+
+def table_of(beliefs: BeliefBase) -> BeliefTable | None:
+    """Return the table behind a belief base, unless its class may want to see reads or writes."""
+    is_built_in = type(beliefs) in (MemoryBeliefs, OwnBeliefs, StoreBeliefs)
+    return cast(MemoryBeliefs, beliefs)._table if is_built_in else None  # noqa: SLF001

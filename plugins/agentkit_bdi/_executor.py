@@ -1,0 +1,200 @@
+"""Executes plans step by step, and cuts them short when it has to."""
+
+import logging
+import math
+from collections.abc import Awaitable
+from typing import Any
+
+import anyio
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+
+from agentkit import Result, UsageError
+from agentkit.plugin import undo_on_failure
+from agentkit_bdi._errors import ENDS_THE_TASK, Interrupted
+from agentkit_bdi._execution import Continuation, Execution, GoalRun
+from agentkit_bdi._goal import Attempt, Continued, state_of
+from agentkit_bdi._intention import Intention
+from agentkit_bdi._plans import Plan
+
+log = logging.getLogger("agentkit")
+_PLANS_PER_YIELD = 64
+_UNFINISHED = object()
+
+
+class Executor:
+    """Executes the plans and the clean-ups of one top-level goal and of its sub-goals."""
+
+    def __init__(self, run: GoalRun) -> None:
+        self.delegates_result: Result[Any] | None = None
+        """The `Result` that the top-level goal's plan has passed on, if it did."""
+        self._run = run
+        self._top_scope: anyio.CancelScope | None = None  # Around the top-level goal's plan.
+        self._cleanups_in_progress = 0
+        self._plan_count = 0
+
+    def execute(self, execution: Execution) -> Awaitable[Any]:
+        """Return what the plan returns, or raise `Interrupted` or the plan's own error."""
+        if execution.plan.undo_on_failure:
+            return self._run_plan_or_undo_it(execution)
+        if self._run.is_traced:
+            return self._run_plan_in_span(execution)
+        return self._run_plan(execution)
+
+    async def clean_up(self, chore: Execution) -> None:
+        """Execute a clean-up, which a drop does not cut short. If it fails, that is only logged."""
+        if not chore.depth:
+            self._run.limit.allow_cleanup()
+        self._cleanups_in_progress += 1
+        try:
+            await self.execute(chore)
+        except ENDS_THE_TASK:
+            raise
+        except Exception:
+            log.warning("Plan %r failed", chore.plan.name, exc_info=True)
+        finally:
+            self._cleanups_in_progress -= 1
+            self.delegates_result = None
+        if self._run.root.drop_reason and not chore.ctx.replaying:
+            self.interrupt()
+            await checkpoint_if_cancelled()
+
+    def interrupt(self) -> None:
+        """Cut the running plans short. A clean-up may finish first, and then calls this again."""
+        if self._top_scope is not None and not self._cleanups_in_progress:
+            self._top_scope.cancel()
+
+    # Running a plan
+
+    async def _run_plan_or_undo_it(self, execution: Execution) -> Any:
+        run_plan = self._run_plan_in_span if self._run.is_traced else self._run_plan
+        async with undo_on_failure(execution.ctx):
+            return await run_plan(execution)
+
+    async def _run_plan_in_span(self, execution: Execution) -> Any:
+        plan = execution.plan
+        attributes: dict[str, Any] = {"agentkit.reason": plan.why}
+        if plan.fallback_on is not None:
+            attributes["agentkit.plan.fallback_on"] = [kind.__name__ for kind in plan.fallback_on]
+        with execution.ctx.span(f"plan {plan.name}", attributes) as span:
+            output = await self._run_plan(execution)
+            if type(output) is Continuation:
+                span.set_attribute("agentkit.plan.continued_with", output.goal.name)
+            return output
+
+    async def _run_plan(self, execution: Execution) -> Any:
+        ctx, plan, attempt = execution.ctx, execution.plan, execution.attempt
+        condition = None if plan.when is None else execution.condition
+        with ctx:
+            try:
+                if not self._run.is_quiet and (note := ctx.abandoned()) is not None:
+                    raise Interrupted(note)
+                # Yield only now that the plan has its scope, which a sibling could otherwise take.
+                self._plan_count += 1
+                if not self._plan_count % _PLANS_PER_YIELD and execution.depth:
+                    await checkpoint()
+                try:
+                    if execution.depth and not execution.due and not self._reconsiders(plan):
+                        output = await self._run_steps(execution)
+                    else:
+                        output = await self._run_interruptibly(execution)
+                    if type(output) is Result:  # The plan passes on the work of a delegate.
+                        self.delegates_result = None if execution.depth else output
+                        output = output.unwrap()
+                except Exception as error:
+                    self.delegates_result = None
+                    if not (condition and condition.lost) or isinstance(error, ENDS_THE_TASK):
+                        raise
+                    output = _UNFINISHED
+                if output is _UNFINISHED or (condition is not None and condition.lost):
+                    self.delegates_result = None
+                    raise self.abandon(execution, *self._why_interrupted(execution))
+            except Exception as error:
+                attempt.end("dropped" if type(error) is Interrupted else "failed", error)
+                raise
+            except BaseException:
+                attempt.end("waiting" if ctx.suspending else "dropped", None)
+                raise
+        attempt.state = "completed"
+        return output
+
+    async def _run_steps(self, execution: Execution) -> Any:
+        it, attempt, slot = Intention(execution), execution.attempt, self._run.slot
+        for position, step in enumerate(execution.plan.steps):
+            if position:
+                attempt.state, attempt.step = "pending", position
+                await self._run.next_step(execution.ctx)
+            elif not slot.may_act:
+                await self._run.wait_for_turn(execution.ctx)
+            attempt.state = "executing"
+            it.output = await step(it)
+            if type(it.output) is Continuation:
+                break
+            if execution.continuation is not None:
+                raise UsageError(
+                    f"Plan {execution.plan.name!r} called continue_with() and did not return the "
+                    "result. Write `return it.continue_with(...)`."
+                )
+        if not slot.may_act:  # A suspended goal does not end.
+            await self._run.wait_for_turn(execution.ctx)
+        return it.output
+
+    # Cutting a plan short
+
+    def _reconsiders(self, plan: Plan) -> bool:
+        if plan.when is None:
+            return False
+        return self._run.parts.reconsider if plan.reconsider is None else plan.reconsider
+
+    async def _run_interruptibly(self, execution: Execution) -> Any:
+        """Run the steps, unless a drop, a deadline, the timeout or a belief cuts them short."""
+        limit, plan, is_top = self._run.limit, execution.plan, not execution.depth
+        condition = execution.condition if self._reconsiders(plan) else None
+        due = math.inf if execution.due is None else execution.due
+        scope = anyio.CancelScope(deadline=due)
+        with limit.outranked_by(execution.due):
+            try:
+                if is_top:
+                    self._top_scope = scope
+                    limit.enforce(scope, due)
+                with scope:
+                    if condition is not None:
+                        condition.watch(self._run.parts.watches, scope, execution.ctx)
+                    if is_top and self._run.root.drop_reason and not plan.is_cleanup:
+                        execution.ctx.after_replay(self.interrupt)
+                    return await self._run_steps(execution)
+                return _UNFINISHED
+            finally:
+                if is_top:
+                    self._top_scope = None
+                    limit.stop_enforcing()
+                if condition is not None:
+                    condition.stop_watching()
+
+    def _why_interrupted(self, execution: Execution) -> tuple[str, str]:
+        plan, condition = execution.plan, execution.condition
+        if not execution.depth and self._run.root.drop_reason and not plan.is_cleanup:
+            return "dropped", self._run.root.drop_reason
+        if plan.when is not None and condition is not None and condition.lost:
+            return "lost", condition.lost
+        if execution.due is not None and (execution.depth or not self._run.limit.has_run_out):
+            return "late", f"its deadline of {execution.goal.deadline:g} s passed"
+        return "timeout", f"it did not finish in {self._run.limit.seconds:g} s"
+
+    def abandon(self, execution: Execution, kind: str, why: str) -> Interrupted:
+        note = {"kind": kind, "why": why, "below": self.cleanups_below(execution.attempt)}
+        execution.ctx.abandon(note)
+        return Interrupted(note)
+
+    def cleanups_below(self, attempt: Attempt) -> list[Any]:
+        """Return the plans that were cut short with this one and have a clean-up."""
+        found: list[Any] = []
+        for goal in attempt.sub_goals:
+            history = state_of(goal).history
+            last = history[-1] if history else None
+            if isinstance(last, Attempt) and last.state == "dropped" and last.error is None:
+                found += self.cleanups_below(last)
+                plan = self._run.parts.plans.by_name.get(last.plan)
+                if plan is not None and plan.cleanup is not None:
+                    latest = next((e for e in history[::-1] if isinstance(e, Continued)), goal)
+                    found.append([plan.name, latest.name, latest.params])
+        return found
