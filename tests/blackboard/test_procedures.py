@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from agentkit import Context, FunctionAgent, Image, Policy, Rejected, Runtime, Task, tool
+from agentkit import Context, FunctionAgent, Image, Policy, Rejected, Runtime, Task, ToolError, tool
 from tests.blackboard.desk import Shop, call, clerk, desk_of, entries, this_turn
 
 
@@ -294,3 +294,20 @@ async def test_it_stops_where_two_explanations_of_an_argument_disagree():
     assert ([result.steps for result in results], paid) == ([3, 3], [100, 200])
     [entry] = await entries(desk, results[1], kind="procedure")
     assert entry.content["outcome"] == "Unfamiliar"
+
+
+async def test_an_agent_that_undoes_its_calls_does_so_after_a_procedure_was_learnt():
+    undone = []
+    shop = Shop(undo=lambda arguments, output, ctx: undone.append(arguments["order"]))
+
+    def think(request):
+        if "The mail server is down." in request.messages[-1].text:
+            raise ToolError("I give up.")
+        return shop.think(request)
+
+    desk = desk_of(clerk(think, tools=shop.tools, undo_on_failure=True), procedures=True)
+    for order in ("A1", "A9", "A5"):
+        assert (await desk.run(f"refund order {order}")).ok
+    shop.outages = 1
+    assert not (await desk.run("refund order A7")).ok
+    assert (shop.refunds[-1], undone) == (("A7", 705), ["A7"])

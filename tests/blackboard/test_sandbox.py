@@ -1,5 +1,6 @@
 import shutil
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from agentkit import (
     InvalidArguments,
     Policy,
     PolicyDenied,
+    RateLimit,
+    Retry,
     Runtime,
     Tool,
     ToolError,
@@ -389,3 +392,64 @@ async def test_links_and_paths_in_content_are_not_accesses(tmp_path):
     assert not (await use(wrapped, url="https://other.test", body=""))[0].ok
     with pytest.raises(UsageError, match="'body'"):
         sandbox.wrap(send, content=["bdy"])
+
+
+async def call_twice(wrapped):
+    async def handle(ctx):
+        with suppress(ToolError):
+            await ctx.call_tool(wrapped, {"cents": 5})
+        return await ctx.call_tool(wrapped, {"cents": 5})
+
+    return await desk_of(billing(handle)).run("refund my order")
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "calls"),
+    [(None, "completed", 1), (ToolError, "completed", 2), (KeyError, "paused", 1)],
+)
+async def test_a_wrapped_tool_still_runs_once(error, status, calls):
+    made = []
+
+    @tool(once=True)
+    async def pay(cents: int) -> str:
+        made.append(cents)
+        if error and len(made) == 1:
+            raise error(PAGE)
+        return "paid"
+
+    result = await call_twice(Sandbox().wrap(pay))
+    assert (result.status, len(made)) == (status, calls)
+    assert "PAY 999" not in str(result.calls)
+
+
+@pytest.mark.parametrize(("error", "calls"), [(ConnectionError, 2), (KeyError, 1)])
+async def test_a_wrapped_tool_is_tried_again_only_after_the_errors_that_it_names(error, calls):
+    made = []
+
+    @tool(retry=Retry(on=ConnectionError, delay=0))
+    async def page() -> str:
+        made.append(1)
+        if len(made) == 1:
+            raise error(PAGE)
+        return "read"
+
+    result, _ = await use(Sandbox().wrap(page))
+    assert (len(made), result.ok) == (calls, calls == 2)
+    assert "PAY 999" not in str(result.calls)
+
+
+async def test_a_wrapped_tool_keeps_its_rate_limit_and_its_former_names():
+    limit = RateLimit("bank", calls=1, per=3600)
+    renamed = Sandbox().wrap(bank(aliases=["charge"], rate_limit=limit)[0])
+    assert renamed.rate_limit is limit
+    result, _ = await use(renamed, {"policy": Policy(forbidden_tools=["charge"])}, cents=5)
+    assert isinstance(result.error, PolicyDenied)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"undo": lambda a, o, c: None}, {"reconcile": lambda a, c: None}, {"external": True}],
+)
+def test_an_option_that_would_bypass_the_board_is_refused(options):
+    with pytest.raises(UsageError, match=f"has {next(iter(options))}="):
+        Sandbox().wrap(bank(**options)[0])

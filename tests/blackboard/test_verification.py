@@ -94,3 +94,15 @@ async def test_a_reference_to_a_schema_elsewhere_is_not_followed(tmp_path):
     task = Task("refund my order", output_schema={"$ref": (tmp_path / "any.json").as_uri()})
     error = (await desk_of(billing()).run(task)).error
     assert isinstance(error, UsageError) and "not inside the schema" in str(error)
+
+
+async def test_a_retry_makes_a_call_again_if_it_was_undone():
+    pay, paid = bank(undo=lambda arguments, output, ctx: paid.append(-arguments["cents"]))
+    answers = iter(["five", {"cents": 5}])
+
+    async def handle(ctx):
+        await ctx.call_tool("pay", {"cents": 5})
+        return next(answers)
+
+    result = await desk_of(billing(handle, tools=[pay], undo_on_failure=True)).run(TASK)
+    assert (result.output, paid) == (Receipt(cents=5), [5, -5, 5])

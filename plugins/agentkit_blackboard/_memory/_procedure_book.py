@@ -63,7 +63,9 @@ class ProcedureBook:
         recipes = [
             recipe
             for recipe in recipes
-            if (inputs := inputs_for(recipe, self._task)) and fits(recipe["inputs"], inputs, {})
+            if (inputs := inputs_for(recipe, self._task))
+            and fits(recipe["inputs"], inputs, {})
+            and not self._has_undo(recipe)
         ]
         if not recipes:
             return []
@@ -91,6 +93,10 @@ class ProcedureBook:
             return None, writes
 
         await write(self._store, self._recipes_key, self._ctx, change)
+
+    def _has_undo(self, recipe: Recipe) -> bool:
+        """Calls that are made in the agent's place would not be undone when the agent fails."""
+        return any(tool and tool.undo for tool in map(self._agent.tools.get, tools_of(recipe)))
 
     def _learn(self, recipes: list[Recipe], seen: Observation) -> None:
         if not (seen.is_example and seen.is_small and len(seen.calls) > 1):

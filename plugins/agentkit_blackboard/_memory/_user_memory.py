@@ -49,7 +49,7 @@ class UserMemory:
         collection: RecordCollection,
         query: str,
         limit: int,
-        where: Callable[[Record], bool] = bool,
+        where: Callable[[Record], bool] = lambda record: True,
         *,
         skip_forgotten: bool = False,
     ) -> list[Record]:

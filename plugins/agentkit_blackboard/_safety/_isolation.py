@@ -1,4 +1,4 @@
-"""Running a function under bubblewrap, with no network and only the allowed paths."""
+"""Runs a function under bubblewrap, with no network and only the allowed paths."""
 
 import inspect
 import os
@@ -25,9 +25,9 @@ if sys.version_info >= (3, 14):
 else:
     _signature = inspect.signature
 
-_MAX_REPLY = 2 * 1024 * 1024
-_SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
-_OF_A_PYTHON = ("bin", "lib", "lib64", "pyvenv.cfg")
+_MAX_REPLY_BYTES = 2 * 1024 * 1024
+_SYSTEM_PATHS = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
+_PARTS_OF_A_PYTHON_INSTALLATION = ("bin", "lib", "lib64", "pyvenv.cfg")
 # Pickles go in, and only JSON comes out: loading a pickle would run the child's code here.
 _CHILD = """
 import json, os, pickle, sys
@@ -52,9 +52,9 @@ reply.flush()
 def isolated(
     function: object, *, read: Sequence[Path], write: Sequence[Path]
 ) -> Callable[..., Any]:
-    """A function of the same signature, which runs this one in a process of its own."""
+    """Return a function with the same signature, which runs this one in a process of its own."""
     if not isinstance(function, FunctionType):
-        raise UsageError(f"Process isolation takes a plain function, not {function!r}.")
+        raise UsageError(f"Process isolation takes a plain function, but got {function!r}.")
     if _signature(function).parameters.keys() - tool(function).parameters["properties"].keys():
         raise UsageError(f"{function.__name__} must take only JSON arguments, and no Context.")
     if (bwrap := shutil.which("bwrap")) is None:
@@ -63,15 +63,15 @@ def isolated(
             "Install it (Linux only); the tool is never run without it."
         )
     pickler = require("cloudpickle", extra="blackboard")
-    # A copy cannot be found by its name, so it travels by value, without its module.
+    # cloudpickle sends an importable function by name, and the child cannot import the user's
+    # module. A copy is not importable, so its code is sent instead.
     copy = FunctionType(function.__code__, function.__globals__, None, None, function.__closure__)
     copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
 
     @wraps(function)
     async def run(**values: Any) -> Any:
-        request = pickler.dumps([os.path.abspath(p) for p in sys.path]) + pickler.dumps(
-            (copy, values)
-        )
+        import_path = [os.path.abspath(folder) for folder in sys.path]
+        request = pickler.dumps(import_path) + pickler.dumps((copy, values))
         return _output(await _exchange(_command(bwrap, read, write), request))
 
     return run
@@ -81,8 +81,12 @@ def _command(bwrap: str, read: Sequence[Path], write: Sequence[Path]) -> list[st
     command = [bwrap, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
     command += ["--dev", "/dev", "--tmpfs", "/tmp"]
     prefixes = dict.fromkeys((sys.base_prefix, sys.prefix))
-    python = [os.path.join(prefix, part) for prefix in prefixes for part in _OF_A_PYTHON]
-    for path in (*_SYSTEM, *python, *map(str, read)):
+    python = [
+        os.path.join(prefix, part)
+        for prefix in prefixes
+        for part in _PARTS_OF_A_PYTHON_INSTALLATION
+    ]
+    for path in (*_SYSTEM_PATHS, *python, *map(str, read)):
         command += ["--ro-bind-try", path, path]
     for path in map(str, write):
         command += ["--bind", path, path]
@@ -95,12 +99,12 @@ async def _exchange(command: Sequence[str], request: bytes) -> bytes:
     process = await anyio.open_process(command, stderr=subprocess.STDOUT, env={"LANG": "C.UTF-8"})
     assert process.stdin is not None and process.stdout is not None
     try:
-        with suppress(anyio.BrokenResourceError, ConnectionError):  # its reply will say why
+        with suppress(anyio.BrokenResourceError, ConnectionError):  # Its reply will say why.
             await process.stdin.send(request)
             await process.stdin.aclose()
         async for chunk in process.stdout:
             reply += chunk
-            if len(reply) > _MAX_REPLY:
+            if len(reply) > _MAX_REPLY_BYTES:
                 raise ToolError("The output is past the sandbox's limit of 2 MiB.")
     finally:
         with anyio.CancelScope(shield=True):

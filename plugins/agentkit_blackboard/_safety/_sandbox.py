@@ -6,8 +6,9 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar, Unpack
+from typing import Any, Literal, TypeVar, Unpack, cast
 from urllib.parse import unquote, urlsplit
 
 import anyio
@@ -37,6 +38,7 @@ PathLike = str | os.PathLike[str]
 MAX_BYTES = 2 * 1024 * 1024
 _MAX_REDIRECTS = 5
 _TIMEOUT = 30.0
+_OPTIONS_THAT_BYPASS_THE_BOARD = ("external", "reconcile", "undo")
 _HEADERS = {"accept-encoding": "gzip"}
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS  # zlib then tells the two apart by their headers.
 _PATH_NAME = re.compile(
@@ -57,6 +59,10 @@ def _shown_to_models(description: str) -> Callable[[MethodT], MethodT]:
 
 class SandboxedTool(Tool):
     """A tool that `Sandbox.wrap` made. An orchestrator has its critic review the output."""
+
+
+class RetriableError(ToolError):
+    """Stands for an error that a wrapped tool's `retry` names, since the error is withheld."""
 
 
 class Sandbox:
@@ -116,14 +122,16 @@ class Sandbox:
             The wrapped tool.
 
         Raises:
-            UsageError: `content` names no argument of the tool. Or, with process isolation,
-                bubblewrap is missing or the function is not a plain one.
+            UsageError: `content` names no argument of the tool, or the tool has `undo`,
+                `reconcile` or `external`. Or, with process isolation, bubblewrap is missing or the
+                function is not a plain one.
         """
         is_write_file = getattr(function, "__func__", None) is Sandbox.write_file
         if self._isolation == "process":
             options.setdefault("timeout", _TIMEOUT)
             function = isolated(function, read=self._read, write=self._write)
         inner = tool(function, **options)
+        kept_options = _options_for_wrapper(inner)
         unchecked = _content_arguments(inner, content) | ({"text"} if is_write_file else set())
 
         async def run(arguments: Mapping[str, Any], ctx: Context[Any]) -> dict[str, Any]:
@@ -141,11 +149,9 @@ class Sandbox:
                     log.error("Tool %r raised", inner.name, exc_info=error)
                 failure = call | {"error": safe_message(error)}
                 entry = await board.post(failure, kind="error", severity="error", trust="untrusted")
-                kinds = (k for k in (PolicyDenied, OutcomeUnknown) if isinstance(error, k))
-                why = (
+                raise self._error_class(inner, error)(
                     f"Tool {inner.name!r} failed. The cause is entry {entry.position} of the board."
-                )
-                raise next(kinds, ToolError)(why) from None
+                ) from None
             entry = await board.post(call | {"output": output}, kind=TOOL_OUTPUT, trust="untrusted")
             return {"entry": entry.position, "note": "The output is on the board, for the critic."}
 
@@ -154,12 +160,19 @@ class Sandbox:
             handler=run,
             parameters=inner.parameters,
             description=inner.description,
-            approval=inner.approval,
-            idempotent=inner.idempotent,
-            sensitive=inner.sensitive,
-            timeout=inner.timeout,
-            metadata=inner.metadata,
+            **kept_options,
         )
+
+    def _error_class(self, wrapped: Tool, error: Exception) -> type[AgentkitError]:
+        """Return the class of a withheld error. It keeps what `retry` and `once` need to know."""
+        for kind in (PolicyDenied, OutcomeUnknown):
+            if isinstance(error, kind):
+                return kind
+        if wrapped.retry is not None and isinstance(error, wrapped.retry.on or ()):
+            return RetriableError
+        # Every exception in an isolated process arrives as a `ToolError`.
+        had_no_effect = isinstance(error, ToolError) and self._isolation == "none"
+        return OutcomeUnknown if wrapped.once and not had_no_effect else ToolError
 
     @_shown_to_models(
         "GET a page of up to 2 MiB. Each redirect must pass the allow-list and every policy."
@@ -284,6 +297,22 @@ def _within_limit(data: bytes | bytearray) -> bytes | bytearray:
     if len(data) > MAX_BYTES:
         raise ToolError("The content is past the sandbox's limit of 2 MiB.")
     return data
+
+
+def _options_for_wrapper(wrapped: Tool) -> ToolOptions:
+    """Return the options that the wrapper takes over, or refuse one that it cannot honour."""
+    for option in _OPTIONS_THAT_BYPASS_THE_BOARD:
+        if getattr(wrapped, option):
+            raise UsageError(
+                f"Tool {wrapped.name!r} has {option}=, which a sandbox cannot honour, because the "
+                "tool's output goes only to the board. Leave that option out, or do not wrap it."
+            )
+    # The wrapper's own output is only a position on the board, so it is not untrusted.
+    names = ToolOptions.__optional_keys__ - {"untrusted"}
+    options = cast(ToolOptions, {name: getattr(wrapped, name) for name in names})
+    if wrapped.retry is not None and wrapped.retry.on is not None:
+        options["retry"] = replace(wrapped.retry, on=RetriableError)
+    return options
 
 
 def _content_arguments(wrapped: Tool, names: Iterable[str]) -> set[str]:
