@@ -19,7 +19,7 @@ from agentkit._ports._store import Append, Check, Delete, Entry, Put, Store, Wri
 from agentkit._runs._checking import RunCheck
 from agentkit._runs._handle import RunHandle
 from agentkit._runs._options import RunOptions
-from agentkit._storage._headers import RunInfo
+from agentkit._storage._headers import RunInfo, RunStatus
 from agentkit._storage._schedules import ScheduleInfo
 from agentkit._tools._registry import ToolRegistry
 from agentkit._tools._tool import Tool, tool
@@ -93,13 +93,13 @@ from agentkit._values._events import (
 from agentkit._values._files import File
 from agentkit._values._limits import Queue, RateLimit
 from agentkit._values._message import Message, Performative
-from agentkit._values._pending import Approver, Decision, Pending
+from agentkit._values._pending import Approver, Decision, Pending, PendingKind
 from agentkit._values._result import CallRecord, Result
 from agentkit._values._retry import Retry
 from agentkit._values._task import Capability, Task
 from agentkit._values._trust import Trust
 from agentkit._values._usage import Price, Usage
-from agentkit._values._waits import Wait
+from agentkit._values._waits import Wait, WaitKind
 
 __all__ = [
     "AgentConfig",
@@ -161,6 +161,7 @@ __all__ = [
     "PartialOutputEvent",
     "PausedEvent",
     "Pending",
+    "PendingKind",
     "Performative",
     "Policy",
     "PolicyDenied",
@@ -184,6 +185,7 @@ __all__ = [
     "RunOptions",
     "RunPaused",
     "RunStartedEvent",
+    "RunStatus",
     "RunTimeout",
     "Runtime",
     "SQLiteStore",
@@ -215,6 +217,7 @@ __all__ = [
     "Usage",
     "UsageError",
     "Wait",
+    "WaitKind",
     "Write",
     "configure_tracing",
     "format_trace",

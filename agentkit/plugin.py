@@ -37,8 +37,10 @@ from agentkit._values._errors import safe_message, suggest
 from agentkit._values._events import all_events
 from agentkit._values._extras import require
 from agentkit._values._json import digest, from_json, new_id, to_data, to_json
+from agentkit._values._listening import listen
 from agentkit._values._owner import Owner
 from agentkit._values._panels import Panel, PanelQuery
+from agentkit._values._per_loop import PerLoop
 from agentkit._values._result import had_effect
 from agentkit._values._schema import schema_errors
 from agentkit._values._signal import Signal
@@ -53,6 +55,7 @@ __all__ = [
     "Owner",
     "Panel",
     "PanelQuery",
+    "PerLoop",
     "SearchIndex",
     "Signal",
     "ToolLike",
@@ -81,6 +84,7 @@ __all__ = [
     "is_check",
     "is_quiet",
     "key_parts",
+    "listen",
     "load_error",
     "load_output",
     "lowest_trust",

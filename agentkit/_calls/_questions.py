@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from agentkit._runs._failures import as_failure
 from agentkit._runs._scope import Operation, Scope
@@ -27,6 +27,7 @@ async def ask(
     arguments: Mapping[str, Any] | None = None,
     schema: Mapping[str, Any] | None = None,
     call_id: str | None = None,
+    undoing: Literal["call", "undo"] | None = None,
     enclosing_calls: Sequence[str] | None = None,
 ) -> Decision:
     """Return the answer from the journal, the store or the approver. With none, the run pauses."""
@@ -47,6 +48,7 @@ async def ask(
         schema=to_data(schema),
         call_id=call_id,
         session_id=config.session_id,
+        undoing=undoing,
     )
     question = Question(scope, key, item)
     decision = await scope.perform(question)

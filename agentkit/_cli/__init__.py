@@ -1,4 +1,4 @@
-"""The `agentkit` command. It uses the kernel's public names, apart from `intercept`."""
+"""The `agentkit` command."""
 
 import sys
 

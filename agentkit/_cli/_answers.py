@@ -7,19 +7,17 @@ from typing import Annotated
 
 import typer
 
-from agentkit import NotFound, Pending, Runtime, UsageError
+from agentkit import NotFound, Pending, PendingKind, Runtime, UsageError
 from agentkit._cli import _options as option
+from agentkit._cli._opening import with_runtime
+from agentkit._cli._paging import print_page
 from agentkit._cli._results import describe_decision, describe_pending
-from agentkit._cli._stored import with_runtime
 from agentkit._cli._terminal import (
     EXIT_USAGE,
     format_error,
-    print_json,
     print_note,
     print_result,
-    print_table,
 )
-from agentkit._values._pending import PendingKind
 from agentkit.plugin import to_data
 
 Ids = Annotated[
@@ -57,28 +55,17 @@ def pending(
     as_json: option.Json = False,
 ) -> None:
     """List the approvals and questions that are waiting for a person, oldest first."""
-    found = with_runtime(
+    print_page(
         store,
-        lambda runtime: runtime.pending(
-            run_id=run,
-            kind=kind,
-            user_id=user,
-            tenant_id=tenant,
-            limit=limit + 1 if limit else None,
-            after=after,
+        lambda runtime, count: runtime.pending(
+            run_id=run, kind=kind, user_id=user, tenant_id=tenant, limit=count, after=after
         ),
+        limit=limit,
+        noun="items",
+        header=("ITEM", "KIND", "RUN", "QUESTION"),
+        row=lambda item: (item.id, item.kind, item.run_id, describe_pending(item)),
+        data=to_data if as_json else None,
     )
-    page = found[: limit or None]
-    if as_json:
-        for item in page:
-            print_json(to_data(item))
-    else:
-        print_table(
-            ("ITEM", "KIND", "RUN", "QUESTION"),
-            ((i.id, i.kind, i.run_id, describe_pending(i)) for i in page),
-        )
-    if len(found) > len(page):
-        print_note(f"There are more items. For the next page, add --after {page[-1].id}")
 
 
 def approve(

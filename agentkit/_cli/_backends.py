@@ -10,8 +10,15 @@ from contextlib import aclosing
 
 import anyio
 
-from agentkit import Delete, Message, Put, Runtime, SQLiteStore, UnknownReceiver
+from agentkit import Delete, Message, Put, Runtime, SQLiteStore, Store, UnknownReceiver
 from agentkit.plugin import new_id, store_key
+
+
+def missing_file(store: Store) -> str | None:
+    """Return the path of a SQLite store that does not exist, since reading it would create it."""
+    if isinstance(store, SQLiteStore) and not os.path.exists(store.path):
+        return store.path
+    return None
 
 
 async def is_same_store(runtime: Runtime, url: str) -> bool:
@@ -21,8 +28,8 @@ async def is_same_store(runtime: Runtime, url: str) -> bool:
     named = runtime.open_store(url)
     if named is runtime.store:
         return True
-    if isinstance(named, SQLiteStore) and not os.path.exists(named.path):
-        return False  # Reading from it would create the file.
+    if missing_file(named):
+        return False
     key = store_key("probe", new_id())
     try:
         await runtime.store.commit([Put(key, True)])
@@ -35,7 +42,7 @@ async def is_same_store(runtime: Runtime, url: str) -> bool:
 async def has_same_runs(runtime: Runtime, url: str) -> bool:
     """Guess what `is_same_store` finds out, without writing a marker."""
     named = runtime.open_store(url)
-    if isinstance(named, SQLiteStore) and not os.path.exists(named.path):
+    if missing_file(named):
         return False
     ours, theirs = [await store.list("run/", limit=1) for store in (runtime.store, named)]
     return [entry.key for entry in ours] == [entry.key for entry in theirs]

@@ -165,8 +165,13 @@ class _Conversation:
 
     async def _paused_run_ids(self) -> list[str]:
         """Return the session's paused runs, which must finish before it takes a new turn."""
-        ids = ("user_id", "tenant_id", "session_id")
-        runs = await self._runtime.runs(status="paused", agent=self._program.agent.name, limit=None)
+        ids = ("user_id", "tenant_id")  # A filter of None would match every user.
+        runs = await self._runtime.runs(
+            session_id=self._options["session_id"],
+            status="paused",
+            agent=self._program.agent.name,
+            limit=None,
+        )
         return [
             run.run_id
             for run in runs

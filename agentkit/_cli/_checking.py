@@ -8,11 +8,11 @@ import typer
 
 from agentkit import RunCheck
 from agentkit._cli import _options as option
+from agentkit._cli._opening import require_store
 from agentkit._cli._process import CommandProcess
 from agentkit._cli._program import load_program
 from agentkit._cli._results import error_data
 from agentkit._cli._shutdown import GracefulShutdown
-from agentkit._cli._stored import require_store
 from agentkit._cli._terminal import (
     EXIT_FAILED,
     counted,

@@ -14,8 +14,9 @@ from agentkit import DataError, UsageError
 from agentkit._cli._terminal import shorten
 from agentkit.plugin import from_json
 
-_ID_COLUMNS = ("run_id", "user_id", "tenant_id", "session_id")
-_COLUMNS = ("prompt", "id", "data", "tags", "capability", *_ID_COLUMNS)
+# The order is part of each line's run id, so it must not change.
+ID_FIELDS = ("run_id", "user_id", "tenant_id", "session_id")
+_COLUMNS = ("prompt", "id", "data", "tags", "capability", *ID_FIELDS)
 _DATA_PREFIX = "data."
 _DELIMITERS = ",;\t|"
 # A file with only one column has no delimiter, so its commas may be unquoted.
@@ -103,7 +104,7 @@ def row_fields(cells: list[str], header: Header) -> dict[str, Any]:
     # Such a row usually holds totals or units, and must not be run as a task.
     if "prompt" not in values and "capability" not in values:
         raise UsageError("The prompt cell is empty. Fill it in, or remove the row.")
-    for column in _ID_COLUMNS:
+    for column in ID_FIELDS:
         if _ROUNDED_NUMBER.fullmatch(values.get(column, "")):
             raise UsageError(
                 f"The {column} {values[column]} looks like a long number that a spreadsheet has "

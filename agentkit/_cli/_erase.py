@@ -7,8 +7,8 @@ import typer
 
 from agentkit import UsageError
 from agentkit._cli import _options as option
+from agentkit._cli._opening import require_store, with_runtime
 from agentkit._cli._program import new_runtime
-from agentkit._cli._stored import require_store, with_runtime
 from agentkit._cli._terminal import counted, print_note, print_result
 
 

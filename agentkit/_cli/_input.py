@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from agentkit import AgentkitError, RunOptions, Task, UsageError
-from agentkit._cli._csv import find_header, read_rows, row_fields
+from agentkit._cli._csv import ID_FIELDS, find_header, read_rows, row_fields
 from agentkit._cli._terminal import print_note, shorten
 from agentkit.plugin import digest, from_json
 
-# The order is part of each line's run id, so it must not change.
-_ID_FIELDS = ("run_id", "user_id", "tenant_id", "session_id")
 _CSV_SUFFIXES = (".csv", ".tsv")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
@@ -150,7 +148,7 @@ def _make_line(record: Record, defaults: RunOptions) -> Line:
         fields = parse()
         ids: Any = {
             name: str(value) if type(value) is int else value
-            for name in _ID_FIELDS
+            for name in ID_FIELDS
             if (value := fields.get(name)) is not None
         }
         return Line(number, _make_task(fields), defaults | ids, fields.get("id"))
@@ -179,6 +177,6 @@ def _assign_run_ids(lines: list[Line], batch: str) -> None:
     occurrences: Counter[str] = Counter()
     for line in lines:
         if isinstance(line.task, Task) and "run_id" not in line.options:
-            content = digest([line.task.to_data(), line.id, *map(line.options.get, _ID_FIELDS)])
+            content = digest([line.task.to_data(), line.id, *map(line.options.get, ID_FIELDS)])
             occurrences[content] += 1
             line.options["run_id"] = digest([batch, content, occurrences[content]])

@@ -15,6 +15,7 @@ from typing import Any
 from agentkit import BaseAgent, MemoryBus, Runtime, TraceStore, UsageError
 from agentkit._cli._backends import has_same_runs, is_same_bus, is_same_store
 from agentkit._cli._terminal import format_error
+from agentkit._runs._agent import agent_state
 from agentkit.plugin import digest, suggest
 
 
@@ -57,8 +58,7 @@ class Program:
             raise self._mismatch("bus")
         # On the memory bus no other process can host a coordinator's workers, so all agents start.
         wanted = self.agents if isinstance(self.runtime.bus, MemoryBus) else self.chosen
-        remote_type = type(self.runtime.remote("any"))
-        await self.runtime.start(*(agent for agent in wanted if not isinstance(agent, remote_type)))
+        await self.runtime.start(*(agent for agent in wanted if not agent_state(agent).is_remote))
 
     async def check_store_by_reading(self) -> None:
         """Raise `UsageError` if the command line names another store. This writes nothing."""

@@ -7,7 +7,7 @@ import typer
 from agentkit import Runtime, UsageError
 from agentkit._agents._base import manager_of
 from agentkit._cli import _options as option
-from agentkit._cli._stored import with_runtime
+from agentkit._cli._opening import with_runtime
 from agentkit._cli._terminal import EXIT_FAILED, counted, print_note, print_result
 from agentkit._storage._restoring import clear_mark, mark_restored, marked_runs
 

@@ -20,6 +20,11 @@ from agentkit._cli._terminal import (
 from agentkit.plugin import to_data
 
 EXIT_CODES = {"completed": 0, "failed": EXIT_FAILED, "paused": EXIT_PAUSED}
+_QUESTIONS_IN_DOUBT = {
+    None: "Run it again?",
+    "call": "Did it happen, so that it must be undone?",
+    "undo": "Try the undo again?",
+}
 
 
 def result_data(result: Result[Any]) -> dict[str, Any]:
@@ -131,8 +136,8 @@ async def ask_person(runtime: Runtime, items: Sequence[Pending]) -> bool:
             else:
                 await runtime.reject(item.id, by="terminal")
             continue
-        verb = "Run it again" if item.kind == "in_doubt" else "Approve"
-        if (answer := await read_line(f"{verb}? [y/N] ")) is None:
+        question = _QUESTIONS_IN_DOUBT[item.undoing] if item.kind == "in_doubt" else "Approve?"
+        if (answer := await read_line(f"{question} [y/N] ")) is None:
             return False
         decide = runtime.approve if answer.lower() in ("y", "yes") else runtime.reject
         await decide(item.id, by="terminal")

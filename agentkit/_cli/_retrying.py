@@ -7,13 +7,13 @@ from typing import Annotated, Any
 import anyio
 import typer
 
-from agentkit import Budget, Runtime, UsageError
+from agentkit import Budget, NotFound, Runtime, UsageError
 from agentkit._cli import _options as option
+from agentkit._cli._opening import require_store
 from agentkit._cli._process import CommandProcess
 from agentkit._cli._program import load_program
-from agentkit._cli._results import EXIT_CODES, error_data, report_result, result_data
+from agentkit._cli._results import error_data, report_result, result_data
 from agentkit._cli._shutdown import GracefulShutdown
-from agentkit._cli._stored import require_store
 from agentkit._cli._terminal import (
     EXIT_FAILED,
     EXIT_PAUSED,
@@ -106,7 +106,7 @@ def retry(
             print_note(f"{summary}." if summary else "No failed run matches.")
             if counts["failed"] or counts["refused"]:
                 return EXIT_FAILED
-            return EXIT_PAUSED if counts["paused"] else EXIT_CODES["completed"]
+            return EXIT_PAUSED if counts["paused"] else 0
 
         def report_stopped() -> None:
             print_note("Retries that were interrupted stay open. Continue them with `runs resume`.")
@@ -138,7 +138,7 @@ async def _retry_and_report(
     try:
         result = await (await runtime.submit_retry(failed_id, stream=False, **options)).result()
         data, error = result_data(result), result.error
-    except UsageError as refusal:
+    except (NotFound, UsageError) as refusal:  # It may have been pruned since it was listed.
         data, error = {"status": "refused", "run_id": None, "error": error_data(refusal)}, refusal
     if as_json:
         print_json({"retry_of": failed_id} | data)

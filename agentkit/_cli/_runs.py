@@ -1,16 +1,15 @@
 """The `agentkit runs` commands, which work on stored runs."""
 
-import shlex
 from collections.abc import Mapping
-from concurrent.futures import Future
 from typing import Annotated, Any
 
-import anyio
 import typer
 
-from agentkit import CallRecord, Result, RunInfo, Runtime, UsageError
+from agentkit import CallRecord, RunInfo, RunStatus, Runtime, Trust, UsageError, WaitKind
 from agentkit._cli import _answers, _checking, _restoring, _retrying
 from agentkit._cli import _options as option
+from agentkit._cli._opening import require_store, with_runtime
+from agentkit._cli._paging import print_page
 from agentkit._cli._process import CommandProcess
 from agentkit._cli._program import load_program
 from agentkit._cli._results import (
@@ -22,7 +21,6 @@ from agentkit._cli._results import (
     result_data,
 )
 from agentkit._cli._shutdown import GracefulShutdown
-from agentkit._cli._stored import require_store, with_runtime
 from agentkit._cli._terminal import (
     as_text,
     format_error,
@@ -33,9 +31,6 @@ from agentkit._cli._terminal import (
     print_table,
     shorten,
 )
-from agentkit._storage._headers import RunStatus
-from agentkit._values._trust import Trust
-from agentkit._values._waits import WaitKind
 from agentkit.plugin import to_data
 
 runs = typer.Typer(help="Work on the runs in a store: list, answer, check, retry and more.")
@@ -66,9 +61,9 @@ def list_runs(
     as_json: option.Json = False,
 ) -> None:
     """List runs, newest first."""
-    found = with_runtime(
+    print_page(
         store,
-        lambda runtime: runtime.runs(
+        lambda runtime, count: runtime.runs(
             status=status,
             agent=agent,
             user_id=user,
@@ -76,25 +71,15 @@ def list_runs(
             session_id=session,
             waiting_for=waiting_for,
             roots_only=roots_only,
-            limit=limit + 1 if limit else None,
+            limit=count,
             after=after,
         ),
+        limit=limit,
+        noun="runs",
+        header=("RUN", "STATUS", "AGENT", "STARTED", "TASK"),
+        row=_run_row,
+        data=_run_data if as_json else None,
     )
-    page = found[: limit or None]
-    if as_json:
-        for run in page:
-            print_json(_run_data(run))
-    else:
-        print_table(
-            ("RUN", "STATUS", "AGENT", "STARTED", "TASK"),
-            (
-                (r.run_id, r.status, r.agent, format_time(r.started_at), shorten(r.task.prompt))
-                for r in page
-            ),
-        )
-    if len(found) > len(page):
-        next_page = f"--after {shlex.quote(page[-1].run_id)}"
-        print_note(f"There are more runs. For the next page, add {next_page}")
 
 
 @runs.command()
@@ -144,10 +129,13 @@ def show(run_id: RunId, store: option.Store = None, as_json: option.Json = False
     )
 
 
-for command in (_answers.pending, _answers.approve, _answers.reject, _answers.resolve):
-    runs.command()(command)
-for command in (_checking.check, _retrying.retry, _restoring.clear):  # type: ignore[assignment]
-    runs.command()(command)
+runs.command()(_answers.pending)
+runs.command()(_answers.approve)
+runs.command()(_answers.reject)
+runs.command()(_answers.resolve)
+runs.command()(_checking.check)
+runs.command()(_retrying.retry)
+runs.command()(_restoring.clear)
 
 
 @runs.command()
@@ -198,8 +186,9 @@ def resume(
 
         async def work(_: GracefulShutdown) -> int:
             await program.start()
-            result = await _resume_in_background(runtime, run_id)
-            return report_result(result, runtime, as_json=as_json)
+            # Interrupting a direct call of `resume` would cancel the run permanently.
+            handle = await runtime.submit_resume(run_id, stream=False)
+            return report_result(await handle.result(), runtime, as_json=as_json)
 
         def report_stopped() -> None:
             print_note("The run was interrupted. Run the same command to continue it.")
@@ -238,25 +227,8 @@ def prune(
     print_result(f"Erased {count:,} run(s).")
 
 
-async def _resume_in_background(runtime: Runtime, run_id: str) -> Result[Any]:
-    """Resume a run in a task that the runtime owns.
-
-    Cancelling a direct caller of `resume` would cancel the run permanently. This way, the run
-    stays open when the command is interrupted.
-    """
-    outcome: Future[Result[Any]] = Future()
-    done = anyio.Event()
-
-    async def resume_run() -> None:
-        try:
-            outcome.set_result(await runtime.resume(run_id))
-        except Exception as error:
-            outcome.set_exception(error)
-        done.set()
-
-    runtime.start_soon(resume_run)
-    await done.wait()
-    return outcome.result()
+def _run_row(run: RunInfo) -> tuple[str, ...]:
+    return run.run_id, run.status, run.agent, format_time(run.started_at), shorten(run.task.prompt)
 
 
 def _run_data(run: RunInfo) -> dict[str, Any]:

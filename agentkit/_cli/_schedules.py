@@ -7,7 +7,7 @@ import typer
 
 from agentkit import ScheduleInfo
 from agentkit._cli import _options as option
-from agentkit._cli._stored import with_runtime
+from agentkit._cli._opening import with_runtime
 from agentkit._cli._terminal import format_time, print_json, print_result, print_table, shorten
 
 schedules = typer.Typer()

@@ -1,6 +1,5 @@
 """The `agentkit store` commands, which work on a store as a whole."""
 
-import os
 import time
 from contextlib import aclosing
 from typing import Annotated, cast
@@ -8,7 +7,8 @@ from typing import Annotated, cast
 import anyio
 import typer
 
-from agentkit import MemoryStore, Runtime, SQLiteStore, UsageError
+from agentkit import MemoryStore, Runtime, UsageError
+from agentkit._cli._backends import missing_file
 from agentkit._cli._restoring import restored
 from agentkit._cli._store_copy import CopyableStore, StoreCopy, Totals
 from agentkit._cli._terminal import counted, print_note, print_result
@@ -36,8 +36,8 @@ def copy(
     from_store, to_store = _open(source, "FROM"), _open(target, "TO")
     if source == target:
         raise UsageError("FROM and TO are the same store. Name an empty store as TO.")
-    if isinstance(from_store, SQLiteStore) and not os.path.exists(from_store.path):
-        raise UsageError(f"There is no store at {from_store.path}. Check the path in FROM.")
+    if (path := missing_file(from_store)) is not None:
+        raise UsageError(f"There is no store at {path}. Check the path in FROM.")
 
     async def main() -> Totals:
         async with aclosing(from_store), aclosing(to_store):

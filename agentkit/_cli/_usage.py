@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from agentkit._cli import _options as option
-from agentkit._cli._stored import with_runtime
+from agentkit._cli._opening import with_runtime
 from agentkit._cli._terminal import print_json, print_note, print_table
 from agentkit.plugin import to_data
 

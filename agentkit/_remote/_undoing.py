@@ -6,7 +6,7 @@ call that it is about, so an attempt that was interrupted is simply made again.
 
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 
@@ -164,6 +164,7 @@ class _Undoing:
                 f"Tool {tool.name!r} may or may not have had its effect, and its work must be "
                 "undone. If it did, resolve this with its output, or approve to undo it without "
                 "one. If it did not, reject.",
+                about="call",
             )
             found = {"out": decision.output} if decision else {}
         fields |= {"found": {"out": found["out"]}} if "out" in found else {"undo": "skipped"}
@@ -257,7 +258,9 @@ class _Undoing:
     def _path(self, key: str, name: str) -> str:
         return f"{UNDO_PATH}/{digest([self._target_id, key])}/{name}"
 
-    async def _ask(self, path: str, record: Record, reason: str) -> Decision:
+    async def _ask(
+        self, path: str, record: Record, reason: str, *, about: Literal["call", "undo"] = "undo"
+    ) -> Decision:
         return await ask(
             self._scope,
             path,
@@ -265,6 +268,7 @@ class _Undoing:
             reason,
             tool=record.get("tool"),
             arguments=record.get("used", record.get("args")),
+            undoing=about,
             enclosing_calls=(*self._scope.enclosing_calls, UNDO_PATH),
         )
 

@@ -17,10 +17,11 @@ from agentkit._values._task import Task
 from agentkit._values._trust import Trust
 from agentkit._values._waits import StoredWait, Wait, public_waits
 
+# A header never has the status `undoing`. `public_status` derives it from the field `undoing`.
 RunStatus = Literal[
     "queued", "running", "paused", "blocked", "undoing", "completed", "failed", "cancelled"
 ]
-"""A header never has the status `undoing`. `public_status` derives it from the field `undoing`."""
+"""The status of a stored run, as `RunInfo.status` gives it."""
 WakeReason = Literal["event", "answer"]
 """An event is a timer or a signal. Any runtime acts on one, but only some act on an answer."""
 REASONS: tuple[WakeReason, ...] = ("event", "answer")

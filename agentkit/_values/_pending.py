@@ -7,6 +7,7 @@ from typing import Any, Literal
 from agentkit._values._json import load_dataclass
 
 PendingKind = Literal["approval", "in_doubt", "escalation", "external"]
+"""Why a run needs a person. `Pending` describes each kind."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -60,6 +61,9 @@ class Pending:
         schema: For an approval, the JSON Schema that the tool's arguments must fit.
         call_id: The id that the tool call has in events, if the question is about one.
         session_id: The session of the agent that asked.
+        undoing: Set if the item is `in_doubt` and was asked while calls were being undone. With
+            `call`, it asks whether the call had its effect, and approving undoes the call. With
+            `undo`, it asks whether the undo worked, and approving tries the undo again.
     """
 
     id: str
@@ -77,6 +81,7 @@ class Pending:
     schema: dict[str, Any] | None = None
     call_id: str | None = None
     session_id: str | None = None
+    undoing: Literal["call", "undo"] | None = None
 
 
 def load_pending(data: Mapping[str, Any]) -> Pending:

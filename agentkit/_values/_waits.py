@@ -7,6 +7,7 @@ from typing import Literal, TypedDict
 from agentkit._values._pending import Pending
 
 WaitKind = Literal["person", "timer", "signal"]
+"""What a paused run can wait for."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,9 +5,9 @@ Both find the orchestrators in the store, so they also work in a process that ha
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from typing import get_args, get_type_hints
+from typing import get_args
 
-from agentkit import Conflict, Delete, Entry, RunInfo, Runtime, Store, Write
+from agentkit import Conflict, Delete, Entry, RunInfo, RunStatus, Runtime, Store, Write
 from agentkit.plugin import Owner, key_parts, store_key
 from agentkit_blackboard._log import BoardLog
 from agentkit_blackboard._memory._collection import drop_indexes
@@ -16,7 +16,6 @@ from agentkit_blackboard._ownership import AUDIT, BOARD, NAMESPACES, SHARED_CASE
 from agentkit_blackboard._writing import write
 
 _PAGE_SIZE = 500
-_FINAL_STATUSES = ("completed", "failed", "cancelled")
 
 
 async def erase(runtime: Runtime, owner: Owner) -> None:
@@ -66,8 +65,9 @@ async def prune(runtime: Runtime, idle_since: float) -> None:
 async def _open_runs(runtime: Runtime) -> dict[tuple[str | None, str | None], list[RunInfo]]:
     """Return the runs that have not ended, by their tenant and user."""
     found: dict[tuple[str | None, str | None], list[RunInfo]] = {}
-    for status in get_args(get_type_hints(RunInfo)["status"]):
-        if status not in _FINAL_STATUSES:
+    for status in get_args(RunStatus):
+        # There may be any number of finished runs, so one is read to see if its status is final.
+        if not all(run.has_ended for run in await runtime.runs(status=status, limit=1)):
             for run in await runtime.runs(status=status, limit=None):
                 found.setdefault((run.tenant_id, run.user_id), []).append(run)
     return found

@@ -53,7 +53,6 @@ from agentkit_contractnet._roster import Roster
 log = logging.getLogger("agentkit")
 _SECONDS_BETWEEN_STORE_RETRIES = 1.0
 _MAX_REFUSALS_IN_A_REPLY = 10
-_FINAL_STATUSES = ("completed", "failed", "cancelled")
 _PAUSED_TASKS_CHECKED_A_SECOND = 10
 
 
@@ -317,7 +316,7 @@ class Coordinator(BaseAgent[Any]):
                 if task_id == f"run/{run_id}" or net.ledger.is_streamed(task_id):
                     with suppress(NotFound, StoreError):
                         run = await self.runtime.inspect(run_id)
-                        if run.result is not None and run.status in _FINAL_STATUSES:
+                        if run.result is not None and run.has_ended:
                             await self._close_paused_task(task_id, run.result)
 
     async def _close_task(

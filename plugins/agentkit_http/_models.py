@@ -4,12 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from agentkit import CallRecord, Decision, Trust, Usage, Wait
+from agentkit import CallRecord, Decision, PendingKind, RunStatus, Trust, Usage, Wait
 
-RunStatus = Literal[
-    "queued", "running", "paused", "blocked", "undoing", "completed", "failed", "cancelled"
-]
-PendingKind = Literal["approval", "in_doubt", "escalation", "external"]
 MAX_ID_LENGTH = 256
 ChosenId = Annotated[
     str, Field(min_length=1, max_length=MAX_ID_LENGTH, pattern=r"^[^/\x00-\x1f]+$")
@@ -120,6 +116,8 @@ class PendingItem(_Reply):
     call_id: str | None
     schema_: dict[str, Any] | None = Field(alias="schema")
     """The JSON Schema that edited arguments must fit."""
+    undoing: Literal["call", "undo"] | None
+    """If the run is undoing its calls, whether the doubt is about a call or about its undo."""
     decision: Decision | None
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncGenerator
 from operator import length_hint
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import anyio
 from fastapi import APIRouter, Body, Header, Path, Query, Request, Response
 
-from agentkit import Runtime
+from agentkit import PendingKind, RunStatus, Runtime, WaitKind
 from agentkit_http import _models as models
 from agentkit_http import _views as views
 from agentkit_http._caller import Caller
@@ -96,12 +96,12 @@ async def get_run(request: Request, run_id: RunId) -> models.Run:
 @router.get("/runs", responses=documented(404), tags=["runs"])
 async def list_runs(
     request: Request,
-    status: models.RunStatus | None = None,
+    status: RunStatus | None = None,
     agent: Filter = None,
     user_id: Filter = None,
     tenant_id: Filter = None,
     session_id: Filter = None,
-    waiting_for: Literal["person", "timer", "signal"] | None = None,
+    waiting_for: WaitKind | None = None,
     roots_only: bool = False,
     limit: Limit = 100,
     after: After = None,
@@ -162,7 +162,7 @@ async def retry_run(request: Request, run_id: RunId) -> models.AcceptedRun:
 async def list_pending(
     request: Request,
     run_id: Filter = None,
-    kind: models.PendingKind | None = None,
+    kind: PendingKind | None = None,
     user_id: Filter = None,
     tenant_id: Filter = None,
     limit: Limit = 100,

@@ -10,7 +10,8 @@ import anyio
 import uvicorn
 from fastapi import Request
 
-from agentkit import BaseAgent, TraceStore, UsageError
+from agentkit import BaseAgent, TraceStore
+from agentkit.plugin import listen
 from agentkit_http._app import create_app
 from agentkit_http._caller import Caller
 
@@ -47,7 +48,7 @@ async def serve(
         with anyio.CancelScope(shield=True):  # uvicorn must close its connections itself
             await server.serve([listener])
 
-    with _listen(address) as listener:
+    with listen(address) as listener:
         if on_listening is not None:
             host, port = listener.getsockname()[:2]
             on_listening(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
@@ -58,21 +59,6 @@ async def serve(
             finally:
                 app.state.gateway.stop()
                 server.should_exit = True
-
-
-def _listen(address: str) -> socket.socket:
-    host, _, port = address.rpartition(":")
-    host = host.strip("[]") or "127.0.0.1"
-    if not (port.isdecimal() and len(port) < 6 and int(port) < 65536) or "/" in host:
-        raise UsageError(f"{address!r} is not an address. Write one such as 127.0.0.1:8000.")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, int(port)), family=family, backlog=2048)
-    except OSError as error:
-        raise UsageError(f"Cannot listen on {address}: {error.strerror}.") from None
-    # Connections inherit this. Without it, each reply's body would wait for a delayed ACK.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
 
 
 class _Server(uvicorn.Server):

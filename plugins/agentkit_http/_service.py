@@ -138,10 +138,10 @@ class RunService:
         except Exception:  # the request that began the run reports this
             self._open_runs.remove(caller, handle.run_id)
             return
-        if not result.ok:  # it may be paused, blocked, interrupted or being undone
-            self._open_runs.note_stopped(caller, handle.run_id)
-        else:
+        if result.ok:
             self._open_runs.remove(caller, handle.run_id)
+        else:  # It may be paused, blocked, interrupted or being undone.
+            self._open_runs.note_stopped(caller, handle.run_id)
 
     # Reading runs
 
@@ -219,7 +219,8 @@ class RunService:
         except NotFound:
             raise ApiError(404, f"Run {info.run_id!r} has ended, or is a child run.") from None
         except UsageError as error:
-            raise invalid("key" if "key" in str(error)[:20] else "name", str(error)) from None
+            field = "key" if str(error).startswith("A signal's key") else "name"
+            raise invalid(field, str(error)) from None
         return info
 
     # Pending items

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -18,6 +17,7 @@ from mcp.server import Server
 from mcp.server.transport_security import TransportSecuritySettings
 
 from agentkit import BaseAgent, UsageError
+from agentkit.plugin import listen
 from agentkit_mcp._server import AgentService
 
 log = logging.getLogger("agentkit")
@@ -121,20 +121,16 @@ def transport_security(host: str, bound: str) -> TransportSecuritySettings:
 class _HTTPTransport(uvicorn.Server):
     def __init__(self, server: Server[Any], address: str) -> None:
         host, _, port = address.rpartition(":")
-        host = host.strip("[]") or "127.0.0.1"
-        if not (port.isdecimal() and 0 < int(port) < 65536) or "/" in host:
+        if not port.strip("0"):  # Nothing would tell the user which port was taken.
             raise UsageError(f"{address!r} is not an address. Write one such as 127.0.0.1:8000.")
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            self._socket = socket.create_server((host, int(port)), family=family)
-        except OSError as error:
-            raise UsageError(f"Cannot listen on {address}: {error.strerror}.") from None
+        self._socket = listen(address)
         bound = self._socket.getsockname()[0]
         if not ip_address(bound).is_loopback:
             log.warning(
                 "Anyone who can reach %s can run these agents, because there is no login.", address
             )
-        app = server.streamable_http_app(transport_security=transport_security(host, bound))
+        security = transport_security(host.strip("[]") or bound, bound)
+        app = server.streamable_http_app(transport_security=security)
         super().__init__(
             uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1)
         )

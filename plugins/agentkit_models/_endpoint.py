@@ -161,7 +161,7 @@ class Endpoint:
         return {"error": data} if isinstance(data, list) else data or {}
 
     async def retrying(
-        self, attempt: Callable[[], Awaitable[T]], *, unless: Callable[[], bool] = bool
+        self, attempt: Callable[[], Awaitable[T]], *, unless: Callable[[], bool] = lambda: False
     ) -> T:
         """Call `attempt` until it works, and return its result.
 

@@ -12,9 +12,9 @@ from urllib.parse import quote
 import anyio
 
 from agentkit import BusError, Inbox, MailboxFull, Message, UnknownReceiver, UsageError
+from agentkit.plugin import PerLoop
 from agentkit_postgres._client import Client
 from agentkit_postgres._node import Node
-from agentkit_postgres._per_loop import PerLoop
 from agentkit_postgres._url import parse_url
 
 # The seconds between two tries to send to a full box. The pause doubles from one to the other.
@@ -57,8 +57,8 @@ class PostgresBus:
     def __init__(self, url: str) -> None:
         settings = self._settings = parse_url(url)
         client = self._client = Client(settings, BusError)
-        self._nodes = PerLoop(lambda: Node(client, settings))
-        self._sender_queues: PerLoop[dict[str, _SenderQueue]] = PerLoop(dict)
+        self._nodes = PerLoop(lambda: Node(client, settings), library="asyncpg")
+        self._sender_queues: PerLoop[dict[str, _SenderQueue]] = PerLoop(dict, library="asyncpg")
 
     def __repr__(self) -> str:
         return f"PostgresBus({self._settings.label!r}, schema={self._settings.schema!r})"

@@ -13,8 +13,7 @@ import anyio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 
 from agentkit import AgentkitError
-from agentkit.plugin import require
-from agentkit_postgres._per_loop import PerLoop
+from agentkit.plugin import PerLoop, require
 from agentkit_postgres._pool import TOO_MANY_CONNECTIONS, Pool
 from agentkit_postgres._schema import UnusableSchema
 from agentkit_postgres._url import Settings
@@ -62,7 +61,7 @@ class Client:
         self._asyncpg = require("asyncpg", extra="postgres")
         self._settings = settings
         self._error_class = error_class
-        self._pools = PerLoop(lambda: Pool(settings))
+        self._pools = PerLoop(lambda: Pool(settings), library="asyncpg")
         self._ever_reached = False
         self._down_since: float | None = None
         self._last_failure = ""

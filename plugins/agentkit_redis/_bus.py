@@ -6,10 +6,9 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from agentkit import BusError, Inbox, MailboxFull, Message, UnknownReceiver, UsageError
-from agentkit.plugin import to_json
+from agentkit.plugin import PerLoop, to_json
 from agentkit_redis._client import Client
 from agentkit_redis._node import Node
-from agentkit_redis._per_loop import PerLoop
 from agentkit_redis._sender_queue import SenderQueue
 from agentkit_redis._url import parse_url
 
@@ -39,8 +38,8 @@ class RedisBus:
     def __init__(self, url: str) -> None:
         settings = self._settings = parse_url(url)
         client = self._client = Client(settings, "_bus.lua", BusError)
-        self._nodes = PerLoop(lambda: Node(client, settings))
-        self._sender_queues: PerLoop[dict[str, SenderQueue]] = PerLoop(dict)
+        self._nodes = PerLoop(lambda: Node(client, settings), library="redis-py")
+        self._sender_queues: PerLoop[dict[str, SenderQueue]] = PerLoop(dict, library="redis-py")
 
     def __repr__(self) -> str:
         return f"RedisBus({self._settings.label!r})"

@@ -11,8 +11,7 @@ import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from agentkit import AgentkitError
-from agentkit.plugin import require
-from agentkit_redis._per_loop import PerLoop
+from agentkit.plugin import PerLoop, require
 from agentkit_redis._pipeline import Pipeline
 from agentkit_redis._url import Settings
 
@@ -51,7 +50,7 @@ class Client:
         # The braces keep one program's prefix from being the beginning of another's keys.
         self.prefix = f"{{{settings.prefix}}}:"
         self._command = ("EVALSHA", hashlib.sha1(self._script).hexdigest(), 1, self.prefix)
-        self._pipelines = PerLoop(self._new_pipeline)
+        self._pipelines = PerLoop(self._new_pipeline, library="redis-py")
         self._ever_reached = self._is_down = False
         self._recovered_at = -math.inf
 

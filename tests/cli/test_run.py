@@ -103,6 +103,37 @@ def test_a_pause_with_no_store_is_put_to_the_terminal(cli):
     assert cli.lines("paid") == ["500"]
 
 
+def test_the_terminal_says_what_an_answer_means_while_a_run_is_undoing(cli):
+    cli.write(
+        "undoes.py",
+        """
+from agentkit import FunctionAgent, OutcomeUnknown, tool
+
+tries = []
+
+async def refund(arguments, output, ctx):
+    tries.append(1)
+    if len(tries) == 1:
+        raise ConnectionError
+    open("refunded", "w").write("once")
+
+@tool(undo=refund)
+async def charge() -> str:
+    raise OutcomeUnknown("The bank did not answer.")
+
+async def order(ctx):
+    await ctx.call_tool("charge")
+
+shop = FunctionAgent(order, tools=[charge], undo_on_failure=True)
+""",
+    )
+    child = cli.start("run", "undoes.py", "go", terminal=True)
+    for question in ("Did it happen, so that it must be undone?", "Try the undo again?"):
+        child.expect(f"{question} [y/N]")
+        child.type("y\n")
+    assert (child.wait().code, cli.lines("refunded")) == (1, ["once"])
+
+
 def test_a_sync_tool_that_outlasts_the_timeout_does_not_hold_the_exit(cli):
     ran = cli("run", "app.py:depot", "slow", "--timeout", "0.3")
     assert ran.code == 1 and "did not finish in 0.3 s" in ran.err

@@ -39,6 +39,7 @@ export interface PendingItem {
   user_id: string | null;
   tenant_id: string | null;
   schema: JsonObject | null;
+  undoing: "call" | "undo" | null;
   decision: Decision | null;
 }
 

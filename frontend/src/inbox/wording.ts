@@ -37,10 +37,10 @@ export function ownerOf({ user_id, tenant_id }: Pick<PendingItem, "user_id" | "t
   return user_id && tenant_id ? `${user_id} (${tenant_id})` : (user_id ?? tenant_id);
 }
 
-/** The three answers mean something else when a run is undoing, which only the reason shows. */
+/** The three answers mean something else when a run is undoing. */
 export function doubtOf(item: PendingItem): Doubt {
   const subject = subjectOf(item);
-  if (item.reason.includes("Approve to try the undo again")) {
+  if (item.undoing === "undo") {
     return {
       title: `Was ${subject} reversed?`,
       explanation:
@@ -54,7 +54,7 @@ export function doubtOf(item: PendingItem): Doubt {
       ],
     };
   }
-  if (item.reason.includes("its work must be undone")) {
+  if (item.undoing === "call") {
     return {
       title: `Did ${subject} happen?`,
       explanation:

@@ -1,12 +1,12 @@
 """Opens the store for the commands that read or change it without running an agent."""
 
-import os
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import anyio
 
-from agentkit import Runtime, SQLiteStore, UsageError
+from agentkit import Runtime, UsageError
+from agentkit._cli._backends import missing_file
 from agentkit._cli._program import new_runtime
 
 T = TypeVar("T")
@@ -32,8 +32,6 @@ def require_store(runtime: Runtime) -> Runtime:
             "This command needs a store. "
             "Name the store with --store or AGENTKIT_STORE, such as sqlite:///agents.db."
         )
-    if isinstance(runtime.store, SQLiteStore) and not os.path.exists(runtime.store.path):
-        raise UsageError(
-            f"There is no store at {runtime.store.path}. Check the path in the store's URL."
-        )
+    if (path := missing_file(runtime.store)) is not None:
+        raise UsageError(f"There is no store at {path}. Check the path in the store's URL.")
     return runtime
