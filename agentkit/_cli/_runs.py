@@ -95,9 +95,16 @@ def show(run_id: RunId, store: option.Store = None, as_json: option.Json = False
         return
     done_by = f" (done by {result.agent})" if result.agent != run.agent else ""
     is_undo_stuck = run.status == "undoing" and str(run.error) != str(result.error or run.error)
+    answered = {item.id for item in run.questions if item.decision is not None}
+    waits = [
+        f"a resume, since item {wait.name} has been answered"
+        if wait.kind == "person" and wait.name in answered
+        else describe_wait(wait)
+        for wait in run.waiting_for
+    ]
     rows = [
         ("status", run.status),
-        *(("waits for", describe_wait(wait)) for wait in run.waiting_for),
+        *(("waits for", wait) for wait in waits),
         ("agent", run.agent + done_by),
         ("version", run.version),
         ("retry of", run.retry_of),
