@@ -97,11 +97,11 @@ def docs(session):
 
 @nox.session
 def packaging(session):
-    """Install the wheel with each extra alone, and the last commit by URL, outside the checkout."""
+    """Install the wheel with each extra alone, and the last commit as the README says."""
     develop(session)
     left_out = ("all", "dev", "sentence-transformers")  # PyTorch takes too long to install.
     extras = [name for name in PROJECT["optional-dependencies"] if name not in left_out]
-    session.run("python", "tests/packaging/install.py", *extras)
+    session.run("python", "-m", "tests.packaging.install", *extras)
 
 
 @nox.session

@@ -7,6 +7,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from agentkit import Runtime
 from tests.entry_points import add_missing_entry_points
+from tests.manual_runner import blocks_for
 from tests.postgres_server import pgbouncer_url, postgres_url, shared_pgbouncer, shared_postgres
 
 __all__ = ["pgbouncer_url", "postgres_url", "shared_pgbouncer", "shared_postgres"]
@@ -63,6 +64,12 @@ def spans():
 
     finished.provider = provider
     return finished
+
+
+@pytest.fixture
+def blocks(request):
+    """The manual's blocks that name this test. Unpack them, so that an extra one fails the test."""
+    return blocks_for(request.node.originalname)
 
 
 @pytest.fixture(autouse=True)

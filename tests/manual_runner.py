@@ -15,8 +15,11 @@ What happens to a block depends on how it is written:
   must match its output and errors. `...` matches any text, and the amount of white space does not
   matter. A command must exit with 0, unless it ends with a comment such as `# exit code 3`.
   `$ export NAME=VALUE` holds for the rest of the page.
-- A `sh` block is for commands that cannot run in a test, such as servers. It is not run, but its
-  `agentkit` commands and their options must exist.
+- A block that follows the line `<!-- output -->` must match what the last Python block printed.
+- A block that follows the line `<!-- test: test_name -->` is left to the test of that name, which
+  gets it from the fixture `blocks`. That is for servers, other languages and other programs.
+
+`test_manual.py` fails if a page has any other block.
 """
 
 import ast
@@ -33,10 +36,12 @@ import sys
 import types
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
+ROOT = Path(__file__).parent.parent
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 BLOCK = re.compile(
-    r"^(?:<!-- file: (?P<file>\S+) -->\n+)?```(?P<language>\w*)[^\n]*\n(?P<text>.*?)^```",
+    r"^(?:<!-- (?:file: (?P<file>\S+)|test: (?P<test>\w+)|(?P<output>output)) -->\n+)?"
+    r"```(?P<language>\w*)[^\n]*\n(?P<text>.*?)^```",
     re.MULTILINE | re.DOTALL,
 )
 FILE_COMMENT = re.compile(r"# (?P<name>\w+\.py)(?P<continued> \(continued\))?\n")
@@ -48,16 +53,53 @@ class Block(NamedTuple):
     text: str
     line: int
     file: str | None
+    test: str | None
+    is_output: bool
+
+    @property
+    def is_for_runner(self):
+        is_known = self.file or self.is_output or self.language in ("python", "console")
+        return bool(is_known and not self.test)
 
 
 def blocks_of(page):
-    """Return the blocks of a page that are run, saved or checked."""
+    """Return the blocks of a page that are fenced with three backticks and are not indented."""
     text = page.read_text(encoding="utf-8")
     return [
-        Block(m["language"], m["text"], text.count("\n", 0, m.start("text")) + 1, m["file"])
-        for m in BLOCK.finditer(text)
-        if m["file"] or m["language"] in ("python", "console", "sh")
+        Block(
+            language=match["language"],
+            text=match["text"],
+            line=text.count("\n", 0, match.start("text")) + 1,
+            file=match["file"],
+            test=match["test"],
+            is_output=bool(match["output"]),
+        )
+        for match in BLOCK.finditer(text)
     ]
+
+
+def blocks_for(test):
+    """Return the text of each block that the manual leaves to a test, in order."""
+    found = [block.text for page in PAGES for block in blocks_of(page) if block.test == test]
+    assert found, f"No block of the manual is marked with <!-- test: {test} -->."
+    return found
+
+
+def matches(expected, printed):
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    return doctest.OutputChecker().check_output(expected, printed, flags)
+
+
+def reader_environment():
+    """Return the variables of a reader who has activated this Python and has set nothing else."""
+    # A page must not touch the developer's own store, or send anything to their servers.
+    own = ("AGENTKIT_", "OTEL_", "OLLAMA_", "UVICORN_", "STORE_URL", "REDIS_URL")
+    return {name: value for name, value in os.environ.items() if not name.startswith(own)} | {
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        # A page may save a file twice within a second, and cached bytecode would hide the change.
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONUNBUFFERED": "1",
+    }
 
 
 class PageRunner:
@@ -68,16 +110,19 @@ class PageRunner:
         sys.modules["__main__"] = types.ModuleType("__main__")
         self.namespace = vars(sys.modules["__main__"])
         self.test_files = set()
+        self.printed = ""
 
     def run(self):
         for block in blocks_of(self.page):
+            if not block.is_for_runner:
+                continue
             if block.file:
                 Path(block.file).parent.mkdir(parents=True, exist_ok=True)
                 Path(block.file).write_text(block.text, encoding="utf-8")
             elif block.language == "console":
                 self.run_console(block)
-            elif block.language == "sh":
-                self.check_commands(block)
+            elif block.is_output:
+                self.check_output(block)
             elif comment := FILE_COMMENT.match(block.text):
                 self.save_python(block, Path(comment["name"]), append=bool(comment["continued"]))
             else:
@@ -90,8 +135,10 @@ class PageRunner:
     def run_python(self, block):
         source = "\n" * (block.line - 1) + block.text  # A traceback then shows the page's lines.
         code = compile(source, str(self.page), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        if inspect.iscoroutine(value := eval(code, self.namespace)):
-            self.event_loop.run(value)
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            if inspect.iscoroutine(value := eval(code, self.namespace)):
+                self.event_loop.run(value)
+        self.printed = output.getvalue()
 
     def save_python(self, block, path, *, append):
         source = (path.read_text(encoding="utf-8") + "\n\n" if append else "") + block.text
@@ -123,25 +170,12 @@ class PageRunner:
             code = re.search(r"# exit code (\d+)$", command)
             report = f"{self.where(block)}: `{command}` exited with {done.returncode}, and printed:"
             assert done.returncode == (int(code[1]) if code else 0), f"{report}\n{done.stdout}"
-            flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-            matches = doctest.OutputChecker().check_output(expected, done.stdout, flags)
-            assert matches, f"{report}\n{done.stdout}\nThe page shows:\n{expected}"
+            difference = f"{report}\n{done.stdout}\nThe page shows:\n{expected}"
+            assert matches(expected, done.stdout), difference
 
-    def check_commands(self, block):
-        """Add `--help` to each command, which then fails only if a part of it is unknown."""
-        lines = block.text.replace("\\\n", " ")
-        for command in re.findall(r"^agentkit [^\n|&<>;]*", lines, re.MULTILINE):
-            from agentkit._cli import main
-
-            output = io.StringIO()
-            with (
-                mock.patch("sys.argv", [*shlex.split(command, comments=True), "--help"]),
-                contextlib.redirect_stdout(output),
-            ):
-                try:
-                    main()
-                except SystemExit as stop:
-                    assert not stop.code, f"{self.where(block)}: `{command}` is not valid."
+    def check_output(self, block):
+        report = f"{self.where(block)}: the block before this one printed:\n{self.printed}"
+        assert matches(block.text, self.printed), f"{report}\nThe page shows:\n{block.text}"
 
     def where(self, block):
         return f"{self.page}:{block.line}"
@@ -149,12 +183,9 @@ class PageRunner:
 
 def run_page(page):
     sys.path[0] = os.getcwd()
-    # A page may save a file twice within a second, and cached bytecode would hide the change.
-    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
-    os.environ["PYTHONUNBUFFERED"] = "1"
-    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    for name in [name for name in os.environ if name.startswith("AGENTKIT_")]:
-        del os.environ[name]  # A page must not touch the developer's own store.
+    environment = reader_environment()
+    os.environ.clear()
+    os.environ.update(environment)
     with asyncio.Runner() as event_loop:
         PageRunner(page, event_loop).run()
 

@@ -3,18 +3,19 @@
 `manual_runner.py` describes what happens to each kind of block.
 """
 
+import ast
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
 
 from agentkit import Context
 from tests import manual_runner
+from tests.manual_runner import PAGES, ROOT, blocks_of
 
-ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+RUNNABLE_PAGES = [page for page in PAGES if any(block.is_for_runner for block in blocks_of(page))]
 FENCED = re.compile(r"^ *```.*?^ *```", re.MULTILINE | re.DOTALL)
 
 
@@ -61,7 +62,78 @@ def broken_links(page):
     return broken
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if manual_runner.blocks_of(p)], ids=page_id)
+def code_lines(markdown):
+    """Return the first line of every code block, however it is written."""
+    return [
+        token.map[0] + (2 if token.type == "fence" else 1)
+        for token in MarkdownIt().parse(markdown)
+        if token.type in ("fence", "code_block")
+        or (token.type == "html_block" and "<pre" in token.content)
+    ]
+
+
+def untested_lines(page, tests):
+    """Return the first line of each block that neither the runner nor one of `tests` uses."""
+    blocks = blocks_of(page)
+
+    def is_tested(block):
+        if block.file:  # Saving a file tests nothing, unless a later block uses it.
+            name = block.file.split("/")[0]
+            return any(name in later.text for later in blocks if later.line > block.line)
+        return block.is_for_runner or block.test in tests
+
+    tested = {block.line for block in blocks if is_tested(block)}
+    return [line for line in code_lines(page.read_text(encoding="utf-8")) if line not in tested]
+
+
+def test_every_code_block_is_under_test():
+    sources = "\n".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/**/*.py"))
+    tests = {
+        *re.findall(r"def (test_\w+)\([^)]*\bblocks\b", sources),
+        *re.findall(r'blocks_for\("(\w+)"\)', sources),
+    }
+    untested = [f"{page_id(page)}:{line}" for page in PAGES for line in untested_lines(page, tests)]
+    assert untested == [], "tests/manual_runner.py says how to put a block under test."
+
+
+@pytest.mark.parametrize(
+    "markdown",
+    [
+        "```sh\nls\n```",
+        "```py\npass\n```",
+        "```\nwords\n```",
+        "~~~python\npass\n~~~",
+        "- A list\n\n  ```python\n  pass\n  ```",
+        "> ```python\n> pass\n> ```",
+        "    indented",
+        "<pre>words</pre>",
+        "<!-- test: test_that_is_gone -->\n```python\npass\n```",
+        "<!-- file: unused.csv -->\n```csv\na,b\n```",
+    ],
+)
+def test_a_block_that_no_test_uses_is_found(markdown, tmp_path):
+    tested = "<!-- test: test_it -->\n```js\n1\n```\n\n```python\npass\n```\n"
+    (page := tmp_path / "page.md").write_text(f"{tested}\n{markdown}\n")
+    [line] = untested_lines(page, {"test_it"})
+    assert line > tested.count("\n")
+
+
+def test_no_docstring_has_an_untested_code_block():
+    """Examples belong in the manual. `tests/manual/test_servers.py` runs the one exception."""
+    found = []
+    for path in (
+        p for top in ("agentkit", "plugins", "examples") for p in ROOT.glob(f"{top}/**/*.py")
+    ):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+                text = ast.get_docstring(node) or ""
+                # An indented paragraph is code, unless it is a list.
+                if re.search(r"^ *(```|>>> |Examples?:$)|\n\n {4}[^\s-]", text, re.MULTILINE):
+                    found.append(page_id(path))
+    assert found == ["examples/chat_endpoint.py"]
+
+
+@pytest.mark.parametrize("page", RUNNABLE_PAGES, ids=page_id)
 def test_the_code_blocks_of_a_page_run(page, tmp_path):
     done = python(manual_runner.__file__, page, folder=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -102,9 +174,9 @@ def test_a_link_to_a_missing_page_or_heading_is_found(tmp_path):
         ("python", "# test_it.py\ndef test_it():\n    assert False", "1 failed"),
         ("console", "$ echo one\ntwo", "The page shows"),
         ("console", "$ exit 3", "exited with 3"),
-        ("sh", "agentkit runs list --colour", "is not valid"),
+        ("python", "print(1)\n```\n<!-- output -->\n```text\n2", "The page shows"),
     ],
-    ids=["python", "pytest", "output", "exit code", "option"],
+    ids=["python", "pytest", "output", "exit code", "printed"],
 )
 def test_a_wrong_block_fails_its_page(language, text, complaint, tmp_path):
     (page := tmp_path / "page.md").write_text(f"```{language}\n{text}\n```\n")

@@ -43,7 +43,7 @@ def test_a_single_task_stays_within_its_budget(cli):
 
 
 @pytest.mark.parametrize("option", [("--budget-tokens", "2200"), ("--budget-usd", "0.22")])
-def test_lines_share_the_budget_and_a_later_command_runs_the_rest(stored, option):
+def test_lines_share_the_budget_and_a_later_command_runs_the_rest(stored, option, blocks):
     command = (*RUN, "--input", stored.tasks(*"abcde"), "--concurrency", "1")
     first = stored(*command, *option)
     assert statuses(first) == ["completed", "completed", "failed", "skipped", "skipped"]
@@ -51,10 +51,8 @@ def test_lines_share_the_budget_and_a_later_command_runs_the_rest(stored, option
     assert first.err.endswith("2 completed, 1 failed, 2 skipped; spent 2,000 tokens, $0.2000.\n")
 
     second = stored(*command, "--retry-failed", "--budget-tokens", "9000")
-    assert second.err.endswith(
-        "5 completed (2 from the store); spent 3,000 tokens, $0.3000 "
-        "(and 2,000 tokens, $0.2000 earlier).\n"
-    )
+    [summary] = blocks
+    assert second.err.splitlines()[-1] == summary.strip()
     assert stored(*command, "--budget-tokens", "0").code == 0
     assert len(stored.lines("calls")) == 5
 

@@ -1,10 +1,10 @@
-import shutil
 from contextlib import AsyncExitStack
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.http.serving import serving
+from tests.postgres_server import find_program
 
 expect.set_options(timeout=30_000)
 
@@ -16,8 +16,7 @@ def anyio_backend():
 
 @pytest.fixture(scope="module")
 async def browser(anyio_backend):
-    if (program := shutil.which("chromium")) is None:
-        pytest.skip("chromium is not installed")
+    program = find_program("chromium", "chromium")
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=program)
         yield browser

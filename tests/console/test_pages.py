@@ -1,8 +1,5 @@
 """Signing in, the agents, the usage, and what holds for every page, in a real browser."""
 
-import sys
-from pathlib import Path
-
 import anyio
 from fastapi import FastAPI
 from playwright.async_api import expect
@@ -13,6 +10,7 @@ from agentkit_http import Caller, create_app
 from agentkit_loop import LoopAgent
 from tests.console.agents import MARKUP, all_designs, button, refunder, submit
 from tests.http.serving import CALLERS, listening
+from tests.manual_runner import ROOT, reader_environment
 from tests.support import ASK, metered
 
 
@@ -169,10 +167,11 @@ async def test_an_outage_is_shown_and_the_page_recovers(console, page):
     await expect(page.get_by_role("alert")).to_have_count(0)
 
 
-async def test_the_example_prints_a_link_to_a_console_with_runs(page):
-    example = Path(__file__).parents[2] / "examples" / "helpdesk.py"
-    command = [sys.executable, example, "--serve", "--embedder", "lexical"]
-    async with await anyio.open_process(command, stderr=None) as process:
+async def test_the_example_prints_a_link_to_a_console_with_runs(page, blocks):
+    [command] = blocks
+    command = f"exec {command.strip()} --embedder lexical"  # This embedder needs no download.
+    options = {"cwd": ROOT, "env": reader_environment(), "stderr": None}
+    async with await anyio.open_process(command, **options) as process:
         try:
             await page.goto((await process.stdout.receive()).split()[1].decode())
             await expect(button(page, "Approve")).to_be_visible()

@@ -21,12 +21,16 @@ FOLDER = Path(__file__).with_name("agui_client")
 LOCATE = {"name": "locate", "description": "Find the user.", "parameters": {"type": "object"}}
 
 
-@asynccontextmanager
-async def front_end(client, agent):
-    """Yield a function that makes one request with the real client, in one thread."""
+def require_client():
     if not (shutil.which("node") and (FOLDER / "node_modules").is_dir()):
         reason = "It needs Node.js, and `npm install` in tests/http/agui_client."
         (pytest.fail if os.environ.get("AGENTKIT_NO_SKIPS") == "1" else pytest.skip)(reason)
+
+
+@asynccontextmanager
+async def front_end(client, agent):
+    """Yield a function that makes one request with the real client, in one thread."""
+    require_client()
     connect = {"url": f"{client.url}/agui/{agent}", "headers": token("sam"), "threadId": "chat"}
     first = {"connect": connect}
     async with await anyio.open_process(["node", FOLDER / "chat.js"], stderr=None) as process:

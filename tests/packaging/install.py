@@ -1,6 +1,7 @@
 """Install the project outside the checkout, as users do, and see each extra work alone.
 
-It also follows the advice that `MissingExtra` gives after each kind of installation.
+It also follows the README's commands, and the advice that `MissingExtra` gives after each
+kind of installation.
 """
 
 import os
@@ -10,6 +11,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from tests.manual_runner import blocks_for
 
 ROOT = Path(__file__).resolve().parents[2]
 GIT_URL = f"git+file://localhost{ROOT}"
@@ -47,6 +50,20 @@ def check_extra(folder, requirement, extra):
     print(f"works: {requirement}", flush=True)
 
 
+def check_readme(folder):
+    """Run the README's first commands in a clone, and then use every extra that they installed."""
+    [commands] = blocks_for("check_readme")
+    subprocess.run(["git", "clone", "-q", ROOT, folder / "clone"], check=True)
+    # uv stands in for pip, which would take a minute longer. `check_advice` uses the real pip.
+    script = f'pip() {{ uv pip "$@" -q; }}\n{commands}cd ..\npython -I smoke.py all'
+    unwanted = ("PYTHONPATH", "UV_PYTHON", "VIRTUAL_ENV")
+    environment = {name: value for name, value in os.environ.items() if name not in unwanted}
+    command = ["bash", "-e", "-c", script]
+    output = subprocess.check_output(command, cwd=folder / "clone", env=environment, text=True)
+    assert "5 requests" in output, output
+    print("works: the commands in the README", flush=True)
+
+
 def check_advice(folder, installer, source, extra, *, names, delete_source=False):
     """Install the kernel alone, run the command that `MissingExtra` gives, and use the extra."""
     venv = Venv(folder, with_pip=installer == "pip")
@@ -70,7 +87,7 @@ def main(extras):
         check_extra(folder, wheel, "kernel")
         for extra in extras:
             check_extra(folder, f"{wheel}[{extra}]", extra)
-        check_extra(folder, f"agentkit-platform[all] @ {GIT_URL}", "all")
+        check_readme(folder)
 
         commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
         for installer in ("uv pip", "pip"):
