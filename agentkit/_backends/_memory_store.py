@@ -65,7 +65,7 @@ class MemoryStore:
         for write in writes:
             key = write.key
             if isinstance(write, Put):
-                if key not in values:
+                if self._sorted_keys and key not in values:
                     self._add_to_index(key)
                 values[key] = (write.data, self._revision)
             elif isinstance(write, Append):
@@ -73,7 +73,7 @@ class MemoryStore:
                     logs.setdefault(key, []).extend(write.data)
             elif isinstance(write, Delete):
                 logs.pop(key, None)
-                if values.pop(key, None) is not None:
+                if values.pop(key, None) is not None and self._sorted_keys:
                     self._remove_from_index(key)
         return self._revision
 

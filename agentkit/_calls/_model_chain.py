@@ -1,6 +1,6 @@
 """A model call. After replay, each candidate model passes tracing, budget and middleware."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -67,6 +67,13 @@ class ModelInvocation(Operation[ModelResponse]):
     action = "call a model"
     is_always_stored = True  # it has been paid for
     has_hooks = True
+    overlapped = False
+    """Whether another model call has been in progress in the same scope at the same time."""
+    # These stay as they are unless somebody listens, or there is a budget.
+    _has_emitted_text = False
+    _message_id: str | None = None  # of the reply that listeners have seen a part of
+    _partial_output: PartialOutput | None = None
+    _reservation: Reservation | None = None
 
     def __init__(
         self,
@@ -77,17 +84,12 @@ class ModelInvocation(Operation[ModelResponse]):
         on_text: Callable[[str], object] | None,
     ) -> None:
         super().__init__(scope, "")
-        self.overlapped = False
         self._model = model
         self._request = request
         self._quiet = quiet
         self._on_text = on_text
-        self._has_emitted_text = False
-        self._message_id: str | None = None  # of the reply that listeners have seen a part of
-        self._partial_output: PartialOutput | None = None
-        self._reservation: Reservation | None = None
         self._usage: Usage | None = None  # of every model that was asked
-        self._usage_by_model: list[tuple[str, Usage]] = []
+        self._usage_by_model: list[tuple[str, list[Any]]] = []
         self._response: ModelResponse | None = None
 
     # The record
@@ -111,14 +113,12 @@ class ModelInvocation(Operation[ModelResponse]):
         scope = self.scope
         if not self.key:
             self.key = scope.next_key(self._name_by_request() if self.overlapped else "model")
-        if self._usage_by_model:
-            self.title = self._usage_by_model[-1][0]
         if self._usage is not None:
             fields["usage"] = dump_usage(self._usage)
             if scope.config.budgets:
                 scope.run.charge(scope.config.budgets, Amount.of(self._usage), self.key)
             for position, (name, usage) in enumerate(self._usage_by_model):
-                scope.log_usage(name, dump_usage(usage), self.key, position)
+                scope.log_usage(name, usage, self.key, position)
         super().save(fields)
 
     def failure(self, error: Exception) -> Record:
@@ -166,7 +166,8 @@ class ModelInvocation(Operation[ModelResponse]):
         else:
             response = await self._ask(choice)
         response.usage, self._response = self._usage, response
-        self._end_message(MessageEnded)
+        if self._message_id is not None:
+            self._end_message(MessageEnded)
         return dump_response(response)
 
     async def _ask_in_turn(self, candidates: Sequence[Model | str]) -> ModelResponse:
@@ -188,14 +189,14 @@ class ModelInvocation(Operation[ModelResponse]):
             return True
         return all(isinstance(observer, AllEvents) for observer in self.scope.config.observers)
 
-    async def _ask(self, candidate: Model | str) -> ModelResponse:
+    def _ask(self, candidate: Model | str) -> Awaitable[ModelResponse]:
         run = self.scope.run
         model = run.services.find_model(candidate) if isinstance(candidate, str) else candidate
         if run.telemetry is not None:
-            return await self._ask_in_span(run.telemetry, model)
+            return self._ask_in_span(run.telemetry, model)
         if self.scope.config.budgets or self.scope.config.middleware:
-            return await self._ask_within_budget(model)
-        return await self._complete(model, self._request)
+            return self._ask_within_budget(model)
+        return self._complete(model, self._request)
 
     async def _ask_in_span(self, telemetry: Telemetry, model: Model) -> ModelResponse:
         config, request = self.scope.config, self._request
@@ -335,7 +336,8 @@ class ModelInvocation(Operation[ModelResponse]):
             usage = Usage(request.estimate_tokens(), answer.estimate_tokens(), estimated=True)
         if not usage.usd and (price := getattr(model, "price", None)) is not None:
             usage = usage + Usage(usd=price.cost(usage))
-        self._usage_by_model.append((model_name(model), usage))
+        self.title = model_name(model)
+        self._usage_by_model.append((self.title, dump_usage(usage)))
         self._usage = usage if self._usage is None else self._usage + usage
 
     # Events

@@ -212,10 +212,12 @@ def store_key(*parts: str | None) -> str:
     Returns:
         The key, which `key_parts` can split again.
     """
-    key = ""
-    for part in parts:
-        key += "/!" if part is None else "/" + (part if part.isalnum() else quote(part, safe=""))
-    return key[1:]
+    return "/".join(map(key_part, parts))
+
+
+def key_part(part: str | None) -> str:
+    """Escape one part of a key."""
+    return "!" if part is None else part if part.isalnum() else quote(part, safe="")
 
 
 def key_parts(key: str) -> list[str | None]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
-from agentkit._ports._store import Entry, store_key
+from agentkit._ports._store import Entry, key_part
 from agentkit._storage._records import Record, UsageTotals, questions_in
 from agentkit._values._clock import has_come
 from agentkit._values._error_codec import load_error
@@ -221,7 +221,7 @@ def origin_of(run_id: str, header: RunHeader) -> list[Any]:
 
 def run_key(run_id: str) -> str:
     """Return the key whose value is the run's header, and whose log is its journal."""
-    return "run/" + store_key(run_id)
+    return "run/" + key_part(run_id)
 
 
 def signal_buffer(run_id: str, header: RunHeader) -> str:

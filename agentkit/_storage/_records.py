@@ -98,7 +98,8 @@ class UsageTotals:
     def usage(self) -> Usage:
         if not self._usages:
             return Usage()
-        self._usages = [[*map(sum, zip(*self._usages, strict=True))]]
+        if len(self._usages) > 1:
+            self._usages = [[*map(sum, zip(*self._usages, strict=True))]]
         return load_usage(self._usages[0])
 
     def add(self, record: Record) -> None:

@@ -54,7 +54,9 @@ class ToolFunction:
         parameters = TypedParameters(name, function)
 
         def bind(values: dict[str, Any], ctx: Any) -> Callable[[], Any]:
-            return partial(function, **values, **dict.fromkeys(parameters.context_names, ctx))
+            if parameters.context_names:
+                values = values | dict.fromkeys(parameters.context_names, ctx)
+            return partial(function, **values)
 
         return cls(function, parameters, bind)
 

@@ -244,11 +244,12 @@ class LoopAgent(BaseAgent[OutputT]):
             SessionPaused: An earlier turn of the session is paused.
         """
         # The trust is lowered first, because an `instructions` function can call tools too.
-        ctx.lower_trust(history_trust(task))
+        if task.data:
+            ctx.lower_trust(history_trust(task))
         output_spec, control = self._output_spec(task), self._agentkit_loop
         if not isinstance(instructions := self.instructions, str):
             instructions = await resolve_option(instructions, ctx) or ""
-        async with Turn(ctx, self._stores_on(ctx.runtime)) as turn:
+        async with Turn(self, ctx, self._stores_on(ctx.runtime)) as turn:
             tools, handoffs = self._base_tools_for(ctx.tools), None
             if control.handoffs or ctx.handed_by:
                 handoffs = Handoffs(control.handoffs, ctx, turn, task)
@@ -282,7 +283,7 @@ class LoopAgent(BaseAgent[OutputT]):
             reply = await conversation.ask()
             results = await conversation.run_tools(reply) if conversation.calls else ()
             ending = conversation.ending_call(handoffs, results) if results else None
-            if self.on_step is not None or ctx.replaying:
+            if self.on_step is not None or turn.began_in_replay:
                 await self._report_step(ctx, number, reply, conversation.calls, results)
             if ending is not None:
                 call = conversation.calls[ending]

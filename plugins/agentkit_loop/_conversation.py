@@ -155,7 +155,7 @@ class Conversation:
             self._reported_window or agent.context_window or self._context_window_of(model)
         )
         # The window may have been given or taken away since the run began, so a replay follows.
-        upcoming = next_record(self._ctx)
+        upcoming = next_record(self._ctx) if turn.began_in_replay else None
         if upcoming[0] == "keep" if upcoming else self._context_window is not None:
             await self._fit_history(model)
         overflows = 0

@@ -161,7 +161,8 @@ class Toolbox:
         if cut_off:
             # If all of the arguments were lost, the call would look valid. Make it fail to parse.
             arguments = "{"
-        failed, earlier_calls = True, len(ctx.calls)
+        records = ctx.calls
+        failed, earlier_calls = True, len(records)
         tool = self.tools.get(requested.name)
         try:
             output = await ctx.call_tool(tool or requested.name, arguments, call_id=sent.id)
@@ -179,10 +180,7 @@ class Toolbox:
         if max_length is not None and len(text) > max_length and requested.name != "load_skill":
             text = _shortened(text, max_length)
         # The call that has just ended is the last one in the list.
-        if (
-            len(ctx.calls) > earlier_calls
-            and (edited := ctx.calls[-1].edited_arguments) is not None
-        ):
+        if len(records) > earlier_calls and (edited := records[-1].edited_arguments) is not None:
             text = f"{_EDITED.format(output_text(edited))}\n{text}"
         content: str | list[Text | Image | File] = text
         if attachments:

@@ -13,6 +13,7 @@ import anyio
 
 from agentkit import (
     Append,
+    BaseAgent,
     ChatMessage,
     Context,
     Delete,
@@ -55,7 +56,7 @@ class Turn:
     window: Window
     """The messages to send to the model. It is set when the block is entered."""
 
-    def __init__(self, ctx: Context[Any], stores: AgentStores) -> None:
+    def __init__(self, agent: BaseAgent[Any], ctx: Context[Any], stores: AgentStores) -> None:
         self.stores = stores
         self.base: Header | None = None
         """The session's header when the turn began, or None if this is its first turn."""
@@ -64,23 +65,24 @@ class Turn:
         self.has_usable_reply = False
         self.has_failed = self.may_have_files = False
         self.was_compacted = False
+        self.began_in_replay = ctx.replaying
+        """If False, no earlier attempt of the run has left a record for this turn to follow."""
         self.holder: str | None = None
         """The agent that gets the session's next turn, if it is not this one."""
         self.position: Position | None = None
         """How far this agent has got in a conversation that it was handed."""
         self.has_outer_guard = has_outer_guard(ctx)
         """Whether an agent that handed the conversation over has yet to guard the answer."""
-        self.is_guarded = self.has_outer_guard or has_guard(ctx.agent, "output")
+        self.is_guarded = self.has_outer_guard or has_guard(agent, "output")
         self._unguarded: list[ChatMessage] = []
         self._targets: list[str] = []
         self._ctx = ctx
         self._log = stores.session_log
         self._owner = store_key(ctx.tenant_id, ctx.user_id)
         self._key = self._log.key(self._owner, ctx.session_id)
-        self._is_new_session = ctx.session_new
-        self._uses_runtime_store = self._log.store is ctx.runtime.store
+        self._uses_runtime_store = self._log.store is stores.runtime.store
         self._is_replay = True
-        """Whether an earlier attempt of the run began this turn. `_begin` sets it to False."""
+        """Whether an earlier attempt of the run began this turn."""
         self._new_header: Header | None = None
         self._messages: list[ChatMessage] = []
         self._fact_update: dict[str, Any] = {}
@@ -90,9 +92,11 @@ class Turn:
         ctx = self._ctx
         self._lock = SessionLock(ctx, self._key)
         try:
-            if not self._is_new_session:
+            if ctx.session_new:
+                start = await self._begin_new_session()
+            else:
                 await self._lock.acquire()
-            start = await ctx.transact("session", self._begin)
+                start = await ctx.transact("session", self._begin)
             if "paused" in start:
                 raise SessionPaused(
                     f"An earlier turn of session {ctx.session_id!r} is waiting for a person, a "
@@ -143,7 +147,8 @@ class Turn:
 
     def add_unguarded(self, *messages: ChatMessage) -> None:
         """Add messages whose text is not to be stored if the turn's answer has to pass a guard."""
-        self.add(*messages)
+        self._messages += messages
+        self.window.messages += messages
         if self.is_guarded:
             self._unguarded += messages
 
@@ -184,18 +189,26 @@ class Turn:
 
     # Beginning the turn
 
+    async def _begin_new_session(self) -> dict[str, Any]:
+        """A session that nobody else knows yet has nothing to lock or to read, but for facts."""
+        try:
+            newest = await self.stores.facts.read_index(self._owner)
+        except StoreError as error:
+            await self._ctx.suspend(error)
+
+        def begin() -> dict[str, Any]:
+            self._is_replay, self.window = False, Window()
+            return {"id": new_id(), "memory": newest[:INDEX_FACTS]} if newest else {"id": new_id()}
+
+        return self._ctx.record("session", begin, copy=False)
+
     async def _begin(self) -> tuple[dict[str, Any], Sequence[Write]]:
         """Read the session, and return what a replay needs in order to see the same history."""
         self._is_replay = False
-        start: dict[str, Any] = {"id": new_id()}
-        header = None
-        if self._is_new_session:
-            self.window = Window()
-        elif paused_run := await self._settle_suspended_turns():
+        if paused_run := await self._settle_suspended_turns():
             return {"paused": paused_run}, ()
-        else:
-            header, self.window = await self._log.read(self._key)
-            start["header"] = header
+        header, self.window = await self._log.read(self._key)
+        start: dict[str, Any] = {"id": new_id(), "header": header}
         newest = await self.stores.facts.read_index(self._owner)
         if header is not None:
             start |= fact_update(self.window, newest)
@@ -234,8 +247,8 @@ class Turn:
         }
         if ctx.session_named:
             record["named"] = True
-        if ctx.trust != "trusted":
-            record["trust"] = ctx.trust
+        if (trust := ctx.trust) != "trusted":
+            record["trust"] = trust
         if self.skills and (loaded := self.skills[len((self.base or {}).get("skills", ())) :]):
             record["skills"] = loaded
         if self.was_compacted and status != "interrupted":
