@@ -218,4 +218,5 @@ class Batch:
 
 
 def _could_repeat_an_effect(run: RunInfo) -> bool:
-    return run.result is not None and any(map(had_effect, run.result.calls))
+    calls = run.result.calls if run.result else ()
+    return any(had_effect(call) and call.undo != "done" for call in calls)

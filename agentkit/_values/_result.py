@@ -69,10 +69,9 @@ def had_effect(call: CallRecord) -> bool:
         call: One of a result's `calls`.
 
     Returns:
-        True if the call began, has not been undone, and its tool is not idempotent. That holds
-        even if the call failed.
+        True if the call began and its tool is not idempotent, even if the call failed.
     """
-    return call.status != "denied" and call.undo != "done" and not call.idempotent
+    return call.status != "denied" and not call.idempotent
 
 
 @dataclass(slots=True, kw_only=True)

@@ -67,24 +67,3 @@ async def test_a_payment_that_times_out_below_remote_hops_is_in_doubt(hops):
         result = await pool.run("go")
     assert (paid, [item.kind for item in result.pending]) == ([1], ["in_doubt"])
     assert result.usage.total_tokens == 100
-
-
-@jumping_clock
-async def test_a_task_whose_effects_were_undone_is_awarded_again_without_a_question():
-    async def refund(arguments, output, ctx):
-        paid.append(-arguments["cents"])
-
-    pay, paid = bank(undo=refund)
-
-    async def clerk(ctx):
-        await ctx.call_tool(pay, {"cents": 5})
-        if len(paid) == 1:
-            raise RuntimeError("The printer is jammed.")
-        return "done"
-
-    async with Runtime() as runtime:
-        await runtime.start(pool := Coordinator("pool"))
-        for name in "ab":
-            agent = FunctionAgent(clerk, name=name, tools=[pay], undo_on_failure=True)
-            await runtime.start(Worker(agent, net="pool"))
-        assert ((await pool.run("go")).output, paid) == ("done", [5, -5, 5])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentkit import BaseAgent, Call, CallRecord, Context, Proceed, ToolError
-from agentkit.plugin import had_effect, to_data, to_json
+from agentkit.plugin import to_data, to_json
 
 
 class Effects:
@@ -43,8 +43,9 @@ class Effects:
 
     def end_turn(self, agents: Sequence[BaseAgent[Any]]) -> None:
         calls = self._ctx.calls[self._first_call :]
+        done = [call for call in calls if call.status == "completed" and not call.idempotent]
         # A call that has been undone is not owed, or the next turn would take it for done.
-        done = [call for call in calls if call.status == "completed" and had_effect(call)]
+        done = [call for call in done if call.undo != "done"]
         self._latest, self._latest_new = done, _without(done, self.owed)
         self._all += self._latest_new
         self._unseen_failure = None
