@@ -1,7 +1,7 @@
 """The caller's side of a child run."""
 
 import math
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -22,9 +22,10 @@ from agentkit._remote._replies import (
 )
 from agentkit._runs._agent import Agent
 from agentkit._runs._manager import RunManager
+from agentkit._runs._recording import without_recorder
 from agentkit._runs._request import RunRequest
 from agentkit._runs._run import withdrawal_error
-from agentkit._runs._scope import Operation, Scope
+from agentkit._runs._scope import Operation, Scope, notify_observers
 from agentkit._runs._waiting import outcome_of, wait
 from agentkit._storage._event_log import UnfinishedMessages
 from agentkit._storage._headers import FINAL_STATUSES
@@ -112,7 +113,10 @@ class RemoteCall(Operation[Record]):
         self._child_waits: list[StoredWait] = []  # what the child last paused on
         self._outcomes: dict[str, StoredSignal | None] = {}  # of the waits among those that ended
         self._child_address: str | None = None  # of the runtime that took the task
-        self._messages = UnfinishedMessages()
+        # Observers get the child's events as they happen. A record of events copies stored ones.
+        self._observers = without_recorder(scope.config.observers)
+        self._messages = UnfinishedMessages()  # that those observers have seen a part of
+        self._recorded = None if run.recorder is None else run.recorder.children
 
     async def result(self) -> Any:
         """Return the child's `Result`, or the output that a person gave for a lost child."""
@@ -232,23 +236,21 @@ class RemoteCall(Operation[Record]):
             await self._mailbox.open()
             if is_first := not self.record:
                 self.save({"child": self._id, "to": self._name})
-            await run.flush()
-            answer: Result[Any] | LocalTask | None
+            if self._recorded is None:
+                await run.flush()
+            else:
+                self._recorded.begin(self._id)
+                await run.commit()
             try:
-                with self._mailbox.expect_replies(self._id, self._name, is_task=True) as replies:
-                    answer = await self._send_until_answered(replies, is_first)
+                with self._recorded.following(self._id) if self._recorded else nullcontext():
+                    result = await self._send_and_await_result(is_first)
             except _NoResult as no_result:
-                if (answer := await run.suspend_on_outage(self._read_pause(no_result))) is None:
+                if (pause := await run.suspend_on_outage(self._read_pause(no_result))) is None:
                     await run.suspend_on_outage(self._end_from_store(no_result.reason))
                     return []
-            if isinstance(answer, Result):
-                result = answer
-            else:
-                try:
-                    result = await self._run_here(answer.agent)
-                finally:
-                    answer.on_finished()
+                result = pause
             self._child_address = None
+            await run.suspend_on_outage(self._copy_events(has_ended=result.status != "paused"))
             self._record_result(result)
             await self._budget.release()
             return list(result.pending)
@@ -256,10 +258,15 @@ class RemoteCall(Operation[Record]):
             run.activity.end_call()
             self._reset_messages()
 
-    def _reset_messages(self) -> None:
-        """Tell listeners to discard the replies that the child's process can no longer finish."""
-        for reset in self._messages.take_resets():
-            self.scope.emit(reset)
+    async def _send_and_await_result(self, is_first: bool) -> Result[Any]:
+        with self._mailbox.expect_replies(self._id, self._name, is_task=True) as replies:
+            answer = await self._send_until_answered(replies, is_first)
+        if isinstance(answer, Result):
+            return answer
+        try:
+            return await self._run_here(answer.agent)
+        finally:
+            answer.on_finished()
 
     def _task_message(self) -> Message:
         run, config = self._run, self.scope.config
@@ -273,8 +280,9 @@ class RemoteCall(Operation[Record]):
             "timeout": None if math.isinf(time_left) else max(time_left, 0.001),
             "beat": self._beat,
             "shared_beat": True,
-            "stream": config.streaming,
+            "stream": config.streaming and bool(self._observers),
             "all_events": config.wants_all_events,
+            "event_log": None if self._recorded is None else self._recorded.log_id,
             "decisions": self._decisions,
             "outcomes": self._outcomes,
             "signals": run.signal_buffer,
@@ -353,16 +361,15 @@ class RemoteCall(Operation[Record]):
     async def _handle_reply(self, reply: Message) -> Result[Any] | None:
         """Return the result if the reply has one, or None if the caller should go on waiting."""
         content = reply.content if isinstance(reply.content, dict) else {}
+        has_all_events = await self._take_events(reply, content)
         if "result" in content:
+            if not has_all_events:  # sending the task again brings them, and then the result
+                return None
             self._child_waits = content.get("waits", [])
             return Result.from_data(content["result"])
-        for event in map(load_event, content.get("events", ())):
-            self._messages.note(event)
-            self.scope.emit(event)
         if (request := content.get("budget")) is not None:
             answer = await self._budget.extend(request, patience=self._beat)
-            reply = replace(reply, conversation_id=request["conversation"])
-            await send_reply(self._mailbox.bus, reply.reply("inform", answer))
+            await self._answer(reply, request, answer)
         if "address" in content:
             if self._child_address not in (None, content["address"]):
                 self._reset_messages()
@@ -372,6 +379,7 @@ class RemoteCall(Operation[Record]):
         if reply.performative != "failure" or content.get("stopped"):
             return None
         if "blocked" in content:
+            await self._run.suspend_on_outage(self._copy_events(has_ended=False))
             self._run.block(error := load_error(content["blocked"]))
             await self._run.abort(error, resumable=True)
         if "raised" in content:
@@ -380,12 +388,17 @@ class RemoteCall(Operation[Record]):
             return None
         raise _NoResult(AgentStopped(str(content.get("error", reply.content))))
 
+    async def _answer(self, message: Message, request: Record, answer: Record) -> None:
+        message = replace(message, conversation_id=request["conversation"])
+        await send_reply(self._mailbox.bus, message.reply("inform", answer))
+
     async def _run_here(self, agent: Agent) -> Result[Any]:
         """Run a child whose agent is in this runtime, with the caller's live configuration."""
         run, config = self._run, self.scope.config.copy()
         await self._budget.release()
         self._budget.meter.restart()
         request = RunRequest(agent, self._task, config, self._id, agent.timeout)
+        config.observers, request.records_events = self._observers, self._recorded is not None
         request.trust, request.meter = self.scope.state.trust, self._budget.meter
         request.parent, request.parent_id, request.root_id = run, run.id, run.root_id
         request.parent_deadline, request.inside_tool = self._deadline, self.scope.inside_tool
@@ -396,6 +409,7 @@ class RemoteCall(Operation[Record]):
         result = await self._manager.execute(child)
         if result.error is not None and child.was_interrupted_by(result.error):
             if child.status == "blocked":
+                await run.suspend_on_outage(self._copy_events(has_ended=False))
                 run.block(result.error)
             await run.abort(result.error, resumable=True)
         self._child_waits = [*child.waits.values()]
@@ -403,6 +417,31 @@ class RemoteCall(Operation[Record]):
 
     def _failed(self, error: Exception) -> Result[Any]:
         return Result(status="failed", output=None, error=error, agent=self._name, run_id=self._id)
+
+    # The child's events
+
+    async def _take_events(self, reply: Message, content: Record) -> bool:
+        """Pass on the events in a reply. Return False if it says that recorded ones are missing."""
+        for event in map(load_event, content.get("events", ())):
+            self._messages.note(event)
+            notify_observers(self._observers, event)
+        if self._recorded is None or not (batch := content.get("recorded")):
+            return True
+        copied = self._recorded.copy_sent(self._id, batch)
+        if "conversation" in batch:
+            await self._answer(reply, batch, {"copied": copied})
+        return bool(copied >= batch["count"])
+
+    async def _copy_events(self, *, has_ended: bool) -> None:
+        """Bring the run's record of events up to date with the child's, if it is in this store."""
+        if (recorded := self._recorded) is not None:
+            with anyio.CancelScope(shield=True):  # a result that has arrived must be recorded
+                await (recorded.copy_last if has_ended else recorded.copy_stored)(self._id)
+
+    def _reset_messages(self) -> None:
+        """Tell observers to discard the replies that the child's process can no longer finish."""
+        for reset in self._messages.take_resets():
+            notify_observers(self._observers, reset)
 
     # Recording the end
 
@@ -418,6 +457,8 @@ class RemoteCall(Operation[Record]):
             }
             if doubt:
                 fields["end"]["doubt"] = doubt
+            if self._recorded is not None:
+                self._recorded.end(self._id)
         self.save(fields)
         self._budget.count(Amount.of(result.usage))
 
@@ -438,6 +479,7 @@ class RemoteCall(Operation[Record]):
         with anyio.CancelScope(shield=True):
             try:
                 if (result := await self._ask_child_to_stop(timed_out)) is not None:
+                    await self._copy_events(has_ended=result.status != "paused")
                     self._record_result(result)
                 if "end" not in self.record:
                     await self._end_from_store(reason)
@@ -456,8 +498,10 @@ class RemoteCall(Operation[Record]):
         ):
             await self._send_cancellation(self._child_address, timed_out=timed_out)
             while isinstance(reply := await conversation.replies.get(), Message):
-                if isinstance(reply.content, dict) and "result" in reply.content:
-                    return Result.from_data(reply.content["result"])
+                content = reply.content if isinstance(reply.content, dict) else {}
+                await self._take_events(reply, content)
+                if "result" in content:
+                    return Result.from_data(content["result"])
                 if reply.performative == "failure":
                     break
         return None

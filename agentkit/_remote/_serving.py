@@ -1,33 +1,38 @@
 """The agent's side of a task that arrives over the bus.
 
 A task's content has `task` and `run_id`. One that another agent sends also has `parent`, `root`,
-`timeout`, `beat`, `shared_beat`, `stream`, `all_events`, `decisions`, `share`, `signals`,
-`outcomes`, `inside_tool`, `continues`, `must_continue` and `undo`. These are the replies:
+`timeout`, `beat`, `shared_beat`, `stream`, `all_events`, `event_log`, `decisions`, `share`,
+`signals`, `outcomes`, `inside_tool`, `continues`, `must_continue` and `undo`. The replies are:
 
 - `confirm` with `busy`, while the task waits in the mailbox of an agent that has no room for it.
 - `confirm` with `address`, once the run is stored, and again every `beat` seconds. With
   `shared_beat`, one such message names the caller's other tasks in `also`.
-- `inform` with `events`, or with `budget` to ask for a larger share.
+- `inform` with `events` for the caller's observers, or with `budget` to ask for a larger share.
+- `inform` with `recorded`, a batch of stored events, if the caller's `event_log` is on another
+  store. The result then has an empty batch, from which the caller can tell that it has them all.
 - At the end, `inform` or `failure` with `result` and `waits`. If there is no result, `failure`
   with `error`, and with `stopped` or `blocked` if the run is still open.
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 
 from agentkit._guards._budget import Amount, budget_state
 from agentkit._remote._child_budget import GrantedAccount
+from agentkit._remote._event_sender import EventSender
 from agentkit._remote._replies import LocalTask, ReplyMailbox, send_reply
 from agentkit._remote._task_slots import TaskSlots
 from agentkit._runs._agent import Agent
 from agentkit._runs._config import RunConfig
 from agentkit._runs._manager import RunManager
 from agentkit._runs._options import RunOptions
+from agentkit._storage._event_log import read_state
 from agentkit._values._error_codec import dump_error
 from agentkit._values._errors import BusError, DataError, StoreError, UsageError
 from agentkit._values._events import AllEvents, Event, Observer, PausedEvent, ResultEvent
@@ -116,6 +121,8 @@ class ServedTask:
             for item_id, decision in content.get("decisions", {}).items()
         }
         self._events: list[Event] = []
+        self._callers_log: str | None = content.get("event_log")
+        self._event_sender: EventSender | None = None
         self._changed = Signal()
         self._is_finished = self._is_confirmed = False
         self._caller_silent_since = math.inf
@@ -150,6 +157,7 @@ class ServedTask:
         request.given_outcomes = outcomes = content.get("outcomes", {})
         request.continues, request.undo = content.get("continues", ()), content.get("undo")
         request.must_continue = content.get("must_continue", False)
+        request.records_events = self._callers_log is not None
         request.in_background, request.on_stored = True, self._on_stored
         self._run = manager.new_run(request)
 
@@ -175,10 +183,12 @@ class ServedTask:
                 if self._account is not None:
                     tasks.start_soon(self._return_unused_shares, self._account, returning)
                 try:
-                    reply = await self._execute() or reply
+                    reply = await self._execute(tasks) or reply
                 finally:
                     on_finished()
                     returning.cancel()
+                    if self._event_sender is not None:
+                        self._event_sender.stop()
                     self._is_finished = True
                     self._changed.notify()
                     if self._account is not None:
@@ -195,20 +205,23 @@ class ServedTask:
             content = {"address": self._mailbox.address} | ({"also": also} if also else {})
             await send_reply(self._mailbox.bus, self._reply("confirm", content))
 
-    async def _execute(self) -> Message | None:
+    async def _execute(self, tasks: TaskGroup) -> Message | None:
         """Return the reply that ends the task, or None if the run is still open."""
         pending_items = self._manager.services.repository.pending_items
         try:
             for item_id, decision in self._decisions.items():
                 with suppress(UsageError):  # a store that is shared with the caller has it already
                     await pending_items.answer(item_id, decision, by_person=False)
+            if self._callers_log is not None:
+                await self._start_sending_events(tasks)
             result = await self._manager.execute(self._run)
             if self._run.status == "blocked" and self._run.left_open_by is None and result.error:
                 blocked = {"error": str(result.error), "blocked": dump_error(result.error)}
-                return self._reply("failure", blocked)
+                return self._reply("failure", blocked | await self._send_last_events())
             if self._run.was_interrupted_by(result.error):
                 return None
-            content = {"result": result.to_data(), "waits": [*self._run.waits.values()]}
+            content = await self._send_last_events()
+            content |= {"result": result.to_data(), "waits": [*self._run.waits.values()]}
             reply = self._reply("failure" if result.error else "inform", content)
         except StoreError:
             return None
@@ -216,6 +229,20 @@ class ServedTask:
             return self._reply_without_result(error)
         reply.trust = result.trust
         return reply
+
+    async def _start_sending_events(self, tasks: TaskGroup) -> None:
+        """A caller that shares this store reads the recorded events from it, so it is sent none."""
+        services = self._manager.services
+        state = await read_state(services.store, self._run.request.parent_id or "")
+        if state is None or state["id"] != self._callers_log:
+            send = partial(self._ask_caller, "recorded", patience=self.beat)
+            self._event_sender = EventSender(services, self._run.id, send)
+            tasks.start_soon(self._event_sender.follow)
+
+    async def _send_last_events(self) -> dict[str, Any]:
+        """Return what the last reply must say about the recorded events."""
+        sender = self._event_sender
+        return {} if sender is None else {"recorded": await sender.finish()}
 
     async def _send_last_reply(self, reply: Message) -> None:
         try:
@@ -253,22 +280,31 @@ class ServedTask:
         now = anyio.current_time()
         self._caller_silent_since = since = min(self._caller_silent_since, now)
         while anyio.current_time() < since + self.beat * _BEATS_TO_WAIT_FOR_CALLER:
-            conversation_id = new_id()  # so that a late answer is not taken for a later one
-            asking = self._reply("inform", {"budget": request | {"conversation": conversation_id}})
-            asking.reply_to = self._mailbox.address
-            with (
-                self._mailbox.expect_replies(conversation_id, "", is_task=True) as conversation,
-                anyio.move_on_after(self.beat * 2),
-            ):
-                await send_reply(self._mailbox.bus, asking)
-                answer = await conversation.replies.get()
-                if isinstance(answer, Message) and answer.performative == "inform":
-                    self._caller_silent_since = math.inf
-                    return dict(answer.content)
+            answer = await self._ask_caller("budget", request, patience=self.beat * 2)
+            if answer is not None:
+                self._caller_silent_since = math.inf
+                return answer
         self._caller_silent_since = math.inf
         if request["wants_spare"]:  # otherwise it only gave something back, and can go on
             error = BusError("The caller did not answer a request for budget.")
             self._run.stop(error, resumable=True)
+        return None
+
+    async def _ask_caller(
+        self, subject: str, request: Mapping[str, Any], *, patience: float
+    ) -> dict[str, Any] | None:
+        """Return the caller's answer, or None if there is none in `patience` seconds."""
+        conversation_id = new_id()  # so that a late answer is not taken for a later one
+        asking = self._reply("inform", {subject: {**request, "conversation": conversation_id}})
+        asking.reply_to = self._mailbox.address
+        with (
+            self._mailbox.expect_replies(conversation_id, "", is_task=True) as conversation,
+            anyio.move_on_after(patience),
+        ):
+            await send_reply(self._mailbox.bus, asking)
+            answer = await conversation.replies.get()
+            if isinstance(answer, Message) and answer.performative == "inform":
+                return dict(answer.content)
         return None
 
     def _reply(self, performative: Performative, content: dict[str, Any]) -> Message:

@@ -32,9 +32,15 @@ from agentkit._values._errors import (
     RunTimeout,
     safe_message,
 )
-from agentkit._values._events import AgentFinishedEvent, AgentStartedEvent, Event, RunStartedEvent
+from agentkit._values._events import (
+    AgentFinishedEvent,
+    AgentStartedEvent,
+    Event,
+    RunStartedEvent,
+    task_id_of,
+)
 from agentkit._values._files import has_files
-from agentkit._values._json import digest, to_data
+from agentkit._values._json import to_data
 from agentkit._values._message import traceparent
 from agentkit._values._result import Result
 from agentkit._values._task import Task
@@ -327,7 +333,7 @@ class AgentInvocation:
         return self.scope.config.wants_all_events and not is_hidden
 
     def _task_id(self) -> str:
-        return digest([self.scope.run.id, self.scope.path])
+        return task_id_of(self.scope.run.id, self.scope.path)
 
     def _report_end(self) -> None:
         if self._is_reported():

@@ -1,15 +1,25 @@
 """Storing a run's events soon after they happen."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import anyio
 
-from agentkit._runs._background import BackgroundTasks
+from agentkit._runs._child_events import ChildEvents
+from agentkit._runs._services import Services
 from agentkit._storage._event_log import EventLog
 from agentkit._storage._journal import Journal
 from agentkit._values._errors import StoreError
-from agentkit._values._events import Event, MessageEnded, PausedEvent, ResultEvent
+from agentkit._values._events import (
+    AgentFinishedEvent,
+    AllEvents,
+    Event,
+    MessageEnded,
+    Observer,
+    PausedEvent,
+    ResultEvent,
+    task_id_of,
+)
 
 COMMIT_INTERVAL = 0.2
 """The fewest seconds between two commits that are made only for the sake of events."""
@@ -22,7 +32,7 @@ class Recorder:
     Args:
         log: The run's events, which the journal stores with every commit.
         journal: The run's journal.
-        tasks: The runtime's background tasks.
+        services: What the runs share.
         on_outage: Called if the store fails.
     """
 
@@ -30,30 +40,40 @@ class Recorder:
         self,
         log: EventLog,
         journal: Journal,
-        tasks: BackgroundTasks,
+        services: Services,
         on_outage: Callable[[StoreError], None],
     ) -> None:
         self._log = log
         self._journal = journal
-        self._tasks = tasks
+        self._tasks = services.tasks
         self._on_outage = on_outage
         self._committing: anyio.CancelScope | None = None
         self._committed_at = -math.inf
         self._is_closed = False
+        self._own_task_id = task_id_of(log.run_id, "")
+        self._own_end: AgentFinishedEvent | None = None
+        self.children = ChildEvents(log, services, self._commit_soon)
 
     def __call__(self, event: Event | MessageEnded) -> None:
         if self._is_closed or isinstance(event, PausedEvent | ResultEvent):
             return
+        if isinstance(event, AgentFinishedEvent) and event.task_id == self._own_task_id:
+            self._own_end = event  # until the run's end is stored, a replay can finish it again
+            return
         self._log.add(event)
-        if self._committing is None and self._tasks.can_start:
+        self._commit_soon()
+
+    def _commit_soon(self) -> None:
+        is_due = self._log.has_unstored and not self._is_closed
+        if is_due and self._committing is None and self._tasks.can_start:
             self._committing = anyio.CancelScope()
             self._tasks.start_soon(self._commit_until_stored)
 
-    def close(self, pause: PausedEvent | None) -> None:
+    def close(self, pause: PausedEvent | None, *, has_ended: bool) -> None:
         """Leave the remaining events to the attempt's last commit."""
         self._is_closed = True
-        if pause is not None:
-            self._log.add(pause)
+        if (last := self._own_end if has_ended else pause) is not None:
+            self._log.add(last)
         if self._committing is not None:
             self._committing.cancel()
 
@@ -71,3 +91,12 @@ class Recorder:
                     self._on_outage(error)
             finally:
                 self._committing = None
+
+
+def without_recorder(observers: Iterable[Observer]) -> tuple[Observer, ...]:
+    """Return the observers that get a child run's events as they happen, and not from its log."""
+    return tuple(
+        each
+        for each in observers
+        if not (isinstance(each, AllEvents) and isinstance(each.observer, Recorder))
+    )

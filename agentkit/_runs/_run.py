@@ -96,7 +96,6 @@ class Run:
         "_may_undo",
         "_meter",
         "_other_cancel_scopes",
-        "_recorder",
         "_stop_error",
         "_withdrawn",
         "activity",
@@ -113,6 +112,7 @@ class Run:
         "now",
         "pending",
         "queue_lane",
+        "recorder",
         "request",
         "root_id",
         "services",
@@ -164,7 +164,7 @@ class Run:
         self._claim: Claim
         self.queue_lane: str | None = None
         self._meter = request.meter
-        self._recorder: Recorder | None = None
+        self.recorder: Recorder | None = None
         self._journal_readers: dict[tuple[str, float], JournalReader] = {}
         # Stopping
         self._stop_error: Exception | None = None
@@ -394,10 +394,17 @@ class Run:
     def _record_events(self, stored_state: Any) -> None:
         services, config = self.services, self.request.config
         notify = partial(services.feed.notify, self.id)
-        log = self.journal.events = EventLog(self.id, stored_state, services.leases.clock, notify)
+        log = self.journal.events = EventLog(
+            self.id,
+            self.started_at,
+            stored_state,
+            services.leases.clock,
+            notify,
+            is_root=self.is_root,
+        )
         on_outage = partial(self.stop, resumable=True)
-        self._recorder = Recorder(log, self.journal, services.tasks, on_outage)
-        config.observers += (AllEvents(self._recorder, is_internal=True),)
+        self.recorder = Recorder(log, self.journal, services, on_outage)
+        config.observers += (AllEvents(self.recorder, is_internal=True),)
         config.streaming = services.repository.has_events = True
 
     # Stopping
@@ -783,6 +790,8 @@ class Run:
         with anyio.CancelScope(shield=True):
             repository = self.services.repository
             await repository.cancel_child(self.id, record, error, self.journal.ownership())
+            if self.recorder is not None:
+                await self.recorder.children.copy_last(record["child"])
 
     async def _store_ending(self, status: RunStatus, outcome: Record, duration: float) -> None:
         repository, header = self.services.repository, self._header.copy()
@@ -809,9 +818,10 @@ class Run:
         if status == "paused":
             header["waits"] = [*self.waits.values()]
             header["wake"] = wake_times(header["waits"], header["updated"])
-        if self._recorder is not None:
+        if self.recorder is not None:
             pause = PausedEvent(agent=header["agent"], run_id=self.id, pending=self.pending)
-            self._recorder.close(pause if status in RESTING_STATUSES else None)
+            is_pause = status in RESTING_STATUSES and self.is_root  # a child's is its caller's too
+            self.recorder.close(pause if is_pause else None, has_ended=status in FINAL_STATUSES)
         if self.undo_follows:  # other processes leave it alone at first, so that this one goes on
             header = as_undoing(header, header["updated"] + self.services.leases.ttl)
             self.status = header["status"]

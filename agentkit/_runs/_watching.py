@@ -5,12 +5,11 @@ from contextlib import ExitStack
 from typing import Self
 
 from agentkit._runs._manager import RunManager
-from agentkit._storage._event_log import event_key, events_prefix, read_state
+from agentkit._storage._event_log import EVENTS_PER_READ, event_key, events_prefix, read_state
 from agentkit._storage._headers import FINAL_STATUSES, RunHeader
 from agentkit._values._errors import UsageError
 from agentkit._values._events import Event, ResultEvent, load_event
 
-_EVENTS_PER_READ = 200
 _PATIENCE = 120.0  # A watcher reads this often even without news, as its run may have been erased.
 
 
@@ -36,6 +35,11 @@ class Watcher:
         with ExitStack() as stack:
             self._subscription = stack.enter_context(self._services.feed.subscribe(self._run_id))
             self._header = await self._services.repository.get_header(self._run_id)
+            if "parent" in self._header:
+                raise UsageError(
+                    f"Run {self._run_id!r} is a child of run {self._header['parent']!r}. Watch the "
+                    "root run, whose events include those of its children."
+                )
             if not self._header.get("events"):
                 raise UsageError(
                     f"Run {self._run_id!r} does not record its events. Begin it with "
@@ -72,11 +76,11 @@ class Watcher:
     async def _read(self, header: RunHeader) -> None:
         run_id, store = self._run_id, self._services.store
         after = event_key(run_id, self._last_read)
-        entries = await store.list(events_prefix(run_id), after=after, limit=_EVENTS_PER_READ)
+        entries = await store.list(events_prefix(run_id), after=after, limit=EVENTS_PER_READ)
         for entry in entries:
             self._last_read = int(entry.key.rpartition("/")[2])
             self._unread.append(load_event(entry.value | {"id": self._last_read}))
-        is_last_page, self._is_caught_up = len(entries) < _EVENTS_PER_READ, False
+        is_last_page, self._is_caught_up = len(entries) < EVENTS_PER_READ, False
         if is_last_page and header["status"] in FINAL_STATUSES:
             state = None if entries else await read_state(store, run_id)
             number = (self._last_read if entries else state["count"] if state else 0) + 1

@@ -1,14 +1,15 @@
 """The recorded events of a run.
 
 - `events/RUN/NUMBER` is one event. Storing it again after a lost reply does no harm.
-- `event-state/RUN` says how many there are, and what they have left unfinished.
+- `event-state/RUN` says how many there are, what they have left unfinished, and how many events of
+  each unfinished child run have been copied to them.
 - `changed/TIME-RUN` is in an index from which one read shows which runs have new events.
 
 They are written with the run's journal, so no record is stored without the events before it.
 """
 
-from collections.abc import Callable
-from typing import Any, TypedDict
+from collections.abc import Callable, Mapping
+from typing import Any, NotRequired, TypedDict
 
 from agentkit._ports._store import Delete, Put, Store, Write, store_key
 from agentkit._storage._index import CHANGED, time_key
@@ -27,6 +28,7 @@ from agentkit._values._events import (
 )
 from agentkit._values._json import digest, to_data
 
+EVENTS_PER_READ = 200
 _DELETIONS_PER_COMMIT = 1000
 
 
@@ -58,12 +60,33 @@ class UnfinishedMessages:
         return [*map(load_event, resets.values())]
 
 
+class EventBatch(TypedDict):
+    """Consecutive events of a child run."""
+
+    log: str
+    """The id of their log. A child that begins afresh on another store has a second log."""
+    count: int
+    """How many events the log has."""
+    after: int
+    """How many of those come before the batch."""
+    events: list[dict[str, Any] | None]
+    """None stands for an event that was too large to send."""
+
+
+class _Child(TypedDict):
+    copied: dict[str, int]
+    """How many events have been copied, by the id of their log."""
+    messages: dict[str, Any]
+
+
 class _State(TypedDict):
+    id: str
     count: int
     index_key: str | None
     messages: dict[str, Any]
     begun: list[str]
     """The calls and tasks whose beginning is recorded, and whose end is not."""
+    children: NotRequired[dict[str, _Child]]
 
 
 class EventLog:
@@ -71,22 +94,34 @@ class EventLog:
 
     Args:
         run_id: The run.
+        started_at: When the run began.
         state: What `read_state` returned.
         clock: The store's clock.
         on_stored: Called whenever events have been stored.
+        is_root: False for a child run. Its log also says where replies end, for its caller.
     """
 
     def __init__(
-        self, run_id: str, state: _State | None, clock: StoreClock, on_stored: Callable[[], None]
+        self,
+        run_id: str,
+        started_at: float,
+        state: _State | None,
+        clock: StoreClock,
+        on_stored: Callable[[], None],
+        *,
+        is_root: bool,
     ) -> None:
-        state = state or _State(count=0, index_key=None, messages={}, begun=[])
-        self._run_id = run_id
+        self.id = digest([run_id, started_at])
+        state = state or _State(id=self.id, count=0, index_key=None, messages={}, begun=[])
+        self.run_id = run_id
+        self._is_root = is_root
         self._clock = clock
         self._on_stored = on_stored
         self._count = state["count"]
         self._index_keys = [state["index_key"]] if state["index_key"] else []
         self._messages = UnfinishedMessages(state["messages"])
         self._begun = dict.fromkeys(state["begun"])
+        self._children = state.get("children", {})  # their replies outlive this run's attempts
         self._collected: list[dict[str, Any]] = []
         self._mergeable: dict[tuple[str, str | None], dict[str, Any]] = {}  # by type and message
         self._unconfirmed: list[Write] = []  # events that have their numbers
@@ -101,7 +136,11 @@ class EventLog:
     def add(self, event: Event | MessageEnded) -> None:
         self._messages.note(event)
         self._has_changed = True
-        if isinstance(event, MessageEnded) or self._is_repeated(event):
+        if not self._is_repeated(event):
+            self._collect(event)
+
+    def _collect(self, event: Event | MessageEnded) -> None:
+        if isinstance(event, MessageEnded) and self._is_root:
             return
         if not isinstance(event, MESSAGE_PARTS):
             self._mergeable.clear()
@@ -114,7 +153,7 @@ class EventLog:
         else:
             earlier["text"] += to_data(event.text)
 
-    def _is_repeated(self, event: Event) -> bool:
+    def _is_repeated(self, event: Event | MessageEnded) -> bool:
         """A resumed run reports again that it has begun, and so does whatever it had paused in."""
         if isinstance(event, RunStartedEvent):
             return self._count > 0
@@ -131,25 +170,73 @@ class EventLog:
         self._begun.pop(name, None)
         return False
 
+    # The events of child runs
+
+    def begin_child(self, child_id: str) -> None:
+        if child_id not in self._children:
+            self._children[child_id] = _Child(copied={}, messages={})
+            self._has_changed = True
+
+    def has_child(self, child_id: str) -> bool:
+        return child_id in self._children
+
+    def copied_from(self, child_id: str) -> Mapping[str, int]:
+        """Return how many events have been copied for a child, by the id of their log."""
+        return self._children[child_id]["copied"] if child_id in self._children else {}
+
+    def skip_copied(self, child_id: str, copied: Mapping[str, int]) -> None:
+        """Note how many events of its descendants' logs have come by way of the child's own."""
+        own = self._children[child_id]["copied"]
+        own |= {log: max(count, own.get(log, 0)) for log, count in copied.items()}
+
+    def copy(self, child_id: str, batch: EventBatch) -> None:
+        """Add the events of a batch that come next. If some before it are missing, add none."""
+        if (child := self._children.get(child_id)) is None:
+            return
+        copied, after = child["copied"].get(batch["log"], 0), batch["after"]
+        if copied < after or not (events := batch["events"][copied - after :]):
+            return
+        messages = UnfinishedMessages(child["messages"])
+        for event in map(load_event, filter(None, events)):
+            messages.note(event)
+            self._collect(event)
+        child["copied"][batch["log"]], child["messages"] = copied + len(events), messages.resets
+        self._has_changed = True
+
+    def reset_child_messages(self, child_id: str) -> None:
+        """Add a reset for each reply that a child has begun, and can no longer finish."""
+        if (child := self._children.get(child_id)) is not None:
+            for reset in UnfinishedMessages(child["messages"]).take_resets():
+                self.add(reset)
+            child["messages"] = {}
+
+    def end_child(self, child_id: str) -> None:
+        self.reset_child_messages(child_id)
+        self._has_changed |= self._children.pop(child_id, None) is not None
+
+    # Storing
+
     def writes(self) -> list[Write]:
         """Return the writes for every event that is not known to be stored."""
         if not self.has_unstored:
             return []
         for data in self._collected:
             self._count += 1
-            self._unconfirmed.append(Put(event_key(self._run_id, self._count), data))
+            self._unconfirmed.append(Put(event_key(self.run_id, self._count), data))
         self._collected, self._mergeable, self._has_changed = [], {}, False
-        index_key = f"{CHANGED}{time_key(self._clock.estimate())}-{digest([self._run_id])}"
+        index_key = f"{CHANGED}{time_key(self._clock.estimate())}-{digest([self.run_id])}"
         outdated = [key for key in self._index_keys if key != index_key]
         self._index_keys = [*outdated, index_key]
         state = _State(
+            id=self.id,
             count=self._count,
             index_key=index_key,
             messages=self._messages.resets,
             begun=[*self._begun],
+            children=self._children,
         )
-        index: list[Write] = [*map(Delete, outdated), Put(index_key, self._run_id)]
-        return [*self._unconfirmed, Put(_state_key(self._run_id), state), *index]
+        index: list[Write] = [*map(Delete, outdated), Put(index_key, self.run_id)]
+        return [*self._unconfirmed, Put(_state_key(self.run_id), state), *index]
 
     def note_commit(self, *, was_made: bool) -> None:
         """Say what became of the latest `writes`."""
@@ -175,6 +262,18 @@ def _state_key(run_id: str) -> str:
 async def read_state(store: Store, run_id: str) -> _State | None:
     entry = await store.get(_state_key(run_id))
     return None if entry is None else entry.value
+
+
+async def read_batch(store: Store, run_id: str, copied: Mapping[str, int]) -> EventBatch | None:
+    """Return the events that follow those in `copied`, or None if the store has no such log."""
+    if (state := await read_state(store, run_id)) is None:
+        return None
+    after = copied.get(state["id"], 0)
+    batch = EventBatch(log=state["id"], count=state["count"], after=after, events=[])
+    if (limit := min(EVENTS_PER_READ, state["count"] - after)) > 0:
+        prefix, last_key = events_prefix(run_id), event_key(run_id, after)
+        batch["events"] += (e.value for e in await store.list(prefix, after=last_key, limit=limit))
+    return batch
 
 
 async def delete_events(store: Store, run_id: str) -> None:

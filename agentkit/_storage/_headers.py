@@ -191,7 +191,7 @@ def run_info(run_id: str, header: RunHeader) -> RunInfo:
         error=None if error is None else load_error(error),
         version=header.get("version"),
         queue=header["queue"]["name"] if "queue" in header else None,
-        records_events=header.get("events", False),
+        records_events=header.get("events", False) and "parent" not in header,
         metadata=config.get("metadata", {}),
         retry_of=header.get("retry_of"),
         retried_as=header.get("retried_as"),

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import pydantic_core
 
 from agentkit._values._errors import UsageError
-from agentkit._values._json import load_dataclass, to_data
+from agentkit._values._json import digest, load_dataclass, to_data
 from agentkit._values._pending import Pending, load_pending
 from agentkit._values._result import Result
 
@@ -289,6 +289,11 @@ def wants_all(events: EventChoice) -> bool:
     if events not in get_args(EventChoice):
         raise UsageError(f"events must be 'basic' or 'all', but got {events!r:.60}.")
     return events == "all"
+
+
+def task_id_of(run_id: str, path: str) -> str:
+    """Return the `task_id` of the agent that works in a scope of a run."""
+    return digest([run_id, path])
 
 
 def load_event(data: dict[str, Any]) -> Any:

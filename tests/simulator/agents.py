@@ -279,6 +279,8 @@ class Agents:
         turn = own_messages(node, turn)
         position = sum(message.role == "assistant" for message in turn)
         reply = node.children[position] if position < len(node.children) else node
+        if request.on_reasoning is not None:  # A fault can now leave half a reply.
+            request.on_reasoning("Let me see.")
         await trio.sleep(node.get("slow", 0))
         tokens, receipt = reply.get("tokens", 100), f"<answer {len(self.ledger.answers)}>"
         run_id, cut_off = current_context().run_id, self.process.seconds_cut_off > LEASE / 2

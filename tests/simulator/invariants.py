@@ -165,8 +165,9 @@ def queues_and_listings_hold(outcome):
 def watchers_miss_nothing(outcome):
     """A watcher who reconnects at any moment ends with the same text as one who never left.
 
-    Both get each event once, and end with the result. Their text has each stored answer of the root
-    run once. The text of a child run travels over the bus, so a fault can lose or repeat it.
+    Both get each event once, and end with the result. They see each stored answer once, whether the
+    root or a descendant gave it, and no other. A reply stays half written only if its work was cut
+    short for good. The record of a run that was cancelled may lack the last events of its children.
     """
     if not (outcome.scenario.get("watched") and has_ended(outcome)):
         return
@@ -178,10 +179,22 @@ def watchers_miss_nothing(outcome):
             yield "no result", "A watcher did not get the result."
     if (replies := replies_in(steady)) != replies_in(roaming):
         yield "text", f"One watcher shows {replies}, and the other {replies_in(roaming)}."
+    was_cancelled = outcome.statuses[RUN_ID] == "cancelled"
     for answer in outcome.ledger.answers:
         count = sum(reply.startswith(answer.receipt) for reply in replies)
-        if answer.run_id == RUN_ID and answer.receipt in outcome.journals and count != 1:
-            yield "answer", f"The stored {answer.receipt} is shown {count} times."
+        is_stored, is_own = answer.receipt in outcome.journals, answer.run_id == RUN_ID
+        if count != is_stored and not (was_cancelled and count <= 1 and not (is_own and is_stored)):
+            detail = (
+                f"The {'' if is_stored else 'un'}stored {answer.receipt} is shown {count} times."
+            )
+            yield "answer" if is_own else "child's answer", detail
+    was_cut = was_cancelled or outcome.ledger.branches_cut or any(reasons_to_differ(outcome))
+    if "" in replies and not was_cut:
+        yield "half a reply", "A reply that was cut off has not been reset."
+    tasks = Counter((e.type, e.task_id) for e in steady if e.type.startswith("agent_"))
+    for (kind, task_id), count in tasks.items():
+        if count > 1:
+            yield "task", f"The event {kind} of the task {task_id} came {count} times."
 
 
 @invariant

@@ -121,7 +121,7 @@ class Generator:
             "queue": self.chance(0.2),  # The run shares a queue with two others.
             "auto_recover": self.chance(0.25),  # The operator only answers questions.
             "retry": self.chance(0.7),  # If the run fails, it is retried under the same faults.
-            "watched": self.chance(0.25),  # The run records its events.
+            "watched": self.chance(0.75 if has_child_that_speaks(root) else 0.2),
             "latency": self.chance(0.25) and 0.002,
         }
         return Scenario(self.seed, root, tuple(faults), without_defaults(options))
@@ -282,6 +282,12 @@ class Generator:
 
     def pick(self, weights):
         return self.random.choices(list(weights), list(weights.values()))[0]
+
+
+def has_child_that_speaks(root):
+    """Whether a model answers inside a child run. Such scenarios are rare, so most are watched."""
+    callers = (node for node in root.walk() if node.get("remote") or node.kind == "auction")
+    return any(node.kind == "loop" for caller in callers for node in caller.walk())
 
 
 def without_defaults(options):

@@ -108,6 +108,13 @@ BUGS = {
         Node("loop", "n1"),
         None,
     ),
+    "watchers_miss_nothing: child's answer": (
+        store_that_drops(
+            lambda write: write.key.startswith("events/c") and b'"text"' in write.data
+        ),
+        agent(Node("delegate", "n2", {"remote": True}, (Node("loop", "n3", {"hosts": (1,)}),))),
+        None,
+    ),
     "every_run_ends: deadlock": (method_replaced(BaseAgent, "on_stop", never_stop), agent(), None),
     "completed_calls_are_undone_once: left": (
         store_that_drops(records_with("undo_scope")),

@@ -53,11 +53,12 @@ def has_result(events):
 
 
 def replies_in(events):
-    """Return the text of each reply, as a client shows it after these events."""
+    """Return the text of each reply that a client shows. One with only reasoning has none."""
     replies = {}
     for event in events:
-        if event.type == "text":
-            replies[event.message_id] = replies.get(event.message_id, "") + event.text
+        if event.type in ("text", "reasoning"):
+            text = event.text if event.type == "text" else ""
+            replies[event.message_id] = replies.get(event.message_id, "") + text
         elif event.type == "text_reset":
             replies.pop(event.message_id, None)
     return [*replies.values()]
