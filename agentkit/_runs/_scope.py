@@ -162,13 +162,16 @@ class Operation(Generic[T]):
             fields["trust"] = scope.state.trust
         if self.is_optional or scope.config.is_aside:
             fields["optional"] = True
-        is_new, journal = not self.record, scope.run.journal
-        self.record |= fields
-        may_be_kept_back = journal.has_unreplayed and is_new and not self.is_always_stored
-        if may_be_kept_back and fields.keys().isdisjoint(_NEVER_KEPT_BACK):
+        journal = scope.run.journal
+        if journal.has_unreplayed and self._may_be_kept_back(fields):
             scope.run.add_record(scope.path, self.key, fields)
         else:
             journal.add(self.key, fields)
+        self.record |= fields
+
+    def _may_be_kept_back(self, fields: Record) -> bool:
+        is_new = not self.record
+        return is_new and not self.is_always_stored and fields.keys().isdisjoint(_NEVER_KEPT_BACK)
 
     async def commit(self, fields: Record, writes: Sequence[Write]) -> int:
         """Add fields to the record, in one commit with `writes`. On `Conflict` neither is made."""
