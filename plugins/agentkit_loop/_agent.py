@@ -261,6 +261,7 @@ class LoopAgent(BaseAgent[OutputT]):
             )
             try:
                 if handoffs is not None and (holder := handoffs.holder()) is not None:
+                    await conversation.compact_for(handoffs.name_of(holder))
                     result = await conversation.transfer(handoffs, holder, None, None)
                     if result is not None:
                         return result

@@ -50,7 +50,7 @@ from agentkit_loop._prompt import build_system_prompt
 from agentkit_loop._replies import Problem, cut_off_error, find_problem
 from agentkit_loop._tool_control import ToolControl, check_choice, is_forced, warn_if_ignored
 from agentkit_loop._toolbox import Toolbox
-from agentkit_loop._transcript import catch_up
+from agentkit_loop._transcript import catch_up, count_since_last_handoff
 from agentkit_loop._turn import Turn
 from agentkit_loop._window import MAX_SUMMARY_TOKENS
 
@@ -59,6 +59,8 @@ if TYPE_CHECKING:
 
 _USABLE_SHARE = 0.75
 """The share of the context window to fill. Sizes are estimates, and the answer needs room too."""
+_MAX_HANDED_TOKENS = 50_000
+"""The limit on the history of an agent that only passes turns on, if its window is unknown."""
 _MAX_OVERFLOWS = 3
 _MAX_REPEATED_ASKS = 2
 _NOT_FOR_SUMMARIES = ("tools", "tool_choice", "parallel_tool_calls", "response_format", "stop")
@@ -294,6 +296,18 @@ class Conversation:
         set_output_type(self._ctx, describe_output_type(self._toolbox.tools[call.name]))
         return output
 
+    async def compact_for(self, holder: str) -> None:
+        """Compact the history if it is due, in a turn that goes straight to another agent.
+
+        This agent's model gets no request in such a turn, so nothing else would compact it.
+        """
+        model: Any = await resolve_option(self._agent.model, self._ctx)
+        self._context_window = self._agent.context_window or self._context_window_of(model)
+        window, limit = self._turn.window, self._history_limit() or _MAX_HANDED_TOKENS
+        upcoming = next_record(self._ctx)
+        if upcoming[0] == "keep" if upcoming else window.tokens > limit:
+            await self._compact(model, limit, count_since_last_handoff(holder, window.messages))
+
     async def transfer(
         self, handoffs: Handoffs, tool: str, call: ToolCall | None, result: ChatMessage | None
     ) -> Result[Any] | None:
@@ -458,11 +472,14 @@ class Conversation:
         limit = None if self._agent.max_tool_output is None else self._history_limit()
         return (limit is not None and self._turn.window.shorten_results(limit)) or compacted
 
-    async def _compact(self, model: ModelChoice, limit: int | None) -> bool:
-        """Summarise the oldest messages if the history is past `limit`. Return whether it was."""
+    async def _compact(self, model: ModelChoice, limit: int | None, at_least: int = 0) -> bool:
+        """Summarise the oldest messages if the history is past `limit`. Return whether it was.
+
+        `at_least` is how many of the newest messages must stay as they are.
+        """
         ctx, turn, window = self._ctx, self._turn, self._turn.window
         keep = ctx.record(
-            "keep", lambda: window.messages_to_keep(limit, self._prompt) if limit else 0
+            "keep", lambda: window.messages_to_keep(limit, self._prompt, at_least) if limit else 0
         )
         if not keep:
             return False

@@ -61,6 +61,12 @@ def conversation_for(
     return conversation
 
 
+def count_since_last_handoff(agent: str, messages: Sequence[ChatMessage]) -> int:
+    """Return how many of the newest messages a target needs in order to find its place."""
+    backwards = enumerate(reversed(messages), 1)
+    return next((count for count, message in backwards if agent in _handed_to(message)), 0)
+
+
 def catch_up(
     agent: str,
     conversation: Sequence[ChatMessage],

@@ -156,7 +156,7 @@ class Window:
             if message.tool_call_id in ids and isinstance(message.content, str)
         ]
 
-    def messages_to_keep(self, limit: int, prompt: ChatMessage) -> int:
+    def messages_to_keep(self, limit: int, prompt: ChatMessage, at_least: int) -> int:
         """Return how many of the newest messages `compact` should keep, or 0 to skip compaction."""
         if self.tokens <= limit:
             return 0
@@ -165,6 +165,7 @@ class Window:
         starts = [index for index in range(first, len(messages)) if messages[index].role != "tool"]
         sizes = [_estimate_tokens(messages[a:b]) for a, b in pairwise([*starts, len(messages)])]
         point = starts[compaction_point(sizes, limit=limit - _estimate_tokens(messages[:first]))]
+        point = min(point, len(messages) - at_least)
         is_worthwhile = any(message is not prompt for message in messages[first:point])
         return len(messages) - point if is_worthwhile else 0
 

@@ -12,6 +12,7 @@ from agentkit import (
     DepthExceeded,
     FunctionAgent,
     ModelError,
+    ModelRequest,
     Policy,
     Runtime,
     Task,
@@ -87,6 +88,53 @@ async def test_a_target_that_gets_the_turn_again_remembers_what_it_did():
     assert (await triage.run("q1")).output == "done"
     assert sent(billing) == ["q1", "", "paid 5", "", "The conversation goes to triage.", "q1"]
     assert paid == [5] and "handed the conversation back" in results(triage)[0].text
+
+
+def summarising(first_reply):
+    """A model that gives one reply, and otherwise only writes summaries."""
+
+    def reply(request):
+        model.summaries += (is_summary := "Summarise" in (request.system or ""))
+        return "They talked." if is_summary else first_reply
+
+    model = FunctionModel(reply)
+    model.summaries = 0
+    return model
+
+
+@pytest.mark.parametrize(("window", "words"), [(4000, 200), (None, 4000)])
+async def test_the_history_that_is_passed_on_does_not_grow_without_bound(window, words):
+    sizes = []
+
+    @agent("billing")
+    async def billing(task: Task):
+        sizes.append(ModelRequest(messages=task.conversation).estimate_tokens())
+        return "word " * words
+
+    model = summarising(TO_BILLING)
+    triage = LoopAgent("triage", model=model, handoffs=[billing], context_window=window)
+    for number in range(40):
+        assert (await triage.run(f"q{number}", **SAM)).agent == "billing"
+    assert max(sizes) <= (window or 50_000) and 2 <= model.summaries <= 10
+    assert len([text for text in await stored(triage) if text.startswith("q")]) == 40
+
+
+@pytest.mark.parametrize("words", [200, 3000], ids=["short", "each longer than the window"])
+async def test_a_target_gets_each_message_once_through_compactions_and_pauses(runtime, words):
+    pay, paid = bank(approval=True)
+    answers = [f"b{number} " + "word " * words for number in range(16)]
+    replies = [reply for answer in answers for reply in (call("pay", cents=1), answer)]
+    billing, model = scripted("billing", *replies, tools=[pay]), summarising(TO_BILLING)
+    triage = LoopAgent("triage", model=model, handoffs=[billing], context_window=4000)
+    await runtime.start(triage)
+    for number in range(16):
+        paused = await triage.run(f"q{number}", **SAM)
+        summaries = model.summaries
+        assert (await approve_and_resume(runtime, paused)).agent == "billing"
+        assert model.summaries == summaries
+    said = [text.split()[0] for text in sent(billing) if text and not text.startswith("paid")]
+    assert said == [f"{who}{number}" for number in range(16) for who in "qb"][:-1]
+    assert model.summaries and len(paid) == 16
 
 
 async def test_a_chain_of_handoffs_is_remembered_and_can_be_left_in_one_step():
