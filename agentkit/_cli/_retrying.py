@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import anyio
 import typer
 
-from agentkit import Budget, NotFound, Runtime, UsageError
+from agentkit import Budget, Runtime, UsageError
 from agentkit._cli import _options as option
 from agentkit._cli._opening import require_store
 from agentkit._cli._process import CommandProcess
@@ -138,7 +138,7 @@ async def _retry_and_report(
     try:
         result = await (await runtime.submit_retry(failed_id, stream=False, **options)).result()
         data, error = result_data(result), result.error
-    except (NotFound, UsageError) as refusal:  # It may have been pruned since it was listed.
+    except UsageError as refusal:
         data, error = {"status": "refused", "run_id": None, "error": error_data(refusal)}, refusal
     if as_json:
         print_json({"retry_of": failed_id} | data)

@@ -345,9 +345,10 @@ class RunManager:
         if agent is None and not self.agents_named(header["agent"]):
             agent = self._agents_with_open_runs.get(header["agent"])
         if agent is None:
-            raise NotFound(
-                f"Run {run_id!r} needs the agent {header['agent']!r}. Start it on this runtime."
-            )
+            advice = "Start it on this runtime."
+            if self.agents_named(header["agent"]):
+                advice = "It only stands by here, so use the process in which it leads."
+            raise NotFound(f"Run {run_id!r} needs the agent {header['agent']!r}. {advice}")
         known = self._open_runs.get(run_id)
         task = known.task if known else Task.from_data(header["task"])
         config = known.config.copy() if known else RunConfig()

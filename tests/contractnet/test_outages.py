@@ -10,6 +10,7 @@ from agentkit import (
     FunctionAgent,
     MemoryBus,
     MemoryStore,
+    NotFound,
     RunCancelled,
     Runtime,
     StoreError,
@@ -56,6 +57,14 @@ async def test_a_coordinator_that_loses_its_name_in_an_auction_hands_its_tasks_o
         assert [result.unwrap() for result in results] == ["van: bidding", "van: waiting"]
         assert (log, leader.state, standby.workers) == (["van"] * 2, "standby", ["van"])
         assert await leader.runtime.store.get("worker/pool/van") is not None
+
+
+@jumping_clock
+async def test_a_standby_that_is_asked_to_retry_a_run_says_where_to_do_that():
+    async with two_coordinators(worker("van", fails=True), attempts=1) as (leader, standby):
+        failed = await leader.run("go")
+        with pytest.raises(NotFound, match="only stands by here"):
+            await standby.runtime.retry(failed.run_id)
 
 
 @jumping_clock

@@ -53,8 +53,10 @@ class Driver:
                 self.cancel_run(self.cancel_through)
             elif status is None:
                 if not self.calls:
-                    start = self.retry if self.is_retrying else self.start_run
-                    self.call(self.root_hosts()[0], "run", start)
+                    if self.is_retrying:
+                        self.call(min(self.root_hosts(), key=self.stands_by), "run", self.retry)
+                    else:
+                        self.call(self.root_hosts()[0], "run", self.start_run)
             elif not self.calls or self.cluster.injector.fired or self.scenario.get("queue"):
                 await self.attend(status)
             with trio.move_on_after(LEASE):
@@ -115,6 +117,10 @@ class Driver:
 
     def root_hosts(self):
         return self.scenario.root.get("hosts", (0,))
+
+    def stands_by(self, number):
+        root = self.cluster.processes[number].agents.by_name.get(self.scenario.root.name)
+        return root is not None and root.state == "standby"
 
     def call(self, number, purpose, function):
         """Call `function(process)` inside a process, unless it is down or already doing that."""

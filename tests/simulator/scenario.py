@@ -1,7 +1,7 @@
 """Turn a seed into a scenario: plain data that describes a tree of agents and some faults."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 
 LEASE = 6.0  # Seconds after which a silent process loses its runs.
@@ -124,6 +124,9 @@ class Generator:
             "watched": self.chance(0.75 if has_child_that_speaks(root) else 0.2),
             "latency": self.chance(0.25) and 0.002,
         }
+        if root.kind == "auction" and self.chance(0.3):
+            # The run begins on the coordinator that stands by, which forwards it to the leader.
+            root = replace(root, options={**root.options, "hosts": (1, 0)})
         return Scenario(self.seed, root, tuple(faults), without_defaults(options))
 
     def fault(self):

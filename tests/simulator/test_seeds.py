@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.simulator.scenario import Node, Scenario, generate
+from tests.simulator.scenario import Fault, Node, Scenario, generate
 from tests.simulator.simulation import simulate
 
 BATCH = 50
@@ -23,3 +23,12 @@ def test_a_retry_skips_the_question_that_followed_a_child_whose_undo_was_tried()
     root = Node("auction", "n1", {"undoes": True}, (worker,))
     outcome = simulate(Scenario(1, root, options={"retry": True}))
     assert (outcome.violations, outcome.retry_status) == ([], "failed")
+
+
+def test_a_standby_forwards_its_task_again_after_the_leader_has_closed():
+    work = Node("function", "n2", children=(Node("tool", "n3", {"slow": 0.05}),))
+    root = Node("auction", "n1", {"hosts": (1, 0), "workers": ((1,), (1,))}, (work,))
+    faults = [Fault("close", at / 10, {"other_process": True, "seconds": 1}) for at in range(10)]
+    outcomes = [simulate(Scenario(1, root, (fault,))) for fault in faults]
+    assert [outcome.violations for outcome in outcomes] == [[]] * len(faults)
+    assert any("leader" in outcome.journals for outcome in outcomes)
