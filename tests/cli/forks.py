@@ -8,15 +8,24 @@ import json
 import os
 import runpy
 import select
+import signal
 import socket
 import subprocess
 import sys
 from contextlib import suppress
 from importlib import import_module
 
-# Not the command's own modules, which keep the streams that they find.
-IMPORTS = "agentkit agentkit_loop agentkit_bdi agentkit_blackboard agentkit_contractnet asyncio"
-IMPORTS += " anyio._backends._asyncio jsonschema pydantic.main rich.console typer typer._adapters"
+PLUGINS = "a2a bdi blackboard cloudflare contractnet http loop mcp models postgres redis"
+IMPORTS = [
+    *(
+        "agentkit._cli._app",
+        "agentkit_loop._command",
+        "agentkit_postgres._command",
+        "anyio._backends._asyncio",
+    ),
+    *("importlib.metadata", "jsonschema", "pydantic.main", "rich.console", "typer._adapters"),
+    *(f"agentkit_{name}._hooks" for name in PLUGINS.split()),
+]
 
 
 class Forks:
@@ -96,9 +105,10 @@ def next_command(orders):
 
 
 if __name__ == "__main__":
-    for name in IMPORTS.split():
+    for name in IMPORTS:
         with suppress(ImportError):
             import_module(name)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be running under nohup.
     gc.freeze()  # or else each exit would copy and sweep all that was imported
     sys.argv[1:], folder, env = next_command(socket.socket(fileno=int(sys.argv[1])))
     os.chdir(folder)
