@@ -13,6 +13,8 @@ from agentkit._storage._scanning import scan_all
 from agentkit._values._errors import StoreError
 
 _POLL = 0.04
+# Just after a commit, a run's next events wait longest for theirs. Quicker polls make up for that.
+_QUICK_POLL, _QUICK_FOR = 0.02, 0.3
 # An entry of the index has the time at which its commit began, so each poll looks back a little.
 # Now and then one looks back further, for the entries of slow commits.
 _LOOK_BACK, _LONG_LOOK_BACK, _LONG_LOOK_BACK_EVERY = 0.5, 20.0, 3.0
@@ -48,7 +50,7 @@ class EventFeed:
         self._waiting: dict[Subscription, None] = {}
         self._is_polling = False
         self._polled_at = self._looked_far_at = math.inf
-        self._next_poll = -math.inf  # by the event loop's clock
+        self._next_poll = self._quick_until = -math.inf  # by the event loop's clock
         self._seen: set[str] = set()
 
     @contextmanager
@@ -95,7 +97,8 @@ class EventFeed:
                 if anyio.current_time() >= self._next_poll:
                     with suppress(StoreError):  # a watcher finds that out when it reads
                         await self._poll()
-                    self._next_poll = anyio.current_time() + _POLL
+                    now = anyio.current_time()
+                    self._next_poll = now + (_QUICK_POLL if now < self._quick_until else _POLL)
         finally:
             self._is_polling = False
 
@@ -105,7 +108,8 @@ class EventFeed:
         since = min(now, self._polled_at) - (_LONG_LOOK_BACK if looks_far else _LOOK_BACK)
         entries = await scan_all(self._store, CHANGED, CHANGED + time_key(since))
         for entry in entries:
-            if entry.key not in self._seen:
+            if entry.key not in self._seen and entry.value in self._subscriptions:
+                self._quick_until = anyio.current_time() + _QUICK_FOR
                 self.notify(entry.value)
         if looks_far:
             self._looked_far_at, self._seen = now, set()

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import anyio
 
-from agentkit import FunctionAgent, ModelRequest, ModelResponse, Runtime
+from agentkit import FunctionAgent, ModelRequest, ModelResponse, Put, Runtime
 from tests.benchmarks.waiting import in_new_process, missed, report
 from tests.redis_server import RedisServer
 
@@ -67,14 +67,34 @@ async def record(url):
     return (len(times) - 1) / (times[-1] - times[0])
 
 
-async def watch(url):
+async def serve_child(url):
+    async with Runtime(store=url, bus=url) as runtime:
+        await runtime.start(FunctionAgent(speak))
+        await runtime.store.commit([Put("benchmark/serving", True)])
+        while not await runtime.runs(agent="boss", status="completed"):
+            await anyio.sleep(1)
+
+
+async def call_child(url):
+    async def boss(ctx):
+        return await ctx.delegate(ctx.runtime.remote("speak"), "go")
+
+    async with Runtime(store=url, bus=url) as runtime:
+        while not await runtime.store.get("benchmark/serving"):
+            await anyio.sleep(0.1)
+        await runtime.start(agent := FunctionAgent(boss))
+        await runtime.submit(agent, "go", run_id="call", record_events=True).result()
+        (await runtime.wait("call")).unwrap()
+
+
+async def watch(url, run_id):
     """Return how long each delta took from the model to this process."""
     delays = []
     async with Runtime(store=url) as runtime:
-        while not await runtime.runs(status="paused"):
+        while not await runtime.runs(status="paused", roots_only=True):
             await anyio.sleep(0.1)
-        async with runtime.watch("speech") as events:
-            await runtime.signal("speech", "watching")
+        async with runtime.watch(run_id) as events:
+            await runtime.signal(run_id, "watching")
             async for event in events:
                 if event.type == "text":
                     delays += [time.time() - float(written) for written in event.text.split()]
@@ -105,15 +125,27 @@ async def idle(url):
     return shares
 
 
+def describe(delays):
+    median, high, worst = (1000 * delays[int(share * (DELTAS - 1))] for share in (0.5, 0.99, 1))
+    return f"{median:.0f} ms (median), {high:.0f} (99%) and {worst:.0f} (worst)"
+
+
+def measure_child(url):
+    """The child, its caller and the watcher are three processes."""
+    others = [in_new_process(serve_child, url), in_new_process(call_child, url)]
+    delays = in_new_process(watch, url, "call").result()
+    for process in others:
+        process.result()
+    print(f"redis: a child run's delta reaches a third process in {describe(delays)}")
+
+
 def measure(name, url):
-    rate, watching = in_new_process(record, url), in_new_process(watch, url)
+    rate, watching = in_new_process(record, url), in_new_process(watch, url, "speech")
     delays = watching.result()
     report(f"{name}: {rate.result():.2f} commits a second", is_met=rate.result() <= 5)
-    median, high = (1000 * delays[int(share * DELTAS)] for share in (0.5, 0.99))
     report(
-        f"{name}: a delta reaches another process in {median:.0f} ms (median), {high:.0f} (99%) "
-        f"and {1000 * delays[-1]:.0f} (worst)",
-        is_met=high <= 250,
+        f"{name}: a delta reaches another process in {describe(delays)}",
+        is_met=delays[-1] <= 0.25,
     )
     shares = in_new_process(idle, url).result()
     report(
@@ -176,7 +208,9 @@ def main():
             if name == "sqlite":
                 measure(name, f"sqlite:///{folder}/agents.db")
             elif name == "redis":
-                measure(name, stack.enter_context(RedisServer(folder)).url)
+                url = stack.enter_context(RedisServer(folder)).url
+                measure_child(f"{url}?prefix=child")
+                measure(name, url)
     sys.exit(bool(missed))
 
 
