@@ -133,7 +133,7 @@ async def test_nginx_passes_on_a_stream_and_the_origin(reader, blocks):
         client.headers["origin"] = client.url
         run_id = await client.start("clerk")
         async with client.watch(run_id) as events:
-            # The stream cannot end before the approval, so a proxy that buffers would hang here.
+            # The stream cannot end before the approval, so this hangs if the proxy holds it back.
             async for event in events:
                 if event["type"] == "paused":
                     approve = f"/v1/pending/{event['pending'][0]['id']}/approve"
