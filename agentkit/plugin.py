@@ -8,17 +8,16 @@ from agentkit._agents._context import (
     suspend_on_store_error,
 )
 from agentkit._agents._guarding import guard_output, has_guard, has_outer_guard
+from agentkit._agents._inline_scope import InlineScope
 from agentkit._agents._inspector import Inspector
 from agentkit._agents._output_types import describe_output_type, set_output_type
 from agentkit._agents._own_timeout import enforce_own_timeout, own_timeout, watch_timeouts
 from agentkit._agents._plugins import Hooks, hookimpl
 from agentkit._agents._replay import (
-    admit_now,
     blame_record,
     block_if_unreplayed,
     block_run,
     is_check,
-    is_quiet,
     next_record,
     recorded_name,
     undo_on_failure,
@@ -51,6 +50,7 @@ __all__ = [
     "FileStore",
     "Hit",
     "Hooks",
+    "InlineScope",
     "Inspector",
     "Owner",
     "Panel",
@@ -61,7 +61,6 @@ __all__ = [
     "ToolLike",
     "ToolOptions",
     "ToolSource",
-    "admit_now",
     "all_events",
     "blame_record",
     "block_if_unreplayed",
@@ -82,7 +81,6 @@ __all__ = [
     "hookimpl",
     "inherited_terms",
     "is_check",
-    "is_quiet",
     "key_parts",
     "listen",
     "load_error",

@@ -548,8 +548,6 @@ class Context(InjectedContext, Generic[DepsT]):
             optional: A replay that no longer asks for the value does not count as diverging.
         """
         scope = self._scope
-        if not (copy or optional or scope.run.journal.has_unreplayed):
-            return scope.record_new(name, function)
         value: T = scope.perform_now(RecordedValue(scope, name, function, copy, optional))
         return value
 
@@ -839,8 +837,10 @@ def inherited_terms(ctx: Context[Any]) -> dict[str, Any]:
 
 def current_context() -> Context[Any] | None:
     """Return the innermost context of the calling code, or None if it is not part of a run."""
-    ctx: Context[Any] | None = CURRENT_CONTEXT.get()
-    return None if ctx is None or scope_of(ctx).run.status is not None else ctx
+    if (current := CURRENT_CONTEXT.get()) is None:
+        return None
+    ctx: Context[Any] = current if isinstance(current, Context) else current.ctx
+    return ctx if scope_of(ctx).run.status is None else None
 
 
 @asynccontextmanager

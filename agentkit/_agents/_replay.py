@@ -18,33 +18,6 @@ def is_check(ctx: Context[Any]) -> bool:
     return scope_of(ctx).run.services.is_read_only
 
 
-def is_quiet(ctx: Context[Any]) -> bool:
-    """Return whether a run has nothing to replay, and nobody is listening for all of its events.
-
-    If so, `Context.abandoned` and `Context.report_decision` do nothing in this context or in its
-    plain inner scopes until the attempt ends, so a busy agent can ask once and leave them out.
-
-    Args:
-        ctx: The context.
-    """
-    scope = scope_of(ctx)
-    is_watched = scope.config.observers and scope.config.wants_all_events
-    return not (scope.run.journal.has_unreplayed or is_watched)
-
-
-def admit_now(ctx: Context[Any]) -> bool:
-    """Ask to make a change to this process's memory with `Context.record`, which is cheap.
-
-    Args:
-        ctx: The context in which the change would be recorded.
-
-    Returns:
-        False if the change has to be made with `Context.step` this time, because the run is
-        durable, stopping or replaying, or it is the turn of other tasks.
-    """
-    return scope_of(ctx).run.admit_now()
-
-
 def next_record(ctx: Context[Any]) -> tuple[str, Any] | None:
     """Look at what a replay must reach next in a context's own scope, without replaying it.
 

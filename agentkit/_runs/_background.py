@@ -17,7 +17,7 @@ T = TypeVar("T")
 log = logging.getLogger("agentkit")
 
 CURRENT_CONTEXT: ContextVar[Any] = ContextVar("agentkit_context", default=None)
-"""The innermost `Context` of the running code. A background task starts without one."""
+"""The innermost `Context` or `InlineScope` of the running code. Background tasks have none."""
 
 _caller_group: ContextVar[tuple[object, TaskGroup] | None] = ContextVar(
     "agentkit_task_group", default=None
@@ -55,13 +55,6 @@ class BackgroundTasks:
         """Return True now and then, so that calls which never wait do not starve other tasks."""
         self._calls += 1
         return self._calls % _CALLS_PER_YIELD == 0
-
-    def may_skip_yield(self) -> bool:
-        """Count a call, unless it is one for which `should_yield` would return True."""
-        if (self._calls + 1) % _CALLS_PER_YIELD:
-            self._calls += 1
-            return True
-        return False
 
     def begin_work(self) -> None:
         self._in_progress += 1

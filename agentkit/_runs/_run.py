@@ -555,18 +555,17 @@ class Run:
             await self._catch_up(path, action)
 
     def admit_now(self) -> bool:
-        """Allow and count a call that takes no time, unless `admit` would have more to do."""
+        """Allow and count a call that takes no time, unless `admit` must do more than yield."""
         journal, services = self.journal, self.services
         if (
             self._is_stopping
             or journal.has_unreplayed
-            or journal.needs_flush
+            or journal.is_full
             or self._budgets_to_update
             or self._after_replay
             or services.durable
             or services.is_read_only
             or (self.request.parent is not None and self.suspending)
-            or not services.tasks.may_skip_yield()
         ):
             return False
         self.activity.ended_calls += 1

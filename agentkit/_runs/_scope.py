@@ -1,9 +1,9 @@
 """Scopes, and the one way in which anything is recorded and replayed."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Generic, NoReturn, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
@@ -197,8 +197,8 @@ class Scope:
     """
 
     __slots__ = (
-        "_counts",
         "config",
+        "counts",
         "enclosing_calls",
         "given_key",
         "inside_tool",
@@ -227,7 +227,8 @@ class Scope:
         """The idempotency key, if it is not the one that follows from the path."""
         self.model_calls: list[Any] = []
         """The model calls that are in progress in this scope."""
-        self._counts: dict[str, int] = {}
+        self.counts: dict[str, int] = {}
+        """How often each name has been used for a record or an inner scope."""
 
     @property
     def added_tools(self) -> ToolRegistry:
@@ -244,20 +245,20 @@ class Scope:
     def peek_key(self, name: str) -> str:
         """Return the key that the next operation called `name` would get."""
         name = name.replace("/", "%2F")
-        return f"{self.path}/{name}#{self._counts.get(name, 0)}"
+        return f"{self.path}/{name}#{self.counts.get(name, 0)}"
 
     def next_key(self, name: str) -> str:
         """Allocate the key of the next operation called `name`."""
         if "/" in name:
             name = name.replace("/", "%2F")
-        occurrence = self._counts.get(name, 0)
-        self._counts[name] = occurrence + 1
+        occurrence = self.counts.get(name, 0)
+        self.counts[name] = occurrence + 1
         return f"{self.path}/{name}#{occurrence}"
 
     def last_key(self, name: str) -> str:
         """Return the key of the latest operation called `name`."""
         name = name.replace("/", "%2F")
-        return f"{self.path}/{name}#{self._counts[name] - 1}"
+        return f"{self.path}/{name}#{self.counts[name] - 1}"
 
     def branch(self, name: str, config: RunConfig | None = None) -> "Scope":
         """Open a scope inside this one. The caller must call its `leave` when it is done."""
@@ -381,29 +382,9 @@ class Scope:
             raise
         operation.scope.state.add(operation.record)
         if self.run.journal.is_full:
-            self._stop_as_too_large()
+            self.run.stop(error := journal_too_large(), resumable=False)
+            raise error  # Code that never awaits would not notice the cancellation.
         return operation.value()
-
-    def record_new(self, name: str, function: Callable[[], T]) -> T:
-        """`perform_now`, for a plain value in a run that has nothing left to replay."""
-        journal, key = self.run.journal, self.next_key(name)
-        try:
-            value = function()
-        except Exception as raised:
-            if self._recordable_error(raised) is not None:
-                Operation(self, key).save({"error": dump_error(raised)})
-            raise
-        if self.state.trust == "trusted" and not self.config.is_aside:
-            journal.add(key, {"value": value})
-        else:
-            Operation(self, key).save({"value": value})
-        if journal.is_full:
-            self._stop_as_too_large()
-        return value
-
-    def _stop_as_too_large(self) -> NoReturn:
-        self.run.stop(error := journal_too_large(), resumable=False)
-        raise error  # Code that never awaits would not notice the cancellation.
 
     def replay(self, operation: Operation[Any]) -> bool:
         """Load the operation's record, and return whether it holds an outcome.

@@ -22,6 +22,8 @@ from agentkit._values._pending import Pending
 
 MAX_RECORDS = 250_000
 MAX_BYTES = 256 * 1024 * 1024
+Note = tuple[str, str, int, object]
+"""A value that has yet to become a record: its scope's path, its name, its number and itself."""
 
 
 def journal_too_large() -> DataError:
@@ -61,6 +63,7 @@ class Journal:
         """If the run records its events, they are stored with each commit of records."""
         # Writing
         self._queued: list[tuple[str, Record]] = []
+        self._notes: list[Note] = []  # these come after the queued records
         self._queued_charges: dict[str, Sequence[Write]] = {}  # by the key of their record
         self._unconfirmed_charges: dict[str, Sequence[Write]] = {}
         self._queued_usage: list[tuple[str, Write]] = []  # each with the key of its record
@@ -201,6 +204,8 @@ class Journal:
 
     def add(self, key: str, fields: Record) -> None:
         """Queue fields for a record. They must be JSON data that nobody changes afterwards."""
+        if self._notes:
+            self._queue_notes()
         self._queued.append((key, fields))
         if self._durable:
             self.needs_flush = True
@@ -212,6 +217,22 @@ class Journal:
             self._unfinished_children[key] = fields
         elif "error" in fields or "raised" in fields:
             self.has_failure = True
+
+    def add_note(self, note: Note) -> bool:
+        """Keep a value that only a replay needs, or return False if there is no room for it.
+
+        It is queued with the next record or commit. If the run completes first, it is dropped.
+        """
+        if len(self._notes) + len(self._queued) >= self._room or self.is_full:
+            return False
+        self._notes.append(note)
+        if self._durable:
+            self.needs_flush = True
+        return True
+
+    def _queue_notes(self) -> None:
+        notes, self._notes = self._notes, []
+        self._queued += [(f"{path}/{name}#{n}", {"value": value}) for path, name, n, value in notes]
 
     def hold(self, key: str, fields: Record) -> None:
         """Keep back a record that changed code has made in the middle of a replay.
@@ -296,6 +317,8 @@ class Journal:
             with anyio.CancelScope(shield=True):
                 async with self._commit_lock:
                     pass  # a commit of events, in a task of its own, may have been under way
+        if self._notes and header["status"] != "completed":
+            self._queue_notes()
         if self._unconfirmed_charges:
             # The store is failing, so a record and its charge can only be dropped together.
             self._queued = [
@@ -317,6 +340,8 @@ class Journal:
 
     async def _commit(self, writes: Sequence[Write], record: tuple[str, Record] | None) -> int:
         events = self.events
+        if self._notes:
+            self._queue_notes()
         if not (self._queued or record or writes or (events is not None and events.has_unstored)):
             return 0
         if self._unconfirmed_charges:
@@ -347,7 +372,8 @@ class Journal:
         self._room -= len(batch)
         self._size_in_bytes += len(append.data[0])
         self.is_full |= self._room < 0 or self._size_in_bytes > MAX_BYTES
-        self.needs_flush = bool(self._queued if self._durable else self._queued_charges)
+        unstored = (self._queued or self._notes) if self._durable else self._queued_charges
+        self.needs_flush = bool(unstored)
         return revision
 
     async def _confirm_charges(self) -> None:

@@ -137,7 +137,7 @@ class BeliefBase(Beliefs, Protocol):
             DataError: The value is not JSON data, or is too large.
         """
         belief = self._new_belief(key, value, source, trust)
-        await self.revise(key, lambda _: belief)
+        await self.revise(key, always(belief))
 
     async def remove(self, key: str) -> bool:
         """Forget a belief.
@@ -292,7 +292,7 @@ async def revise_in_turn(base: BeliefBase, decide: DecideMany) -> list[BeliefCha
     """Write beliefs one at a time, and let agents react only after the last."""
     token = _BATCH.set(batch := _Batch())
     try:
-        return [await base.revise(key, _always(new)) for key, new in decide(base).items()]
+        return [await base.revise(key, always(new)) for key, new in decide(base).items()]
     finally:
         _BATCH.reset(token)
         batch.is_open = False  # A task that was started meanwhile has inherited the variable.
@@ -308,7 +308,7 @@ def call_when_complete(listener: Listener, change: BeliefChange) -> None:
         listener(change)
 
 
-def _always(belief: Belief | None) -> Decide:
+def always(belief: Belief | None) -> Decide:
     return lambda _: belief
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from agentkit import Context, Trust
-from agentkit.plugin import lowest_trust, next_record
+from agentkit import Trust
+from agentkit.plugin import InlineScope, lowest_trust, next_record
 from agentkit_bdi._beliefs import Beliefs
 from agentkit_bdi._goal import Goal, Skipped, state_of
 from agentkit_bdi._plans import Plan
@@ -19,15 +19,13 @@ class PlanIsGone(Exception):
     """The journal has a plan that the agent no longer has. The argument is its name."""
 
 
-def choose(
-    ctx: Context[Any], beliefs: Beliefs, goal: Goal, plans: Sequence[Plan], is_quiet: bool
-) -> Plan | None:
+def choose(scope: InlineScope, beliefs: Beliefs, goal: Goal, plans: Sequence[Plan]) -> Plan | None:
     """Return the first plan that applies, and add those that were skipped to the goal's history."""
     if not plans:
         return None
     first = plans[0]
     is_decided = first.when is None and not callable(first.goal)
-    if not is_quiet and ctx.replaying and (upcoming := next_record(ctx)) is not None:
+    if not scope.is_quiet and scope.ctx.replaying and (upcoming := next_record(scope.ctx)):
         # The plans may have been added to or reordered since, so the journal decides.
         name, value = upcoming
         if name == "choice":
@@ -37,12 +35,15 @@ def choose(
             return plan
     if is_decided:
         return first  # There is nothing to decide, and so nothing to record.
-    choice = ctx.record("choice", partial(_decide, beliefs, goal, plans), copy=False)
+    if scope.is_quiet:
+        choice = scope.note("choice", _decide(beliefs, goal, plans))
+    else:
+        choice = scope.ctx.record("choice", partial(_decide, beliefs, goal, plans), copy=False)
     if choice == first.name:
         return first
     whole: Any = (choice, "trusted", ()) if type(choice) is str else choice
     name, trust, skipped = whole
-    ctx.lower_trust(trust)
+    scope.ctx.lower_trust(trust)
     state_of(goal).add_skipped(Skipped(*each) for each in skipped)
     if name is not None and _named(plans, name) is None:
         raise PlanIsGone(name)

@@ -15,7 +15,7 @@ from anyio.abc import TaskGroup
 from opentelemetry.trace import get_current_span
 
 from agentkit import AgentStopped, BaseAgent, Context, Message, Runtime, StoreError, Task
-from agentkit.plugin import Owner, block_if_unreplayed, is_check, is_quiet, watch_timeouts
+from agentkit.plugin import Owner, block_if_unreplayed, is_check, watch_timeouts
 from agentkit_bdi._agenda import Agenda
 from agentkit_bdi._belief import new_stamps
 from agentkit_bdi._beliefs import BeliefBase
@@ -162,7 +162,7 @@ class ReasoningCycle:
     ) -> Any:
         agenda, enclosing = self.agenda, current_activity()
         slot, is_traced = agenda.slot_for(root), get_current_span().is_recording()
-        run = GoalRun(self._parts, root, slot, limit, [], new_stamps(), is_quiet(ctx), is_traced)
+        run = GoalRun(self._parts, root, slot, limit, [], new_stamps(), is_traced)
         pursuit = Pursuit(run, ctx)
         run.slot.begin(limit)
         agenda.note_pursuit(root, pursuit.executor.interrupt)

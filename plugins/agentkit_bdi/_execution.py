@@ -5,7 +5,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from agentkit import BaseAgent, Context
+from agentkit import BaseAgent, Context, RunOptions
+from agentkit.plugin import InlineScope, recorded_name
 from agentkit_bdi._agenda import Agenda
 from agentkit_bdi._beliefs import BeliefBase, Beliefs
 from agentkit_bdi._condition import PlanCondition
@@ -20,6 +21,8 @@ from agentkit_bdi._scheduler import Slot
 from agentkit_bdi._storage import BeliefStorage
 from agentkit_bdi._time_limit import TimeLimit
 from agentkit_bdi._watching import Watches
+
+_ACTIONS_PER_YIELD = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,15 +59,20 @@ class GoalRun:
     """The spawned goals that must be stored before the run may end."""
     stamps: Iterator[int]
     """The stamps for the beliefs that its plans write."""
-    is_quiet: bool
-    """There is nothing to replay, and nobody is listening for decisions."""
     is_traced: bool
+    actions: int = 0
+    """How many plans it has begun, and how many writes it has made without waiting."""
 
-    async def next_step(self, ctx: Context[Any]) -> None:
+    def should_yield(self) -> bool:
+        """Return True now and then, so that plans which never wait do not starve other tasks."""
+        self.actions += 1
+        return not self.actions % _ACTIONS_PER_YIELD
+
+    async def next_step(self, scope: InlineScope) -> None:
         """Let other work have a turn, and wait until the goal may act again."""
         await self.slot.next_step()
         if not self.slot.may_act:
-            await self.wait_for_turn(ctx)
+            await self.wait_for_turn(scope.ctx)
 
     async def wait_for_turn(self, ctx: Context[Any]) -> None:
         """Wait until the goal may act. Callers check `slot.may_act` first, which is cheaper."""
@@ -102,24 +110,64 @@ class SubGoals(Protocol):
     def achieve_all(self, parent: "Execution", goals: list[Goal]) -> Awaitable[list[Any]]: ...
 
 
-@dataclass(slots=True)
-class Execution:
-    """A plan at work on a goal. `Intention` is its public face."""
+class Execution(InlineScope):
+    """A plan at work on a goal, and the scope of its records. `Intention` is its public face.
 
-    run: GoalRun
-    sub_goals: SubGoals
-    goal: Goal
-    plan: Plan
-    attempt: Attempt
-    ctx: Context[Any]
-    """The plan's own scope."""
-    condition: PlanCondition | None
-    """The plan's condition, or else that of the nearest plan above that has one."""
-    depth: int
-    """How many goals there are above `goal`."""
-    due: float | None
-    """When the goal's deadline passes."""
-    cause: Exception | None = None
-    """In a clean-up, why the plan was given up."""
-    continuation: Continuation | None = None
-    """What the plan last got from `continue_with`."""
+    Args:
+        outer: The scope in which the goal's plans are tried.
+        run: What the plans under the top-level goal share.
+        sub_goals: Pursues the plan's sub-goals.
+        goal: The goal.
+        plan: The plan.
+        attempt: The plan's entry in the goal's history.
+        condition: The condition of the nearest plan above that has one.
+        depth: How many goals there are above `goal`.
+        due: When the goal's deadline passes.
+        options: The options of the scope.
+    """
+
+    __slots__ = (
+        "_options",
+        "attempt",
+        "cause",
+        "condition",
+        "continuation",
+        "depth",
+        "due",
+        "goal",
+        "plan",
+        "run",
+        "sub_goals",
+    )
+
+    def __init__(
+        self,
+        outer: InlineScope,
+        run: GoalRun,
+        sub_goals: SubGoals,
+        goal: Goal,
+        plan: Plan,
+        attempt: Attempt,
+        condition: PlanCondition | None,
+        depth: int,
+        due: float | None,
+        options: RunOptions,
+    ) -> None:
+        name = recorded_name(outer.ctx, [plan.name, *plan.aliases]) if plan.aliases else plan.name
+        InlineScope.__init__(self, outer, name)
+        self.run, self.sub_goals, self.attempt = run, sub_goals, attempt
+        self.goal, self.plan, self._options = goal, plan, options
+        self.depth, self.due = depth, due
+        if plan.when is not None:
+            condition = PlanCondition(run.parts.beliefs, goal, plan, condition)
+        self.condition = condition
+        """The plan's condition, or else that of the nearest plan above that has one."""
+        self.cause: Exception | None = None
+        """In a clean-up, why the plan was given up."""
+        self.continuation: Continuation | None = None
+        """What the plan last got from `continue_with`."""
+
+    def open(self, **options: Any) -> Context[Any]:
+        if self.plan.when is not None and self.condition is not None:
+            options["recheck"] = self.condition.check_approval
+        return super().open(**options, **self._options)

@@ -17,7 +17,6 @@ from agentkit_bdi._intention import Intention
 from agentkit_bdi._plans import Plan
 
 log = logging.getLogger("agentkit")
-_PLANS_PER_YIELD = 64
 _UNFINISHED = object()
 
 
@@ -30,7 +29,6 @@ class Executor:
         self._run = run
         self._top_scope: anyio.CancelScope | None = None  # Around the top-level goal's plan.
         self._cleanups_in_progress = 0
-        self._plan_count = 0
 
     def execute(self, execution: Execution) -> Awaitable[Any]:
         """Return what the plan returns, or raise `Interrupted` or the plan's own error."""
@@ -82,51 +80,50 @@ class Executor:
             return output
 
     async def _run_plan(self, execution: Execution) -> Any:
-        ctx, plan, attempt = execution.ctx, execution.plan, execution.attempt
+        plan, attempt = execution.plan, execution.attempt
         condition = None if plan.when is None else execution.condition
-        with ctx:
+        execution.enter()
+        try:
+            if not execution.is_quiet and (note := execution.ctx.abandoned()) is not None:
+                raise Interrupted(note)
+            # Yield only now that the plan has its scope, which a sibling could otherwise take.
+            if execution.depth and self._run.should_yield():
+                await checkpoint()
             try:
-                if not self._run.is_quiet and (note := ctx.abandoned()) is not None:
-                    raise Interrupted(note)
-                # Yield only now that the plan has its scope, which a sibling could otherwise take.
-                self._plan_count += 1
-                if not self._plan_count % _PLANS_PER_YIELD and execution.depth:
-                    await checkpoint()
-                try:
-                    if execution.depth and not execution.due and not self._reconsiders(plan):
-                        output = await self._run_steps(execution)
-                    else:
-                        output = await self._run_interruptibly(execution)
-                    if type(output) is Result:  # The plan passes on the work of a delegate.
-                        self.delegates_result = None if execution.depth else output
-                        output = output.unwrap()
-                except Exception as error:
-                    self.delegates_result = None
-                    if not (condition and condition.lost) or isinstance(error, ENDS_THE_TASK):
-                        raise
-                    output = _UNFINISHED
-                if output is _UNFINISHED or (condition is not None and condition.lost):
-                    self.delegates_result = None
-                    raise self.abandon(execution, *self._why_interrupted(execution))
+                if execution.depth and not execution.due and not self._reconsiders(plan):
+                    output = await self._run_steps(execution)
+                else:
+                    output = await self._run_interruptibly(execution)
+                if type(output) is Result:  # The plan passes on the work of a delegate.
+                    self.delegates_result = None if execution.depth else output
+                    output = output.unwrap()
             except Exception as error:
+                self.delegates_result = None
+                if not (condition and condition.lost) or isinstance(error, ENDS_THE_TASK):
+                    raise
+                output = _UNFINISHED
+            if output is _UNFINISHED or (condition is not None and condition.lost):
+                self.delegates_result = None
+                raise self.abandon(execution, *self._why_interrupted(execution))
+        except BaseException as error:
+            if isinstance(error, Exception):
                 attempt.end("dropped" if type(error) is Interrupted else "failed", error)
-                raise
-            except BaseException:
-                attempt.end("waiting" if ctx.suspending else "dropped", None)
-                raise
+            else:
+                attempt.end("waiting" if execution.ctx.suspending else "dropped", None)
+            execution.leave(error)
+            raise
         attempt.state = "completed"
+        execution.leave()
         return output
 
     async def _run_steps(self, execution: Execution) -> Any:
         it, attempt, slot = Intention(execution), execution.attempt, self._run.slot
-        for position, step in enumerate(execution.plan.steps):
-            if position:
-                attempt.state, attempt.step = "pending", position
-                await self._run.next_step(execution.ctx)
-            elif not slot.may_act:
-                await self._run.wait_for_turn(execution.ctx)
+        if not slot.may_act:
+            await self._run.wait_for_turn(execution.ctx)
+        steps = execution.plan.steps
+        while True:
             attempt.state = "executing"
-            it.output = await step(it)
+            it.output = await steps[attempt.step](it)
             if type(it.output) is Continuation:
                 break
             if execution.continuation is not None:
@@ -134,6 +131,10 @@ class Executor:
                     f"Plan {execution.plan.name!r} called continue_with() and did not return the "
                     "result. Write `return it.continue_with(...)`."
                 )
+            if attempt.step + 1 == len(steps):
+                break
+            attempt.state, attempt.step = "pending", attempt.step + 1
+            await self._run.next_step(execution)
         if not slot.may_act:  # A suspended goal does not end.
             await self._run.wait_for_turn(execution.ctx)
         return it.output

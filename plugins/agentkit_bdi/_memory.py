@@ -48,12 +48,6 @@ class BeliefTable(Beliefs):
     def propose_many(self, decide: DecideMany) -> list[BeliefChange]:
         return [BeliefChange(key, self.belief(key), new) for key, new in decide(self).items()]
 
-    def revise(self, key: str, decide: Decide) -> BeliefChange:
-        """Make the change that `decide` asks for, and return it."""
-        old = self._beliefs.get(key)
-        self.apply((change := BeliefChange(key, old, decide(old)),))
-        return change
-
     def apply(self, changes: Sequence[BeliefChange]) -> None:
         """Make all of the changes, and only then tell the listeners."""
         keys = self._sorted_keys
@@ -98,7 +92,9 @@ class MemoryBeliefs(BeliefBase):
         return self._table.watch(listener)
 
     async def revise(self, key: str, decide: Decide) -> BeliefChange:
-        return self._table.revise(key, decide)
+        change = self._table.propose(key, decide)
+        self._table.apply((change,))
+        return change
 
     async def _revise_many(self, decide: DecideMany) -> list[BeliefChange]:
         if type(self).revise is not MemoryBeliefs.revise:  # A subclass wants to see every write.

@@ -8,14 +8,13 @@ from typing import Any
 import anyio
 
 from agentkit import Context, DepthExceeded, RunOptions
-from agentkit.plugin import blame_record, block_run, recorded_name
+from agentkit.plugin import InlineScope, blame_record, block_run
 from agentkit_bdi._choice import PlanIsGone, choose
-from agentkit_bdi._condition import PlanCondition
 from agentkit_bdi._errors import ENDS_THE_TASK, describe
 from agentkit_bdi._execution import Continuation, Execution, GoalRun
 from agentkit_bdi._executor import Executor
 from agentkit_bdi._explain import goal_dropped, goal_failure, plan_outcomes, why_chosen
-from agentkit_bdi._goal import Goal, GoalState, label_of, link_dependencies, replace_goal, state_of
+from agentkit_bdi._goal import Goal, label_of, link_dependencies, replace_goal, state_of
 from agentkit_bdi._plans import Plan
 from agentkit_bdi._queue import wait_for_end
 from agentkit_bdi._recovery import Recovery, with_rejections
@@ -45,7 +44,7 @@ class Pursuit:
         Args:
             is_nested: The run is already inside a plan, of this agent or of another.
         """
-        work = partial(self._achieve, self._ctx, self._root.goal, None)
+        work = partial(self._achieve, InlineScope(self._ctx), self._root.goal, None)
         output = await (on_fresh_stack(work) if is_nested and is_stack_deep() else work())
         return self.executor.delegates_result or output
 
@@ -59,8 +58,8 @@ class Pursuit:
             parent.depth % _LEVELS_PER_STACK_CHECK == _LEVELS_PER_STACK_CHECK - 1
             and is_stack_deep()
         ):
-            return on_fresh_stack(partial(self._achieve, parent.ctx, goal, parent))
-        return self._achieve(parent.ctx, goal, parent)
+            return on_fresh_stack(partial(self._achieve, parent, goal, parent))
+        return self._achieve(parent, goal, parent)
 
     async def achieve_all(self, parent: Execution, goals: list[Goal]) -> list[Any]:
         """Pursue goals at once. A failure cancels no other goal, as its tools would be in doubt."""
@@ -76,7 +75,7 @@ class Pursuit:
             nonlocal unfinished
             try:
                 if await self._wait_for_needs(goal):
-                    await self._achieve(ctx, goal, parent)
+                    await self._achieve(InlineScope(ctx), goal, parent)
             except Exception as error:
                 errors[goal] = error
             finally:
@@ -112,38 +111,39 @@ class Pursuit:
 
     # Choosing plans
 
-    def _achieve(self, ctx: Context[Any], goal: Goal, parent: Execution | None) -> Awaitable[Any]:
-        if self._run.is_traced:
-            return self._try_plans_in_span(ctx, goal, parent)
-        return self._try_plans(ctx, goal, parent)
-
-    async def _try_plans(self, ctx: Context[Any], goal: Goal, parent: Execution | None) -> Any:
+    async def _try_plans(self, scope: InlineScope, goal: Goal, parent: Execution | None) -> Any:
         state, root, run = state_of(goal), self._root, self._run
         state.activate(self._run_id, self._root_id)
         if parent is None:
-            due, plans = root.due, self._plans_for(goal, root.origin.reaction)
+            condition, depth, due, reaction = None, 0, root.due, root.origin.reaction
         else:
+            condition, depth, reaction = parent.condition, parent.depth + 1, None
             due = None if goal.deadline is None else anyio.current_time() + goal.deadline
-            plans = self._plans_for(goal, None)
-        options, last_error = _NO_OPTIONS, None
+        plans, options, last_error = self._plans_for(goal, reaction), _NO_OPTIONS, None
         try:
-            if parent is None and root.drop_reason and not ctx.replaying:
+            if parent is None and root.drop_reason and not scope.ctx.replaying:
                 raise goal_dropped(goal, root.drop_reason)  # A replay may have clean-ups to finish.
-            while (plan := choose(ctx, run.parts.reader, goal, plans, run.is_quiet)) is not None:
-                execution = self._prepare(ctx, goal, state, plan, parent, due, options)
+            while (plan := choose(scope, run.parts.reader, goal, plans)) is not None:
+                why = None if scope.is_quiet else why_chosen(goal, plan)
+                attempt = state.add_attempt(plan.name, plan.why)
+                execution = Execution(
+                    scope, run, self, goal, plan, attempt, condition, depth, due, options
+                )
+                if why is not None:
+                    execution.ctx.report_decision("plan", plan.name, why)
                 earlier_calls = len(self._calls)
                 try:
                     output = await self.executor.execute(execution)
                 except ENDS_THE_TASK:
                     raise
                 except Exception as error:
-                    recovery = Recovery(self.executor, ctx, execution, parent, earlier_calls)
+                    recovery = Recovery(self.executor, scope, execution, parent, earlier_calls)
                     options = await recovery.recover(error, options)
                     plans, last_error = [each for each in plans if each is not plan], error
                     continue
                 except BaseException:
                     if parent is None and anyio.current_time() >= self._callers_deadline:
-                        recovery = Recovery(self.executor, ctx, execution, None, earlier_calls)
+                        recovery = Recovery(self.executor, scope, execution, None, earlier_calls)
                         await recovery.clean_up_late()
                     raise
                 if type(output) is not Continuation:
@@ -152,24 +152,29 @@ class Pursuit:
                 replace_goal(goal, output.goal)
                 goal, plans, last_error = output.goal, self._plans_for(output.goal, None), None
                 if len(self._calls) > earlier_calls:
-                    options = with_rejections(ctx, earlier_calls, options)
-                await run.next_step(ctx)
-            if not parent and root.origin.reaction and ctx.replaying and not state.history:
-                raise PlanIsGone(root.origin.reaction)
+                    options = with_rejections(scope.ctx, earlier_calls, options)
+                await run.next_step(scope)
+            if reaction and scope.ctx.replaying and not state.history:
+                raise PlanIsGone(reaction)
             failure = goal_failure(goal, self._parts.plans, last_error)
             if last_error is None and plans:  # No plan applied, so a retry looks again.
-                blame_record(ctx, "choice", failure)
+                blame_record(scope.ctx, "choice", failure)
             raise failure
         except PlanIsGone as gone:
-            await block_run(ctx, f"The journal has the plan {gone.args[0]!r}, which is gone.")
+            await block_run(scope.ctx, f"The journal has the plan {gone.args[0]!r}, which is gone.")
         except Exception as error:
             dropped = root.drop_reason if parent is None else None
             state.end("dropped" if dropped else "failed", dropped or describe(error))
             raise
         except BaseException:
-            if not ctx.suspending:
+            if not self._ctx.suspending:
                 state.end("dropped", "it was cut short")
             raise
+
+    def _achieve(self, scope: InlineScope, goal: Goal, parent: Execution | None) -> Awaitable[Any]:
+        if self._run.is_traced:
+            return self._try_plans_in_span(scope, goal, parent)
+        return self._try_plans(scope, goal, parent)
 
     def _plans_for(self, goal: Goal, reaction: str | None) -> Sequence[Plan]:
         plans, fallback = self._parts.plans, self._parts.fallback
@@ -178,41 +183,17 @@ class Pursuit:
         relevant = plans.for_goal(goal.name)
         return relevant if fallback is None else [*relevant, fallback]
 
-    def _prepare(
-        self,
-        ctx: Context[Any],
-        goal: Goal,
-        state: GoalState,
-        plan: Plan,
-        parent: Execution | None,
-        due: float | None,
-        options: RunOptions,
-    ) -> Execution:
-        """Open the scope in which a plan runs, and add the plan to the goal's history."""
-        condition, depth = (None, 0) if parent is None else (parent.condition, parent.depth + 1)
-        name = recorded_name(ctx, [plan.name, *plan.aliases]) if plan.aliases else plan.name
-        if plan.when is None:
-            scope = ctx.scope(name, **options) if options else ctx.scope(name)
-        else:
-            condition = PlanCondition(self._parts.beliefs, goal, plan, condition)
-            scope = ctx.scope(name, recheck=condition.check_approval, **options)
-        if not self._run.is_quiet:
-            why = why_chosen(goal, plan) if state.history else plan.why
-            scope.report_decision("plan", plan.name, why)
-        attempt = state.add_attempt(plan.name, plan.why)
-        return Execution(self._run, self, goal, plan, attempt, scope, condition, depth, due)
-
     async def _try_plans_in_span(
-        self, ctx: Context[Any], goal: Goal, parent: Execution | None
+        self, scope: InlineScope, goal: Goal, parent: Execution | None
     ) -> Any:
         change = self._root.origin.change if parent is None else None
         attributes = {
             "agentkit.goal.priority": goal.priority,
             "agentkit.belief.change": change and change.kind,
         }
-        with ctx.span(f"goal {label_of(goal)}", attributes) as span:
+        with self._ctx.span(f"goal {label_of(goal)}", attributes) as span:
             try:
-                return await self._try_plans(ctx, goal, parent)
+                return await self._try_plans(scope, goal, parent)
             finally:
                 why = "; ".join(plan_outcomes(goal, safely=True)) or "no plan is for it"
                 span.set_attributes({"agentkit.goal.status": goal.status, "agentkit.reason": why})

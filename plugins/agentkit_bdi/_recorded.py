@@ -2,12 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
-from anyio.lowlevel import checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from agentkit import Trust
-from agentkit.plugin import admit_now, lowest_trust, to_data
+from agentkit import Context, Trust
+from agentkit.plugin import lowest_trust, to_data
 from agentkit_bdi._belief import (
     Belief,
     BeliefChange,
@@ -18,8 +18,15 @@ from agentkit_bdi._belief import (
     load_change,
     storable_value,
 )
-from agentkit_bdi._beliefs import BeliefBase, Beliefs, Decide, DecideMany, Listener, revise_many
-from agentkit_bdi._condition import PlanCondition
+from agentkit_bdi._beliefs import (
+    BeliefBase,
+    Beliefs,
+    Decide,
+    DecideMany,
+    Listener,
+    always,
+    revise_many,
+)
 from agentkit_bdi._execution import Execution
 from agentkit_bdi._memory import BeliefTable
 from agentkit_bdi._storage import BeliefStorage, Proposal
@@ -30,24 +37,30 @@ _UNCHANGING = frozenset({bool, int, float, type(None)})
 class RecordedBeliefs(BeliefBase):
     """The beliefs of one execution of a plan, which is `Intention.beliefs`."""
 
-    __slots__ = ("_ctx", "_execution", "_parts")
+    __slots__ = ("_execution", "_parts")
 
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
-        self._ctx = execution.ctx
         self._parts = execution.run.parts
+
+    @property
+    def _ctx(self) -> Context[Any]:
+        return self._execution.ctx
 
     # Reading
 
     def get(self, key: str, default: Any = None) -> Any:
-        found = self._ctx.record(
-            f"get:{key}", partial(_short_form, self._parts.reader, key), copy=False
-        )
+        if self._execution.is_quiet and (table := self._parts.table) is not None:
+            found = self._execution.note(f"get:{key}", _short_form(table, key))
+        else:
+            read = partial(_short_form, self._parts.reader, key)
+            found = self._ctx.record(f"get:{key}", read, copy=False)
         if type(found) is not list:
             return to_data(found) if type(found) is dict else found
         if not found:
             return default
-        self._ctx.lower_trust(found[1])
+        if found[1] != "trusted":
+            self._ctx.lower_trust(found[1])
         return copy_value(found[0])
 
     def belief(self, key: str) -> Belief | None:
@@ -81,40 +94,48 @@ class RecordedBeliefs(BeliefBase):
     # Writing
 
     def _new_belief(self, key: str, value: Any, source: str | None, trust: Trust) -> Belief:
-        trust = self._ctx.trust if trust == "trusted" else lowest_trust(trust, self._ctx.trust)
-        stamp = next(self._execution.run.stamps)
-        return Belief(storable_value(key, value), source or self._parts.agent.name, trust, stamp)
+        execution = self._execution
+        trust = execution.trust if trust == "trusted" else lowest_trust(trust, execution.trust)
+        source = source or self._parts.agent.name
+        return Belief(storable_value(key, value), source, trust, next(execution.run.stamps))
 
     async def set(
         self, key: str, value: Any, *, source: str | None = None, trust: Trust = "trusted"
     ) -> None:
         belief = self._new_belief(key, value, source, trust)
-        if self._write_at_once(key, lambda _: belief) is None:
-            await self._write(partial(self._record_one, key, lambda _: belief))
+        if (table := self._table_to_write_now()) is None:
+            await self._write(partial(self._record_one, key, always(belief)))
+            return
+        self._write_now(table, BeliefChange(key, table.belief(key), belief))
+        if self._execution.run.should_yield():
+            await checkpoint()
 
     async def revise(self, key: str, decide: Decide) -> BeliefChange:
-        if (record := self._write_at_once(key, decide)) is not None:
-            return BeliefChange(key, *map(_load_copy, record))
-        return (await self._write(partial(self._record_one, key, decide)))[0]
+        if (table := self._table_to_write_now()) is None:
+            return (await self._write(partial(self._record_one, key, decide)))[0]
+        try:
+            old, new = self._write_now(table, table.propose(key, decide))
+        except Exception as error:
+            self._ctx.record("believe", partial(_raise, error))  # A replay must raise it too.
+        if self._execution.run.should_yield():
+            await checkpoint()
+        return BeliefChange(key, _load_copy(old), _load_copy(new))
 
-    def _write_at_once(self, key: str, decide: Decide) -> Sequence[Any] | None:
-        """Make a write in memory and return its record, or return None if it may have to wait."""
-        table, storage, condition = (
-            self._parts.table,
-            self._parts.storage,
-            self._execution.condition,
-        )
-        run = self._execution.run
-        if (
-            table is None
-            or (storage is not None and storage.store is not None)
-            or (condition is not None and condition.is_watched)
-            or not (run.is_quiet and run.slot.may_act and admit_now(self._ctx))
-        ):
+    def _table_to_write_now(self) -> BeliefTable | None:
+        """Return the beliefs' table, if a write has no store, turn or replay to wait for."""
+        execution, storage = self._execution, self._parts.storage
+        if (storage is not None and storage.store is not None) or not execution.run.slot.may_act:
             return None
-        return self._ctx.record(
-            "believe", partial(_revise_table, table, condition, key, decide), copy=False
-        )
+        if execution.condition is not None and execution.condition.is_watched:
+            return None
+        return self._parts.table if execution.admit_now() else None
+
+    def _write_now(self, table: BeliefTable, change: BeliefChange) -> Sequence[Any]:
+        """Make a change, and return its record."""
+        table.apply((change,))
+        if (condition := self._execution.condition) is not None:
+            condition.note_own(change)
+        return self._execution.note("believe", (_dump_copy(change.old), _dump_copy(change.new)))
 
     async def _revise_many(self, decide: DecideMany) -> list[BeliefChange]:
         with self._ctx.span("replace beliefs") as span:
@@ -211,13 +232,8 @@ def _short_form(base: Beliefs, key: str) -> Any:
     return value if belief.trust == "trusted" and type(value) is not list else [value, belief.trust]
 
 
-def _revise_table(
-    table: BeliefTable, condition: PlanCondition | None, key: str, decide: Decide
-) -> Sequence[Any]:
-    change = table.revise(key, decide)
-    if condition is not None:
-        condition.note_own(change)
-    return _dump_copy(change.old), _dump_copy(change.new)
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 async def _revise_one(base: BeliefBase, key: str, decide: Decide) -> list[Any]:

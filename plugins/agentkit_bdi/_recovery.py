@@ -17,7 +17,7 @@ from agentkit import (
     UnknownTool,
     UsageError,
 )
-from agentkit.plugin import recorded_name
+from agentkit.plugin import InlineScope
 from agentkit_bdi._errors import Interrupted
 from agentkit_bdi._execution import Execution
 from agentkit_bdi._executor import Executor
@@ -36,7 +36,7 @@ class Recovery:
 
     Args:
         executor: Executes the clean-ups.
-        ctx: The scope in which the goal's plans are tried.
+        scope: The scope in which the goal's plans are tried.
         failed: The plan.
         parent: The plan above it, unless its goal is the top-level one.
         earlier_calls: How many of `ctx.calls` were made before the plan began.
@@ -45,13 +45,13 @@ class Recovery:
     def __init__(
         self,
         executor: Executor,
-        ctx: Context[Any],
+        scope: InlineScope,
         failed: Execution,
         parent: Execution | None,
         earlier_calls: int,
     ) -> None:
         self._executor = executor
-        self._ctx = ctx
+        self._scope, self._ctx = scope, scope.ctx
         self._failed = failed
         self._parent = parent
         self._earlier_calls = earlier_calls
@@ -106,12 +106,20 @@ class Recovery:
     async def _clean_up(
         self, plan: Plan, goal: Goal, above: Execution | None, cause: Exception, options: RunOptions
     ) -> None:
-        ctx, failed = self._ctx, self._failed
+        scope, failed = self._scope, self._failed
         attempt = state_of(failed.goal).add_attempt(plan.name, plan.why)
-        scope = ctx.scope(recorded_name(ctx, [plan.name, *plan.aliases]), **options)
         condition = None if above is None else above.condition
         chore = Execution(
-            self._run, failed.sub_goals, goal, plan, attempt, scope, condition, failed.depth, None
+            scope,
+            self._run,
+            failed.sub_goals,
+            goal,
+            plan,
+            attempt,
+            condition,
+            failed.depth,
+            None,
+            options,
         )
         chore.cause = cause
         await self._executor.clean_up(chore)
