@@ -223,7 +223,7 @@ class Journal:
 
         It is queued with the next record or commit. If the run completes first, it is dropped.
         """
-        if len(self._notes) + len(self._queued) >= self._room or self.is_full:
+        if len(self._notes) + len(self._queued) >= self._room:
             return False
         self._notes.append(note)
         if self._durable:

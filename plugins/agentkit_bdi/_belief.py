@@ -14,6 +14,8 @@ from agentkit_bdi._checks import warn_if_never_equal
 
 MAX_KEY_LENGTH = 256
 MAX_VALUE_BYTES = 4 * 1024 * 1024
+SCALARS = frozenset({bool, int, float, type(None)})
+_CONTAINERS = frozenset({dict, list})
 ChangeKind = Literal["added", "updated", "removed"]
 _new_stamp = partial(SystemRandom().getrandbits, 62)  # A seeded generator repeats after a fork.
 
@@ -83,7 +85,7 @@ def storable_value(key: str, value: Any) -> Any:
             f"A belief's key must be 1 to {MAX_KEY_LENGTH} printable characters, "
             f"but got {key!r:.60}."
         )
-    if value is None or type(value) in (bool, int, float):
+    if type(value) in SCALARS:
         return to_data(value)
     if value is ABSENT:
         raise UsageError(f"ABSENT is not a value. To forget {key!r}, use remove().")
@@ -99,7 +101,7 @@ def storable_value(key: str, value: Any) -> Any:
 
 
 def copy_value(value: Any) -> Any:
-    return to_data(value) if type(value) in (dict, list) else value
+    return to_data(value) if type(value) in _CONTAINERS else value
 
 
 def same_value(first: Any, second: Any) -> bool:

@@ -21,11 +21,12 @@ from agentkit_bdi._belief import new_stamps
 from agentkit_bdi._beliefs import BeliefBase
 from agentkit_bdi._durable_waits import DurableWaits
 from agentkit_bdi._execution import AgentParts, GoalRun
+from agentkit_bdi._executor import Executor, TracedExecutor
 from agentkit_bdi._goal import label_of
 from agentkit_bdi._launcher import Launcher
 from agentkit_bdi._mail import Mail
 from agentkit_bdi._plans import Plan, PlanIndex
-from agentkit_bdi._pursuit import Pursuit
+from agentkit_bdi._pursuit import Pursuit, TracedPursuit
 from agentkit_bdi._reactions import Reactions
 from agentkit_bdi._root import CURRENT_ACTIVITY, Activity, RootGoal, current_activity
 from agentkit_bdi._scheduler import Scheduler, Select
@@ -161,11 +162,12 @@ class ReasoningCycle:
         self, root: RootGoal, ctx: Context[Any], limit: TimeLimit, is_whole_task: bool
     ) -> Any:
         agenda, enclosing = self.agenda, current_activity()
-        slot, is_traced = agenda.slot_for(root), get_current_span().is_recording()
-        run = GoalRun(self._parts, root, slot, limit, [], new_stamps(), is_traced)
-        pursuit = Pursuit(run, ctx)
+        run = GoalRun(self._parts, root, agenda.slot_for(root), limit, [], new_stamps())
+        is_traced = get_current_span().is_recording()
+        executor = (TracedExecutor if is_traced else Executor)(run)
+        pursuit = (TracedPursuit if is_traced else Pursuit)(run, executor, ctx)
         run.slot.begin(limit)
-        agenda.note_pursuit(root, pursuit.executor.interrupt)
+        agenda.note_pursuit(root, executor.interrupt)
         stop_watching = watch_timeouts(ctx, limit.set_stopped)
         try:
             if run.slot.is_scheduled or not run.slot.may_act:

@@ -59,7 +59,6 @@ class GoalRun:
     """The spawned goals that must be stored before the run may end."""
     stamps: Iterator[int]
     """The stamps for the beliefs that its plans write."""
-    is_traced: bool
     actions: int = 0
     """How many plans it has begun, and how many writes it has made without waiting."""
 

@@ -34,8 +34,6 @@ class Executor:
         """Return what the plan returns, or raise `Interrupted` or the plan's own error."""
         if execution.plan.undo_on_failure:
             return self._run_plan_or_undo_it(execution)
-        if self._run.is_traced:
-            return self._run_plan_in_span(execution)
         return self._run_plan(execution)
 
     async def clean_up(self, chore: Execution) -> None:
@@ -64,23 +62,11 @@ class Executor:
     # Running a plan
 
     async def _run_plan_or_undo_it(self, execution: Execution) -> Any:
-        run_plan = self._run_plan_in_span if self._run.is_traced else self._run_plan
         async with undo_on_failure(execution.ctx):
-            return await run_plan(execution)
-
-    async def _run_plan_in_span(self, execution: Execution) -> Any:
-        plan = execution.plan
-        attributes: dict[str, Any] = {"agentkit.reason": plan.why}
-        if plan.fallback_on is not None:
-            attributes["agentkit.plan.fallback_on"] = [kind.__name__ for kind in plan.fallback_on]
-        with execution.ctx.span(f"plan {plan.name}", attributes) as span:
-            output = await self._run_plan(execution)
-            if type(output) is Continuation:
-                span.set_attribute("agentkit.plan.continued_with", output.goal.name)
-            return output
+            return await self._run_plan(execution)
 
     async def _run_plan(self, execution: Execution) -> Any:
-        plan, attempt = execution.plan, execution.attempt
+        plan, attempt, slot = execution.plan, execution.attempt, self._run.slot
         condition = None if plan.when is None else execution.condition
         execution.enter()
         try:
@@ -90,10 +76,17 @@ class Executor:
             if execution.depth and self._run.should_yield():
                 await checkpoint()
             try:
-                if execution.depth and not execution.due and not self._reconsiders(plan):
-                    output = await self._run_steps(execution)
-                else:
+                if not execution.depth or execution.due or (condition and self._reconsiders(plan)):
                     output = await self._run_interruptibly(execution)
+                elif len(plan.steps) > 1 or not slot.may_act:
+                    output = await self._run_steps(execution)
+                else:  # An ordinary sub-goal's plan is one call of a function.
+                    attempt.state = "executing"
+                    output = await plan.steps[0](Intention(execution))
+                    if execution.continuation is not None:
+                        _check_continuation(execution, output)
+                    if not slot.may_act:
+                        await self._run.wait_for_turn(execution.ctx)
                 if type(output) is Result:  # The plan passes on the work of a delegate.
                     self.delegates_result = None if execution.depth else output
                     output = output.unwrap()
@@ -118,23 +111,18 @@ class Executor:
 
     async def _run_steps(self, execution: Execution) -> Any:
         it, attempt, slot = Intention(execution), execution.attempt, self._run.slot
-        if not slot.may_act:
-            await self._run.wait_for_turn(execution.ctx)
-        steps = execution.plan.steps
-        while True:
+        for position, step in enumerate(execution.plan.steps):
+            if position:
+                attempt.state, attempt.step = "pending", position
+                await self._run.next_step(execution)
+            elif not slot.may_act:
+                await self._run.wait_for_turn(execution.ctx)
             attempt.state = "executing"
-            it.output = await steps[attempt.step](it)
+            it.output = await step(it)
             if type(it.output) is Continuation:
                 break
             if execution.continuation is not None:
-                raise UsageError(
-                    f"Plan {execution.plan.name!r} called continue_with() and did not return the "
-                    "result. Write `return it.continue_with(...)`."
-                )
-            if attempt.step + 1 == len(steps):
-                break
-            attempt.state, attempt.step = "pending", attempt.step + 1
-            await self._run.next_step(execution)
+                _check_continuation(execution, it.output)
         if not slot.may_act:  # A suspended goal does not end.
             await self._run.wait_for_turn(execution.ctx)
         return it.output
@@ -199,3 +187,26 @@ class Executor:
                     latest = next((e for e in history[::-1] if isinstance(e, Continued)), goal)
                     found.append([plan.name, latest.name, latest.params])
         return found
+
+
+class TracedExecutor(Executor):
+    """An executor that gives each plan a span."""
+
+    async def _run_plan(self, execution: Execution) -> Any:
+        plan = execution.plan
+        attributes: dict[str, Any] = {"agentkit.reason": plan.why}
+        if plan.fallback_on is not None:
+            attributes["agentkit.plan.fallback_on"] = [kind.__name__ for kind in plan.fallback_on]
+        with execution.ctx.span(f"plan {plan.name}", attributes) as span:
+            output = await super()._run_plan(execution)
+            if type(output) is Continuation:
+                span.set_attribute("agentkit.plan.continued_with", output.goal.name)
+            return output
+
+
+def _check_continuation(execution: Execution, output: object) -> None:
+    if type(output) is not Continuation:
+        raise UsageError(
+            f"Plan {execution.plan.name!r} called continue_with() and did not return the "
+            "result. Write `return it.continue_with(...)`."
+        )

@@ -63,7 +63,9 @@ class Goal:
         self.deadline = None if deadline is None else check_duration(deadline, "deadline")
         self.depends_on: Sequence[str] = ()
         self.prompt = ""
-        self._state = GoalState(id)
+        self._state = GoalState()
+        if id is not None:
+            self._state.ensure_id(id)
         if depends_on:
             given = _check_dependencies(depends_on)
             self.depends_on = tuple(dict.fromkeys(map(id_of, given)))
@@ -137,20 +139,19 @@ class Attempt:
     It refers to nothing above it, so a finished tree of goals is freed as soon as it is forgotten.
     """
 
-    __slots__ = ("error", "forgotten", "notes", "plan", "state", "step", "sub_goals", "why")
+    state: IntentionState = "pending"
+    step = 0
+    error: Exception | None = None
+    forgotten = 0
+    """How many sub-goals have been left out of `sub_goals`."""
+    notes: tuple[str, ...] = ()
+    """The latest other things that an explanation mentions."""
 
     def __init__(self, plan: str, why: str) -> None:
         self.plan = plan
         self.why = why
         """Why the plan was chosen."""
-        self.state: IntentionState = "pending"
-        self.step = 0
-        self.error: Exception | None = None
         self.sub_goals: list[Goal] = []
-        self.forgotten = 0
-        """How many sub-goals have been left out of `sub_goals`."""
-        self.notes: tuple[str, ...] = ()
-        """The latest other things that an explanation mentions."""
 
     def add_note(self, note: str) -> None:
         self.notes = (*self.notes[1 - KEPT_NOTES :], note)
@@ -186,52 +187,34 @@ def _drop_tracebacks(history: Iterable[HistoryEntry]) -> None:
 class GoalState:
     """How far a goal has come. Every transition of a goal is a method of this class."""
 
-    __slots__ = (
-        "_changed",
-        "forgotten",
-        "has_ended",
-        "history",
-        "id",
-        "is_being_stored",
-        "needs",
-        "notes",
-        "output",
-        "reason",
-        "root_id",
-        "run_id",
-        "status",
-        "suspension",
-    )
-
-    def __init__(self, id: str | None) -> None:
-        self.id = id
-        self.status: GoalStatus = "pending"
-        self.has_ended = False
-        self.reason: str | None = None
-        self.output: Any = None
-        self.suspension: str | None = None
-        """Why the goal is suspended, if it is."""
-        self.run_id: str | None = None
-        self.root_id: str | None = None
-        """The id of the top-level goal that it is part of, once it has begun."""
-        self.needs: Sequence[Goal] = ()
-        """The goals that it depends on."""
-        self.is_being_stored = False
-        self.history: list[HistoryEntry] = []
-        self.forgotten = 0
-        """How many entries have been left out of `history`."""
-        self.notes: tuple[str, ...] = ()
-        """The latest things that happened to the goal from outside, such as being suspended."""
-        self._changed: Signal | None = None
+    status: GoalStatus = "pending"
+    has_ended = False
+    reason: str | None = None
+    output: Any = None
+    suspension: str | None = None
+    """Why the goal is suspended, if it is."""
+    run_id: str | None = None
+    root_id: str | None = None
+    """The id of the top-level goal that it is part of, once it has begun."""
+    needs: Sequence[Goal] = ()
+    """The goals that it depends on."""
+    is_being_stored = False
+    history: tuple[HistoryEntry, ...] = ()
+    forgotten = 0
+    """How many entries have been left out of `history`."""
+    notes: tuple[str, ...] = ()
+    """The latest things that happened to the goal from outside, such as being suspended."""
+    id: str | None = None
+    _changed: Signal | None = None
 
     @property
     def was_suspended(self) -> bool:
         """Whether the goal has ever been suspended or pre-empted."""
         return any(note.startswith("suspended") for note in self.notes)
 
-    def ensure_id(self) -> str:
+    def ensure_id(self, given: str | None = None) -> str:
         if self.id is None:
-            self.id = new_id()
+            self.id = given or new_id()
         return self.id
 
     def link(self, needs: Sequence[Goal]) -> None:
@@ -245,18 +228,20 @@ class GoalState:
         self.run_id = run_id
 
     def activate(self, run_id: str | None, root_id: str) -> None:
-        """Begin to try plans. A resumed goal builds its history again."""
-        self.status, self.reason, self.run_id, self.root_id = "active", None, run_id, root_id
-        self.history, self.forgotten = [], 0
+        self.status, self.run_id, self.root_id = "active", run_id, root_id
+
+    def begin_afresh(self) -> None:
+        """Forget an earlier attempt at the goal's run, since a replay builds the history again."""
+        self.reason, self.history, self.forgotten = None, (), 0
 
     def add_attempt(self, plan: str, why: str) -> Attempt:
-        self.history.append(attempt := Attempt(plan, why))
+        self.history += (attempt := Attempt(plan, why),)
         return attempt
 
     def add_skipped(self, skipped: Iterable[Skipped]) -> None:
         """Add plans that did not apply, except those that the history has already."""
         known = {entry.plan for entry in self.latest_history()}
-        self.history += [entry for entry in skipped if entry.plan not in known]
+        self.history += tuple(entry for entry in skipped if entry.plan not in known)
 
     def latest_history(self) -> list[Attempt | Skipped]:
         """Return the history since a plan last replaced the goal with another."""
@@ -268,9 +253,9 @@ class GoalState:
         return latest[::-1]
 
     def continue_as(self, goal: Goal) -> None:
-        self.history.append(Continued(goal.name, goal.params))
+        self.history += (Continued(goal.name, goal.params),)
         if (excess := len(self.history) - KEPT_FOR_EXPLAIN) > KEPT_FOR_EXPLAIN:
-            del self.history[:excess]
+            self.history = self.history[excess:]
             self.forgotten += excess
 
     def pause(self) -> None:
@@ -294,8 +279,9 @@ class GoalState:
         self.notes = (*self.notes[1 - KEPT_NOTES :], note)
 
     def achieve(self, output: Any) -> None:
-        self.output = output
-        self.end("achieved", None)
+        self.output, self.status, self.has_ended = output, "achieved", True
+        if self._changed is not None:
+            self._changed.notify()
         if len(self.history) > 1:
             _drop_tracebacks(self.history)
 

@@ -34,13 +34,14 @@ class Intention:
         output: What the previous step returned, in a plan that has several steps.
     """
 
+    output: Any = None
+    _beliefs: RecordedBeliefs | None = None
+    _ctx: PlanContext | None = None
+    _spawn_count = _publish_count = 0
+
     def __init__(self, execution: Execution) -> None:
         self.goal = execution.goal
-        self.output: Any = None
         self._execution = execution
-        self._beliefs: RecordedBeliefs | None = None
-        self._ctx: PlanContext | None = None
-        self._spawn_count = self._publish_count = 0
 
     @property
     def agent(self) -> "BDIAgent":

@@ -69,6 +69,7 @@ class PlanIndex:
         self._by_alias: dict[str, Plan] = {}
         self._by_predicate: list[Plan] = []
         self._by_belief: KeyIndex[Plan] = KeyIndex()
+        self.unhandled_keys = self._by_belief.misses
         self._namesakes: dict[str, int] = {}
 
     def add(self, plan: Plan) -> None:

@@ -28,13 +28,13 @@ _NO_OPTIONS: RunOptions = {}
 class Pursuit:
     """Pursues one top-level goal and all of its sub-goals, during one attempt at its run."""
 
-    def __init__(self, run: GoalRun, ctx: Context[Any]) -> None:
+    def __init__(self, run: GoalRun, executor: Executor, ctx: Context[Any]) -> None:
         self._run = run
         self._ctx = ctx
         self._parts, self._root, self._slot = run.parts, run.root, run.slot
         self._run_id, self._root_id = ctx.run_id, run.root.goal.id
         self._calls = ctx.calls
-        self.executor = Executor(run)
+        self._executor = executor
         has_cleanups = run.parts.plans.has_cleanups
         self._callers_deadline = anyio.current_effective_deadline() if has_cleanups else math.inf
 
@@ -44,9 +44,10 @@ class Pursuit:
         Args:
             is_nested: The run is already inside a plan, of this agent or of another.
         """
+        state_of(self._root.goal).begin_afresh()
         work = partial(self._achieve, InlineScope(self._ctx), self._root.goal, None)
         output = await (on_fresh_stack(work) if is_nested and is_stack_deep() else work())
-        return self.executor.delegates_result or output
+        return self._executor.delegates_result or output
 
     # Sub-goals
 
@@ -111,7 +112,7 @@ class Pursuit:
 
     # Choosing plans
 
-    async def _try_plans(self, scope: InlineScope, goal: Goal, parent: Execution | None) -> Any:
+    async def _achieve(self, scope: InlineScope, goal: Goal, parent: Execution | None) -> Any:
         state, root, run = state_of(goal), self._root, self._run
         state.activate(self._run_id, self._root_id)
         if parent is None:
@@ -133,17 +134,17 @@ class Pursuit:
                     execution.ctx.report_decision("plan", plan.name, why)
                 earlier_calls = len(self._calls)
                 try:
-                    output = await self.executor.execute(execution)
+                    output = await self._executor.execute(execution)
                 except ENDS_THE_TASK:
                     raise
                 except Exception as error:
-                    recovery = Recovery(self.executor, scope, execution, parent, earlier_calls)
+                    recovery = Recovery(self._executor, scope, execution, parent, earlier_calls)
                     options = await recovery.recover(error, options)
                     plans, last_error = [each for each in plans if each is not plan], error
                     continue
                 except BaseException:
                     if parent is None and anyio.current_time() >= self._callers_deadline:
-                        recovery = Recovery(self.executor, scope, execution, None, earlier_calls)
+                        recovery = Recovery(self._executor, scope, execution, None, earlier_calls)
                         await recovery.clean_up_late()
                     raise
                 if type(output) is not Continuation:
@@ -171,11 +172,6 @@ class Pursuit:
                 state.end("dropped", "it was cut short")
             raise
 
-    def _achieve(self, scope: InlineScope, goal: Goal, parent: Execution | None) -> Awaitable[Any]:
-        if self._run.is_traced:
-            return self._try_plans_in_span(scope, goal, parent)
-        return self._try_plans(scope, goal, parent)
-
     def _plans_for(self, goal: Goal, reaction: str | None) -> Sequence[Plan]:
         plans, fallback = self._parts.plans, self._parts.fallback
         if reaction is not None:
@@ -183,9 +179,11 @@ class Pursuit:
         relevant = plans.for_goal(goal.name)
         return relevant if fallback is None else [*relevant, fallback]
 
-    async def _try_plans_in_span(
-        self, scope: InlineScope, goal: Goal, parent: Execution | None
-    ) -> Any:
+
+class TracedPursuit(Pursuit):
+    """A pursuit that gives each goal a span."""
+
+    async def _achieve(self, scope: InlineScope, goal: Goal, parent: Execution | None) -> Any:
         change = self._root.origin.change if parent is None else None
         attributes = {
             "agentkit.goal.priority": goal.priority,
@@ -193,7 +191,7 @@ class Pursuit:
         }
         with self._ctx.span(f"goal {label_of(goal)}", attributes) as span:
             try:
-                return await self._try_plans(scope, goal, parent)
+                return await super()._achieve(scope, goal, parent)
             finally:
                 why = "; ".join(plan_outcomes(goal, safely=True)) or "no plan is for it"
                 span.set_attributes({"agentkit.goal.status": goal.status, "agentkit.reason": why})

@@ -87,7 +87,7 @@ class Reactions:
         self._maintained: dict[str, _ConditionWatch] = {}
         self._armed = self._timed = 0  # How many of the reactions have been looked at.
         self._is_loading = False
-        self._unwatch = beliefs.watch(partial(call_when_complete, self._on_change))
+        self._unwatch = beliefs.watch(self._hear)
         agenda.add_end_listener(self._on_goal_ended)
         if self._storage is not None:
             self._storage.add_commit_hook(self, self._writes_for_firings)
@@ -145,6 +145,11 @@ class Reactions:
                 self.fire(_rule_firing(watch.plan, reading, stamps), None)
 
     # Reacting to a change
+
+    def _hear(self, change: BeliefChange) -> None:
+        key = change.key
+        if key not in self._watches.unwatched_keys or key not in self._plans.unhandled_keys:
+            call_when_complete(self._on_change, change)
 
     def _on_change(self, change: BeliefChange) -> None:
         for watch in self._watches.affected_by(change.key):

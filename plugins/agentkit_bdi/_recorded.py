@@ -9,6 +9,7 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from agentkit import Context, Trust
 from agentkit.plugin import lowest_trust, to_data
 from agentkit_bdi._belief import (
+    SCALARS,
     Belief,
     BeliefChange,
     copy_value,
@@ -30,8 +31,6 @@ from agentkit_bdi._beliefs import (
 from agentkit_bdi._execution import Execution
 from agentkit_bdi._memory import BeliefTable
 from agentkit_bdi._storage import BeliefStorage, Proposal
-
-_UNCHANGING = frozenset({bool, int, float, type(None)})
 
 
 class RecordedBeliefs(BeliefBase):
@@ -228,7 +227,7 @@ def _short_form(base: Beliefs, key: str) -> Any:
     """Return `[]` for no belief, a trusted value that is no list as it is, or `[value, trust]`."""
     if (belief := base.belief(key)) is None:
         return []
-    value = belief.value if type(belief.value) in _UNCHANGING else to_data(belief.value)
+    value = belief.value if type(belief.value) in SCALARS else to_data(belief.value)
     return value if belief.trust == "trusted" and type(value) is not list else [value, belief.trust]
 
 
@@ -245,7 +244,7 @@ def _dump_copy(belief: Belief | None) -> Sequence[Any] | None:
     """Only the value can change later, so this is cheaper than copying the whole record."""
     if belief is None:
         return None
-    value = belief.value if type(belief.value) in _UNCHANGING else to_data(belief.value)
+    value = belief.value if type(belief.value) in SCALARS else to_data(belief.value)
     return value, belief.source, belief.trust, belief.stamp
 
 

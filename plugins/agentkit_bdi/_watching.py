@@ -13,6 +13,7 @@ from agentkit_bdi._beliefs import Beliefs
 
 T = TypeVar("T")
 _MAX_SHOWN = 10
+_MAX_MISSES = 1000
 _numbers = count()
 
 
@@ -62,14 +63,17 @@ class Reading(Beliefs):
 class KeyIndex(Generic[T]):
     """Finds the items that are filed under a key, or under any prefix of it."""
 
-    __slots__ = ("_by_key", "_by_prefix", "_prefix_lengths")
+    __slots__ = ("_by_key", "_by_prefix", "_prefix_lengths", "misses")
 
     def __init__(self) -> None:
         self._by_key: dict[str, set[T]] = {}
         self._by_prefix: dict[str, set[T]] = {}
         self._prefix_lengths: Counter[int] = Counter()
+        self.misses: set[str] = set()
+        """Some keys that were looked up lately and have no item. This is always the same set."""
 
     def add(self, item: T, keys: Iterable[str] = (), prefixes: Iterable[str] = ()) -> None:
+        self.misses.clear()
         for key in keys:
             self._by_key.setdefault(key, set()).add(item)
         for prefix in set(prefixes):
@@ -89,6 +93,10 @@ class KeyIndex(Generic[T]):
         for length in self._prefix_lengths:
             if (more := self._by_prefix.get(key[:length])) is not None:
                 found = more if found is None else found | more
+        if found is None:
+            if len(self.misses) >= _MAX_MISSES:
+                self.misses.clear()
+            self.misses.add(key)
         return found
 
 
@@ -111,10 +119,11 @@ class Watch:
 class Watches:
     """All of the watches on one agent's beliefs."""
 
-    __slots__ = ("_followed", "_index")
+    __slots__ = ("_followed", "_index", "unwatched_keys")
 
     def __init__(self) -> None:
         self._index: KeyIndex[Watch] = KeyIndex()
+        self.unwatched_keys = self._index.misses
         self._followed: dict[Watch, tuple[tuple[str, ...], tuple[str, ...]]] = {}
 
     def follow(self, watch: Watch, reading: Reading) -> None:
