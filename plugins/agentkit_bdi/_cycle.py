@@ -172,9 +172,8 @@ class ReasoningCycle:
         try:
             if run.slot.is_scheduled or not run.slot.may_act:
                 await run.wait_for_turn(ctx)
-            activity = Activity(
-                root, run.slot, limit, agenda, ctx.root_id, anyio.current_time(), enclosing
-            )
+            began_at = 0.0 if root.cascade is None else anyio.current_time()
+            activity = Activity(root, run.slot, limit, agenda, ctx.root_id, began_at, enclosing)
             token = CURRENT_ACTIVITY.set(activity)
             try:
                 output = await pursuit.pursue(is_nested=enclosing is not None)

@@ -22,7 +22,7 @@ from agentkit_bdi._storage import BeliefStorage
 from agentkit_bdi._time_limit import TimeLimit
 from agentkit_bdi._watching import Watches
 
-_ACTIONS_PER_YIELD = 64
+_ACTIONS_PER_YIELD = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,11 +118,16 @@ class Execution(InlineScope):
         sub_goals: Pursues the plan's sub-goals.
         goal: The goal.
         plan: The plan.
-        attempt: The plan's entry in the goal's history.
-        condition: The condition of the nearest plan above that has one.
-        depth: How many goals there are above `goal`.
+        parent: The plan whose sub-goal `goal` is.
         due: When the goal's deadline passes.
         options: The options of the scope.
+
+    Attributes:
+        attempt: The plan's entry for the goal's history.
+        depth: How many goals there are above `goal`.
+        condition: The plan's condition, or else that of the nearest plan above that has one.
+        cause: In a clean-up, why the plan was given up.
+        continuation: What the plan last got from `continue_with`.
     """
 
     __slots__ = (
@@ -138,6 +143,8 @@ class Execution(InlineScope):
         "run",
         "sub_goals",
     )
+    depth: int
+    condition: PlanCondition | None
 
     def __init__(
         self,
@@ -146,25 +153,27 @@ class Execution(InlineScope):
         sub_goals: SubGoals,
         goal: Goal,
         plan: Plan,
-        attempt: Attempt,
-        condition: PlanCondition | None,
-        depth: int,
+        parent: "Execution | None",
         due: float | None,
         options: RunOptions,
     ) -> None:
         name = recorded_name(outer.ctx, [plan.name, *plan.aliases]) if plan.aliases else plan.name
         InlineScope.__init__(self, outer, name)
-        self.run, self.sub_goals, self.attempt = run, sub_goals, attempt
-        self.goal, self.plan, self._options = goal, plan, options
-        self.depth, self.due = depth, due
-        if plan.when is not None:
-            condition = PlanCondition(run.parts.beliefs, goal, plan, condition)
-        self.condition = condition
-        """The plan's condition, or else that of the nearest plan above that has one."""
+        self.run = run
+        self.sub_goals = sub_goals
+        self.goal = goal
+        self.plan = plan
+        self.due = due
+        self._options = options
+        self.attempt = Attempt(plan.name, plan.why)
         self.cause: Exception | None = None
-        """In a clean-up, why the plan was given up."""
         self.continuation: Continuation | None = None
-        """What the plan last got from `continue_with`."""
+        if parent is None:
+            self.depth, self.condition = 0, None
+        else:
+            self.depth, self.condition = parent.depth + 1, parent.condition
+        if plan.when is not None:
+            self.condition = PlanCondition(run.parts.beliefs, goal, plan, self.condition)
 
     def open(self, **options: Any) -> Context[Any]:
         if self.plan.when is not None and self.condition is not None:

@@ -139,7 +139,6 @@ class Attempt:
     It refers to nothing above it, so a finished tree of goals is freed as soon as it is forgotten.
     """
 
-    state: IntentionState = "pending"
     step = 0
     error: Exception | None = None
     forgotten = 0
@@ -151,6 +150,7 @@ class Attempt:
         self.plan = plan
         self.why = why
         """Why the plan was chosen."""
+        self.state: IntentionState = "pending"
         self.sub_goals: list[Goal] = []
 
     def add_note(self, note: str) -> None:
@@ -234,9 +234,8 @@ class GoalState:
         """Forget an earlier attempt at the goal's run, since a replay builds the history again."""
         self.reason, self.history, self.forgotten = None, (), 0
 
-    def add_attempt(self, plan: str, why: str) -> Attempt:
-        self.history += (attempt := Attempt(plan, why),)
-        return attempt
+    def add_attempt(self, attempt: Attempt) -> None:
+        self.history += (attempt,)
 
     def add_skipped(self, skipped: Iterable[Skipped]) -> None:
         """Add plans that did not apply, except those that the history has already."""
@@ -314,7 +313,7 @@ def state_of(goal: Goal) -> GoalState:
 def new_goal(wanted: Goal | str, params: Mapping[str, Any], default_id: str | None = None) -> Goal:
     """Make a goal from a name, or a fresh copy of a goal, with some more params."""
     if not isinstance(wanted, Goal):
-        return Goal(wanted, params=params, id=default_id) if params or default_id else Goal(wanted)
+        return Goal(wanted, params=params, id=default_id)
     return Goal(
         wanted.name,
         params={**wanted.params, **params},

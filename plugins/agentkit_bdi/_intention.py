@@ -35,13 +35,13 @@ class Intention:
     """
 
     output: Any = None
-    _beliefs: RecordedBeliefs | None = None
     _ctx: PlanContext | None = None
     _spawn_count = _publish_count = 0
 
     def __init__(self, execution: Execution) -> None:
         self.goal = execution.goal
         self._execution = execution
+        self._beliefs: RecordedBeliefs | None = None
 
     @property
     def agent(self) -> "BDIAgent":
@@ -123,6 +123,8 @@ class Intention:
         execution = self._execution
         execution.attempt.state = "waiting"
         try:
+            if type(goal) is str and not params:
+                return await execution.sub_goals.achieve(execution, Goal(goal))
             if isinstance(goal, (str, Goal)) or not isinstance(goal, Iterable):
                 return await execution.sub_goals.achieve(execution, new_goal(goal, params))
             goals = [new_goal(each, params) for each in goal]

@@ -50,22 +50,28 @@ class BeliefTable(Beliefs):
 
     def apply(self, changes: Sequence[BeliefChange]) -> None:
         """Make all of the changes, and only then tell the listeners."""
+        for change in changes:
+            self.store(change)
+        for change in changes:
+            self.announce(change)
+
+    def store(self, change: BeliefChange) -> None:
         keys = self._sorted_keys
-        for change in changes:
-            if change.new is not None:
-                self._beliefs[change.key] = change.new
-                if keys is not None and change.old is None:
-                    keys.add(change.key)
-            elif change.old is not None:
-                del self._beliefs[change.key]
-                if keys is not None:
-                    keys.remove(change.key)
-        for change in changes:
-            for listener in self._listeners if change.new is not change.old else ():
-                try:
-                    listener(change)
-                except Exception:
-                    log.exception("A listener failed on a change of belief %r", change.key)
+        if change.new is not None:
+            self._beliefs[change.key] = change.new
+            if keys is not None and change.old is None:
+                keys.add(change.key)
+        elif change.old is not None:
+            del self._beliefs[change.key]
+            if keys is not None:
+                keys.remove(change.key)
+
+    def announce(self, change: BeliefChange) -> None:
+        for listener in self._listeners if change.new is not change.old else ():
+            try:
+                listener(change)
+            except Exception:
+                log.exception("A listener failed on a change of belief %r", change.key)
 
 
 class MemoryBeliefs(BeliefBase):

@@ -102,10 +102,12 @@ class PlanIndex:
         """Return the plan that has this name now, or had it once."""
         return self.by_name.get(name) or self._by_alias.get(name)
 
-    def for_goal(self, name: str) -> Sequence[Plan]:
-        """Return the plans for a goal's name and those with a predicate, in their order."""
-        named = self.by_goal.get(name, ())
-        return [*merge(named, self._by_predicate, key=_by_rank)] if self._by_predicate else named
+    def for_goal(self, name: str, fallback: Plan | None) -> Sequence[Plan]:
+        """Return the plans for a goal's name and those with a predicate, and then `fallback`."""
+        plans = self.by_goal.get(name, ())
+        if self._by_predicate:
+            plans = [*merge(plans, self._by_predicate, key=_by_rank)]
+        return plans if fallback is None else [*plans, fallback]
 
     def for_topic(self, topic: str | None) -> Sequence[Plan]:
         """Return the message handlers that may want a message on a topic, or a direct one."""

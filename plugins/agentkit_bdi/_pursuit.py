@@ -45,8 +45,11 @@ class Pursuit:
             is_nested: The run is already inside a plan, of this agent or of another.
         """
         state_of(self._root.goal).begin_afresh()
-        work = partial(self._achieve, InlineScope(self._ctx), self._root.goal, None)
-        output = await (on_fresh_stack(work) if is_nested and is_stack_deep() else work())
+        scope, goal = InlineScope(self._ctx), self._root.goal
+        if is_nested and is_stack_deep():
+            output = await on_fresh_stack(partial(self._achieve, scope, goal, None))
+        else:
+            output = await self._achieve(scope, goal, None)
         return self._executor.delegates_result or output
 
     # Sub-goals
@@ -55,10 +58,7 @@ class Pursuit:
         self._adopt(parent, goal)
         if goal.depends_on:
             link_dependencies([goal], {})
-        if (
-            parent.depth % _LEVELS_PER_STACK_CHECK == _LEVELS_PER_STACK_CHECK - 1
-            and is_stack_deep()
-        ):
+        if not (parent.depth + 1) % _LEVELS_PER_STACK_CHECK and is_stack_deep():
             return on_fresh_stack(partial(self._achieve, parent, goal, parent))
         return self._achieve(parent, goal, parent)
 
@@ -113,25 +113,19 @@ class Pursuit:
     # Choosing plans
 
     async def _achieve(self, scope: InlineScope, goal: Goal, parent: Execution | None) -> Any:
-        state, root, run = state_of(goal), self._root, self._run
+        state, parts, options, last_error = state_of(goal), self._parts, _NO_OPTIONS, None
         state.activate(self._run_id, self._root_id)
-        if parent is None:
-            condition, depth, due, reaction = None, 0, root.due, root.origin.reaction
-        else:
-            condition, depth, reaction = parent.condition, parent.depth + 1, None
-            due = None if goal.deadline is None else anyio.current_time() + goal.deadline
-        plans, options, last_error = self._plans_for(goal, reaction), _NO_OPTIONS, None
         try:
-            if parent is None and root.drop_reason and not scope.ctx.replaying:
-                raise goal_dropped(goal, root.drop_reason)  # A replay may have clean-ups to finish.
-            while (plan := choose(scope, run.parts.reader, goal, plans)) is not None:
-                why = None if scope.is_quiet else why_chosen(goal, plan)
-                attempt = state.add_attempt(plan.name, plan.why)
-                execution = Execution(
-                    scope, run, self, goal, plan, attempt, condition, depth, due, options
-                )
-                if why is not None:
-                    execution.ctx.report_decision("plan", plan.name, why)
+            if parent is None:
+                due, plans = self._root.due, self._plans_for_root(goal)
+            else:
+                due = None if goal.deadline is None else anyio.current_time() + goal.deadline
+                plans = parts.plans.for_goal(goal.name, parts.fallback)
+            while plan := choose(scope, parts.reader, goal, plans):
+                execution = Execution(scope, self._run, self, goal, plan, parent, due, options)
+                if not scope.is_quiet:
+                    execution.ctx.report_decision("plan", plan.name, why_chosen(goal, plan))
+                state.add_attempt(execution.attempt)
                 earlier_calls = len(self._calls)
                 try:
                     output = await self._executor.execute(execution)
@@ -151,20 +145,22 @@ class Pursuit:
                     state.achieve(output)
                     return output
                 replace_goal(goal, output.goal)
-                goal, plans, last_error = output.goal, self._plans_for(output.goal, None), None
+                goal, last_error = output.goal, None
+                plans = parts.plans.for_goal(goal.name, parts.fallback)
                 if len(self._calls) > earlier_calls:
                     options = with_rejections(scope.ctx, earlier_calls, options)
-                await run.next_step(scope)
+                await self._run.next_step(scope)
+            reaction = self._root.origin.reaction if parent is None else None
             if reaction and scope.ctx.replaying and not state.history:
                 raise PlanIsGone(reaction)
-            failure = goal_failure(goal, self._parts.plans, last_error)
+            failure = goal_failure(goal, parts.plans, last_error)
             if last_error is None and plans:  # No plan applied, so a retry looks again.
                 blame_record(scope.ctx, "choice", failure)
             raise failure
         except PlanIsGone as gone:
             await block_run(scope.ctx, f"The journal has the plan {gone.args[0]!r}, which is gone.")
         except Exception as error:
-            dropped = root.drop_reason if parent is None else None
+            dropped = self._root.drop_reason if parent is None else None
             state.end("dropped" if dropped else "failed", dropped or describe(error))
             raise
         except BaseException:
@@ -172,12 +168,13 @@ class Pursuit:
                 state.end("dropped", "it was cut short")
             raise
 
-    def _plans_for(self, goal: Goal, reaction: str | None) -> Sequence[Plan]:
-        plans, fallback = self._parts.plans, self._parts.fallback
-        if reaction is not None:
-            return [] if (plan := plans.find(reaction)) is None else [plan]
-        relevant = plans.for_goal(goal.name)
-        return relevant if fallback is None else [*relevant, fallback]
+    def _plans_for_root(self, goal: Goal) -> Sequence[Plan]:
+        root, parts = self._root, self._parts
+        if root.drop_reason and not self._ctx.replaying:  # A replay may have clean-ups to finish.
+            raise goal_dropped(goal, root.drop_reason)
+        if root.origin.reaction is None:
+            return parts.plans.for_goal(goal.name, parts.fallback)
+        return [] if (plan := parts.plans.find(root.origin.reaction)) is None else [plan]
 
 
 class TracedPursuit(Pursuit):

@@ -131,7 +131,8 @@ class RecordedBeliefs(BeliefBase):
 
     def _write_now(self, table: BeliefTable, change: BeliefChange) -> Sequence[Any]:
         """Make a change, and return its record."""
-        table.apply((change,))
+        table.store(change)
+        table.announce(change)
         if (condition := self._execution.condition) is not None:
             condition.note_own(change)
         return self._execution.note("believe", (_dump_copy(change.old), _dump_copy(change.new)))

@@ -106,22 +106,12 @@ class Recovery:
     async def _clean_up(
         self, plan: Plan, goal: Goal, above: Execution | None, cause: Exception, options: RunOptions
     ) -> None:
-        scope, failed = self._scope, self._failed
-        attempt = state_of(failed.goal).add_attempt(plan.name, plan.why)
-        condition = None if above is None else above.condition
+        failed = self._failed
         chore = Execution(
-            scope,
-            self._run,
-            failed.sub_goals,
-            goal,
-            plan,
-            attempt,
-            condition,
-            failed.depth,
-            None,
-            options,
+            self._scope, self._run, failed.sub_goals, goal, plan, above, None, options
         )
-        chore.cause = cause
+        chore.cause, chore.depth = cause, failed.depth
+        state_of(failed.goal).add_attempt(chore.attempt)
         await self._executor.clean_up(chore)
 
     def _check_may_go_on(self, error: Exception) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry.trace import Span
 
@@ -21,8 +21,7 @@ Cause = Context[Any] | Message | None
 """What led to a goal. The goal's run takes its user, policy, budget and trust."""
 
 
-@dataclass(frozen=True, slots=True)
-class Origin:
+class Origin(NamedTuple):
     """Where a top-level goal came from."""
 
     task: Task[Any] | None = None
@@ -35,12 +34,15 @@ class Origin:
     trust: Trust = "trusted"
 
 
+_ADDED = Origin()
+
+
 @dataclass(slots=True, eq=False)
 class RootGoal:
     """A top-level goal, with what the agenda knows about it. Only the agenda changes these."""
 
     goal: Goal
-    origin: Origin = Origin()
+    origin: Origin = _ADDED
     cause: Cause = None
     cascade: Cascade | None = None
     """The chain of handlers that led to it, if any did."""
@@ -86,6 +88,7 @@ class Activity:
     """The agenda that the goal belongs to."""
     root_run_id: str
     began_at: float
+    """When it began, if it is part of a chain of handlers."""
     enclosing: "Activity | None"
 
 
