@@ -32,6 +32,7 @@ class InlineScope:
     __slots__ = ("_counts", "_ctx", "_outer", "_path", "_run", "_state", "_token", "is_quiet")
     _counts: dict[str, int]
     _ctx: Context[Any] | None
+    _outer: "InlineScope"
     _path: str
     _run: Run
     _state: InvocationState
@@ -63,7 +64,15 @@ class InlineScope:
     @property
     def ctx(self) -> Context[Any]:
         """The scope's context, which `open` makes when it is first needed."""
-        return self._ctx or self.open()
+        if self._ctx is not None:
+            return self._ctx
+        unopened, scope = [], self._outer
+        while scope._ctx is None:  # noqa: SLF001 - recursion could overflow the stack
+            unopened.append(scope)
+            scope = scope._outer  # noqa: SLF001
+        for scope in reversed(unopened):
+            scope.open()
+        return self.open()
 
     def open(
         self, *, recheck: Recheck | None = None, **options: Unpack[RunOptions]
