@@ -22,8 +22,9 @@ def override(
 ) -> AbstractContextManager[None]:
     """Replace models and tools in every run that this process begins inside a `with` block.
 
-    A replaced tool keeps the validation, policy, approval and trust of the real one. When the
-    block ends, a warning names each key of `tools` that matched no tool, such as a misspelling.
+    A replaced tool keeps the validation, policy, approval, trust, `retry` and `once` of the real
+    one. It has an `undo`, a `reconcile` or a timeout only if the fake is a `Tool` that has its own.
+    When the block ends, a warning names each key of `tools` that matched no tool.
 
     Args:
         model: The model to use in place of every other.
@@ -75,12 +76,19 @@ def _overriding(model: Model | None, fakes: Mapping[str, Callable[..., Any]]) ->
 
 def _fake_tool(real: Tool, fake: Callable[..., Any], arguments: Mapping[str, Any]) -> Tool:
     """Make the tool that runs `fake` in place of one call of `real`."""
-    options = ToolOptions(idempotent=real.idempotent, untrusted=real.untrusted)
+    # The real `undo` and `reconcile` are left out, because they would reach the real service.
+    options = ToolOptions(
+        idempotent=real.idempotent,
+        untrusted=real.untrusted,
+        aliases=real.aliases,
+        retry=real.retry,
+        once=real.once,
+    )
     function = function_of(real)
     if isinstance(fake, Tool):
         if not isinstance(function_of(fake).parameters, TypedParameters):
             return fake.replace(name=real.name, **options)
-        options["timeout"] = fake.timeout
+        options |= ToolOptions(timeout=fake.timeout, undo=fake.undo, reconcile=fake.reconcile)
         fake = function_of(fake).handler
 
     parameters = open_parameters(fake)

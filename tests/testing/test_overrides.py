@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from agentkit import Context, Tool, ToolCrashed, UsageError, tool
+from agentkit import Context, FunctionAgent, Retry, Tool, ToolCrashed, UsageError, tool
 from agentkit.testing import open_context, override
 from tests.support import bank
 
@@ -61,3 +61,27 @@ async def test_an_override_that_matches_no_tool_warns():
 def test_a_fake_must_be_callable():
     with pytest.raises(UsageError, match="'pay'.*'paid'"):
         override(tools={"pay": "paid"})
+
+
+async def test_a_fake_is_retried_and_runs_once_as_the_real_tool_would():
+    real, _ = bank(retry=Retry(on=ConnectionError, delay=0), once=True)
+    fake = Mock(side_effect=[ConnectionError, "paid"])
+    with override(tools={"pay": fake}):
+        async with open_context() as ctx:
+            outputs = [await ctx.call_tool(real, {"cents": 5}) for _ in range(2)]
+    assert (outputs, fake.call_count) == (["paid", "paid"], 2)
+
+
+@pytest.mark.parametrize("has_undo", [False, True])
+async def test_a_fake_is_undone_only_by_an_undo_of_its_own(has_undo):
+    undone = []
+    real, _ = bank(undo=lambda arguments, output, ctx: undone.append("real"))
+    own_undo = (lambda arguments, output, ctx: undone.append("fake")) if has_undo else None
+
+    async def order(ctx):
+        await ctx.call_tool(real, {"cents": 5})
+        raise ValueError
+
+    with override(tools={"pay": bank(undo=own_undo)[0]}):
+        await FunctionAgent(order, tools=[real], undo_on_failure=True).run("go")
+    assert undone == ["fake"] * has_undo
