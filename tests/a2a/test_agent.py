@@ -19,6 +19,8 @@ from agentkit import (
     BudgetExceeded,
     File,
     FunctionAgent,
+    Image,
+    MemoryStore,
     OutcomeUnknown,
     Policy,
     PolicyDenied,
@@ -305,3 +307,75 @@ async def test_a_server_that_is_away_for_a_while_is_asked_again_and_gets_no_seco
     async with foreign_server(endpoint) as url:
         assert (await A2AAgent(url).run("hi")).ok
     assert methods == ["SendMessage", "GetTask", "GetTask", "GetTask"]
+
+
+def working_and_then(respond):
+    """An endpoint that accepts a message, and answers each later call with `respond()`."""
+
+    async def endpoint(request):
+        call = await request.json()
+        endpoint.methods.append(call["method"])
+        if call["method"] != "SendMessage":
+            return respond()
+        task = {"id": "t", "status": {"state": "TASK_STATE_WORKING"}}
+        return JSONResponse({"jsonrpc": "2.0", "id": call["id"], "result": {"task": task}})
+
+    endpoint.methods = []
+    return endpoint
+
+
+@pytest.mark.parametrize("status", [404, 503])
+async def test_a_task_that_the_server_has_lost_has_an_unknown_outcome(status, monkeypatch):
+    monkeypatch.setattr("agentkit_a2a._client._MAX_OUTAGE", 0.05)
+    endpoint = working_and_then(lambda: JSONResponse({}, status))
+    async with foreign_server(endpoint) as url:
+        result = await A2AAgent(url).run("hi")
+    assert isinstance(result.error, OutcomeUnknown) and f"status {status}" in str(result.error)
+    assert (endpoint.methods.count("SendMessage"), endpoint.methods[-1]) == (1, "CancelTask")
+
+
+async def test_a_compressed_reply_is_refused_unread():
+    headers = {"content-encoding": "gzip"}
+    async with foreign_server(working_and_then(lambda: JSONResponse({}, 200, headers))) as url:
+        assert "compressed its reply" in str((await A2AAgent(url).run("hi")).error)
+
+
+async def test_a_person_can_supply_the_answer_to_a_message_that_a_crash_cut_off():
+    store, arrived, closed = MemoryStore(), anyio.Event(), anyio.Event()
+
+    async def endpoint(request):
+        assert not arrived.is_set()
+        arrived.set()
+        await closed.wait()
+        return JSONResponse({}, 500)
+
+    async with foreign_server(endpoint) as url:
+        async with Runtime(store=store) as runtime:
+            await runtime.submit(A2AAgent(url), "hi", run_id="r")
+            await arrived.wait()
+        closed.set()
+        async with Runtime(store=store) as runtime:
+            await runtime.start(A2AAgent(url))
+            [item] = (await runtime.resume("r")).pending
+            await runtime.resolve(item.id, "It said hello.")
+            assert (await runtime.resume("r")).unwrap() == "It said hello."
+
+
+async def test_an_approval_with_edited_arguments_is_not_passed_on_as_a_plain_one():
+    theirs = clerk()
+    async with serving(theirs) as client, Runtime() as runtime:
+        await runtime.start(agent := outside(client, "clerk", by="root"))
+        [item] = (await agent.run("Refund me.", run_id="r")).pending
+        await runtime.approve(item.id, arguments=item.arguments | {"arguments": {"cents": 1}})
+        assert "cannot be edited" in str((await runtime.resume("r")).error)
+        assert [run.status for run in await client.runtime.runs()] == ["cancelled"]
+    assert theirs.refunds == []
+
+
+async def test_an_embedded_image_is_sent_as_a_file():
+    async def look(task, ctx):
+        return [[file.media_type, file.data.decode()] for file in task.files]
+
+    task = Task("Look.", images=[Image("data:image/png;base64,cGl4ZWxz")])
+    async with serving(FunctionAgent(look)) as client:
+        assert (await outside(client, "look").run(task)).unwrap() == [["image/png", "pixels"]]

@@ -246,3 +246,18 @@ async def test_a_message_that_is_no_task_is_refused(peer, parts, error):
         with pytest.raises(error):
             await peer(client).send("echo", *parts)
         assert await client.runtime.runs() == []
+
+
+async def test_what_the_protocol_allows_but_this_server_does_not_is_refused_by_name(peer):
+    async with serving(echo(), asker()) as client:
+        done, asked = [await peer(client).send(name, "hi") for name in ("echo", "asker")]
+        sdk = await peer(client).connect("echo", streaming=True)
+        with pytest.raises(errors.UnsupportedOperationError, match="has ended"):
+            await anext(sdk.subscribe(types.SubscribeToTaskRequest(id=done.id)))
+        with pytest.raises(errors.InvalidParamsError, match="page token"):
+            await sdk.list_tasks(types.ListTasksRequest(page_token="nonsense"))
+        with pytest.raises(errors.InvalidParamsError, match="contextId"):
+            await peer(client).send("asker", "red", task_id=asked.id, context_id="another")
+        with pytest.raises(errors.InvalidParamsError, match="at most 256"):
+            await peer(client).send("echo", "hi", context_id="x" * 257)
+        assert (len(await client.runtime.runs()), len(await client.runtime.pending())) == (2, 1)

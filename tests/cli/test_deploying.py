@@ -41,6 +41,15 @@ orders = FunctionAgent(fulfil, name="orders", version="VERSION")
 undone = FunctionAgent(fulfil, name="undone", undo_on_failure=True)
 """
 
+ASKS = """
+from agentkit import FunctionAgent
+
+async def ask(ctx):
+    await ctx.ask("Go on?")
+
+agent = FunctionAgent(ask)
+"""
+
 
 def write_shop(cli):
     added = {"old": "pass", "new": "await check.call(ctx, order)"}
@@ -153,3 +162,24 @@ def test_after_a_restore_new_calls_are_in_doubt_until_the_run_is_cleared(stored)
     assert stored.lines("ledger").count("ship slow1") == 1
     assert stored("runs", "clear", "--all").out.startswith("Cleared 1 run.")
     assert not stored("runs", "show", second, "--json").records[0]["after_restore"]
+
+
+def test_a_line_that_is_cancelled_twice_runs_afresh_under_a_third_id(stored):
+    stored.write("asks.py", ASKS)
+    command = ("run", "asks.py", "--json", "--input", stored.tasks("a"), "--retry-failed")
+    run_ids = []
+    for _ in range(3):
+        run_ids += [record["run_id"] for record in stored(*command).records]
+        assert stored("runs", "cancel", run_ids[-1]).code == 0
+    assert run_ids == [run_ids[0], f"{run_ids[0]}.2", f"{run_ids[0]}.3"]
+
+
+def test_a_run_that_cannot_be_retried_or_resumed_is_named(stored):
+    write_shop(stored)
+    stored.write("strike", "")
+    stored("run", "old.py:undone", "a", "--run-id", "r")
+    refused = stored("runs", "retry", "old.py", "--all")
+    assert (refused.code, refused.out.startswith("r: refused (")) == (1, True)
+    unknown = stored("runs", "resume", "old.py", "typo")
+    assert (unknown.code, "typo" in unknown.err) == (2, True)
+    assert stored.lines("ledger") == ["charge a", "refund a"]

@@ -40,3 +40,12 @@ def test_a_redis_url_may_differ_in_its_options_but_not_in_its_prefix(cli, redis_
     command = ("run", "app.py:waiter", "quick", f"--{backend}")
     assert cli(*command, url + "&timeout=20").out == "waited for quick\n"
     assert f"names a different {backend}" in cli(*command, url + "-other").err
+
+
+def test_a_check_refuses_a_different_store_without_writing_to_either(stored):
+    stored("run", "app.py:refunds", "500")
+    add_runtime(stored, "store='sqlite:///agents.db'")
+    assert "Checked 1 open run" in stored("runs", "check", "app.py").err
+    refused = stored("runs", "check", "app.py", "--store", "sqlite:///typo.db")
+    assert (refused.code, "names a different store" in refused.err) == (2, True)
+    assert not (stored.folder / "typo.db").exists()

@@ -5,7 +5,7 @@ import pytest
 
 from agentkit import Capability, FunctionAgent, Message, Policy, Runtime, Task
 from agentkit_bdi import BDIAgent
-from agentkit_contractnet import Coordinator, Worker
+from agentkit_contractnet import Coordinator, NoWorker, Worker
 from tests.contractnet.crew import inform, worker
 from tests.support import bank, jumping_clock
 
@@ -257,3 +257,46 @@ async def test_one_bad_task_is_named_and_the_rest_of_its_message_is_done():
         await runtime.idle()
     assert "task.b is refused. The task is empty." in reply.content["error"]
     assert sorted(pool.results) == ["a", "c"]
+
+
+@jumping_clock
+async def test_a_hand_written_worker_keeps_a_long_task_by_bidding_again():
+    async def report(it, key):
+        for _ in range(4):
+            await anyio.sleep(3)
+            await it.publish("pool.claims", {key.replace("result.", "claim.bob."): {"bid": 0}})
+        await it.publish("pool.results", {key: "done"})
+
+    async with Runtime() as runtime:
+        await runtime.start(pool := Coordinator("pool", lease=5), by_hand("bob", report))
+        assert (await pool.run("go")).output == "done"
+
+
+@jumping_clock
+async def test_a_task_stops_waiting_for_a_busy_worker_that_leaves():
+    busy = worker("busy", takes=100)
+    picky = worker("picky", can_claim=lambda task: False)
+    async with Runtime() as runtime:
+        await runtime.start(pool := Coordinator("pool", max_bidders=2), busy, picky)
+        runtime.submit(pool, "first")
+        await anyio.sleep(1)
+        second = runtime.submit(pool, "second")
+        await anyio.sleep(1)
+        await runtime.stop(busy)
+        with anyio.fail_after(50):
+            assert isinstance((await second.result()).error, NoWorker)
+
+
+@jumping_clock
+async def test_an_erased_users_results_are_not_given_to_on_all_complete():
+    waves = []
+    async with Runtime() as runtime:
+        pool = Coordinator("pool", on_all_complete=waves.append)
+        await runtime.start(pool, worker("van", takes=10, concurrency=2))
+        runtime.submit(pool, "secret", user_id="sam")
+        await anyio.sleep(5)
+        other = runtime.submit(pool, "parcel", user_id="kim")
+        await anyio.sleep(6)
+        await runtime.erase(user_id="sam")
+        await other.result()
+    assert [[result.output for result in wave.values()] for wave in waves] == [["van: parcel"]]

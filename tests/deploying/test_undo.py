@@ -1,6 +1,7 @@
 """`undo_on_failure` undoes each completed call once, newest first, or asks a person."""
 
 import gc
+from contextlib import suppress
 
 import anyio
 import pytest
@@ -11,6 +12,7 @@ from agentkit import (
     FunctionAgent,
     MemoryBus,
     NotExecuted,
+    OutcomeUnknown,
     RunCancelled,
     RunTimeout,
     ToolError,
@@ -277,3 +279,100 @@ async def test_a_once_call_that_got_another_calls_output_is_not_undone_too(runti
     result = await runtime.retry("r")
     assert shop.effects == ["charge"]
     assert [call.undo for call in result.calls if call.undo] == ["available"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "state", "undone"),
+    [("approve", "done", ["undo pack"]), ("resolve", "done", []), ("reject", "skipped", [])],
+)
+async def test_a_worker_that_is_away_when_its_calls_are_to_be_undone_is_put_to_a_person(
+    answer, state, undone, runtime
+):
+    shop = Shop("ship")
+    helper = shop.agent("pack", name="helper")
+
+    async def delegate(ctx):
+        await ctx.delegate(ctx.runtime.remote("helper"), TASK)
+
+    boss = shop.agent("charge", delegate, "wait", "ship", undo_on_failure=True)
+    await runtime.start(boss, helper)
+    await boss.run(TASK, run_id="r")
+    await runtime.stop(helper)
+    await runtime.signal("r", "go")
+    [item] = (await runtime.wait("r", timeout=30)).pending
+    assert (item.undoing, "'helper' could not undo" in item.reason) == ("undo", True)
+    await runtime.start(helper)
+    await getattr(runtime, answer)(item.id, *[None] * (answer == "resolve"))
+    result = await runtime.resume("r")
+    assert shop.effects == ["charge", "pack", *undone, "undo charge"]
+    assert [call.undo for call in result.calls] == ["done", state, None]
+    assert (await runtime.inspect("r")).status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("fault", "state", "reason"),
+    [("hangs", "unknown", "may or may not"), ("group", "failed", "failed with KeyError")],
+)
+async def test_an_undo_that_hangs_or_fails_in_a_task_group_is_not_repeated_unasked(
+    fault, state, reason, runtime
+):
+    tries = []
+
+    async def refund(arguments, output, ctx):
+        tries.append(1)
+        if fault == "group":
+            raise ExceptionGroup("tasks", [KeyError()])
+        await anyio.sleep_forever()
+
+    @tool(undo=refund, timeout=0.05)
+    async def charge() -> str:
+        return "paid"
+
+    async def orders(ctx):
+        await ctx.call_tool(charge)
+        raise ValueError
+
+    await runtime.start(agent := FunctionAgent(orders, tools=[charge], undo_on_failure=True))
+    result = await agent.run(TASK)
+    assert (reason in result.pending[0].reason, result.calls[0].undo) == (True, state)
+    assert tries == [1]
+
+
+async def test_a_once_call_in_doubt_is_undone_only_through_the_call_that_took_it_over(runtime):
+    refunds = []
+
+    @tool(once=True, undo=lambda arguments, output, ctx: refunds.append(output))
+    async def charge() -> str:
+        raise OutcomeUnknown("The bank did not answer.")
+
+    async def orders(ctx):
+        with suppress(OutcomeUnknown):
+            await ctx.call_tool(charge)
+        await ctx.call_tool(charge)
+        raise ValueError
+
+    await runtime.start(agent := FunctionAgent(orders, tools=[charge], undo_on_failure=True))
+    [item] = (await agent.run(TASK, run_id="r")).pending
+    assert item.undoing is None
+    await runtime.resolve(item.id, "paid")
+    result = await runtime.resume("r")
+    assert (result.status, refunds) == ("failed", ["paid"])
+
+
+async def test_an_undo_that_has_begun_is_finished_although_new_code_would_not_fail(store):
+    shop = Shop("ship", "undo pack")
+
+    def boss_of(*steps):
+        helper = shop.agent(*steps, name="helper", undo_on_failure=True)
+        return shop.agent(lambda ctx: ctx.delegate(helper, TASK))
+
+    async def fail(ctx):
+        raise ToolError("The address is wrong.")
+
+    async with deployed(store, boss := boss_of("charge", "pack", fail)):
+        [item] = (await boss.run(TASK, run_id="r")).pending
+    shop.broken.clear()
+    async with deployed(store, boss_of("charge", "pack")) as runtime:
+        await runtime.approve(item.id)
+        await runtime.resume("r")
+    assert shop.effects == UNDONE

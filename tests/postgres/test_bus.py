@@ -6,7 +6,7 @@ from contextlib import aclosing, suppress
 import anyio
 import pytest
 
-from agentkit import FunctionAgent, Message, Runtime, UnknownReceiver
+from agentkit import BusError, FunctionAgent, Message, Runtime, UnknownReceiver
 from agentkit_postgres import PostgresBus
 from tests.postgres.conftest import note, schema_of
 from tests.postgres_server import new_schema
@@ -163,3 +163,26 @@ async def test_an_idle_process_makes_few_queries_however_many_agents_it_has(own_
         await anyio.sleep(1.5)
         calls = own_server.sql("SELECT sum(calls) FROM pg_stat_statements")
         assert int(calls) < 20 * (anyio.current_time() - began)
+
+
+async def test_a_busy_reader_that_was_taken_for_dead_is_reachable_again_before_it_reads(
+    postgres_url, sql
+):
+    async with (
+        aclosing(PostgresBus(f"{postgres_url}&lease=0.4")) as bus,
+        bus.mailbox("jobs", transient=True) as inbox,
+    ):
+        sql("DELETE FROM readers")
+        with anyio.fail_after(30):
+            while not sql("SELECT id FROM readers"):
+                await anyio.sleep(0.02)
+        await bus.send("jobs", note("found"))
+        assert (await inbox.receive()).content == "found"
+
+
+async def test_a_schema_that_is_still_being_restored_is_not_used(bus, postgres_url, sql):
+    await bus.publish("news", note(1))
+    sql("DELETE FROM agentkit_format")
+    async with aclosing(PostgresBus(postgres_url)) as other:
+        with pytest.raises(BusError, match="does not record its format"):
+            await other.publish("news", note(2))

@@ -6,7 +6,8 @@ from datetime import timedelta
 import anyio
 import pytest
 
-from agentkit import MemoryBus, MemoryStore, Queue, RunCancelled, Runtime, UsageError
+from agentkit import MailboxFull, MemoryBus, MemoryStore, Queue, RunCancelled, Runtime, UsageError
+from tests.doubles import BusLink, SlowStore
 from tests.support import agent, jumping_clock
 
 DAY = timedelta(days=1)
@@ -229,3 +230,37 @@ async def test_another_instance_takes_the_tasks_that_a_full_one_has_no_room_for(
                 client.submit(client.remote("worker"), str(number))
             await anyio.sleep(10)
             assert [len(shop.running) for shop in shops] == [1, 3]
+
+
+@jumping_clock
+async def test_a_task_that_cannot_be_put_back_into_a_full_mailbox_is_not_lost():
+    class FullWhenPuttingBack(BusLink):
+        async def send(self, receiver, message):
+            if receiver == "worker":
+                raise MailboxFull("The mailbox is full.")
+            await super().send(receiver, message)
+
+    store, bus, shop = MemoryStore(), MemoryBus(), Shop()
+    async with (
+        Runtime(store=store, bus=FullWhenPuttingBack(bus)) as server,
+        Runtime(store=store, bus=bus) as client,
+    ):
+        await server.start(shop.agent(seconds=3), max_concurrent=1)
+        handles = [client.submit(client.remote("worker"), name) for name in "abc"]
+        outputs = [(await handle.result()).output for handle in handles]
+    assert (outputs, shop.most) == ([*"abc"], 1)
+
+
+@jumping_clock
+async def test_runtimes_that_race_to_submit_and_admit_the_same_runs_do_each_once():
+    store, shop = MemoryStore(), Shop()
+    async with Runtime(store=SlowStore(store)) as one, Runtime(store=SlowStore(store)) as two:
+        handles = []
+        for runtime in (one, two):
+            await runtime.start(shop.agent(seconds=1))
+        for name in "abcd":
+            handles += [
+                each.submit(each.agents[0], name, run_id=name, queue=ONE) for each in (one, two)
+            ]
+        outputs = [(await handle.result()).output for handle in handles]
+    assert (outputs, sorted(shop.begun), shop.most) == ([*"aabbccdd"], [*"abcd"], 1)

@@ -1,0 +1,230 @@
+"""Retries, checks and resumes, when a second thing goes wrong on top of the first."""
+
+from typing import Annotated
+
+import anyio
+import pytest
+from pydantic import Field
+
+from agentkit import (
+    Budget,
+    Context,
+    Delete,
+    FunctionAgent,
+    NotFound,
+    OutcomeUnknown,
+    PolicyDenied,
+    Rejected,
+    ReplayDiverged,
+    Retry,
+    Runtime,
+    StoreError,
+    ToolError,
+    UsageError,
+    tool,
+)
+from tests.deploying.shop import TASK, Shop, deployed, remote
+from tests.outages import Unsteady
+from tests.support import bank
+
+
+def payer(pay, **options):
+    async def orders(ctx):
+        return await ctx.call_tool("pay", {"cents": 5})
+
+    return FunctionAgent(orders, tools=[pay], **options)
+
+
+# Retrying a run
+
+
+async def test_a_retry_keeps_the_output_of_a_tool_whose_middleware_failed_after_it(store):
+    pay, paid = bank()
+    is_broken = True
+
+    async def audit(call, proceed):
+        output = await proceed(call)
+        if is_broken:
+            raise ToolError("The audit log is full.")
+        return output
+
+    async with deployed(store, agent := payer(pay), middleware=[audit]) as runtime:
+        assert not (await agent.run(TASK, run_id="r")).ok
+        is_broken = False
+        assert ((await runtime.retry("r")).output, paid) == ("paid 5", [5])
+
+
+async def test_a_retry_asks_again_about_the_call_that_was_rejected(runtime):
+    pay, paid = bank(approval=True)
+    await runtime.start(agent := payer(pay))
+    await runtime.reject((await agent.run(TASK, run_id="r")).pending[0].id)
+    assert isinstance((await runtime.resume("r")).error, Rejected)
+    retried = await runtime.retry("r")
+    assert ([item.kind for item in retried.pending], paid) == (["approval"], [])
+    await runtime.approve(retried.pending[0].id)
+    assert ((await runtime.resume(retried.run_id)).output, paid) == ("paid 5", [5])
+
+
+async def test_a_misspelt_model_does_not_use_up_the_retry(runtime):
+    shop = Shop("ship")
+    await runtime.start(agent := shop.agent("ship"))
+    await agent.run(TASK, run_id="r")
+    with pytest.raises(UsageError, match="olama"):
+        await runtime.retry("r", model="olama:qwen3")
+    assert (await runtime.inspect("r")).retried_as is None
+
+
+async def test_a_retry_does_not_start_afresh_a_child_whose_journal_has_been_deleted(store):
+    shop = Shop("ship")
+    async with deployed(store, *(agents := remote(shop.script("charge", "ship")))) as runtime:
+        await agents[0].run(TASK, run_id="r")
+        [child] = await runtime.runs(agent="helper")
+        await store.commit([Delete(f"run/{child.run_id}")])
+        shop.broken.clear()
+        retried = await runtime.retry("r")
+    assert (type(retried.error), shop.effects) == (NotFound, ["charge"])
+    assert "cannot tell which of its calls were made" in str(retried.error)
+
+
+# A tool's own failures
+
+
+async def test_output_from_reconcile_is_as_untrusted_as_the_tool(runtime):
+    @tool(untrusted=True, reconcile=lambda arguments, ctx: "found")
+    async def pay(cents: int) -> str:
+        raise OutcomeUnknown("The bank did not answer.")
+
+    await runtime.start(agent := payer(pay))
+    result = await agent.run(TASK)
+    assert (result.output, result.trust) == ("found", "untrusted")
+
+
+async def test_a_reconcile_that_was_deployed_after_a_crash_gets_the_calls_key(store):
+    began, keys = anyio.Event(), []
+
+    async def pay(cents: int, ctx: Context) -> str:
+        keys.append(ctx.idempotency_key)
+        began.set()
+        await anyio.sleep_forever()
+
+    async def find(arguments, ctx):
+        keys.append(ctx.idempotency_key)
+        return "found"
+
+    async with deployed(store, agent := payer(tool(pay))) as runtime:
+        await runtime.submit(agent, TASK, run_id="r")
+        await began.wait()
+    async with deployed(store, payer(tool(pay, reconcile=find, untrusted=True))) as runtime:
+        result = await runtime.resume("r")
+    assert (result.output, result.trust, keys[1:]) == ("found", "untrusted", keys[:1])
+
+
+async def test_a_second_caller_of_an_untrusted_once_tool_becomes_untrusted_too(runtime):
+    pay, paid = bank(once=True, untrusted=True)
+    results = []
+
+    async def orders(ctx):
+        async def branch(inner):
+            results.append(await inner.delegate(payer(pay), TASK))
+
+        await ctx.gather(branch, branch)
+
+    await runtime.start(agent := FunctionAgent(orders, name="boss"))
+    await agent.run(TASK)
+    assert ([result.trust for result in results], paid) == (["untrusted"] * 2, [5])
+
+
+async def test_a_long_retry_delay_inside_a_tool_that_is_not_idempotent_does_not_pause(
+    runtime, clock
+):
+    tries = []
+
+    @tool(retry=Retry(on=ConnectionError, delay=3600))
+    async def book() -> str:
+        tries.append(clock.now())
+        if len(tries) == 1:
+            raise ConnectionError
+        return "booked"
+
+    @tool
+    async def pay(cents: int, ctx: Context) -> str:
+        return await ctx.call_tool(book)
+
+    await runtime.start(agent := payer(pay))
+    assert (await agent.run(TASK)).output == "booked"
+    assert (tries[1] - tries[0]).total_seconds() >= 3599
+
+
+async def test_edited_arguments_that_new_code_refuses_block_the_run(store):
+    pay, paid = bank(approval=True)
+
+    @tool(name="pay", approval=True)
+    async def capped(cents: Annotated[int, Field(le=6)]) -> str:
+        return await pay(cents)
+
+    async with deployed(store, agent := payer(pay)) as runtime:
+        [item] = (await agent.run(TASK, run_id="r")).pending
+        await runtime.approve(item.id, arguments={"cents": 7})
+    async with deployed(store, payer(capped)) as runtime:
+        assert isinstance((await runtime.resume("r")).error, ReplayDiverged)
+    async with deployed(store, agent) as runtime:
+        assert ((await runtime.resume("r")).output, paid) == ("paid 7", [7])
+
+
+async def test_an_input_guard_that_forgets_to_return_the_task_denies_it():
+    pay, paid = bank()
+    result = await payer(pay, input_guard=lambda task, ctx: None).run(TASK)
+    assert (type(result.error), paid) == (PolicyDenied, [])
+
+
+# Checking and recovering
+
+
+async def test_a_check_raises_if_the_store_fails_instead_of_reporting_no_problem(store):
+    async with deployed(store, agent := Shop().agent("wait")):
+        await agent.run(TASK)
+    async with Runtime(store=(unsteady := Unsteady(store))) as runtime:
+        await runtime.runs()
+        unsteady.fail("list", "open/")
+        with pytest.raises(StoreError):
+            await runtime.check_runs(agent)
+
+
+async def test_deps_that_cannot_be_built_fail_the_check_and_the_recovery_of_only_that_run(store):
+    def build(run):
+        if run.run_id == "bad":
+            raise LookupError("There is no such tenant.")
+        return "deps"
+
+    pay, paid = bank(approval=True)
+    async with deployed(store, agent := payer(pay)) as runtime:
+        for run_id in ("bad", "good"):
+            await runtime.approve((await agent.run(TASK, run_id=run_id, deps="x")).pending[0].id)
+    async with deployed(store, agent, deps_factory=build) as runtime:
+        checks = {each.run_id: each.ok for each in await runtime.check_runs(agent)}
+        errors = {each.run_id: type(each.error) for each in await runtime.recover()}
+        assert (await runtime.inspect("bad")).status == "paused"
+    assert checks == {"bad": False, "good": True}
+    assert (errors, paid) == ({"bad": LookupError, "good": type(None)}, [5])
+
+
+async def test_a_keyed_budget_holds_although_more_keys_are_used_than_are_cached(store, monkeypatch):
+    monkeypatch.setattr("agentkit._storage._shared_budgets._MAX_IDLE_ACCOUNTS", 1)
+
+    async def spend(ctx):
+        await ctx.charge(tokens=60)
+        await ctx.call_tool(bank()[0], {"cents": 5})
+
+    async with deployed(store, agent := FunctionAgent(spend)):
+        results = [await agent.run(TASK, budget=Budget(tokens=100, key=key)) for key in "abcabc"]
+    assert [result.ok for result in results] == [True] * 3 + [False] * 3
+
+
+async def test_a_paused_run_that_is_no_longer_remembered_resumes_from_the_store(store, monkeypatch):
+    monkeypatch.setattr("agentkit._runs._manager._MAX_REMEMBERED", 1)
+    pay, paid = bank(approval=True)
+    async with deployed(store, agent := payer(pay)) as runtime:
+        for paused in [await agent.run(TASK) for _ in range(3)]:
+            await runtime.approve(paused.pending[0].id)
+            assert (await runtime.resume(paused.run_id)).ok
+    assert paid == [5, 5, 5]
