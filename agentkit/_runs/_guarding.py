@@ -1,6 +1,7 @@
 """An agent's input guard and output guard. What they return is recorded."""
 
 import dataclasses
+import logging
 from typing import Any
 
 from agentkit._runs._agent import Guard
@@ -10,11 +11,23 @@ from agentkit._runs._output import output_as_data, typed_output
 from agentkit._runs._scope import Operation, Scope
 from agentkit._storage._records import Record
 from agentkit._tracing._attributes import as_text
-from agentkit._values._errors import PolicyDenied
+from agentkit._values._errors import AgentkitError, PolicyDenied
 from agentkit._values._events import MessageEnded, TextEvent
 from agentkit._values._files import has_files
 from agentkit._values._json import new_id
 from agentkit._values._task import Task
+
+log = logging.getLogger("agentkit")
+
+
+def drop_partial_output(error: BaseException) -> None:
+    """Take the text that no guard has seen out of an error, and out of those that caused it."""
+    errors = [error]
+    for each in errors:  # the list grows meanwhile
+        if isinstance(each, AgentkitError):
+            each.partial_output = None
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        errors += [e for e in (each.__cause__, *members) if e is not None and e not in errors]
 
 
 class _Guarding(Operation[Any]):
@@ -37,6 +50,12 @@ class _Guarding(Operation[Any]):
         token = CURRENT_CONTEXT.set(ctx := self.scope.new_context())
         try:
             guarded = await run_guard(self._label, self._guard, value, ctx)
+        except PolicyDenied as denial:
+            # The cause may quote the unguarded value, and would go wherever the result goes.
+            if denial.__cause__ is not None:
+                log.error("%s raised", self._label, exc_info=denial.__cause__)
+            denial.__cause__ = denial.__context__ = None
+            raise
         finally:
             CURRENT_CONTEXT.reset(token)
         if guarded is None and value is not None:

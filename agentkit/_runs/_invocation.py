@@ -14,7 +14,7 @@ from agentkit._runs._agent import DEFAULT_TIMEOUT, Agent, agent_state
 from agentkit._runs._background import CURRENT_CONTEXT
 from agentkit._runs._config import RunConfig
 from agentkit._runs._failures import as_failure
-from agentkit._runs._guarding import InputGuarding, OutputGuarding
+from agentkit._runs._guarding import InputGuarding, OutputGuarding, drop_partial_output
 from agentkit._runs._output import output_as_data, typed_output
 from agentkit._runs._scope import Scope
 from agentkit._runs._source_tools import add_external_tools, source_tools
@@ -224,6 +224,8 @@ class AgentInvocation:
                 run.block_if_unreplayed(self.scope.path, f"raised {error!r:.300}")
                 if run.suspending:
                     log.error("Agent %r raised during a replay", agent.name, exc_info=raised)
+            if state.output_guard is not None:
+                drop_partial_output(error)
             if isinstance(error, AgentkitError):
                 self._accept_partial_output(error)
             elif not run.cancel_scope.cancel_called:
@@ -273,7 +275,7 @@ class AgentInvocation:
         self.output = output
 
     def _accept_partial_output(self, error: AgentkitError) -> None:
-        if error.partial_output is not None and self._agent_state.output_guard is None:
+        if error.partial_output is not None:
             try:
                 self.output_data = to_data(error.partial_output)
             except DataError:

@@ -61,7 +61,7 @@ async def test_a_guard_also_holds_back_the_text_of_a_remote_delegate():
 
 @pytest.mark.parametrize("which", ["input_guard", "output_guard"])
 @pytest.mark.parametrize("error", [PolicyDenied("Not allowed."), KeyError(CARD), None])
-async def test_a_guard_that_raises_or_returns_nothing_fails_the_run(which, error):
+async def test_a_guard_that_raises_or_returns_nothing_fails_the_run(which, error, caplog):
     def guard(value, ctx):
         if error is not None:
             raise error
@@ -69,17 +69,27 @@ async def test_a_guard_that_raises_or_returns_nothing_fails_the_run(which, error
     events = await streamed(teller(**{which: guard}))
     result = events[-1].result
     assert (type(result.error), result.output, shown(events)) == (PolicyDenied, None, "")
-    assert CARD not in result.error.safe_message
+    assert repr(CARD) not in events[-1].to_json()
+    assert ("KeyError" in caplog.text) == isinstance(error, KeyError)
 
 
-async def test_a_failed_task_shows_no_unguarded_partial_output():
+@pytest.mark.parametrize("is_wrapped", [False, True])
+async def test_a_failed_task_shows_no_unguarded_partial_output(is_wrapped):
     @agent(output_guard=redact)
     async def worker():
         error = UsageError("It broke.")
-        error.partial_output = CARD
+        error.partial_output = f"card {CARD}"
+        if is_wrapped:
+            raise RuntimeError("So did this.") from error
         raise error
 
-    assert (await worker.run("go")).output is None
+    @agent("boss")
+    async def boss(ctx):
+        return (await ctx.delegate(worker, "go")).unwrap()
+
+    for each in (worker, boss):
+        ending = (await streamed(each))[-1]
+        assert ending.result.output is None and f"card {CARD}" not in ending.to_json()
 
 
 async def test_guards_are_not_called_again_after_a_pause_in_another_process(shared_store):
