@@ -4,7 +4,8 @@ A turn has the fields `id`, `run`, `at`, `status` and `messages`. Where they app
 `named`, `trust`, `skills`, `memory` or `new_facts`, and `window` if it compacted the history.
 `files` says that it refers to files, whose contents the session holds in a `FileStore`. After
 a handoff, `targets` names the agents that got the turn, and `holder` the one that kept it. A turn
-that was handed to this agent has a `position`.
+that was handed to this agent has a `position`. Both kinds have the id of their `root` run, which
+links them even if the target ran in another process.
 
 The header sums up the turns, so that a reader need not read them all. `turns` is their number, and
 `start` is the position of the last one that has a `window`, which is where reading begins.

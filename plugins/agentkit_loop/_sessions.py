@@ -139,9 +139,9 @@ class Sessions:
                     )
                 turns = turns[: before_turn - 1]
             # The targets of handoffs come first, so that the fork is never seen without them.
-            runs = {turn["run"] for turn in turns}
+            roots = {*map(_root_of, turns)}
             for part in await self._target_parts(key):
-                own_turns = [turn for turn in await self._turns(part) if turn["run"] in runs]
+                own_turns = [turn for turn in await self._turns(part) if _root_of(turn) in roots]
                 await self._copy(own_turns, f"{part.rpartition('/')[0]}/{store_key(fork_id)}")
             await self._copy(turns, fork_key)
         return fork_id
@@ -251,3 +251,7 @@ def _session_info(session_id: str, header: Header) -> SessionInfo:
         updated_at=header["updated"],
         trust=header.get("trust", "trusted"),
     )
+
+
+def _root_of(turn: TurnRecord) -> str:
+    return str(turn.get("root", turn["run"]))

@@ -255,10 +255,11 @@ class Turn:
             record["window"] = self.window.to_data()
         if self._targets:
             record["targets"] = [*dict.fromkeys(self._targets)]
+            record["root"] = ctx.root_id
         if self.holder is not None:
             record["holder"] = self.holder
         if self.position is not None:
-            record["position"] = self.position
+            record["position"], record["root"] = self.position, ctx.root_id
         record.update(self._fact_update)
         return record
 

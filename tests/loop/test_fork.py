@@ -32,10 +32,13 @@ async def test_a_fork_has_the_trust_of_the_turns_that_it_keeps(runtime):
         assert (await agent.run("q", user_id="sam", session_id=fork)).trust == trust
 
 
-async def test_a_fork_has_the_holder_and_the_tool_calls_of_that_time(runtime):
+@pytest.mark.parametrize("is_remote", [False, True])
+async def test_a_fork_has_the_holder_and_the_tool_calls_of_that_time(runtime, is_remote):
     replies = [call("add", a=1, b=2), "b1", call("transfer_to_helper"), "b2"]
     billing = LoopAgent("billing", model=ScriptedModel(replies), tools=[add])
-    agent = await started(runtime, call("transfer_to_billing"), "a1", handoffs=[billing])
+    await runtime.start(billing)
+    target = runtime.remote("billing") if is_remote else billing
+    agent = await started(runtime, call("transfer_to_billing"), "a1", handoffs=[target])
     for prompt in ("q1", "q2"):
         await agent.run(prompt, **SAM)
     fork = await agent.sessions.fork("s", before_turn=2, user_id="sam")
