@@ -118,8 +118,9 @@ def _resolves(reference: str, root: Schema) -> bool:
     if document:
         return any(str(node.get("$id", "")).endswith(document) for node in _walk(root))
     if fragment and not fragment.startswith("/"):
+        id_keyword = "id" if re.search("draft-0[34]", str(root.get("$schema"))) else "$id"
         return any(
-            node.get("$anchor") == fragment or reference in (node.get("$id"), node.get("id"))
+            node.get("$anchor") == fragment or node.get(id_keyword) == reference
             for node in _walk(root)
         )
     target: Any = root

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from mcp import Client, MCPError, types
 from mcp.server import Server
+from mcp.shared.exceptions import SessionNotFoundError
 
 from agentkit import (
     FunctionAgent,
@@ -256,6 +257,38 @@ async def test_an_error_in_the_block_comes_out_as_it_is():
             raise KeyError
 
 
+async def test_open_tools_cannot_be_opened_again():
+    async with (source := mcp_tools(paged(["a"]))) as tools:
+        with pytest.raises(UsageError, match="already open"):
+            async with source:
+                pass
+        assert (await use(tools, "a")).unwrap() == "a"
+
+
+async def test_a_server_that_never_answers_is_given_up_on():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/mcp"
+        with pytest.raises(ToolError, match="raise connect_timeout"):
+            async with mcp_tools(url, connect_timeout=0.1):
+                pass
+
+
+@pytest.mark.parametrize(
+    ("error", "attempts", "kind"),
+    [(SessionNotFoundError(-32600, "Gone"), 2, ToolError), (ValueError(), 1, OutcomeUnknown)],
+)
+async def test_a_call_is_repeated_only_if_it_cannot_have_run(monkeypatch, error, attempts, kind):
+    calls = []
+
+    async def fail(*_):
+        calls.append(1)
+        raise error
+
+    monkeypatch.setattr(Client, "call_tool", fail)
+    async with mcp_tools(paged(["a"])) as tools:
+        assert (type((await use(tools, "a")).error), len(calls)) == (kind, attempts)
+
+
 async def test_a_server_that_fails_to_list_is_named_and_one_with_no_tools_gives_none():
     async def fail(*_):
         raise MCPError(types.INTERNAL_ERROR, "Not today")
@@ -345,6 +378,9 @@ async def test_a_failure_gives_both_its_text_and_its_structured_content():
         ({"items": [{"type": "string"}], "additionalItems": False}, ["a"], ["a", "b"]),
         ({"type": "string", "$ref": "other.json#/word"}, "a", 5),
         ({"type": "string", "$ref": "#/definitions/lost"}, "a", 5),
+        ({"type": "string", "$ref": "#lost"}, "a", 5),
+        ({"definitions": {"a": {"id": "#a"}}, "allOf": [{"$ref": "#a"}], "maximum": 4}, 4, 5),
+        ({"definitions": {"a": {"$id": "#a"}}, "allOf": [{"$ref": "#a"}], "maximum": 4}, 4, 5),
     ],
 )
 @pytest.mark.parametrize("draft", [{}, {"$schema": "http://json-schema.org/draft-04/schema#"}])
