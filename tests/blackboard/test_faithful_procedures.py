@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentkit import Runtime, ToolError, UsageError
+from agentkit import BudgetExceeded, Runtime, ToolError, UsageError
 from tests.blackboard.desk import Shop, billing, call, clerk, desk_of, this_turn
 from tests.support import ASK, metered
 
@@ -366,3 +366,51 @@ async def test_a_shared_procedure_holds_a_constant_only_after_three_users(proced
 def test_a_bad_option_is_refused(options):
     with pytest.raises(UsageError, match="but got"):
         desk_of(**options)
+
+
+async def test_a_rare_branch_is_remembered_when_common_cases_have_to_make_room(monkeypatch):
+    monkeypatch.setattr("agentkit_blackboard._memory._cases._MAX_CASES", 3)
+    cents = [51, *range(10, 200, 20), 52]
+    orders = {f"A{n}": {"cents": each} for n, each in enumerate(cents)}
+    shop = Returns(orders, lambda order: "refuse" if order["cents"] % 10 else "refund")
+    desk = shop.desk()
+    results = [await desk.run(f"refund order {name}") for name in orders]
+    assert results[-1].output == "That cannot be refunded."
+    assert [effect[2] for effect in shop.effects if effect[0] == "card"] == cents[1:-1]
+
+
+async def test_orders_too_large_to_remember_are_still_refunded_once(monkeypatch):
+    monkeypatch.setattr("agentkit_blackboard._memory._cases._MAX_FEATURES", 1)
+    shop, desk = await trained()
+    assert (await desk.run("refund order A3")).ok
+    assert shop.effects == [("card", "A3", 300), ("mail", "A3")]
+
+
+async def test_a_procedure_hands_over_after_a_call_that_an_approver_edited(runtime):
+    shop = Returns({f"A{n}": {"cents": 100 * n} for n in range(9)})
+    refund = shop.agent.tools.get("refund")
+    shop.agent.tools.remove("refund")
+    shop.agent.tools.add(refund.replace(approval=True))
+    await runtime.start(desk := shop.desk())
+    for n in (1, 4):
+        await desk.run(f"refund order A{n}", approver=lambda item: True)
+    paused = await desk.run("refund order A3")
+    [item] = paused.pending
+    await runtime.approve(item.id, arguments={**item.arguments, "cents": 250})
+    result = await runtime.resume(paused.run_id)
+    assert (paused.steps, result.status, result.steps > 0) == (0, "completed", True)
+    assert shop.effects[4:] == [("card", "A3", 250), ("mail", "A3")]
+
+
+async def test_a_limit_inside_an_assisted_procedure_ends_the_run():
+    shop, desk = await trained("assisted")
+    shop.broken["A7"] = BudgetExceeded("The budget is spent.")
+    assert isinstance((await desk.run("refund order A7")).error, BudgetExceeded)
+    assert shop.effects == [("card", "A7", 700)]
+
+
+async def test_a_later_turn_that_names_its_own_order_teaches_an_assisted_procedure():
+    shop = Returns({f"A{n}": {"cents": 100 * n} for n in range(9)})
+    desk = shop.desk("assisted")
+    steps = [(await desk.run(f"refund order A{n}", session_id="s")).steps for n in (1, 2, 3)]
+    assert steps == [4, 4, 2]

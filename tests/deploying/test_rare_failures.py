@@ -228,3 +228,20 @@ async def test_a_paused_run_that_is_no_longer_remembered_resumes_from_the_store(
             await runtime.approve(paused.pending[0].id)
             assert (await runtime.resume(paused.run_id)).ok
     assert paid == [5, 5, 5]
+
+
+# Erasing
+
+
+async def test_erasing_a_user_reaches_their_usage_beyond_the_first_page(store):
+    async def spend(times: str, ctx):
+        for _ in range(int(times)):
+            await ctx.charge(tokens=1)
+            await ctx.step("rest", lambda: None)
+
+    async with deployed(store, agent := FunctionAgent(spend)) as runtime:
+        await agent.run("500", user_id="kim")
+        await agent.run("3", user_id="sam")
+        assert len(await store.list("usage/", limit=1000)) > 500
+        await runtime.erase(user_id="sam")
+        assert (await runtime.usage()).total_tokens == 500

@@ -1,8 +1,9 @@
 """After a restore, a run doubts each new call that is not idempotent."""
 
+import anyio
 import pytest
 
-from agentkit import NotExecuted
+from agentkit import NotExecuted, Put, UsageError
 from agentkit._agents._base import manager_of
 from agentkit._storage._restoring import clear_mark, mark_restored, marked_runs
 from tests.deploying.shop import DESIGNS, TASK, Shop, deployed
@@ -74,3 +75,28 @@ async def test_a_run_that_a_marked_run_submits_is_marked_too(store):
         await runtime.wait("r")
         [item] = (await runtime.wait("caused")).pending
     assert (item.kind, shop.effects) == ("in_doubt", [])
+
+
+async def test_a_damaged_run_does_not_keep_the_later_ones_from_being_marked(store):
+    async with deployed(store, agent := Shop().agent("wait")) as runtime:
+        await agent.run(TASK, run_id="z")
+        await store.commit([Put("run/bad", {"agent": "orders"})])
+        with pytest.warns(RuntimeWarning, match="run/bad"):
+            assert await mark_restored(store, headers_of(runtime)) == 1
+        assert await marked_runs(store) == ["z"]
+
+
+async def test_the_mark_of_a_running_run_cannot_be_cleared(store):
+    began = anyio.Event()
+
+    async def work(ctx):
+        began.set()
+        await anyio.sleep_forever()
+
+    async with deployed(store, agent := Shop().agent("wait", work)) as runtime:
+        await agent.run(TASK, run_id="r")
+        await mark_restored(store, headers_of(runtime))
+        await runtime.signal("r", "go")
+        await began.wait()
+        with pytest.raises(UsageError, match="Clear it once it has paused"):
+            await clear_mark(store, headers_of(runtime), "r")

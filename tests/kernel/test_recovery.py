@@ -6,7 +6,7 @@ from itertools import count
 import anyio
 import pytest
 
-from agentkit import AgentStopped, MemoryStore, Runtime, StoreError, tool
+from agentkit import AgentStopped, Context, MemoryStore, Runtime, StoreError, tool
 from tests.doubles import Gauge, SlowStore
 from tests.outages import Unsteady, at_each_store_call, see_through
 from tests.support import agent, bank, jumping_clock
@@ -211,3 +211,61 @@ async def test_auto_resume_goes_on_after_an_outage_at_the_time_of_the_answer():
         link.down = False
         await anyio.sleep(5)
     assert paid == [5]
+
+
+async def leave_run_of_a_dead_process(store, pay):
+    """Leave a running run whose lease is still stored, because its process lost the store."""
+    async with Runtime(store=(lost := Unsteady(store))) as runtime:
+        await runtime.start(worker := payer(pay))
+        await runtime.submit(worker, "go", run_id="r")
+        await anyio.sleep(0.5)
+        lost.down = True
+
+
+@jumping_clock
+@pytest.mark.parametrize("landing", [False, True], ids=["refused", "reply lost"])
+async def test_a_store_error_while_taking_over_from_a_dead_process_loses_no_run(landing):
+    async def story(store):
+        paid = {}
+
+        @tool(idempotent=True)
+        async def pay(cents: int, ctx: Context) -> None:
+            await anyio.sleep(1)
+            paid[ctx.idempotency_key] = cents
+
+        await leave_run_of_a_dead_process(store, pay)
+        assert await store.list("lease/run/")
+        async with Runtime(store=store) as runtime:
+            await runtime.start(payer(pay))
+            store.armed = True
+            with suppress(StoreError):
+                await runtime.recover()
+            store.armed = False
+            await runtime.recover()
+            assert (await runtime.inspect("r")).status == "completed"
+        assert [*paid.values()] == [5]
+
+    await at_each_store_call(story, landing=landing)
+
+
+@jumping_clock
+@pytest.mark.parametrize("tidy", ["recover", "prune"])
+async def test_a_cancellation_that_the_store_cut_short_is_finished_for_the_child_too(tidy):
+    async def story(store):
+        pay, _ = bank(approval=True)
+        async with Runtime(store=store) as runtime:
+            await runtime.start(payer(pay))
+            await runtime.remote("worker").run("go", run_id="r")
+        async with Runtime(store=store) as runtime:
+            store.armed = True
+            with suppress(StoreError):
+                await runtime.cancel("r")
+            store.armed = False
+        async with Runtime(store=store) as runtime:
+            if (await runtime.inspect("r")).status != "cancelled":
+                return
+            await (runtime.recover() if tidy == "recover" else runtime.prune(older_than=0))
+            assert {run.status for run in await runtime.runs()} <= {"cancelled"}
+            assert await runtime.pending() == []
+
+    await at_each_store_call(story, landing=True)

@@ -90,6 +90,28 @@ async def test_pruning_deletes_idle_sessions_that_have_no_open_run(store_url):
             assert {s.id for s in await agent.sessions.list(user_id="sam")} == {"open", "recent"}
 
 
+async def test_erasing_and_pruning_read_beyond_the_first_page(runtime, monkeypatch):
+    monkeypatch.setattr("agentkit_loop._storage._PAGE_SIZE", 2)
+    monkeypatch.setattr("agentkit_loop._erasure._RUNS_PER_PAGE", 2)
+
+    def reply(request):
+        return call("pay", cents=1) if request.messages[-1].text == "pay" else "ok"
+
+    agent = LoopAgent("helper", model=FunctionModel(reply), tools=[bank(approval=True)[0]])
+    await runtime.start(agent)
+    for number in range(5):
+        await agent.run("hi", user_id="sam", session_id=f"s{number}")
+    await runtime.erase(user_id="sam")
+    assert await agent.sessions.list(user_id="sam") == []
+
+    await agent.run("hi", user_id="sam", session_id="s")
+    await agent.run("pay", user_id="sam", session_id="s")
+    for number in range(5):  # Their runs are newer, and their sessions have the same id.
+        await agent.run("hi", user_id=f"user{number}", session_id="s")
+    await runtime.prune(older_than=0, sessions=True)
+    assert [entry.key.split("/")[2] for entry in await runtime.store.list("session/")] == ["sam"]
+
+
 async def test_a_pruned_session_begins_afresh_and_memory_stays(runtime):
     agent = await started(runtime, "a1", "a2")
     await agent.memory.update({"name": "Sam"}, user_id="sam")
