@@ -49,12 +49,13 @@ async def test_an_empty_list_of_models_is_misuse():
     assert "list of models is empty" in str((await asker.run("go")).error)
 
 
-async def test_a_call_past_the_journal_s_limit_ends_the_run_and_cannot_be_caught():
+async def test_a_call_past_the_journal_s_limit_ends_the_run_and_cannot_be_caught(monkeypatch):
+    monkeypatch.setattr("agentkit._storage._journal.MAX_RECORDS", 2500)
     reached = []
 
     @agent(timeout=None)
     async def spender(ctx):
-        for _ in range(250_001):
+        for _ in range(2501):
             ctx.charge()
         try:
             await ctx.step("more", lambda: reached.append("step"))

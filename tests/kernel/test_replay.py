@@ -268,12 +268,14 @@ async def test_a_context_is_useless_after_its_run():
         await kept[0].call_tool("pay", {"cents": 1})
 
 
-async def test_a_journal_past_its_limit_ends_the_run():
+async def test_a_journal_past_its_limit_ends_the_run(monkeypatch):
+    monkeypatch.setattr("agentkit._storage._journal.MAX_RECORDS", 2500)
+
     @agent(timeout=None)
     async def endless(ctx):
         while True:
-            for _ in range(10_000):
+            for _ in range(100):
                 ctx.record("n", int)
             await ctx.step("n", int)
 
-    assert "250,000 records" in str((await endless.run("go")).error)
+    assert "2,500 records" in str((await endless.run("go")).error)
