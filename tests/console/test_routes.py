@@ -78,6 +78,7 @@ async def test_an_operator_of_a_tenant_gets_no_panel_with_the_data_of_others():
             assert "bike comes" in (await read("desk", "Board", OPERATOR, text)).text
             assert (await read("desk", "Board", OUTSIDER, text)).json()["rows"] == []
         assert "bike" in (await read("couriers", "Bids", ROOT)).text
+        assert (await read(agents[-1].name, "Tasks", ROOT)).json()["rows"] == []
         await client.runtime.erase(tenant_id="acme")
         assert (await read("couriers", "Bids", ROOT)).json()["rows"] == []
 

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from agentkit import AgentStopped, Context, MemoryStore, Runtime, StoreError, tool
-from tests.doubles import Gauge, SlowStore
+from tests.doubles import Gauge, SlowStore, two_runtimes
 from tests.outages import Unsteady, at_each_store_call, see_through
 from tests.support import agent, bank, jumping_clock
 
@@ -269,3 +269,17 @@ async def test_a_cancellation_that_the_store_cut_short_is_finished_for_the_child
             assert await runtime.pending() == []
 
     await at_each_store_call(story, landing=True)
+
+
+@jumping_clock
+async def test_a_paused_call_of_a_remote_agent_goes_on_when_its_signal_comes():
+    @agent()
+    async def worker(ctx):
+        return await ctx.wait_for_signal("go")
+
+    async with two_runtimes() as (near, far):
+        await far.start(worker)
+        paused = await near.remote("worker").run("go")
+        await far.signal(paused.run_id, "go", "done")
+        with anyio.fail_after(60):
+            assert (await near.wait(paused.run_id)).output == "done"

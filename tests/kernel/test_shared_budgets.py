@@ -174,6 +174,29 @@ async def test_remote_children_ask_for_more_and_never_overshoot(hops, same_store
 
 
 @jumping_clock
+@pytest.mark.parametrize("same_store", [True, False], ids=["one store", "two stores"])
+async def test_what_a_remote_child_charges_past_its_share_stops_other_runs_at_once(same_store):
+    model, budget = greedy_model(3000), Budget(tokens=10_000)
+
+    @agent("buyer", timeout=None)
+    async def buyer(ctx):
+        async def buy(inner):
+            await inner.charge(tokens=4500)
+
+        await ctx.gather(buy, buy)
+        await anyio.sleep(20)
+
+    async with two_runtimes(same_store=same_store) as (near, far):
+        await far.start(buyer)
+        await near.start(front := caller("buyer"), other := spender(model, calls=5))
+        handle = near.submit(front, "go", budget=budget)
+        await anyio.sleep(1)
+        await other.run("go", budget=budget)
+        await handle.result()
+    assert 9000 + sum(model.billed) == budget.spent_tokens <= 10_000
+
+
+@jumping_clock
 @pytest.mark.parametrize("away", [1, 60])
 @pytest.mark.parametrize("limit", [10**6, 40_000])
 async def test_a_child_goes_on_within_the_budget_when_its_caller_comes_back(away, limit):

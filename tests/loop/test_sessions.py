@@ -18,7 +18,7 @@ from agentkit import (
 )
 from agentkit.plugin import to_json
 from agentkit.testing import FunctionModel
-from agentkit_loop import LoopAgent, Skill
+from agentkit_loop import LoopAgent, Sessions, Skill
 from tests.loop.scale import prose
 from tests.loop.script import (
     SAM,
@@ -319,3 +319,10 @@ async def test_a_session_with_a_paused_turn_is_listed_once(runtime):
     await agent.run("hi", **SAM)
     assert (await agent.run("pay", **SAM)).status == "paused"
     assert [(s.id, s.turns) for s in await agent.sessions.list(user_id="sam")] == [("s", 1)]
+
+
+async def test_sessions_can_be_read_without_the_agent(runtime):
+    agent = await started(runtime, "a1")
+    await agent.run("q1", **SAM)
+    messages = await Sessions(runtime.store, agent.name).messages("s", user_id="sam")
+    assert [message.text for message in messages] == ["q1", "a1"]

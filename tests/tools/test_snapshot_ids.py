@@ -6,7 +6,8 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel
 
-from agentkit import BaseAgent, Context, Tool, tool
+from agentkit import BaseAgent, Capability, Context, Tool, tool
+from agentkit_blackboard import Autonomy, Contract, Metacognition, Orchestrator
 
 
 class Oven(BaseModel):
@@ -49,3 +50,16 @@ CASES = {
 @pytest.mark.parametrize(("made", "snapshot_id"), CASES.values(), ids=CASES)
 def test_an_agent_keeps_its_snapshot_id_although_a_model_is_told_more(made, snapshot_id):
     assert BaseAgent("a", tools=[made]).snapshot_id == snapshot_id
+
+
+def test_an_orchestrator_with_guards_keeps_its_snapshot_id():
+    desk = Orchestrator(
+        "desk",
+        agents=[BaseAgent("billing", capabilities=[Capability("refund")])],
+        embedder="lexical",
+        autonomy=Autonomy("manual"),
+        observer=Metacognition(),
+        contracts={"billing": Contract(forbidden_tools=["pay"])},
+        signing_keys={"desk": "the key of the desk", "billing": "the key of billing"},
+    )
+    assert desk.snapshot_id == "a7b28ef5bbbd7432"
