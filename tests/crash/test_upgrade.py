@@ -2,8 +2,9 @@
 
 import json
 import signal
+import sqlite3
 from collections import Counter
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from itertools import pairwise
 
 import anyio
@@ -114,3 +115,13 @@ async def test_several_runtimes_can_upgrade_a_store_at_once(new_copy):
         for _ in range(3):
             tasks.start_soon(upgrade, together)
     assert await contents(together) == await contents(alone)
+
+
+@pytest.mark.parametrize("table", ["entries", "items"], ids=["header", "journal"])
+async def test_a_damaged_run_does_not_stop_the_upgrade(copy_of_release1, tmp_path, table):
+    url = copy_of_release1("sqlite", "shop")
+    with closing(sqlite3.connect(tmp_path / "copy-0/agents.db")) as database, database:
+        database.execute(f"UPDATE {table} SET data = ? WHERE key = 'run/order-1'", [b'{"'])
+    async with Runtime(store=url) as runtime:
+        with pytest.warns(RuntimeWarning, match="run/order-1"):
+            assert len(await ids(runtime)) == RUNS - (table == "entries")

@@ -20,6 +20,8 @@ from agentkit import (
 )
 from agentkit_bdi import BDIAgent
 from tests.deploying.shop import DESIGNS, TASK, Shop, deployed, remote
+from tests.outages import Unsteady
+from tests.support import jumping_clock
 
 UNDONE = ["charge", "pack", "undo pack", "undo charge"]
 
@@ -376,3 +378,31 @@ async def test_an_undo_that_has_begun_is_finished_although_new_code_would_not_fa
         await runtime.approve(item.id)
         await runtime.resume("r")
     assert shop.effects == UNDONE
+
+
+@jumping_clock
+@pytest.mark.parametrize("design", [DESIGNS[0], DESIGNS[1], remote])
+async def test_a_first_call_that_slips_in_while_the_run_is_being_cancelled_is_undone(design, store):
+    shop, began, go, charged = Shop(), anyio.Event(), anyio.Event(), anyio.Event()
+
+    async def work(ctx):
+        began.set()
+        await go.wait()
+        await shop.script("charge")(ctx)
+        await ctx.step("flush", int)
+        charged.set()
+        await anyio.sleep_forever()
+
+    async def let_it_charge():
+        go.set()
+        await charged.wait()
+
+    agents = design(work, undo_on_failure=True)
+    async with deployed(store, *agents) as runtime, deployed(slow := Unsteady(store)) as operator:
+        await runtime.submit(agents[0], TASK, run_id="r")
+        await began.wait()
+        slow.before("commit", "run/r", let_it_charge)
+        assert await operator.cancel("r")
+        assert isinstance((await operator.wait("r", timeout=30)).error, RunCancelled)
+        assert not await store.list("open/")
+    assert shop.effects == ["charge", "undo charge"]
