@@ -139,25 +139,23 @@ class Executor:
         limit, plan, is_top = self._run.limit, execution.plan, not execution.depth
         condition = execution.condition if self._reconsiders(plan) else None
         due = math.inf if execution.due is None else execution.due
-        scope = anyio.CancelScope(deadline=due)
-        with limit.outranked_by(execution.due):
+        with limit.outranked_by(execution.due), anyio.CancelScope(deadline=due) as scope:
             try:
                 if is_top:
                     self._top_scope = scope
                     limit.enforce(scope, due)
-                with scope:
-                    if condition is not None:
-                        condition.watch(self._run.parts.watches, scope, execution.ctx)
-                    if is_top and self._run.root.drop_reason and not plan.is_cleanup:
-                        execution.ctx.after_replay(self.interrupt)
-                    return await self._run_steps(execution)
-                return _UNFINISHED
+                if condition is not None:
+                    condition.watch(self._run.parts.watches, scope, execution.ctx)
+                if is_top and self._run.root.drop_reason and not plan.is_cleanup:
+                    execution.ctx.after_replay(self.interrupt)
+                return await self._run_steps(execution)
             finally:
                 if is_top:
                     self._top_scope = None
                     limit.stop_enforcing()
                 if condition is not None:
                     condition.stop_watching()
+        return _UNFINISHED
 
     def _why_interrupted(self, execution: Execution) -> tuple[str, str]:
         plan, condition = execution.plan, execution.condition

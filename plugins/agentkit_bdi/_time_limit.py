@@ -1,5 +1,6 @@
 """The agent's timeout, as it applies to a top-level goal."""
 
+import contextvars
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -43,7 +44,7 @@ class TimeLimit:
         return self._has_been_renewed or self._left <= 0
 
     def enforce(self, scope: anyio.CancelScope, due: float) -> None:
-        """Run the clock, and cancel `scope` when the time is up, or at `due` if that is sooner."""
+        """Run the clock, and cancel the entered `scope` when the time is up, or sooner at `due`."""
         self._scope, self._due = scope, due
         self.start_clock()
 
@@ -71,7 +72,9 @@ class TimeLimit:
             self._started_at = anyio.current_time()
             deadline = min(deadline, self._started_at + self._left)
         if self._scope is not None:
-            self._scope.deadline = deadline
+            # asyncio keeps cancelled timers for a while, with the context in which they were set.
+            # In the calling code's context, that would keep the whole run in memory.
+            contextvars.Context().run(setattr, self._scope, "deadline", deadline)
 
     def set_stopped(self, is_stopped: bool) -> None:
         (self.stop_clock if is_stopped else self.start_clock)()
