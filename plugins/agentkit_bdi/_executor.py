@@ -175,7 +175,7 @@ class Executor:
     def cleanups_below(self, attempt: Attempt) -> list[Any]:
         """Return the plans that were cut short with this one and have a clean-up."""
         found: list[Any] = []
-        for goal in attempt.sub_goals:
+        for goal in attempt.whole_sub_goals:
             history = state_of(goal).history
             last = history[-1] if history else None
             if isinstance(last, Attempt) and last.state == "dropped" and last.error is None:

@@ -13,7 +13,7 @@ from agentkit_bdi._errors import (
     describe_safely,
     shorten,
 )
-from agentkit_bdi._goal import Attempt, Continued, Goal, Skipped, label_of, state_of
+from agentkit_bdi._goal import Attempt, Continued, Goal, Skipped, Summary, label_of, state_of
 from agentkit_bdi._plans import Plan, PlanIndex
 
 
@@ -22,7 +22,18 @@ def explanation(goal: Goal) -> str:
     return "\n".join(map(printable, _goal_lines(goal, "")))
 
 
-def _goal_lines(goal: Goal, indent: str) -> Iterator[str]:
+def _summary_lines(summary: Summary, indent: str) -> Iterator[str]:
+    name, params, plan, why, *sub_goals = summary
+    yield f"{indent}goal {_title(name, params)}: achieved"
+    yield f"{indent}  plan {plan}: chosen as {why}; completed"
+    for goal in sub_goals:
+        yield from _goal_lines(goal, indent + "    ")
+
+
+def _goal_lines(goal: Goal | Summary, indent: str) -> Iterator[str]:
+    if isinstance(goal, tuple):
+        yield from _summary_lines(goal, indent)
+        return
     state = state_of(goal)
     is_told_below = goal.status == "failed" and state.history
     why = f": {goal.reason}" if goal.reason and not is_told_below else ""
@@ -51,7 +62,7 @@ def _attempt_lines(attempt: Attempt, indent: str) -> Iterator[str]:
     yield from (f"{indent}({note})" for note in attempt.notes)
 
 
-def _title(name: str, params: dict[str, Any]) -> str:
+def _title(name: str, params: dict[str, Any] | None) -> str:
     return f"{name:.80} {to_json(params).decode():.120}" if params else f"{name:.80}"
 
 
@@ -59,7 +70,7 @@ def _cause(attempt: Attempt) -> str:
     error = attempt.error
     if error is None:
         return ""
-    if isinstance(error, GoalFailed) and any(error.goal == g.name for g in attempt.sub_goals):
+    if isinstance(error, GoalFailed) and any(error.goal == g.name for g in attempt.whole_sub_goals):
         return f": sub-goal {error.goal} was not achieved"
     return f": {describe(error)}"
 
@@ -129,5 +140,5 @@ def intention_data(goal: Goal) -> Iterator[dict[str, Any]]:
         if isinstance(entry, Attempt) and entry.state in ("pending", "executing", "waiting"):
             progress = {"plan": entry.plan, "state": entry.state, "step": entry.step}
             yield progress | {"goal": goal.name, "run_id": goal.run_id}
-            for sub_goal in entry.sub_goals:
+            for sub_goal in entry.whole_sub_goals:
                 yield from intention_data(sub_goal)

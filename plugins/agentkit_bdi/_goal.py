@@ -133,6 +133,14 @@ class Continued:
     params: dict[str, Any]
 
 
+Summary = tuple[Any, ...]
+"""A sub-goal that its first plan achieved, with nothing more to say about it.
+
+It has the goal's name and params, the plan, why that was chosen, and then the plan's sub-goals.
+A plain tuple is far smaller than a goal with its history, and the cycle collector soon ignores it.
+"""
+
+
 class Attempt:
     """The record of one plan's work on a goal.
 
@@ -151,7 +159,12 @@ class Attempt:
         self.why = why
         """Why the plan was chosen."""
         self.state: IntentionState = "pending"
-        self.sub_goals: list[Goal] = []
+        self.sub_goals: list[Goal | Summary] = []
+
+    @property
+    def whole_sub_goals(self) -> list[Goal]:
+        """The sub-goals that are not summarised, which includes all that were not achieved."""
+        return [goal for goal in self.sub_goals if isinstance(goal, Goal)]
 
     def add_note(self, note: str) -> None:
         self.notes = (*self.notes[1 - KEPT_NOTES :], note)
@@ -162,10 +175,16 @@ class Attempt:
     def add_sub_goal(self, goal: Goal) -> None:
         self.sub_goals.append(goal)
         if len(self.sub_goals) > 2 * KEPT_FOR_EXPLAIN and all(
-            old.ended for old in self.sub_goals[:KEPT_FOR_EXPLAIN]
+            isinstance(old, tuple) or old.ended for old in self.sub_goals[:KEPT_FOR_EXPLAIN]
         ):
             del self.sub_goals[:KEPT_FOR_EXPLAIN]
             self.forgotten += KEPT_FOR_EXPLAIN
+
+    def summarise(self, goal: Goal, only: "Attempt") -> None:
+        """Keep just a summary of the latest sub-goal, whose whole history is the attempt `only`."""
+        if self.sub_goals[-1] is goal and not (only.notes or only.forgotten):
+            summary = goal.name, goal.params or None, only.plan, only.why, *only.sub_goals
+            self.sub_goals[-1] = summary
 
 
 HistoryEntry = Attempt | Skipped | Continued
@@ -176,7 +195,7 @@ def _drop_tracebacks(history: Iterable[HistoryEntry]) -> None:
     entries = [*history]
     while entries:
         if isinstance(entry := entries.pop(), Attempt) and entry.error is not None:
-            entries += [each for goal in entry.sub_goals for each in state_of(goal).history]
+            entries += [each for goal in entry.whole_sub_goals for each in state_of(goal).history]
             errors: list[BaseException | None] = [entry.error]
             while errors:
                 if (error := errors.pop()) is not None and error.__traceback__ is not None:

@@ -143,6 +143,8 @@ class Pursuit:
                     raise
                 if type(output) is not Continuation:
                     state.achieve(output)
+                    if parent is not None and len(state.history) == 1:
+                        parent.attempt.summarise(goal, execution.attempt)
                     return output
                 replace_goal(goal, output.goal)
                 goal, last_error = output.goal, None

@@ -15,7 +15,6 @@ from agentkit_bdi._belief import (
     copy_value,
     dump_belief,
     dump_change,
-    load_belief,
     load_change,
     storable_value,
 )
@@ -49,11 +48,7 @@ class RecordedBeliefs(BeliefBase):
     # Reading
 
     def get(self, key: str, default: Any = None) -> Any:
-        if self._execution.is_quiet and (table := self._parts.table) is not None:
-            found = self._execution.note(f"get:{key}", _short_form(table, key))
-        else:
-            read = partial(_short_form, self._parts.reader, key)
-            found = self._ctx.record(f"get:{key}", read, copy=False)
+        found = self._read(f"get:{key}", _short_form, key)
         if type(found) is not list:
             return to_data(found) if type(found) is dict else found
         if not found:
@@ -63,22 +58,21 @@ class RecordedBeliefs(BeliefBase):
         return copy_value(found[0])
 
     def belief(self, key: str) -> Belief | None:
-        found = self._ctx.record(
-            f"belief:{key}", lambda: dump_belief(self._parts.reader.belief(key))
-        )
-        self._note_read(belief := load_belief(found))
+        self._note_read(belief := _load_copy(self._read(f"belief:{key}", _read_one, key)))
         return belief
 
     def scan(self, prefix: str = "") -> Mapping[str, Belief]:
-        def read() -> dict[str, Any]:
-            return {
-                key: dump_belief(belief) for key, belief in self._parts.reader.scan(prefix).items()
-            }
-
-        found = {k: Belief(*data) for k, data in self._ctx.record(f"scan:{prefix}", read).items()}
+        record = self._read(f"scan:{prefix}", _read_many, prefix)
+        found = {key: Belief(copy_value(value), *rest) for key, (value, *rest) in record.items()}
         for belief in found.values():
             self._note_read(belief)
         return found
+
+    def _read(self, name: str, read: Callable[[Beliefs, str], Any], key: str) -> Any:
+        """Return the record of a read, which the caller must not change or give away."""
+        if self._execution.is_quiet and self._parts.table is not None:  # Reading it cannot fail.
+            return self._execution.note(name, read(self._parts.table, key))
+        return self._ctx.record(name, partial(read, self._parts.reader, key), copy=False)
 
     def watch(self, listener: Listener) -> Callable[[], None]:
         return self._parts.beliefs.watch(listener)
@@ -87,7 +81,7 @@ class RecordedBeliefs(BeliefBase):
         await self._parts.beliefs.refresh()
 
     def _note_read(self, belief: Belief | None) -> None:
-        if belief is not None:
+        if belief is not None and belief.trust != "trusted":
             self._ctx.lower_trust(belief.trust)
 
     # Writing
@@ -230,6 +224,14 @@ def _short_form(base: Beliefs, key: str) -> Any:
         return []
     value = belief.value if type(belief.value) in SCALARS else to_data(belief.value)
     return value if belief.trust == "trusted" and type(value) is not list else [value, belief.trust]
+
+
+def _read_one(base: Beliefs, key: str) -> Sequence[Any] | None:
+    return _dump_copy(base.belief(key))
+
+
+def _read_many(base: Beliefs, prefix: str) -> dict[str, Any]:
+    return {key: _dump_copy(belief) for key, belief in base.scan(prefix).items()}
 
 
 def _raise(error: Exception) -> NoReturn:
