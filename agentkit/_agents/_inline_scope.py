@@ -1,5 +1,6 @@
 """Scopes that cost little until their code needs a context."""
 
+from functools import partial
 from typing import Any, TypeVar, Unpack
 
 from agentkit._agents._context import Context, scope_of
@@ -123,13 +124,12 @@ class InlineScope:
         Returns:
             The value. In a replay it is the one that was recorded.
         """
-        counts = self._counts
         if self.is_quiet and self._state.trust == "trusted" and "/" not in name:
-            occurrence = counts.get(name, 0)
+            occurrence = self._counts.get(name, 0)
             if self._run.journal.add_note((self._path, name, occurrence, value)):
-                counts[name] = occurrence + 1
+                self._counts[name] = occurrence + 1
                 return value
-        return self.ctx.record(name, lambda: value, copy=False)
+        return self.ctx.record(name, partial(_same, value), copy=False)
 
     def admit_now(self) -> bool:
         """Ask to change something in this process's memory, and then to `note` the outcome.
@@ -146,3 +146,7 @@ class InlineScope:
     def trust(self) -> Trust:
         """The same as `Context.trust`."""
         return self._state.trust
+
+
+def _same(value: T) -> T:
+    return value

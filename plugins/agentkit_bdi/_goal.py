@@ -147,19 +147,20 @@ class Attempt:
     It refers to nothing above it, so a finished tree of goals is freed as soon as it is forgotten.
     """
 
-    step = 0
-    error: Exception | None = None
-    forgotten = 0
-    """How many sub-goals have been left out of `sub_goals`."""
-    notes: tuple[str, ...] = ()
-    """The latest other things that an explanation mentions."""
+    __slots__ = ("error", "forgotten", "notes", "plan", "state", "step", "sub_goals", "why")
 
     def __init__(self, plan: str, why: str) -> None:
         self.plan = plan
         self.why = why
         """Why the plan was chosen."""
         self.state: IntentionState = "pending"
+        self.step = 0
+        self.error: Exception | None = None
         self.sub_goals: list[Goal | Summary] = []
+        self.forgotten = 0
+        """How many sub-goals have been left out of `sub_goals`."""
+        self.notes: tuple[str, ...] = ()
+        """The latest other things that an explanation mentions."""
 
     @property
     def whole_sub_goals(self) -> list[Goal]:
@@ -183,8 +184,8 @@ class Attempt:
     def summarise(self, goal: Goal, only: "Attempt") -> None:
         """Keep just a summary of the latest sub-goal, whose whole history is the attempt `only`."""
         if self.sub_goals[-1] is goal and not (only.notes or only.forgotten):
-            summary = goal.name, goal.params or None, only.plan, only.why, *only.sub_goals
-            self.sub_goals[-1] = summary
+            own = goal.name, goal.params or None, only.plan, only.why
+            self.sub_goals[-1] = (*own, *only.sub_goals) if only.sub_goals else own
 
 
 HistoryEntry = Attempt | Skipped | Continued

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, cast, overload
 
 import anyio
@@ -127,7 +128,7 @@ class Intention:
                 return await execution.sub_goals.achieve(execution, Goal(goal))
             if isinstance(goal, (str, Goal)) or not isinstance(goal, Iterable):
                 return await execution.sub_goals.achieve(execution, new_goal(goal, params))
-            goals = [new_goal(each, params) for each in goal]
+            goals = [*map(new_goal, goal, repeat(params))]
             return await execution.sub_goals.achieve_all(execution, goals)
         finally:
             execution.attempt.state = "executing"

@@ -55,7 +55,7 @@ class Pursuit:
     # Sub-goals
 
     def achieve(self, parent: Execution, goal: Goal) -> Awaitable[Any]:
-        self._adopt(parent, goal)
+        _adopt(parent, goal)
         if goal.depends_on:
             link_dependencies([goal], {})
         if not (parent.depth + 1) % _LEVELS_PER_STACK_CHECK and is_stack_deep():
@@ -67,7 +67,7 @@ class Pursuit:
         if not goals:
             return []
         for goal in goals:
-            self._adopt(parent, goal)
+            _adopt(parent, goal)
         link_dependencies(goals, {})
         errors: dict[Goal, Exception] = {}
         unfinished = len(goals)
@@ -91,15 +91,6 @@ class Pursuit:
         if failures := [errors[goal] for goal in goals if goal in errors]:
             raise next((e for e in failures if isinstance(e, ENDS_THE_TASK)), failures[0])
         return [goal.output for goal in goals]
-
-    def _adopt(self, parent: Execution, goal: Goal) -> None:
-        if parent.depth >= MAX_DEPTH:
-            raise DepthExceeded(
-                f"Sub-goals nest more than {MAX_DEPTH} deep at {goal.name!r}. To repeat a goal, "
-                "use `return it.continue_with(...)` or a loop."
-            )
-        goal.prompt = parent.goal.prompt
-        parent.attempt.add_sub_goal(goal)
 
     async def _wait_for_needs(self, goal: Goal) -> bool:
         """Wait for the goals that this one depends on. If one is not achieved, drop this one."""
@@ -134,7 +125,7 @@ class Pursuit:
                 except Exception as error:
                     recovery = Recovery(self._executor, scope, execution, parent, earlier_calls)
                     options = await recovery.recover(error, options)
-                    plans, last_error = [each for each in plans if each is not plan], error
+                    plans, last_error = _without(plan, plans), error
                     continue
                 except BaseException:
                     if parent is None and anyio.current_time() >= self._callers_deadline:
@@ -196,3 +187,17 @@ class TracedPursuit(Pursuit):
                 span.set_attributes({"agentkit.goal.status": goal.status, "agentkit.reason": why})
                 if state_of(goal).was_suspended:
                     span.set_attribute("agentkit.goal.was_suspended", True)
+
+
+def _adopt(parent: Execution, goal: Goal) -> None:
+    if parent.depth >= MAX_DEPTH:
+        raise DepthExceeded(
+            f"Sub-goals nest more than {MAX_DEPTH} deep at {goal.name!r}. To repeat a goal, "
+            "use `return it.continue_with(...)` or a loop."
+        )
+    goal.prompt = parent.goal.prompt
+    parent.attempt.add_sub_goal(goal)
+
+
+def _without(plan: Plan, plans: Sequence[Plan]) -> Sequence[Plan]:
+    return [each for each in plans if each is not plan]
