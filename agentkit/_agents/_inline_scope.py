@@ -126,7 +126,7 @@ class InlineScope:
         """
         if self.is_quiet and self._state.trust == "trusted" and "/" not in name:
             occurrence = self._counts.get(name, 0)
-            if self._run.journal.add_note((self._path, name, occurrence, value)):
+            if self._run.journal.add_note(self._path, name, occurrence, value):
                 self._counts[name] = occurrence + 1
                 return value
         return self.ctx.record(name, partial(_same, value), copy=False)

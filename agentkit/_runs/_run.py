@@ -555,12 +555,10 @@ class Run:
             await self._catch_up(path, action)
 
     def admit_now(self) -> bool:
-        """Allow and count a call that takes no time, unless `admit` must do more than yield."""
-        journal, services = self.journal, self.services
+        """Allow an instant call after the replay, or return False if it must await `admit`."""
+        services = self.services
         if (
             self._is_stopping
-            or journal.has_unreplayed
-            or journal.is_full
             or self._budgets_to_update
             or self._after_replay
             or services.durable

@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 from heapq import heappop, heappush
+from typing import Any
 
 import anyio
 
@@ -22,8 +23,6 @@ from agentkit._values._pending import Pending
 
 MAX_RECORDS = 250_000
 MAX_BYTES = 256 * 1024 * 1024
-Note = tuple[str, str, int, object]
-"""A value that has yet to become a record: its scope's path, its name, its number and itself."""
 
 
 def journal_too_large() -> DataError:
@@ -63,7 +62,8 @@ class Journal:
         """If the run records its events, they are stored with each commit of records."""
         # Writing
         self._queued: list[tuple[str, Record]] = []
-        self._notes: list[Note] = []  # these come after the queued records
+        self._notes: list[Any] = []
+        """The four arguments of each `add_note`, end to end. Tuples would burden the collector."""
         self._queued_charges: dict[str, Sequence[Write]] = {}  # by the key of their record
         self._unconfirmed_charges: dict[str, Sequence[Write]] = {}
         self._queued_usage: list[tuple[str, Write]] = []  # each with the key of its record
@@ -218,21 +218,25 @@ class Journal:
         elif "error" in fields or "raised" in fields:
             self.has_failure = True
 
-    def add_note(self, note: Note) -> bool:
+    def add_note(self, path: str, name: str, occurrence: int, value: object) -> bool:
         """Keep a value that only a replay needs, or return False if there is no room for it.
 
         It is queued with the next record or commit. If the run completes first, it is dropped.
         """
-        if len(self._notes) + len(self._queued) >= self._room:
+        if len(self._queued) >= self._room:
             return False
-        self._notes.append(note)
+        self._room -= 1
+        self._notes += path, name, occurrence, value
         if self._durable:
             self.needs_flush = True
         return True
 
     def _queue_notes(self) -> None:
         notes, self._notes = self._notes, []
-        self._queued += [(f"{path}/{name}#{n}", {"value": value}) for path, name, n, value in notes]
+        for start in range(0, len(notes), 4):
+            path, name, occurrence, value = notes[start : start + 4]
+            self._queued.append((f"{path}/{name}#{occurrence}", {"value": value}))
+            self._room += 1  # it counts as queued from now on
 
     def hold(self, key: str, fields: Record) -> None:
         """Keep back a record that changed code has made in the middle of a replay.

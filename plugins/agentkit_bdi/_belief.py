@@ -85,8 +85,8 @@ def storable_value(key: str, value: Any) -> Any:
             f"A belief's key must be 1 to {MAX_KEY_LENGTH} printable characters, "
             f"but got {key!r:.60}."
         )
-    if type(value) in SCALARS:
-        return to_data(value)
+    if type(value) in SCALARS and (type(value) is not int or value.bit_length() < 64):
+        return value
     if value is ABSENT:
         raise UsageError(f"ABSENT is not a value. To forget {key!r}, use remove().")
     if len(text := to_json(value)) > MAX_VALUE_BYTES:

@@ -24,7 +24,7 @@ def choose(scope: InlineScope, beliefs: Beliefs, goal: Goal, plans: Sequence[Pla
     if not plans:
         return None
     first = plans[0]
-    is_decided = first.when is None and not callable(first.goal)
+    is_decided = first.is_unconditional
     if not scope.is_quiet and scope.ctx.replaying and (upcoming := next_record(scope.ctx)):
         # The plans may have been added to or reordered since, so the journal decides.
         name, value = upcoming

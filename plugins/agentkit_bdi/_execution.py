@@ -22,7 +22,7 @@ from agentkit_bdi._storage import BeliefStorage
 from agentkit_bdi._time_limit import TimeLimit
 from agentkit_bdi._watching import Watches
 
-_ACTIONS_PER_YIELD = 128
+_ACTIONS_PER_YIELD = 256
 
 
 @dataclass(frozen=True, slots=True)

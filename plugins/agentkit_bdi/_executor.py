@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Awaitable
 from typing import Any
 
 import anyio
@@ -30,12 +29,6 @@ class Executor:
         self._top_scope: anyio.CancelScope | None = None  # Around the top-level goal's plan.
         self._cleanups_in_progress = 0
 
-    def execute(self, execution: Execution) -> Awaitable[Any]:
-        """Return what the plan returns, or raise `Interrupted` or the plan's own error."""
-        if execution.plan.undo_on_failure:
-            return self._run_plan_or_undo_it(execution)
-        return self._run_plan(execution)
-
     async def clean_up(self, chore: Execution) -> None:
         """Execute a clean-up, which a drop does not cut short. If it fails, that is only logged."""
         if not chore.depth:
@@ -61,11 +54,13 @@ class Executor:
 
     # Running a plan
 
-    async def _run_plan_or_undo_it(self, execution: Execution) -> Any:
+    async def execute_or_undo(self, execution: Execution) -> Any:
+        """`execute`, for a plan that has `undo_on_failure`."""
         async with undo_on_failure(execution.ctx):
-            return await self._run_plan(execution)
+            return await self.execute(execution)
 
-    async def _run_plan(self, execution: Execution) -> Any:
+    async def execute(self, execution: Execution) -> Any:
+        """Return what a plan returns, or raise `Interrupted` or the plan's own error."""
         plan, attempt, slot = execution.plan, execution.attempt, self._run.slot
         condition = None if plan.when is None else execution.condition
         execution.enter()
@@ -190,13 +185,13 @@ class Executor:
 class TracedExecutor(Executor):
     """An executor that gives each plan a span."""
 
-    async def _run_plan(self, execution: Execution) -> Any:
+    async def execute(self, execution: Execution) -> Any:
         plan = execution.plan
         attributes: dict[str, Any] = {"agentkit.reason": plan.why}
         if plan.fallback_on is not None:
             attributes["agentkit.plan.fallback_on"] = [kind.__name__ for kind in plan.fallback_on]
         with execution.ctx.span(f"plan {plan.name}", attributes) as span:
-            output = await super()._run_plan(execution)
+            output = await super().execute(execution)
             if type(output) is Continuation:
                 span.set_attribute("agentkit.plan.continued_with", output.goal.name)
             return output

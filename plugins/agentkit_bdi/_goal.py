@@ -17,6 +17,7 @@ DEFAULT_PRIORITY = 5
 KEPT_NOTES = 20
 KEPT_FOR_EXPLAIN = 100
 """Of a plan's sub-goals and of a goal's history, at least this many of the latest are kept."""
+_MOST_SUB_GOALS = 2 * KEPT_FOR_EXPLAIN
 
 
 class Goal:
@@ -55,8 +56,6 @@ class Goal:
     ) -> None:
         if type(name) is not str or not name:
             raise UsageError(f"A goal's name must be a non-empty string, but got {name!r:.60}.")
-        if id is not None and (type(id) is not str or not id):
-            raise UsageError(f"A goal's id must be a non-empty string, but got {id!r:.60}.")
         self.name = name
         self.params: dict[str, Any] = _storable_params(name, params) if params else {}
         self.priority = DEFAULT_PRIORITY if priority is None else check_priority(priority)
@@ -65,6 +64,8 @@ class Goal:
         self.prompt = ""
         self._state = GoalState()
         if id is not None:
+            if type(id) is not str or not id:
+                raise UsageError(f"A goal's id must be a non-empty string, but got {id!r:.60}.")
             self._state.ensure_id(id)
         if depends_on:
             given = _check_dependencies(depends_on)
@@ -175,7 +176,7 @@ class Attempt:
 
     def add_sub_goal(self, goal: Goal) -> None:
         self.sub_goals.append(goal)
-        if len(self.sub_goals) > 2 * KEPT_FOR_EXPLAIN and all(
+        if len(self.sub_goals) > _MOST_SUB_GOALS and all(
             isinstance(old, tuple) or old.ended for old in self.sub_goals[:KEPT_FOR_EXPLAIN]
         ):
             del self.sub_goals[:KEPT_FOR_EXPLAIN]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from heapq import merge
 from operator import attrgetter
@@ -42,6 +42,8 @@ class Plan:
     capability: Capability | None = None
     rank: int = 0
     """Its position among the plans, in the order in which they were declared."""
+    is_unconditional: bool = field(init=False)
+    """It has no `when` and no test of the goal, so choosing it needs no record."""
     # The remaining fields are for reactions.
     priority: float | None = None
     condition: BeliefCondition | None = None
@@ -53,6 +55,9 @@ class Plan:
     accepts: Callable[[Message], object] | None = None
     topic: str | None = None
     interval: float | None = None
+
+    def __post_init__(self) -> None:
+        self.is_unconditional = self.when is None and not callable(self.goal)
 
 
 class PlanIndex:

@@ -119,7 +119,10 @@ class Pursuit:
                 state.add_attempt(execution.attempt)
                 earlier_calls = len(self._calls)
                 try:
-                    output = await self._executor.execute(execution)
+                    if plan.undo_on_failure:
+                        output = await self._executor.execute_or_undo(execution)
+                    else:
+                        output = await self._executor.execute(execution)
                 except ENDS_THE_TASK:
                     raise
                 except Exception as error:
