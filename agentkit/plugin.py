@@ -20,6 +20,7 @@ from agentkit._agents._replay import (
     is_check,
     next_record,
     recorded_name,
+    stored_values,
     undo_on_failure,
 )
 from agentkit._ports._store import key_parts, store_key
@@ -96,6 +97,7 @@ __all__ = [
     "schema_errors",
     "set_output_type",
     "store_key",
+    "stored_values",
     "suggest",
     "summarise",
     "suspend_on_store_error",

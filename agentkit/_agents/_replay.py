@@ -5,7 +5,10 @@ from contextlib import asynccontextmanager
 from typing import Any, NoReturn
 
 from agentkit._agents._context import Context, scope_of
+from agentkit._ports._store import Store
 from agentkit._runs._undo_scope import UndoScope
+from agentkit._storage._headers import run_key
+from agentkit._storage._records import read_records
 from agentkit._values._error_codec import error_trail
 
 
@@ -33,8 +36,32 @@ def next_record(ctx: Context[Any]) -> tuple[str, Any] | None:
     if not journal.has_unreplayed or (key := journal.next_in_scope(scope.path)) is None:
         return None
     own, _, inner = key.removeprefix(scope.path + "/").partition("/")
-    name = own.rpartition("#")[0].replace("%2F", "/")
-    return name, None if inner else (journal.peek(key) or {}).get("value")
+    return _name_in(own), None if inner else (journal.peek(key) or {}).get("value")
+
+
+async def stored_values(store: Store, run_id: str) -> tuple[str, list[tuple[str, str, Any]]] | None:
+    """Read what `Context.record` and `Context.step` have stored for a run, on any event loop.
+
+    Args:
+        store: The run's store.
+        run_id: The run.
+
+    Returns:
+        The run's status, and its values in order, each as `(scope, name, value)`. The scope is a
+        string that differs from scope to scope. It is None if there is no such run.
+    """
+    if (header := await store.get(run_key(run_id))) is None:
+        return None
+    values = []
+    for key, record in (await read_records(store, run_key(run_id))).items():
+        if "value" in record:
+            scope, _, own = key.rpartition("/")
+            values.append((scope, _name_in(own), record["value"]))
+    return header.value["status"], values
+
+
+def _name_in(part_of_key: str) -> str:
+    return part_of_key.rpartition("#")[0].replace("%2F", "/")
 
 
 def recorded_name(ctx: Context[Any], names: Sequence[str]) -> str:

@@ -4,6 +4,7 @@ Errors are stored under the name of their module and class, so these must stay i
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from agentkit import AgentkitError, HandedBack, LimitExceeded
@@ -60,6 +61,24 @@ class Interrupted(GoalDropped):
     @property
     def note(self) -> dict[str, Any]:
         return self._note
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """What an explanation says of an error. The error's traceback would keep its run in memory."""
+
+    text: str
+    safe_text: str
+    goal: str | None
+    """The name of the goal that failed, if the error says that one did."""
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        try:
+            text, safe_text = describe(error), describe_safely(error)
+        except Exception:  # An error that cannot be printed must not stop the next plan.
+            text = safe_text = type(error).__name__
+        return cls(text, safe_text, error.goal if isinstance(error, GoalFailed) else None)
 
 
 def describe(error: BaseException) -> str:

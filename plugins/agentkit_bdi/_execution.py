@@ -11,6 +11,7 @@ from agentkit_bdi._agenda import Agenda
 from agentkit_bdi._beliefs import BeliefBase, Beliefs
 from agentkit_bdi._condition import PlanCondition
 from agentkit_bdi._durable_waits import DurableWaits
+from agentkit_bdi._errors import Interrupted
 from agentkit_bdi._goal import Attempt, Goal
 from agentkit_bdi._mail import Replies
 from agentkit_bdi._memory import BeliefTable
@@ -126,18 +127,18 @@ class Execution(InlineScope):
         attempt: The plan's entry for the goal's history.
         depth: How many goals there are above `goal`.
         condition: The plan's condition, or else that of the nearest plan above that has one.
-        cause: In a clean-up, why the plan was given up.
+        error: Why the plan failed, if it has. Until then, a clean-up has the error that led to it.
         continuation: What the plan last got from `continue_with`.
     """
 
     __slots__ = (
         "_options",
         "attempt",
-        "cause",
         "condition",
         "continuation",
         "depth",
         "due",
+        "error",
         "goal",
         "plan",
         "run",
@@ -166,7 +167,7 @@ class Execution(InlineScope):
         self.due = due
         self._options = options
         self.attempt = Attempt(plan.name, plan.why)
-        self.cause: Exception | None = None
+        self.error: Exception | None = None
         self.continuation: Continuation | None = None
         if parent is None:
             self.depth, self.condition = 0, None
@@ -174,6 +175,10 @@ class Execution(InlineScope):
             self.depth, self.condition = parent.depth + 1, parent.condition
         if plan.when is not None:
             self.condition = PlanCondition(run.parts.beliefs, goal, plan, self.condition)
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.attempt.end("dropped" if type(error) is Interrupted else "failed", error)
 
     def open(self, **options: Any) -> Context[Any]:
         if self.plan.when is not None and self.condition is not None:

@@ -95,7 +95,7 @@ class Executor:
                 raise self.abandon(execution, *self._why_interrupted(execution))
         except BaseException as error:
             if isinstance(error, Exception):
-                attempt.end("dropped" if type(error) is Interrupted else "failed", error)
+                execution.fail(error)
             else:
                 attempt.end("waiting" if execution.ctx.suspending else "dropped", None)
             execution.leave(error)
@@ -173,7 +173,7 @@ class Executor:
         for goal in attempt.whole_sub_goals:
             history = state_of(goal).history
             last = history[-1] if history else None
-            if isinstance(last, Attempt) and last.state == "dropped" and last.error is None:
+            if isinstance(last, Attempt) and last.state == "dropped" and last.failure is None:
                 found += self.cleanups_below(last)
                 plan = self._run.parts.plans.by_name.get(last.plan)
                 if plan is not None and plan.cleanup is not None:

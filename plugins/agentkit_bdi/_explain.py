@@ -9,8 +9,6 @@ from agentkit_bdi._errors import (
     GoalFailed,
     Interrupted,
     NoPlan,
-    describe,
-    describe_safely,
     shorten,
 )
 from agentkit_bdi._goal import Attempt, Continued, Goal, Skipped, Summary, label_of, state_of
@@ -67,12 +65,11 @@ def _title(name: str, params: dict[str, Any] | None) -> str:
 
 
 def _cause(attempt: Attempt) -> str:
-    error = attempt.error
-    if error is None:
+    if (failure := attempt.failure) is None:
         return ""
-    if isinstance(error, GoalFailed) and any(error.goal == g.name for g in attempt.whole_sub_goals):
-        return f": sub-goal {error.goal} was not achieved"
-    return f": {describe(error)}"
+    if any(failure.goal == goal.name for goal in attempt.whole_sub_goals):
+        return f": sub-goal {failure.goal} was not achieved"
+    return f": {failure.text}"
 
 
 def plan_outcomes(goal: Goal, *, safely: bool) -> list[str]:
@@ -86,10 +83,10 @@ def plan_outcomes(goal: Goal, *, safely: bool) -> list[str]:
     for entry in state_of(goal).latest_history():
         if isinstance(entry, Skipped):
             outcome = f"was skipped: {entry.why}"
-        elif entry.error is None:
+        elif entry.failure is None:
             outcome = f"was chosen: {entry.why}"
         else:
-            why = describe_safely(entry.error) if safely else describe(entry.error)
+            why = entry.failure.safe_text if safely else entry.failure.text
             outcome = f"{'failed' if entry.state == 'failed' else 'was dropped'}: {why}"
         lines.append(f"plan {entry.plan!r} {outcome}")
     return lines

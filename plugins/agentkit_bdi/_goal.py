@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from agentkit import UsageError
 from agentkit.plugin import Signal, new_id, to_data
 from agentkit_bdi._checks import check_duration, check_priority, warn_if_never_equal
+from agentkit_bdi._errors import Failure
 
 GoalStatus = Literal["pending", "active", "suspended", "achieved", "failed", "dropped"]
 Ending = Literal["achieved", "failed", "dropped"]
@@ -148,7 +149,7 @@ class Attempt:
     It refers to nothing above it, so a finished tree of goals is freed as soon as it is forgotten.
     """
 
-    __slots__ = ("error", "forgotten", "notes", "plan", "state", "step", "sub_goals", "why")
+    __slots__ = ("failure", "forgotten", "notes", "plan", "state", "step", "sub_goals", "why")
 
     def __init__(self, plan: str, why: str) -> None:
         self.plan = plan
@@ -156,7 +157,7 @@ class Attempt:
         """Why the plan was chosen."""
         self.state: IntentionState = "pending"
         self.step = 0
-        self.error: Exception | None = None
+        self.failure: Failure | None = None
         self.sub_goals: list[Goal | Summary] = []
         self.forgotten = 0
         """How many sub-goals have been left out of `sub_goals`."""
@@ -172,7 +173,7 @@ class Attempt:
         self.notes = (*self.notes[1 - KEPT_NOTES :], note)
 
     def end(self, state: IntentionState, error: Exception | None) -> None:
-        self.state, self.error = state, error
+        self.state, self.failure = state, None if error is None else Failure.of(error)
 
     def add_sub_goal(self, goal: Goal) -> None:
         self.sub_goals.append(goal)
@@ -190,19 +191,6 @@ class Attempt:
 
 
 HistoryEntry = Attempt | Skipped | Continued
-
-
-def _drop_tracebacks(history: Iterable[HistoryEntry]) -> None:
-    """Keep the errors that a later plan made up for, but not their frames, which hold the run."""
-    entries = [*history]
-    while entries:
-        if isinstance(entry := entries.pop(), Attempt) and entry.error is not None:
-            entries += [each for goal in entry.whole_sub_goals for each in state_of(goal).history]
-            errors: list[BaseException | None] = [entry.error]
-            while errors:
-                if (error := errors.pop()) is not None and error.__traceback__ is not None:
-                    error.__traceback__ = None
-                    errors += [error.__cause__, error.__context__]
 
 
 class GoalState:
@@ -302,8 +290,6 @@ class GoalState:
         self.output, self.status, self.has_ended = output, "achieved", True
         if self._changed is not None:
             self._changed.notify()
-        if len(self.history) > 1:
-            _drop_tracebacks(self.history)
 
     def end(self, status: Ending, reason: str | None) -> None:
         self.status, self.has_ended, self.reason, self.needs = status, True, reason, ()

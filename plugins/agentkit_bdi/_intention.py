@@ -85,7 +85,7 @@ class Intention:
     @property
     def error(self) -> Exception | None:
         """In a clean-up, why the plan was given up. Otherwise why this plan failed, if it has."""
-        return self._execution.attempt.error or self._execution.cause
+        return self._execution.error
 
     @property
     def message(self) -> Message | None:

@@ -87,7 +87,7 @@ class Recovery:
         if self._ctx.suspending or not (cut.plan.cleanup or executor.cleanups_below(cut.attempt)):
             return
         error = executor.abandon(cut, "timeout", "its caller's timeout passed")
-        cut.attempt.end("dropped", error)
+        cut.fail(error)
         no_pauses: RunOptions = {"approver": lambda item: False}  # The run cannot be resumed.
         with anyio.move_on_after(GRACE_PERIOD, shield=True), suppress(AgentkitError):
             await self.recover(error, no_pauses)
@@ -110,7 +110,7 @@ class Recovery:
         chore = Execution(
             self._scope, self._run, failed.sub_goals, goal, plan, above, None, options
         )
-        chore.cause, chore.depth = cause, failed.depth
+        chore.error, chore.depth = cause, failed.depth
         state_of(failed.goal).add_attempt(chore.attempt)
         await self._executor.clean_up(chore)
 
@@ -123,7 +123,7 @@ class Recovery:
             self._parts.agenda.note_dropped(root, dropped)
             raise goal_dropped(goal, dropped)
         in_doubt = self._tool_in_doubt()
-        if isinstance(failed.attempt.error, Interrupted) and isinstance(error, RunTimeout):
+        if isinstance(failed.error, Interrupted) and isinstance(error, RunTimeout):
             raise error
         if parent is None and ctx.record("timed out", lambda: limit.has_run_out, optional=True):
             raise self._timeout(f"it did not finish in {limit.seconds or 0:g} s")

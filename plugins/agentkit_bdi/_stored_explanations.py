@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import anyio
 
 from agentkit import Context, NotFound, Store
-from agentkit.plugin import new_id, store_key
+from agentkit.plugin import new_id, stored_values
 from agentkit_bdi._explain import explanation
 from agentkit_bdi._goal import Goal
 
@@ -32,18 +32,16 @@ def record_explanation(ctx: Context[Any], goal: Goal) -> None:
 async def load_explanation(store: Store, agent_name: str, *run_ids: str) -> str:
     """Return the latest explanation of each of an agent's goals, in the first run that exists."""
     for run_id in run_ids:
-        if (header := await store.get(key := "run/" + store_key(run_id))) is not None:
+        if (stored := await stored_values(store, run_id)) is not None:
             break
     else:
         raise NotFound(f"Agent {agent_name!r} has no goal or run {run_ids[0]!r}.")
-    by_scope: dict[str, str] = {}
-    for batch in await store.read(key):
-        for record_key, fields in batch:
-            scope, _, name = record_key.rpartition("/")
-            value = fields.get("value") if name.startswith(_RECORD) else None
-            if isinstance(value, dict) and value.get("agent") == agent_name:
-                by_scope[scope] = value["text"]
-    status = header.value.get("status")
+    status, values = stored
+    by_scope = {
+        scope: value["text"]
+        for scope, name, value in values
+        if name.startswith(_RECORD) and isinstance(value, dict) and value.get("agent") == agent_name
+    }
     if not by_scope:
         raise NotFound(
             f"Run {run_id!r} is {status}, and has no explanation from agent {agent_name!r}. One is "
