@@ -57,17 +57,15 @@ class Goal:
     ) -> None:
         if type(name) is not str or not name:
             raise UsageError(f"A goal's name must be a non-empty string, but got {name!r:.60}.")
+        if id is not None and (type(id) is not str or not id):
+            raise UsageError(f"A goal's id must be a non-empty string, but got {id!r:.60}.")
         self.name = name
         self.params: dict[str, Any] = _storable_params(name, params) if params else {}
         self.priority = DEFAULT_PRIORITY if priority is None else check_priority(priority)
         self.deadline = None if deadline is None else check_duration(deadline, "deadline")
         self.depends_on: Sequence[str] = ()
         self.prompt = ""
-        self._state = GoalState()
-        if id is not None:
-            if type(id) is not str or not id:
-                raise UsageError(f"A goal's id must be a non-empty string, but got {id!r:.60}.")
-            self._state.ensure_id(id)
+        self._state = GoalState(id)
         if depends_on:
             given = _check_dependencies(depends_on)
             self.depends_on = tuple(dict.fromkeys(map(id_of, given)))
@@ -196,34 +194,52 @@ HistoryEntry = Attempt | Skipped | Continued
 class GoalState:
     """How far a goal has come. Every transition of a goal is a method of this class."""
 
-    status: GoalStatus = "pending"
-    has_ended = False
-    reason: str | None = None
-    output: Any = None
-    suspension: str | None = None
-    """Why the goal is suspended, if it is."""
-    run_id: str | None = None
-    root_id: str | None = None
-    """The id of the top-level goal that it is part of, once it has begun."""
-    needs: Sequence[Goal] = ()
-    """The goals that it depends on."""
-    is_being_stored = False
-    history: tuple[HistoryEntry, ...] = ()
-    forgotten = 0
-    """How many entries have been left out of `history`."""
-    notes: tuple[str, ...] = ()
-    """The latest things that happened to the goal from outside, such as being suspended."""
-    id: str | None = None
-    _changed: Signal | None = None
+    __slots__ = (
+        "_changed",
+        "forgotten",
+        "has_ended",
+        "history",
+        "id",
+        "is_being_stored",
+        "needs",
+        "notes",
+        "output",
+        "reason",
+        "root_id",
+        "run_id",
+        "status",
+        "suspension",
+    )
+
+    def __init__(self, id: str | None) -> None:
+        self.id = id
+        self.status: GoalStatus = "pending"
+        self.has_ended = False
+        self.reason: str | None = None
+        self.output: Any = None
+        self.suspension: str | None = None
+        """Why the goal is suspended, if it is."""
+        self.run_id: str | None = None
+        self.root_id: str | None = None
+        """The id of the top-level goal that it is part of, once it has begun."""
+        self.needs: Sequence[Goal] = ()
+        """The goals that it depends on."""
+        self.is_being_stored = False
+        self.history: tuple[HistoryEntry, ...] = ()
+        self.forgotten = 0
+        """How many entries have been left out of `history`."""
+        self.notes: tuple[str, ...] = ()
+        """The latest things that happened to the goal from outside, such as being suspended."""
+        self._changed: Signal | None = None
 
     @property
     def was_suspended(self) -> bool:
         """Whether the goal has ever been suspended or pre-empted."""
         return any(note.startswith("suspended") for note in self.notes)
 
-    def ensure_id(self, given: str | None = None) -> str:
+    def ensure_id(self) -> str:
         if self.id is None:
-            self.id = given or new_id()
+            self.id = new_id()
         return self.id
 
     def link(self, needs: Sequence[Goal]) -> None:
