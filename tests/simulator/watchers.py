@@ -35,6 +35,8 @@ class Watchers:
     async def finish(self):
         """Give both the time to read what is left."""
         await trio.sleep(0.2)
+        if not has_result(self.steady):
+            await trio.sleep(3)  # A watcher can take this long to find a commit that was slow.
         with trio.move_on_after(0.2):
             await self.read(self.driver.console, self.roaming, None)
 
