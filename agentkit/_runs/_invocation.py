@@ -133,8 +133,6 @@ class AgentInvocation:
         status, self.error = run.decide_status(self.error)
         if status == "blocked":
             self.output_data = None
-        elif self._undo_scope is not None and status in FINAL_STATUSES and not self.has_failed:
-            await self._undo_scope.keep()
         if self.scope.config.observers and status in FINAL_STATUSES:
             self._report_end()
         return status
@@ -299,6 +297,12 @@ class AgentInvocation:
         if self.scope.state.trust != "trusted":
             record["trust"] = self.scope.state.trust
         return record
+
+    def last_records(self) -> dict[str, Record]:
+        """Return the records that hold only if the run is stored as having ended in this way."""
+        if self._undo_scope is None or self.has_failed:
+            return {}
+        return self._undo_scope.record_of_success()
 
     def restore_outcome(self, record: Record) -> None:
         """Take the outcome from what `outcome` returned in an earlier attempt."""

@@ -284,7 +284,8 @@ class RunManager:
                     run.leave_open(error)
                     status = "running"
             can_undo = any(call.undo in LEFT_TO_UNDO for call in invocation.scope.state.calls)
-            await run.close(status, invocation.outcome(), invocation.duration, can_undo=can_undo)
+            outcome, last_records = invocation.outcome(), invocation.last_records()
+            await run.close(status, outcome, last_records, invocation.duration, can_undo=can_undo)
         except StoreError as error:
             run.leave_open(error)
         finally:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -751,11 +751,22 @@ class Run:
     # Ending the attempt
 
     async def close(
-        self, status: RunStatus, outcome: Record, duration: float, *, can_undo: bool
+        self,
+        status: RunStatus,
+        outcome: Record,
+        last_records: Mapping[str, Record],
+        duration: float,
+        *,
+        can_undo: bool,
     ) -> None:
         """Store how the attempt ended, and release the lease in the same commit.
 
-        `can_undo` says that the run has made calls which could be undone.
+        Args:
+            status: How the attempt ended.
+            outcome: The agent's output or error.
+            last_records: Records for that same commit, which are left out unless the run ends.
+            duration: How many seconds the attempt took.
+            can_undo: Whether the run has made calls which could be undone.
 
         Raises:
             StoreError: The ending was not stored, so the run stays open.
@@ -774,8 +785,11 @@ class Run:
                 if can_undo and self._may_undo and self.is_root and not self.is_undoing:
                     with anyio.CancelScope(shield=True):
                         await self.journal.commit()
-                        repository = self.services.repository
-                        self.undo_follows = await repository.is_undo_due(self.id, self._header)
+                        self.undo_follows = await self.services.repository.is_undo_due(
+                            self.id, self._header, last_records
+                        )
+                for key, fields in last_records.items():
+                    self.journal.add(key, fields)
         except BaseException:
             with suppress(StoreError):
                 await self._store_ending("running", outcome, duration)

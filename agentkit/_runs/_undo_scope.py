@@ -33,6 +33,10 @@ class UndoScope:
         if self._record["state"] != "kept":
             self._save({"state": "kept"})
 
+    def record_of_success(self) -> dict[str, Record]:
+        """Return what `keep` would record. A whole run stores that together with its ending."""
+        return {self._key: {"state": "kept"}}
+
     async def undo(self, error: Exception) -> None:
         """Undo the calls of the work, which has failed."""
         scope = self._scope

@@ -205,9 +205,14 @@ class RunRepository:
             totals.calls.append(CallRecord("a remote call", {}, status="unknown", agent=agent))
         return child_totals(totals.usage, totals.steps, totals.calls)
 
-    async def is_undo_due(self, run_id: str, header: RunHeader) -> bool:
-        """Return whether a run that ends now leaves calls that have to be undone."""
-        return bool(await self.records_to_undo((await self.load(run_id, header)).records))
+    async def is_undo_due(
+        self, run_id: str, header: RunHeader, last_records: Mapping[str, Record] | None = None
+    ) -> bool:
+        """Return whether a run leaves calls to be undone, if it ends now with these records."""
+        records = (await self.load(run_id, header)).records
+        for key, fields in (last_records or {}).items():
+            records.setdefault(key, {}).update(fields)
+        return bool(await self.records_to_undo(records))
 
     async def records_to_undo(self, records: Mapping[str, Record]) -> dict[str, bool]:
         """Return the keys of the calls and child runs that have something due to be undone.

@@ -5,7 +5,8 @@ scope's path in `undo_scope`, and one of these in `state`:
 
 - `open`: the work is in progress, was cancelled, or failed with nothing to undo.
 - `failed`: the work failed, and its calls are being undone or have been.
-- `kept`: the work succeeded.
+- `kept`: the work succeeded. For a whole run this is stored in the commit that ends the run, which
+  may be cancelled until then.
 
 When a root run ends, whatever is left to undo in the scopes that are not `kept` is due. How far the
 undoing of a call has come is the field `undo` of the call's own record. So undoing needs no replay,

@@ -32,3 +32,10 @@ def test_a_standby_forwards_its_task_again_after_the_leader_has_closed():
     outcomes = [simulate(Scenario(1, root, (fault,))) for fault in faults]
     assert [outcome.violations for outcome in outcomes] == [[]] * len(faults)
     assert any("leader" in outcome.journals for outcome in outcomes)
+
+
+def test_a_run_that_is_cancelled_after_a_crash_at_its_very_end_is_undone():
+    root = Node("function", "n1", {"undoes": True}, (Node("tool", "n2", {"undo": "works"}),))
+    for at in range(60, 100, 4):
+        faults = (Fault("cancel_run", at / 100), Fault("kill", at / 100))
+        assert simulate(Scenario(1, root, faults)).violations == []
