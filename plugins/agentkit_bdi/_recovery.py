@@ -17,7 +17,7 @@ from agentkit import (
     UnknownTool,
     UsageError,
 )
-from agentkit.plugin import InlineScope
+from agentkit.plugin import InlineScope, block_if_unreplayed
 from agentkit_bdi._errors import Interrupted
 from agentkit_bdi._execution import Execution
 from agentkit_bdi._executor import Executor
@@ -64,6 +64,8 @@ class Recovery:
             The options for the scopes of the goal's other plans.
         """
         failed, slot = self._failed, self._run.slot
+        if not isinstance(error, Interrupted):  # Changed code must not lead to another plan.
+            await block_if_unreplayed(failed.ctx, error)
         if not isinstance(error, AgentkitError) or isinstance(error, _MISTAKES):
             name = self._parts.agent.name
             log.warning("Plan %r of agent %r raised", failed.plan.name, name, exc_info=error)

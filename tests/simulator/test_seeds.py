@@ -39,3 +39,12 @@ def test_a_run_that_is_cancelled_after_a_crash_at_its_very_end_is_undone():
     for at in range(60, 100, 4):
         faults = (Fault("cancel_run", at / 100), Fault("kill", at / 100))
         assert simulate(Scenario(1, root, faults)).violations == []
+
+
+def test_a_plan_that_a_deploy_has_broken_does_not_give_way_to_the_next_plan():
+    options = {"undo": "works", "slow": 1.2, "timeout": True, "uncaught": True}
+    first = Node("plan", "n2", {"undoes": True}, (Node("tool", "n3", options),))
+    root = Node("bdi", "n1", children=(first, Node("plan", "n4")))
+    outcome = simulate(Scenario(1, root, (Fault("deploy", 0.48, {"seconds": 9, "has_bug": True}),)))
+    assert outcome.violations == []
+    assert "the replay raised KeyError" in outcome.ledger.format_timeline()
