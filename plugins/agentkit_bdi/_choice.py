@@ -43,7 +43,8 @@ def choose(scope: InlineScope, beliefs: Beliefs, goal: Goal, plans: Sequence[Pla
         return first
     whole: Any = (choice, "trusted", ()) if type(choice) is str else choice
     name, trust, skipped = whole
-    scope.ctx.lower_trust(trust)
+    if trust != "trusted":
+        scope.ctx.lower_trust(trust)
     state_of(goal).add_skipped(Skipped(*each) for each in skipped)
     if name is not None and _named(plans, name) is None:
         raise PlanIsGone(name)
