@@ -9,7 +9,7 @@ from agentkit._runs._config import Recheck
 from agentkit._runs._options import RunOptions, apply_options
 from agentkit._runs._run import Run
 from agentkit._runs._scope import InvocationState, Scope
-from agentkit._values._trust import Trust
+from agentkit._values._trust import Trust, lowest_trust
 
 T = TypeVar("T")
 
@@ -142,10 +142,16 @@ class InlineScope:
         """
         return self.is_quiet and self._run.admit_now()
 
-    @property
-    def trust(self) -> Trust:
-        """The same as `Context.trust`."""
-        return self._state.trust
+    def limit_trust(self, trust: Trust) -> Trust:
+        """Return how far something that the agent writes can be trusted.
+
+        Args:
+            trust: How far it could be trusted if the agent had read nothing.
+
+        Returns:
+            The lower of that and `Context.trust`.
+        """
+        return self._state.trust if trust == "trusted" else lowest_trust(trust, self._state.trust)
 
 
 def _same(value: T) -> T:

@@ -9,6 +9,7 @@ from agentkit import Trust, UsageError
 from agentkit.plugin import lowest_trust, to_data
 from agentkit_bdi._belief import (
     ABSENT,
+    SCALARS,
     Belief,
     BeliefChange,
     copy_value,
@@ -57,8 +58,9 @@ class Beliefs(Protocol):
             key: The belief's key.
             default: What to return if there is no such belief.
         """
-        belief = self.belief(key)
-        return default if belief is None else copy_value(belief.value)
+        if (belief := self.belief(key)) is None:
+            return default
+        return belief.value if type(belief.value) in SCALARS else copy_value(belief.value)
 
     def query(
         self, prefix: str = "", *, where: Callable[[str, Any], object] | None = None

@@ -23,6 +23,7 @@ class PlanCondition:
         plan: The plan.
         outer: The condition of the nearest plan above that has one. The writes of a sub-goal
             count as the writes of every plan above it.
+        reconsider: Whether the agent reconsiders the plans that do not say.
     """
 
     __slots__ = (
@@ -31,19 +32,27 @@ class PlanCondition:
         "_own_changes",
         "_plan",
         "_watcher",
+        "is_reconsidered",
         "is_watched",
         "lost",
         "outer",
     )
 
     def __init__(
-        self, beliefs: BeliefBase, goal: Goal, plan: Plan, outer: "PlanCondition | None"
+        self,
+        beliefs: BeliefBase,
+        goal: Goal,
+        plan: Plan,
+        outer: "PlanCondition | None",
+        reconsider: bool,
     ) -> None:
         self.outer = outer
         self.lost: str | None = None
         """Why the plan has to be given up, if it does."""
-        self.is_watched: bool = outer is not None and outer.is_watched
-        """This condition, or one above it, is reconsidered at every change."""
+        self.is_reconsidered = reconsider if plan.reconsider is None else plan.reconsider
+        """The plan is given up as soon as this condition is false."""
+        self.is_watched: bool = self.is_reconsidered or (outer is not None and outer.is_watched)
+        """This condition is reconsidered, or one above it is."""
         self._beliefs, self._goal, self._plan = beliefs, goal, plan
         self._own_changes: dict[str, BeliefChange] = {}  # From before its first write to its last.
         self._watcher: _Watcher | None = None
@@ -97,7 +106,6 @@ class PlanCondition:
 
     def watch(self, watches: Watches, scope: anyio.CancelScope, ctx: Context[Any]) -> None:
         """Cancel `scope` as soon as the condition is false."""
-        self.is_watched = True
         self._watcher = _Watcher(self, watches, scope, ctx)
 
     def stop_watching(self) -> None:

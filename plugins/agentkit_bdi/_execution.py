@@ -174,7 +174,10 @@ class Execution(InlineScope):
         else:
             self.depth, self.condition = parent.depth + 1, parent.condition
         if plan.when is not None:
-            self.condition = PlanCondition(run.parts.beliefs, goal, plan, self.condition)
+            parts = run.parts
+            self.condition = PlanCondition(
+                parts.beliefs, goal, plan, self.condition, parts.reconsider
+            )
 
     def fail(self, error: Exception) -> None:
         self.error = error

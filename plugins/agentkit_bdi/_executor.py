@@ -13,7 +13,6 @@ from agentkit_bdi._errors import ENDS_THE_TASK, Interrupted
 from agentkit_bdi._execution import Continuation, Execution, GoalRun
 from agentkit_bdi._goal import Attempt, Continued, state_of
 from agentkit_bdi._intention import Intention
-from agentkit_bdi._plans import Plan
 
 log = logging.getLogger("agentkit")
 _UNFINISHED = object()
@@ -71,7 +70,11 @@ class Executor:
             if execution.depth and self._run.should_yield():
                 await checkpoint()
             try:
-                if not execution.depth or execution.due or (condition and self._reconsiders(plan)):
+                if (
+                    not execution.depth
+                    or execution.due
+                    or (condition and condition.is_reconsidered)
+                ):
                     output = await self._run_interruptibly(execution)
                 elif len(plan.steps) > 1 or not slot.may_act:
                     output = await self._run_steps(execution)
@@ -124,15 +127,11 @@ class Executor:
 
     # Cutting a plan short
 
-    def _reconsiders(self, plan: Plan) -> bool:
-        if plan.when is None:
-            return False
-        return self._run.parts.reconsider if plan.reconsider is None else plan.reconsider
-
     async def _run_interruptibly(self, execution: Execution) -> Any:
         """Run the steps, unless a drop, a deadline, the timeout or a belief cuts them short."""
         limit, plan, is_top = self._run.limit, execution.plan, not execution.depth
-        condition = execution.condition if self._reconsiders(plan) else None
+        own = None if plan.when is None else execution.condition
+        condition = own if own is not None and own.is_reconsidered else None
         due = math.inf if execution.due is None else execution.due
         with limit.outranked_by(execution.due), anyio.CancelScope(deadline=due) as scope:
             try:

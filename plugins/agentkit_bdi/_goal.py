@@ -185,7 +185,7 @@ class Attempt:
         """Keep just a summary of the latest sub-goal, whose whole history is the attempt `only`."""
         if self.sub_goals[-1] is goal and not (only.notes or only.forgotten):
             own = goal.name, goal.params or None, only.plan, only.why
-            self.sub_goals[-1] = (*own, *only.sub_goals) if only.sub_goals else own
+            self.sub_goals[-1] = own + tuple(only.sub_goals) if only.sub_goals else own
 
 
 HistoryEntry = Attempt | Skipped | Continued

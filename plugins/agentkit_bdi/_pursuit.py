@@ -21,7 +21,7 @@ from agentkit_bdi._recovery import Recovery, with_rejections
 from agentkit_bdi._stack import is_stack_deep, on_fresh_stack
 
 MAX_DEPTH = 128
-_LEVELS_PER_STACK_CHECK = 8
+_DEPTHS_AT_WHICH_TO_CHECK_THE_STACK = frozenset(range(7, MAX_DEPTH, 8))
 _NO_OPTIONS: RunOptions = {}
 
 
@@ -58,7 +58,7 @@ class Pursuit:
         _adopt(parent, goal)
         if goal.depends_on:
             link_dependencies([goal], {})
-        if not (parent.depth + 1) % _LEVELS_PER_STACK_CHECK and is_stack_deep():
+        if parent.depth in _DEPTHS_AT_WHICH_TO_CHECK_THE_STACK and is_stack_deep():
             return on_fresh_stack(partial(self._achieve, parent, goal, parent))
         return self._achieve(parent, goal, parent)
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from agentkit import Context, Trust
-from agentkit.plugin import lowest_trust, to_data
+from agentkit.plugin import to_data
 from agentkit_bdi._belief import (
     SCALARS,
     Belief,
@@ -35,11 +35,13 @@ from agentkit_bdi._storage import BeliefStorage, Proposal
 class RecordedBeliefs(BeliefBase):
     """The beliefs of one execution of a plan, which is `Intention.beliefs`."""
 
-    __slots__ = ("_execution", "_parts")
+    __slots__ = ("_execution", "_parts", "_table")
 
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
         self._parts = execution.run.parts
+        self._table = self._parts.table if execution.is_quiet else None
+        """The beliefs' table, if it is enough to use that and to note what happened."""
 
     @property
     def _ctx(self) -> Context[Any]:
@@ -70,8 +72,8 @@ class RecordedBeliefs(BeliefBase):
 
     def _read(self, name: str, read: Callable[[Beliefs, str], Any], key: str) -> Any:
         """Return the record of a read, which the caller must not change or give away."""
-        if self._execution.is_quiet and self._parts.table is not None:  # Reading it cannot fail.
-            return self._execution.note(name, read(self._parts.table, key))
+        if self._table is not None:
+            return self._execution.note(name, read(self._table, key))
         return self._ctx.record(name, partial(read, self._parts.reader, key), copy=False)
 
     def watch(self, listener: Listener) -> Callable[[], None]:
@@ -88,7 +90,7 @@ class RecordedBeliefs(BeliefBase):
 
     def _new_belief(self, key: str, value: Any, source: str | None, trust: Trust) -> Belief:
         execution = self._execution
-        trust = execution.trust if trust == "trusted" else lowest_trust(trust, execution.trust)
+        trust = execution.limit_trust(trust)
         source = source or self._parts.agent.name
         return Belief(storable_value(key, value), source, trust, next(execution.run.stamps))
 
@@ -121,7 +123,7 @@ class RecordedBeliefs(BeliefBase):
             return None
         if execution.condition is not None and execution.condition.is_watched:
             return None
-        return self._parts.table if execution.admit_now() else None
+        return self._table if self._table is not None and execution.admit_now() else None
 
     def _write_now(self, table: BeliefTable, change: BeliefChange) -> Sequence[Any]:
         """Make a change, and return its record."""
