@@ -12,6 +12,7 @@ from agentkit._runs._scope import InvocationState, Scope
 from agentkit._values._trust import Trust, lowest_trust
 
 T = TypeVar("T")
+_set_current, _reset_current = CURRENT_CONTEXT.set, CURRENT_CONTEXT.reset
 
 
 class InlineScope:
@@ -101,7 +102,7 @@ class InlineScope:
 
     def enter(self) -> None:
         """Make this the scope of the calling code, until that code calls `leave`."""
-        self._token = CURRENT_CONTEXT.set(self)
+        self._token = _set_current(self)
 
     def leave(self, error: BaseException | None = None) -> None:
         """Close the scope.
@@ -109,8 +110,7 @@ class InlineScope:
         Args:
             error: What its work raised, if anything.
         """
-        CURRENT_CONTEXT.reset(self._token)
-        del self._token
+        _reset_current(self._token)
         if error is not None or self._ctx is not None or not self.is_quiet:
             scope_of(self.ctx).leave(error)
 

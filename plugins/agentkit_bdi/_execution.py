@@ -61,12 +61,12 @@ class GoalRun:
     stamps: Iterator[int]
     """The stamps for the beliefs that its plans write."""
     actions: int = 0
-    """How many plans it has begun, and how many writes it has made without waiting."""
+    """How many plans it has begun and writes it has made, since it last let other tasks run."""
 
     def should_yield(self) -> bool:
         """Return True now and then, so that plans which never wait do not starve other tasks."""
-        self.actions += 1
-        return not self.actions % _ACTIONS_PER_YIELD
+        self.actions = (self.actions + 1) % _ACTIONS_PER_YIELD
+        return not self.actions
 
     async def next_step(self, scope: InlineScope) -> None:
         """Let other work have a turn, and wait until the goal may act again."""

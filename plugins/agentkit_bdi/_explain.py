@@ -21,7 +21,7 @@ def explanation(goal: Goal) -> str:
 
 
 def _summary_lines(summary: Summary, indent: str) -> Iterator[str]:
-    name, params, plan, why, *sub_goals = summary
+    name, params, plan, why, sub_goals = summary
     yield f"{indent}goal {_title(name, params)}: achieved"
     yield f"{indent}  plan {plan}: chosen as {why}; completed"
     for goal in sub_goals:

@@ -133,10 +133,10 @@ class Continued:
     params: dict[str, Any]
 
 
-Summary = tuple[Any, ...]
+Summary = tuple[str, dict[str, Any] | None, str, str, tuple["Goal | Summary", ...]]
 """A sub-goal that its first plan achieved, with nothing more to say about it.
 
-It has the goal's name and params, the plan, why that was chosen, and then the plan's sub-goals.
+It has the goal's name and params, the plan, why that was chosen, and the plan's sub-goals.
 A plain tuple is far smaller than a goal with its history, and the cycle collector soon ignores it.
 """
 
@@ -184,8 +184,8 @@ class Attempt:
     def summarise(self, goal: Goal, only: "Attempt") -> None:
         """Keep just a summary of the latest sub-goal, whose whole history is the attempt `only`."""
         if self.sub_goals[-1] is goal and not (only.notes or only.forgotten):
-            own = goal.name, goal.params or None, only.plan, only.why
-            self.sub_goals[-1] = own + tuple(only.sub_goals) if only.sub_goals else own
+            below = tuple(only.sub_goals)
+            self.sub_goals[-1] = goal.name, goal.params or None, only.plan, only.why, below
 
 
 HistoryEntry = Attempt | Skipped | Continued

@@ -89,10 +89,8 @@ class RecordedBeliefs(BeliefBase):
     # Writing
 
     def _new_belief(self, key: str, value: Any, source: str | None, trust: Trust) -> Belief:
-        execution = self._execution
-        trust = execution.limit_trust(trust)
-        source = source or self._parts.agent.name
-        return Belief(storable_value(key, value), source, trust, next(execution.run.stamps))
+        trust, stamp = self._execution.limit_trust(trust), next(self._execution.run.stamps)
+        return Belief(storable_value(key, value), source or self._parts.agent.name, trust, stamp)
 
     async def set(
         self, key: str, value: Any, *, source: str | None = None, trust: Trust = "trusted"
