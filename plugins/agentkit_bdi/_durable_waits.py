@@ -78,7 +78,7 @@ class DurableWaits:
         self._watches = watches
         self._launcher = launcher
         self._waiting: dict[str, _WaitingRun] = {}  # By the name of the signal.
-        self._seen_version: int | None = None  # That of the key which every new wait writes.
+        self._seen_version: int | None = None  # The version of the key that every new wait writes.
         self._is_poll_due = False
         self._unwatch: Callable[[], None] | None = None
 
@@ -138,6 +138,10 @@ class DurableWaits:
             stored, ctx.runtime, watch, has_condition=True
         )
         await ctx.transact("register", partial(self._writes_for, waiting, ctx.run_id))
+        if ctx.retry_of is not None:
+            # The failed run may have made that write, and deleted the wait again when it ended.
+            async with suspend_on_store_error():
+                await ctx.runtime.store.commit((await self._writes_for(waiting, ctx.run_id))[1])
         self._poll_soon()
         return waiting
 

@@ -5,7 +5,16 @@ from datetime import timedelta
 import anyio
 import pytest
 
-from agentkit import Context, FunctionAgent, MemoryStore, Runtime, RunTimeout, SignalTimeout, tool
+from agentkit import (
+    Context,
+    FunctionAgent,
+    MemoryStore,
+    Runtime,
+    RunTimeout,
+    SignalTimeout,
+    ToolError,
+    tool,
+)
 from agentkit.testing import FakeClock
 from agentkit_bdi import BDIAgent, Goal, StoreBeliefs
 from tests.support import bank, jumping_clock
@@ -86,6 +95,38 @@ async def test_a_durable_wait_and_its_timeout_outlast_a_restart(changes):
                 await (clock.advance(3601) if changes == "never" else ops.beliefs.set("stock", 3))
             await runtime.wait(goal.run_id, timeout=20)
     assert paid == [9 if changes == "never" else 2]
+
+
+@jumping_clock
+async def test_a_wait_that_a_retry_takes_up_again_outlasts_a_restart():
+    store, failures = MemoryStore(), [ToolError("The printer has jammed.")]
+
+    @tool(idempotent=True)
+    async def print_label() -> None:
+        if failures:
+            await anyio.sleep(1)
+            raise failures.pop()
+
+    def agents():
+        async def boss(ctx):
+            await ctx.gather(lambda c: c.delegate(ops, "ship"), lambda c: c.call_tool(print_label))
+
+        ops, paid = shipper()
+        return FunctionAgent(boss), ops, paid
+
+    boss, ops, _ = agents()
+    async with Runtime(store=store) as runtime:
+        await runtime.start(boss, ops)
+        failed = await boss.run("go")
+        await runtime.idle()
+        retry = await runtime.retry(failed.run_id)
+        assert (failed.status, retry.status) == ("failed", "paused")
+    boss, ops, paid = agents()
+    async with Runtime(store=store) as runtime:
+        await runtime.start(boss, ops)
+        await ops.beliefs.set("stock", 3)
+        assert (await runtime.wait(retry.run_id, timeout=20)).ok
+    assert paid == [2]
 
 
 @jumping_clock

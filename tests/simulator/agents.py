@@ -206,7 +206,7 @@ class Agents:
                     self.add_reaction(agent, step)
 
     def add_reaction(self, agent, node):
-        """Each request is a belief `NAME.asked.RUN`, and `NAME.answered.RUN` counts its answers."""
+        """Each request is a belief `NAME.asked.ID`, and `NAME.answered.ID` counts its answers."""
 
         def unanswered(beliefs):
             asked = beliefs.query(f"{node.name}.asked.")
@@ -436,8 +436,9 @@ class Agents:
         return node.name
 
     async def do_reaction(self, node, ctx, it):
-        await it.beliefs.replace(f"{node.name}.asked.{ctx.run_id}.", {"a": 1, "b": 2})
-        answers = f"{node.name}.answered.{ctx.run_id}."
+        asker = ctx.idempotency_key  # Unlike the run's id, this is the same in a retry.
+        await it.beliefs.replace(f"{node.name}.asked.{asker}.", {"a": 1, "b": 2})
+        answers = f"{node.name}.answered.{asker}."
         await it.wait_until(lambda beliefs: len(beliefs.query(answers)) == 2, durable=True)
         return node.name
 
