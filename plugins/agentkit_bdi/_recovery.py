@@ -11,6 +11,7 @@ from agentkit import (
     AgentkitError,
     Context,
     InvalidArguments,
+    OutcomeUnknown,
     Policy,
     RunOptions,
     RunTimeout,
@@ -18,7 +19,7 @@ from agentkit import (
     UsageError,
 )
 from agentkit.plugin import InlineScope, block_if_unreplayed
-from agentkit_bdi._errors import Interrupted
+from agentkit_bdi._errors import GoalFailed, Interrupted
 from agentkit_bdi._execution import Execution
 from agentkit_bdi._executor import Executor
 from agentkit_bdi._explain import goal_dropped, goal_failure
@@ -143,8 +144,17 @@ class Recovery:
 
     def _tool_in_doubt(self) -> str | None:
         """This is recorded, because a replay lists the calls of parallel goals in another order."""
+        return self._ctx.record("doubt", self._find_doubt)
+
+    def _find_doubt(self) -> str | None:
+        """Name the tool in doubt. If the doubt is about a lost agent's task, name the plan."""
         calls = self._ctx.calls[self._earlier_calls :]
-        return self._ctx.record("doubt", lambda: next((c.tool for c in calls if c.in_doubt), None))
+        if unknown := [call for call in calls if call.status == "unknown"]:
+            return next((call.tool for call in unknown if call.in_doubt), None)
+        error: BaseException | None = self._failed.error
+        while isinstance(error, GoalFailed):
+            error = error.__cause__
+        return self._failed.plan.name if isinstance(error, OutcomeUnknown) else None
 
     def _stop_trying(self, error: Exception, why: str) -> Exception:
         self._failed.attempt.add_note(line := f"no other plan was tried, as {why}")

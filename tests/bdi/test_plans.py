@@ -6,6 +6,7 @@ from agentkit import (
     BudgetExceeded,
     DepthExceeded,
     FunctionAgent,
+    OutcomeUnknown,
     Policy,
     Runtime,
     RunTimeout,
@@ -181,6 +182,18 @@ async def test_an_unknown_outcome_tries_no_other_plan_at_any_level():
     ops.plan("refund")(lambda it: it.achieve("pay"))
     ops.plan(lambda goal: True)(tried.append)
     assert "'wire' is in doubt" in str((await ops.run("refund")).error)
+    assert tried == []
+
+
+async def test_an_unknown_outcome_that_no_call_shows_tries_no_other_plan_either():
+    async def lost(ctx):  # This is how the task of a lost agent ends when a person rejects it.
+        raise OutcomeUnknown("The agent was lost.")
+
+    ops, tried = BDIAgent("ops"), []
+    ops.plan("pay", cleanup=tried.append)(lambda it: it.ctx.delegate(FunctionAgent(lost), "pay"))
+    ops.plan("refund")(lambda it: it.achieve("pay"))
+    ops.plan(lambda goal: True)(tried.append)
+    assert "is in doubt" in str((await ops.run("refund")).error)
     assert tried == []
 
 
