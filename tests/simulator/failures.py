@@ -43,7 +43,7 @@ async def is_quiet(cluster, running, name):
 
 
 def is_about_undoing(item):
-    return "undo" in item.reason
+    return item.undoing is not None
 
 
 async def answer_about_undoing(item, process):
@@ -53,12 +53,13 @@ async def answer_about_undoing(item, process):
         await trio.sleep(1)
         await runtime.approve(item.id)
         return
-    name, is_about_the_undo = item.arguments["name"], item.reason.startswith("The undo")
+    name, is_about_the_undo = item.arguments["name"], item.undoing == "undo"
     running = ledger.running_undos if is_about_the_undo else ledger.running_tools
     if not await is_quiet(cluster, running, name):
         return
     process.log(f"OPERATOR answers about undoing {name}")
-    if (ledger.undone if is_about_the_undo else ledger.effects)[name]:
+    # An effect that has been undone was that of another call, made after a second award.
+    if ledger.undone[name] if is_about_the_undo else ledger.effects[name] > ledger.undone[name]:
         await runtime.resolve(item.id, receipt_for(name))
     else:
         await (runtime.approve if is_about_the_undo else runtime.reject)(item.id)
