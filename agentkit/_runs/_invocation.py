@@ -191,8 +191,6 @@ class AgentInvocation:
         """Call `handle`. A failure is kept in `error`, and only a cancellation is raised."""
         run, agent, state = self.scope.run, self._agent, self._agent_state
         time_limit: AbstractContextManager[object] = cancel_scope or nullcontext()
-        ctx = self.scope.new_context()
-        token = CURRENT_CONTEXT.set(ctx)
         if self.scope.config.observers and self._is_reported():
             source = self.scope.event_source()
             self.scope.emit(AgentStartedEvent(**source, task_id=self._task_id()))
@@ -200,15 +198,21 @@ class AgentInvocation:
             run.activity.add_timeout(cancel_scope)
         try:
             with time_limit:
-                if run.cancel_scope.cancel_called:
-                    await checkpoint()
-                if not state.is_initialized:
-                    await state.initialize(agent, run.services.agents_to_clean_up)
-                if getattr(agent.tools, "sources", None) or run.services.tools.sources:
-                    async with source_tools(self.scope):
+                # asyncio keeps a cancelled timer for a while, with the context variables that it
+                # was set under. If they led to this run, the whole run would stay in memory.
+                token = CURRENT_CONTEXT.set(ctx := self.scope.new_context())
+                try:
+                    if run.cancel_scope.cancel_called:
+                        await checkpoint()
+                    if not state.is_initialized:
+                        await state.initialize(agent, run.services.agents_to_clean_up)
+                    if getattr(agent.tools, "sources", None) or run.services.tools.sources:
+                        async with source_tools(self.scope):
+                            await self._handle(ctx)
+                    else:
                         await self._handle(ctx)
-                else:
-                    await self._handle(ctx)
+                finally:
+                    CURRENT_CONTEXT.reset(token)
             if cancel_scope is not None and cancel_scope.cancelled_caught:
                 self._timed_out = True
                 raise RunTimeout(f"Agent {agent.name!r} did not finish in {timeout or 0:g} s.")
@@ -229,7 +233,6 @@ class AgentInvocation:
             elif not run.cancel_scope.cancel_called:
                 log.error("Agent %r raised", agent.name, exc_info=raised)
         finally:
-            CURRENT_CONTEXT.reset(token)
             if cancel_scope is not None:
                 run.activity.remove_timeout(cancel_scope)
             self.duration = run.now() - began

@@ -1,6 +1,8 @@
 import dataclasses
+import gc
 import json
 import logging
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from functools import partial
@@ -409,3 +411,18 @@ def test_an_option_that_is_added_and_left_alone_keeps_the_snapshot_id():
     assert (
         len({snapshot(Policy), snapshot(Policy, added=0), snapshot(partial(Later, added=1))}) == 3
     )
+
+
+async def test_a_run_that_has_ended_is_not_kept_alive_by_its_timeout():
+    class Deps:
+        pass
+
+    async def nothing(ctx):
+        pass
+
+    with anyio.fail_after(30):  # An earlier timer keeps asyncio from dropping cancelled ones.
+        reference = weakref.ref(deps := Deps())
+        assert (await FunctionAgent(nothing).run("go", deps=deps)).ok
+        del deps
+        gc.collect()
+        assert reference() is None
