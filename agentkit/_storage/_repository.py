@@ -32,6 +32,7 @@ from agentkit._storage._records import (
     questions_in,
     read_records,
 )
+from agentkit._storage._retries import find_run_to_continue
 from agentkit._storage._scanning import Cursor, scan_all, warn_skipped
 from agentkit._storage._schedules import Schedules
 from agentkit._storage._signals import Signals
@@ -198,7 +199,11 @@ class RunRepository:
         if header is not None and not header.get("placeholder"):
             totals = UsageTotals.of((await self.load(record["child"], header)).records.values())
             return child_totals(totals.usage, totals.steps, totals.calls)
-        totals = UsageTotals.of([record])
+        # In a retry, a child that has not begun stands for the run that it was to continue.
+        records: Iterable[Record] = [record]
+        if earlier := await find_run_to_continue(self.headers, record.get("continues", ())):
+            records = (await self.load(earlier.run_id, earlier.header)).records.values()
+        totals = UsageTotals.of(records)
         if header is not None and record.get("taken"):
             # It was cancelled while it ran on another store, so it may have done anything.
             agent = record.get("to", "")

@@ -48,3 +48,17 @@ def test_a_plan_that_a_deploy_has_broken_does_not_give_way_to_the_next_plan():
     outcome = simulate(Scenario(1, root, (Fault("deploy", 0.48, {"seconds": 9, "has_bug": True}),)))
     assert outcome.violations == []
     assert "the replay raised KeyError" in outcome.ledger.format_timeline()
+
+
+def test_a_retry_knows_the_effects_of_a_grandchild_that_it_had_yet_to_continue():
+    nap = Node("function", "n6", children=(Node("sleep", "n7", {"seconds": 9.0}),))
+    reply = Node("reply", "n4", children=(Node("tool", "n5"), Node("delegate", "n8", {}, (nap,))))
+    work = Node("loop", "n3", children=(reply,))
+    inner = Node("auction", "n2", {"workers": ((1,), (0,)), "max_bidders": 1}, (work,))
+    outer = Node("auction", "n1", {"workers": ((0, 1), (1,), (1,)), "max_bidders": 1}, (inner,))
+    root = Node("orchestrator", "n9", children=(outer,))
+    options = {"keyed_budget": True, "retry": True, "watched": True, "latency": 0.002}
+    faults = [Fault("deploy", at / 100) for at in range(26, 29)]
+    outcomes = [simulate(Scenario(13483, root, (fault,), options)) for fault in faults]
+    assert [outcome.violations for outcome in outcomes] == [[]] * len(faults)
+    assert any(outcome.retry for outcome in outcomes)
