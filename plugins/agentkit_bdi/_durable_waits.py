@@ -37,6 +37,7 @@ from agentkit_bdi._watching import Watches
 log = logging.getLogger("agentkit")
 WAIT_PREFIX = "bdi-wait"
 _POLL_INTERVAL = 1.0
+_IDLE_POLL_INTERVAL = 30.0
 Pause = Callable[[], AbstractAsyncContextManager[None]]
 
 
@@ -208,6 +209,7 @@ class DurableWaits:
         if runtime.durable:
             await self._load(runtime)
             self._unwatch = self._beliefs.watch(lambda _: self._poll_soon())
+            self._launcher.start_while_running(self._poll_when_idle)
             if self._waiting:
                 self._poll_soon()
 
@@ -223,6 +225,12 @@ class DurableWaits:
         if not self._is_poll_due and self._launcher.is_started:
             self._is_poll_due = True
             self._launcher.start_while_running(self._poll)
+
+    async def _poll_when_idle(self) -> None:
+        """Find the waits of other processes, also if their beliefs are written elsewhere too."""
+        while True:
+            await anyio.sleep(_IDLE_POLL_INTERVAL)
+            self._poll_soon()
 
     async def _poll(self) -> None:
         """Read what other processes have stored, and go on doing so while any run waits."""

@@ -130,14 +130,15 @@ async def test_a_wait_that_a_retry_takes_up_again_outlasts_a_restart():
 
 
 @jumping_clock
-async def test_the_started_agent_wakes_a_run_that_paused_in_another_process():
+@pytest.mark.parametrize("written", ["here", "elsewhere"])
+async def test_the_started_agent_wakes_a_run_that_paused_in_another_process(written):
     store, (leader, paid), (other, _) = MemoryStore(), shipper(), shipper()
     async with Runtime(store=store) as runtime:
         await runtime.start(leader)
         async with Runtime(store=store) as elsewhere:
             paused = await elsewhere.submit(other, "ship").result()
-        await leader.beliefs.set("stock", 3)
-        assert (await runtime.wait(paused.run_id, timeout=20)).ok
+        await (leader.beliefs if written == "here" else StoreBeliefs(store, "ops")).set("stock", 3)
+        assert (await runtime.wait(paused.run_id, timeout=20 if written == "here" else 40)).ok
     assert paid == [2]
 
 
