@@ -96,12 +96,15 @@ class ReasoningCycle:
 
         `is_whole_task` is false if a subclass may record more work once the goal has ended.
         """
-        if not is_check(ctx):  # Without a runtime, no reaction or spawned goal begins.
+        may_launch = not is_check(ctx)  # Without a runtime, no reaction or spawned goal begins.
+        if may_launch:
             self.launcher.visit(ctx.runtime)
         try:
             await self._sense(self.launcher.home or ctx.runtime)
         except StoreError as error:
             await ctx.suspend(error)
+        if may_launch:  # The agent may have lost the lead meanwhile, and forgotten the runtime.
+            self.launcher.visit(ctx.runtime)
         root = await self._deliberate(task, ctx)
         return await self._act(root, ctx, limit, is_whole_task)
 
