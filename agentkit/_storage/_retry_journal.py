@@ -7,7 +7,7 @@ succeeds. Tool calls, finished delegations and parallel branches among that are 
 records, so that they are not done again. The rest is dropped, and its usage still counts.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from agentkit._storage._headers import TRACE_RECORD
@@ -23,6 +23,7 @@ from agentkit._values._errors import (
     RunTimeout,
     SignalTimeout,
 )
+from agentkit._values._json import digest
 from agentkit._values._usage import dump_usage
 
 EARLIER_USAGE = "/ctx.earlier-usage"
@@ -45,9 +46,10 @@ class RetryJournal:
         self, key: str, batches: Sequence[Any], end: Record, child_id: Callable[[str], str]
     ) -> None:
         self.records = merge_batches(key, batches)
-        keys = [record_key for batch in batches for record_key, _ in batch]
+        writes = _without_repetitions(each for batch in batches for each in batch)
+        keys = [record_key for record_key, _ in writes]
         self._last_write: dict[str, int] = {}
-        for position, (record_key, fields) in enumerate(each for b in batches for each in b):
+        for position, (record_key, fields) in enumerate(writes):
             # Undoing adds to a record long after its work ended, which must not count as its end.
             is_undoing = "began" not in fields and not fields.keys().isdisjoint(_SET_BY_UNDOING)
             if not is_undoing or record_key not in self._last_write:
@@ -205,6 +207,14 @@ class RetryJournal:
     def _drop(self, key: str) -> None:
         if "usage" in (record := self.records.pop(key)):
             self._dropped.add({"usage": record["usage"], "steps": record.get("steps", 1)})
+
+
+def _without_repetitions(writes: Iterable[tuple[str, Record]]) -> list[tuple[str, Record]]:
+    """Keep the first of equal writes. After a lost reply, a journal has some of them twice."""
+    first: dict[str, tuple[str, Record]] = {}
+    for write in writes:
+        first.setdefault(digest(write), write)
+    return [*first.values()]
 
 
 def _enclosing(key: str) -> Iterator[str]:

@@ -62,3 +62,21 @@ def test_a_retry_knows_the_effects_of_a_grandchild_that_it_had_yet_to_continue()
     outcomes = [simulate(Scenario(13483, root, (fault,), options)) for fault in faults]
     assert [outcome.violations for outcome in outcomes] == [[]] * len(faults)
     assert any(outcome.retry for outcome in outcomes)
+
+
+def test_a_retry_is_not_misled_by_records_that_a_lost_reply_had_stored_twice():
+    forbidden = Node("tool", "n5", {"forbidden": True, "uncaught": True})
+    transfer = Node("transfer", "n8", {"remote": True}, (Node("function", "n7", {}, (forbidden,)),))
+    asks = Node("reply", "n3", children=(Node("tool", "n2", {"approval": "tool"}),))
+    replies = (asks, Node("reply", "n9", children=(transfer,)))
+    root = Node("loop", "n10", {"slow": 9.0, "hosts": (0, 1)}, replies)
+    options = {"local_budget": True, "store_clock": True, "resume": True, "retry": True}
+    outcome = simulate(Scenario(19723, root, (Fault("lost_reply", 0.955),), options))
+    assert (outcome.violations, outcome.retry_status) == ([], "failed")
+
+
+def test_a_plan_that_begins_just_as_its_agent_is_deposed_still_fires_reactions():
+    planner = Node("bdi", "n4", children=(Node("plan", "n3", children=(Node("reaction", "n2"),)),))
+    root = Node("auction", "n5", {"workers": ((0,), (0,), (1,))}, (planner,))
+    stall = Fault("stall", 0.13, {"seconds": 55.0})
+    assert simulate(Scenario(19032, root, (stall,), {"watched": True})).violations == []
