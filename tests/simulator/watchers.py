@@ -35,8 +35,9 @@ class Watchers:
     async def finish(self):
         """Give both the time to read what is left."""
         await trio.sleep(0.2)
-        if not has_result(self.steady):
-            await trio.sleep(3)  # A watcher can take this long to find a commit that was slow.
+        for seconds in (3, 120):  # A watcher can take this long to find a commit that was slow.
+            if not has_result(self.steady):
+                await trio.sleep(seconds)
         with trio.move_on_after(0.2):
             await self.read(self.driver.console, self.roaming, None)
 
