@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, is_dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -247,14 +247,22 @@ class RunManager:
         await self._close(run, invocation, status)
         # It may have been cancelled from elsewhere. If it was undoing, it had its result already.
         if isinstance(invocation.error, LeaseLost) or (run.is_undoing and run.is_root):
-            with suppress(StoreError):
-                header = await self.services.repository.find_header(run.id)
-                if header is not None and "end" in header:
-                    if header["status"] in FINAL_STATUSES:
-                        self._open_runs.pop(run.id, None)
-                    stored = await self.services.repository.load(run.id, header)
+            try:
+                if (stored := await self._load_if_ended(run.id)) is not None:
                     return _typed_result(stored, request)
+            except StoreError as error:
+                # That the undoing has succeeded is not the run's result.
+                if status == "completed" and invocation.error is None:
+                    return failed_result(request.agent.name, run.id, error)
         return _live_result(run, invocation, status)
+
+    async def _load_if_ended(self, run_id: str) -> StoredRun | None:
+        header = await self.services.repository.find_header(run_id)
+        if header is None or "end" not in header:
+            return None
+        if header["status"] in FINAL_STATUSES:
+            self._open_runs.pop(run_id, None)
+        return await self.services.repository.load(run_id, header)
 
     async def _claim_in_turn(self, run: Run, stored: StoredHeader) -> StoredRun | None:
         """Claim a run when its queue has a place for it, or return how it went elsewhere."""

@@ -363,7 +363,7 @@ def results_of(outcome):
 def ending_of(result):
     if result.error is not None:
         return type(result.error).__name__
-    return re.sub(r"<answer \d+>", "", result.output)
+    return re.sub(r"<answer \d+>", "", str(result.output))
 
 
 def possible_totals(certain, uncertain):

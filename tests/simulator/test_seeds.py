@@ -80,3 +80,12 @@ def test_a_plan_that_begins_just_as_its_agent_is_deposed_still_fires_reactions()
     root = Node("auction", "n5", {"workers": ((0,), (0,), (1,))}, (planner,))
     stall = Fault("stall", 0.13, {"seconds": 55.0})
     assert simulate(Scenario(19032, root, (stall,), {"watched": True})).violations == []
+
+
+def test_a_caller_who_cannot_read_the_result_after_an_undo_is_not_given_an_empty_one():
+    slow = Node("tool", "n6", {"undo": "works", "slow": 0.05})
+    inner = Node("delegate", "n4", children=(Node("function", "n5", {"undoes": True}, (slow,)),))
+    outer = Node("delegate", "n2", {"timeout": 0.02}, (Node("function", "n3", children=(inner,)),))
+    root = Node("function", "n1", children=(outer,))
+    outcome = simulate(Scenario(1, root, (Fault("lost_reply", 0.999),)))
+    assert outcome.fired and outcome.violations == []
