@@ -290,8 +290,8 @@ def reasons_to_differ(outcome):
     The output is promised through any store or bus error, lost reply, kill, stall and close, with
     these exceptions:
 
-    - The run was cancelled, which is final. If its caller was cancelled and a second fault kept
-      that from being stored, some of its children may be cancelled while it goes on.
+    - The run was cancelled, which is final. If a second fault kept the cancellation from being
+      stored, some of its children may be cancelled while it goes on.
     - A delegate or a worker timed out, with or without the faults. A fault takes time, and a
       resume starts that timeout anew, so either run may beat a limit that the other does not.
     - A failing branch of a gather interrupted a tool in only one of the two runs. That is a race
@@ -307,7 +307,9 @@ def reasons_to_differ(outcome):
         fault.kind.startswith("cancel") for fault in outcome.fired
     ):
         yield "cancelled"
-    if outcome.ledger.caller_cancelled and any(f.kind != "cancel_caller" for f in outcome.fired):
+    kinds = {fault.kind for fault in outcome.fired}
+    was_cancelling = "cancel_run" in kinds and "RunCancelled" in errors
+    if (was_cancelling or outcome.ledger.caller_cancelled) and len(kinds) > 1:
         yield "partly cancelled"
     has_timeout = any(n.get("timeout") and n.kind != "tool" for n in outcome.scenario.root.walk())
     if has_timeout and "RunTimeout" in errors | errors_of(reference):
