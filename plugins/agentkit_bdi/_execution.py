@@ -1,8 +1,9 @@
 """One plan being executed, and the parts of its agent that it works with."""
 
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any, Protocol
 
 from agentkit import BaseAgent, Context, RunOptions
@@ -26,6 +27,10 @@ from agentkit_bdi._watching import Watches
 _ACTIONS_PER_YIELD = 256
 
 
+def _new_yield_counter() -> Callable[[], bool]:
+    return cycle([False] * (_ACTIONS_PER_YIELD - 1) + [True]).__next__
+
+
 @dataclass(frozen=True, slots=True)
 class AgentParts:
     """What running plans need of their agent."""
@@ -46,6 +51,11 @@ class AgentParts:
     durable_waits: DurableWaits
     fallback: Plan | None
     reconsider: bool
+    should_yield: Callable[[], bool] = field(default_factory=_new_yield_counter)
+    """Counts a sub-goal or a write, and returns True when it is time to let other tasks run.
+
+    The count is the agent's, because a series of short runs could starve those tasks too.
+    """
 
 
 @dataclass(slots=True)
@@ -60,13 +70,6 @@ class GoalRun:
     """The spawned goals that must be stored before the run may end."""
     stamps: Iterator[int]
     """The stamps for the beliefs that its plans write."""
-    actions: int = 0
-    """How many plans it has begun and writes it has made, since it last let other tasks run."""
-
-    def should_yield(self) -> bool:
-        """Return True now and then, so that plans which never wait do not starve other tasks."""
-        self.actions = (self.actions + 1) % _ACTIONS_PER_YIELD
-        return not self.actions
 
     async def next_step(self, scope: InlineScope) -> None:
         """Let other work have a turn, and wait until the goal may act again."""

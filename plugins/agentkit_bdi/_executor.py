@@ -25,6 +25,7 @@ class Executor:
         self.delegates_result: Result[Any] | None = None
         """The `Result` that the top-level goal's plan has passed on, if it did."""
         self._run = run
+        self._should_yield = run.parts.should_yield
         self._top_scope: anyio.CancelScope | None = None  # Around the top-level goal's plan.
         self._cleanups_in_progress = 0
 
@@ -67,7 +68,7 @@ class Executor:
             if not execution.is_quiet and (note := execution.ctx.abandoned()) is not None:
                 raise Interrupted(note)
             # Yield only now that the plan has its scope, which a sibling could otherwise take.
-            if execution.depth and self._run.should_yield():
+            if execution.depth and self._should_yield():
                 await checkpoint()
             try:
                 if (

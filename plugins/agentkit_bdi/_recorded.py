@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
-from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 
 from agentkit import Context, Trust
 from agentkit.plugin import to_data
@@ -98,20 +98,34 @@ class RecordedBeliefs(BeliefBase):
         belief = self._new_belief(key, value, source, trust)
         if (table := self._table_to_write_now()) is None:
             await self._write(partial(self._record_one, key, always(belief)))
-            return
-        self._write_now(table, BeliefChange(key, table.belief(key), belief))
-        if self._execution.run.should_yield():
-            await checkpoint()
+        elif self._parts.should_yield():
+            await self._revise_and_yield(table, key, always(belief))
+        else:
+            self._write_now(table, BeliefChange(key, table.belief(key), belief))
 
     async def revise(self, key: str, decide: Decide) -> BeliefChange:
         if (table := self._table_to_write_now()) is None:
             return (await self._write(partial(self._record_one, key, decide)))[0]
+        if self._parts.should_yield():
+            return await self._revise_and_yield(table, key, decide)
+        return self._revise_now(table, key, decide)
+
+    async def _revise_and_yield(self, table: BeliefTable, key: str, decide: Decide) -> BeliefChange:
+        """Write, and then let other tasks run. If a scope cancels this, nothing was written.
+
+        Yielding first would let a concurrent write take this one's place in the journal.
+        """
+        await checkpoint_if_cancelled()
+        try:
+            return self._revise_now(table, key, decide)
+        finally:
+            await cancel_shielded_checkpoint()
+
+    def _revise_now(self, table: BeliefTable, key: str, decide: Decide) -> BeliefChange:
         try:
             old, new = self._write_now(table, table.propose(key, decide))
         except Exception as error:
             self._ctx.record("believe", partial(_raise, error))  # A replay must raise it too.
-        if self._execution.run.should_yield():
-            await checkpoint()
         return BeliefChange(key, _load_copy(old), _load_copy(new))
 
     def _table_to_write_now(self) -> BeliefTable | None:

@@ -2,12 +2,14 @@
 
 import gc
 import weakref
+from contextlib import suppress
 
+import anyio
 import pytest
 
 from agentkit import Runtime, ToolError
 from agentkit.plugin import current_context, stored_values
-from agentkit_bdi import BDIAgent
+from agentkit_bdi import ABSENT, BDIAgent
 
 
 async def test_a_tree_that_only_uses_beliefs_stores_no_record_and_is_explained_in_full():
@@ -144,3 +146,85 @@ async def test_an_error_that_cannot_be_printed_does_not_stop_the_next_plan():
     result = await trier.run("go")
     assert result.output == "done"
     assert "failed: Unprintable" in trier.explain(result)
+
+
+@pytest.mark.parametrize("method", ["set", "compare_and_set"])
+async def test_a_write_that_is_cancelled_has_not_been_made(method):
+    claimer, claimed = BDIAgent("claimer"), set()
+    arguments = [1] if method == "set" else [ABSENT, 1]
+
+    @claimer.plan("claim")
+    async def claim(it):
+        for key in map(str, range(600)):
+            with anyio.CancelScope() as scope:
+                scope.cancel()
+                await getattr(it.beliefs, method)(key, *arguments)
+                claimed.add(key)
+
+    assert (await claimer.run("claim")).ok
+    assert len(claimed) < 600
+    assert set(claimer.beliefs.query()) == claimed
+
+
+async def test_a_plan_whose_writes_keep_failing_can_be_cancelled_by_another_task():
+    divider = BDIAgent("divider")
+
+    async def cancel(scope):
+        scope.cancel()
+
+    @divider.plan("divide")
+    async def divide(it):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(cancel, tasks.cancel_scope)
+            for _ in range(2000):
+                with suppress(ZeroDivisionError):
+                    await it.beliefs.update("n", lambda n: 1 / n, default=0)
+            return "finished"
+        return "cancelled"
+
+    assert (await divider.run("divide")).output == "cancelled"
+
+
+async def test_a_series_of_short_runs_lets_other_tasks_run():
+    writer, writes, seen = BDIAgent("writer"), [], set()
+
+    @writer.plan("write")
+    async def write(it):
+        for n in range(200):
+            await it.beliefs.set("n", n)
+            writes.append(n)
+
+    async def look():
+        while True:
+            seen.add(len(writes))
+            await anyio.lowlevel.checkpoint()
+
+    async with Runtime() as runtime, anyio.create_task_group() as tasks:
+        await runtime.start(writer)
+        tasks.start_soon(look)
+        for _ in range(20):
+            await writer.run("write")
+        tasks.cancel_scope.cancel()
+    assert len(seen) >= 7
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # Trio starts tasks in a random order.
+async def test_a_replay_gives_each_of_many_concurrent_writes_its_own_outcome():
+    writer, outcomes = BDIAgent("writer"), []
+
+    @writer.plan("write")
+    async def write(it):
+        async def update(n):
+            outcomes.append((n, await it.beliefs.update(str(n), lambda _: n)))
+
+        async with anyio.create_task_group() as tasks:
+            for n in range(300):
+                tasks.start_soon(update, n)
+        await it.ctx.ask("Go on?")
+
+    async with Runtime() as runtime:
+        await runtime.start(writer)
+        paused = await writer.run("write")
+        await runtime.approve(paused.pending[0].id)
+        assert (await runtime.resume(paused.run_id)).ok
+    assert sorted(outcomes) == sorted([(n, n) for n in range(300)] * 2)
