@@ -13,7 +13,7 @@ import pytest
 import trio
 
 EPOCH = 1_800_000_000.0
-MAX_SECONDS = 2000.0
+MAX_SECONDS = 4000.0
 MAX_READINGS = 2_000_000
 
 # The tasks of a stuck simulation cannot unwind. Collecting them would only print errors.

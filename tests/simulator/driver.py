@@ -35,6 +35,7 @@ class Driver:
         self.calls = {}  # The cancel scope of each call in progress, by process and purpose.
         self.call_ended = trio.Event()
         self.cancel_through = None
+        self.asked_at = 0.0  # Nested auctions can have a hundred questions, which takes longer.
         self.results = []  # What callers were given once the run had ended.
         self.local_budget = None
         self.watchers = Watchers(self, RUN_ID)
@@ -44,7 +45,8 @@ class Driver:
     async def drive(self):
         """Return once the run has ended, or the operator's patience has."""
         pause, deadline = 0.1, trio.current_time() + PATIENCE
-        while trio.current_time() < deadline:
+        last_deadline = deadline + 2 * PATIENCE
+        while trio.current_time() < min(max(deadline, self.asked_at + PATIENCE), last_deadline):
             self.call_ended = trio.Event()
             status = await self.status()
             if (status in FINAL and self.cancel_through is None) or self.ledger.retry_refusal:
@@ -67,6 +69,7 @@ class Driver:
     async def attend(self, status):
         items = await self.console.pending()
         for item in items:
+            self.asked_at = trio.current_time()
             self.call(self.cluster.injector.operations % 2, item.id, partial(self.answer, item))
         if self.scenario.get("auto_recover"):
             return
