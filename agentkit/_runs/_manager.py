@@ -245,8 +245,7 @@ class RunManager:
                 await self._close(run, invocation, status)
             raise
         await self._close(run, invocation, status)
-        # It may have been cancelled from elsewhere. If it was undoing, it had its result already.
-        if isinstance(invocation.error, LeaseLost) or (run.is_undoing and run.is_root):
+        if _is_result_only_in_store(run, invocation):
             try:
                 if (stored := await self._load_if_ended(run.id)) is not None:
                     return _typed_result(stored, request)
@@ -534,6 +533,16 @@ def _typed_result(stored: StoredRun, request: RunRequest) -> Result[Any]:
         described = stored.header["end"].get("output_type")
         result.output = typed_output(request.agent, request.task, result.output, described)
     return result
+
+
+def _is_result_only_in_store(run: Run, invocation: AgentInvocation) -> bool:
+    if isinstance(invocation.error, LeaseLost):  # it may have been cancelled from elsewhere
+        return True
+    if run.is_undoing:  # a root run had its result already
+        return run.is_root
+    # The store failed while the run was ending, so it never learned what these children did.
+    has_ended_badly = invocation.error is not None and run.status in FINAL_STATUSES
+    return has_ended_badly and bool(run.journal.unfinished_children)
 
 
 def _live_result(run: Run, invocation: AgentInvocation, status: RunStatus) -> Result[Any]:

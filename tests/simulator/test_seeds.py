@@ -89,3 +89,13 @@ def test_a_caller_who_cannot_read_the_result_after_an_undo_is_not_given_an_empty
     root = Node("function", "n1", children=(outer,))
     outcome = simulate(Scenario(1, root, (Fault("lost_reply", 0.999),)))
     assert outcome.fired and outcome.violations == []
+
+
+def test_a_cancelled_child_lists_its_own_childs_effects_although_the_store_failed():
+    inner = Node("function", "n2", children=(Node("tool", "n1", {"slow": 0.05}),))
+    reply = Node("reply", "n5", children=(Node("delegate", "n4", {"remote": True}, (inner,)),))
+    root = Node("auction", "n7", {"hosts": (1,)}, (Node("loop", "n6", {"slow": 1.2}, (reply,)),))
+    faults = (Fault("lost_reply", 0.581), Fault("cancel_run", 0.54, {"other_process": True}))
+    outcome = simulate(Scenario(32108, root, faults, {"store_clock": True, "watched": True}))
+    assert outcome.violations == []
+    assert "act" in outcome.result.tools_used
