@@ -30,7 +30,8 @@ async def reconcile(arguments, ctx):
     cluster, name = ctx.deps.process.cluster, arguments["name"]
     if not await is_quiet(cluster, cluster.ledger.running_tools, name):
         raise ConnectionError
-    if not cluster.ledger.effects[name]:
+    # An effect that has been undone was that of another call, made after a second award.
+    if cluster.ledger.effects[name] <= cluster.ledger.undone[name]:
         raise NotExecuted
     return receipt_for(name)
 
