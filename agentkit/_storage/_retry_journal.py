@@ -116,10 +116,14 @@ class RetryJournal:
 
     def _loosen_tail(self, path: str) -> None:
         """Let the retry skip what a scope recorded after its last call, as it was failing."""
+        around_work = {
+            each for k, r in self.records.items() if _is_work(r) for each in _enclosing(k)
+        }
         for key in reversed(self._open_keys_in(path)):
-            if _is_work(self.records[key]):
+            record = self.records[key]
+            if _is_work(record) or (_has_succeeded(record) and key in around_work):
                 return
-            self.records[key]["optional"] = True
+            record["optional"] = True
 
     def _forget_what_followed(self, failed: str, path: str) -> None:
         """Deal with the work that began after a failure, in its own scope and those around it."""

@@ -99,3 +99,11 @@ def test_a_cancelled_child_lists_its_own_childs_effects_although_the_store_faile
     outcome = simulate(Scenario(32108, root, faults, {"store_clock": True, "watched": True}))
     assert outcome.violations == []
     assert "act" in outcome.result.tools_used
+
+
+def test_a_retry_replays_a_sub_goal_whose_first_plan_had_failed_after_a_delegation():
+    first = (Node("delegate", "n5", children=(Node("loop", "n6"),)), Node("fail", "n7"))
+    goal = Node("subgoal", "n3", children=(Node("plan", "n4", {}, first), Node("plan", "n8")))
+    root = Node("bdi", "n1", children=(Node("plan", "n2", children=(goal, Node("fail", "n9"))),))
+    outcome = simulate(Scenario(1, root, options={"retry": True}))
+    assert (outcome.violations, outcome.retry_status) == ([], "failed")
