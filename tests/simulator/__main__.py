@@ -4,15 +4,13 @@ import argparse
 import gc
 import multiprocessing
 import sys
-import time
 from collections import defaultdict
 from pathlib import Path
 
 import agentkit
-from tests.simulator.invariants import reasons_to_differ
 from tests.simulator.scenario import generate
 from tests.simulator.shrinking import shrink
-from tests.simulator.simulation import simulate
+from tests.simulator.simulation import run_seed, simulate
 
 
 def main():
@@ -41,18 +39,6 @@ def main():
         return summarise(map(run_seed, seeds))
     with multiprocessing.Pool(arguments.processes) as pool:
         return summarise(pool.imap(run_seed, seeds, chunksize=20))
-
-
-def run_seed(seed):
-    began = time.process_time()
-    try:
-        outcome = simulate(generate(seed))
-    except Exception as error:
-        error.add_note(f"The simulator itself failed on seed {seed}.")
-        raise
-    kinds = sorted({violation.kind for violation in outcome.violations})
-    compared = bool(outcome.fired) and not any(reasons_to_differ(outcome))
-    return seed, kinds, compared, time.process_time() - began
 
 
 def summarise(reports):

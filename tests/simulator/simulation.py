@@ -13,9 +13,9 @@ from tests.simulator.agents import WRITES_KEY
 from tests.simulator.cluster import Cluster
 from tests.simulator.determinism import run_deterministically
 from tests.simulator.driver import RUN_ID, keyed_budget
-from tests.simulator.invariants import Violation, check
+from tests.simulator.invariants import Violation, check, reasons_to_differ
 from tests.simulator.ledger import Ledger
-from tests.simulator.scenario import LEASE, Scenario
+from tests.simulator.scenario import LEASE, Scenario, generate
 
 LEFT_ONLY_BY_OPEN_RUNS = [
     "open/",
@@ -65,6 +65,19 @@ def simulate(scenario, make_store=MemoryStore):
     if reference.violations or not scenario.faults:
         return reference
     return play(scenario, make_store, reference)
+
+
+def run_seed(seed):
+    """This is not in `__main__`, where a worker process that is not forked could not find it."""
+    began = time.process_time()
+    try:
+        outcome = simulate(generate(seed))
+    except Exception as error:
+        error.add_note(f"The simulator itself failed on seed {seed}.")
+        raise
+    kinds = sorted({violation.kind for violation in outcome.violations})
+    compared = bool(outcome.fired) and not any(reasons_to_differ(outcome))
+    return seed, kinds, compared, time.process_time() - began
 
 
 def play(scenario, make_store, reference):
