@@ -5,6 +5,9 @@ import json
 import anyio
 
 from agentkit import ModelResponse
+from tests.support import ASK, agent
+
+WORDS = "one two three four five six"
 
 
 class SlowModel:
@@ -59,3 +62,17 @@ async def stored_text(store):
     parts = [[entry.key, entry.value] for entry in await store.list("")]
     parts += [[key, await store.read(key)] async for key in store.log_keys()]
     return json.dumps(parts)
+
+
+def speaker(*tools, text=WORDS, delay=0.01, name="speaker", **options):
+    """An agent that streams a text, and then calls each tool and streams "!" after it."""
+
+    @agent(name, tools=tools, **options)
+    async def speak(ctx):
+        said = (await ctx.call_model(SlowModel(text, delay), ASK)).text
+        for each in tools:
+            await each.call(ctx, cents=5)
+            said += (await ctx.call_model(SlowModel("!", delay), ASK)).text
+        return said
+
+    return speak

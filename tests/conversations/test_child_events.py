@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 from contextlib import asynccontextmanager
+from functools import partial
 
 import anyio
 import pytest
@@ -17,26 +18,17 @@ from agentkit import (
     UsageError,
     tool,
 )
-from tests.conversations.helpers import SlowModel, shown, stored_text, types, watched
+from tests.conversations import helpers
+from tests.conversations.helpers import WORDS, shown, stored_text, types, watched
 from tests.crash.story import PROCESSES, url_of
 from tests.doubles import BusLink, two_runtimes
 from tests.outages import Unsteady, at_each_store_call
-from tests.support import ASK, agent, bank, jumping_clock
+from tests.support import agent, bank, jumping_clock
 
-WORDS = "one two three four five six"
 STORES = pytest.mark.parametrize("same_store", [True, False], ids=["one store", "two stores"])
 
 
-def speaker(*tools, delay=0.15):
-    @agent("speaker", tools=tools, timeout=None)
-    async def speak(ctx):
-        said = (await ctx.call_model(SlowModel(WORDS, delay), ASK)).text
-        for each in tools:
-            await each.call(ctx, cents=5)
-            said += (await ctx.call_model(SlowModel("!", delay), ASK)).text
-        return said
-
-    return speak
+speaker = partial(helpers.speaker, delay=0.15, timeout=None)
 
 
 def caller(name, target, *, lease=30, timeout=None):

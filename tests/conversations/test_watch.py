@@ -17,25 +17,20 @@ from agentkit import (
     tool,
 )
 from agentkit.testing import FakeClock
-from tests.conversations.helpers import SlowModel, shown, stored_text, streamed, types, watched
+from tests.conversations.helpers import (
+    WORDS,
+    SlowModel,
+    shown,
+    speaker,
+    stored_text,
+    streamed,
+    types,
+    watched,
+)
 from tests.crash.story import PROCESSES, Doomed, url_of
 from tests.doubles import two_runtimes
 from tests.outages import Unsteady, at_each_store_call
 from tests.support import ASK, agent, bank, jumping_clock
-
-WORDS = "one two three four five six"
-
-
-def speaker(*tools, text=WORDS, delay=0.01, name="speaker"):
-    @agent(name, tools=tools)
-    async def speak(ctx):
-        said = (await ctx.call_model(SlowModel(text, delay), ASK)).text
-        for each in tools:
-            await each.call(ctx, cents=5)
-            said += (await ctx.call_model(SlowModel("!", delay), ASK)).text
-        return said
-
-    return speak
 
 
 async def test_a_watcher_gets_every_event_with_increasing_ids(runtime):
