@@ -302,7 +302,7 @@ class AgentInvocation:
         return record
 
     def last_records(self) -> dict[str, Record]:
-        """Return the records that hold only if the run is stored as having ended in this way."""
+        """Return the records that must be stored in the same commit as the run's final status."""
         if self._undo_scope is None or self.has_failed:
             return {}
         return self._undo_scope.record_of_success()

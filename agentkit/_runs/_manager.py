@@ -250,7 +250,7 @@ class RunManager:
                 if (stored := await self._load_if_ended(run.id)) is not None:
                     return _typed_result(stored, request)
             except StoreError as error:
-                # That the undoing has succeeded is not the run's result.
+                # "completed" describes only the undo, so it must not be returned as the result.
                 if status == "completed" and invocation.error is None:
                     return failed_result(request.agent.name, run.id, error)
         return _live_result(run, invocation, status)
@@ -536,13 +536,14 @@ def _typed_result(stored: StoredRun, request: RunRequest) -> Result[Any]:
 
 
 def _is_result_only_in_store(run: Run, invocation: AgentInvocation) -> bool:
+    """Return whether the store may have a more complete result than this attempt has."""
     if isinstance(invocation.error, LeaseLost):  # it may have been cancelled from elsewhere
         return True
-    if run.is_undoing:  # a root run had its result already
+    if run.is_undoing:  # a root run stores its result before its calls are undone
         return run.is_root
-    # The store failed while the run was ending, so it never learned what these children did.
-    has_ended_badly = invocation.error is not None and run.status in FINAL_STATUSES
-    return has_ended_badly and bool(run.journal.unfinished_children)
+    # A child stays unfinished if the store failed while it was being cancelled.
+    has_failed = invocation.error is not None and run.status in FINAL_STATUSES
+    return has_failed and bool(run.journal.unfinished_children)
 
 
 def _live_result(run: Run, invocation: AgentInvocation, status: RunStatus) -> Result[Any]:

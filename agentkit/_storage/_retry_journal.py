@@ -116,12 +116,15 @@ class RetryJournal:
 
     def _loosen_tail(self, path: str) -> None:
         """Let the retry skip what a scope recorded after its last call, as it was failing."""
-        around_work = {
-            each for k, r in self.records.items() if _is_work(r) for each in _enclosing(k)
+        scopes_with_work = {
+            scope
+            for key, record in self.records.items()
+            if _is_work(record)
+            for scope in _enclosing(key)
         }
         for key in reversed(self._open_keys_in(path)):
             record = self.records[key]
-            if _is_work(record) or (_has_succeeded(record) and key in around_work):
+            if _is_work(record) or (_has_succeeded(record) and key in scopes_with_work):
                 return
             record["optional"] = True
 

@@ -142,7 +142,8 @@ class DurableWaits:
         if ctx.retry_of is not None:
             # The failed run may have made that write, and deleted the wait again when it ended.
             async with suspend_on_store_error():
-                await ctx.runtime.store.commit((await self._writes_for(waiting, ctx.run_id))[1])
+                _, writes = await self._writes_for(waiting, ctx.run_id)
+                await ctx.runtime.store.commit(writes)
         self._poll_soon()
         return waiting
 
@@ -227,7 +228,7 @@ class DurableWaits:
             self._launcher.start_while_running(self._poll)
 
     async def _poll_when_idle(self) -> None:
-        """Find the waits of other processes, also if their beliefs are written elsewhere too."""
+        """Look for waits that other processes have stored, even if no belief changes here."""
         while True:
             await anyio.sleep(_IDLE_POLL_INTERVAL)
             self._poll_soon()

@@ -249,7 +249,7 @@ class LoopAgent(BaseAgent[OutputT]):
         output_spec, control = self._output_spec(task), self._agentkit_loop
         if not isinstance(instructions := self.instructions, str):
             instructions = await resolve_option(instructions, ctx) or ""
-        async with Turn(self, ctx, self._stores_on(ctx.runtime)) as turn:
+        async with Turn(ctx, self._stores_on(ctx.runtime)) as turn:
             tools, handoffs = self._base_tools_for(ctx.tools), None
             if control.handoffs or ctx.handed_by:
                 handoffs = Handoffs(control.handoffs, ctx, turn, task)

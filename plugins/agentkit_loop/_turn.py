@@ -13,7 +13,6 @@ import anyio
 
 from agentkit import (
     Append,
-    BaseAgent,
     ChatMessage,
     Context,
     Delete,
@@ -56,7 +55,7 @@ class Turn:
     window: Window
     """The messages to send to the model. It is set when the block is entered."""
 
-    def __init__(self, agent: BaseAgent[Any], ctx: Context[Any], stores: AgentStores) -> None:
+    def __init__(self, ctx: Context[Any], stores: AgentStores) -> None:
         self.stores = stores
         self.base: Header | None = None
         """The session's header when the turn began, or None if this is its first turn."""
@@ -73,7 +72,7 @@ class Turn:
         """How far this agent has got in a conversation that it was handed."""
         self.has_outer_guard = has_outer_guard(ctx)
         """Whether an agent that handed the conversation over has yet to guard the answer."""
-        self.is_guarded = self.has_outer_guard or has_guard(agent, "output")
+        self.is_guarded = self.has_outer_guard or has_guard(ctx.agent, "output")
         self._unguarded: list[ChatMessage] = []
         self._targets: list[str] = []
         self._ctx = ctx
@@ -147,8 +146,7 @@ class Turn:
 
     def add_unguarded(self, *messages: ChatMessage) -> None:
         """Add messages whose text is not to be stored if the turn's answer has to pass a guard."""
-        self._messages += messages
-        self.window.messages += messages
+        self.add(*messages)
         if self.is_guarded:
             self._unguarded += messages
 
@@ -190,7 +188,7 @@ class Turn:
     # Beginning the turn
 
     async def _begin_new_session(self) -> dict[str, Any]:
-        """A session that nobody else knows yet has nothing to lock or to read, but for facts."""
+        """Begin a new session, which needs no lock and has no history. Only facts are read."""
         try:
             newest = await self.stores.facts.read_index(self._owner)
         except StoreError as error:
