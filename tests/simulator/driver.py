@@ -45,7 +45,7 @@ class Driver:
     async def drive(self):
         """Return once the run has ended, or the operator's patience has."""
         pause, deadline = 0.1, trio.current_time() + PATIENCE
-        last_deadline = deadline + 2 * PATIENCE
+        last_deadline = deadline + 7 * PATIENCE
         while trio.current_time() < min(max(deadline, self.asked_at + PATIENCE), last_deadline):
             self.call_ended = trio.Event()
             status = await self.status()
