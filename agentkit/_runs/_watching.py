@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Self
 
 from agentkit._runs._manager import RunManager
+from agentkit._runs._polling import POLL_INTERVAL
 from agentkit._storage._event_log import EVENTS_PER_READ, event_key, events_prefix, read_state
 from agentkit._storage._headers import FINAL_STATUSES, RunHeader
 from agentkit._values._errors import UsageError
@@ -65,7 +66,9 @@ class Watcher:
             raise UsageError("Write `async with runtime.watch(...) as events:` before reading.")
         while not (self._unread or self._has_ended):
             if self._is_caught_up:
-                await self._services.feed.wait(self._subscription, _PATIENCE)
+                # The last step of a cancellation is not announced to watchers.
+                patience = POLL_INTERVAL if self._header["status"] == "cancelled" else _PATIENCE
+                await self._services.feed.wait(self._subscription, patience)
                 # The header is read first. If it says that the run has ended, no event can follow.
                 self._header = await self._services.repository.get_header(self._run_id)
             await self._read(self._header)
@@ -75,13 +78,15 @@ class Watcher:
 
     async def _read(self, header: RunHeader) -> None:
         run_id, store = self._run_id, self._services.store
+        is_over = header["status"] in FINAL_STATUSES
+        is_over = is_over and not await self._services.repository.may_reopen(run_id, header)
         after = event_key(run_id, self._last_read)
         entries = await store.list(events_prefix(run_id), after=after, limit=EVENTS_PER_READ)
         for entry in entries:
             self._last_read = int(entry.key.rpartition("/")[2])
             self._unread.append(load_event(entry.value | {"id": self._last_read}))
         is_last_page, self._is_caught_up = len(entries) < EVENTS_PER_READ, False
-        if is_last_page and header["status"] in FINAL_STATUSES:
+        if is_last_page and is_over:
             state = None if entries else await read_state(store, run_id)
             number = (self._last_read if entries else state["count"] if state else 0) + 1
             if number > self._last_read:

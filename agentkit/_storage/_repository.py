@@ -291,6 +291,16 @@ class RunRepository:
             await self._finish_cancelling(run_id, header)
         return has_ended_now
 
+    async def may_reopen(self, run_id: str, header: RunHeader) -> bool:
+        """Return whether a header that says `cancelled` may yet be followed by undoing.
+
+        Whether anything is left to undo is certain only once the descendants are cancelled too.
+        """
+        if header["status"] != "cancelled":
+            return False
+        is_unfinished = await self._store.get(_cancelling_key(run_id)) is not None
+        return is_unfinished or await self.find_header(run_id) != header
+
     async def _is_half_cancelled(self, run_id: str, header: RunHeader) -> bool:
         if header["status"] == "cancelled" and await self._store.get(open_key(run_id)):
             return True  # this is the only sign that release 0.1 left

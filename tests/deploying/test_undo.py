@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import suppress
+from functools import partial
 
 import anyio
 import pytest
@@ -397,12 +398,20 @@ async def test_a_first_call_that_slips_in_while_the_run_is_being_cancelled_is_un
         go.set()
         await charged.wait()
 
+    async def watch(runtime):
+        async with runtime.watch("r") as events:
+            result = [event async for event in events][-1].result
+        assert [call.undo for call in result.calls if call.tool == "act"] == ["done"]
+
     agents = design(work, undo_on_failure=True)
     async with deployed(store, *agents) as runtime, deployed(slow := Unsteady(store)) as operator:
-        await runtime.submit(agents[0], TASK, run_id="r")
+        await runtime.submit(agents[0], TASK, run_id="r", record_events=True)
         await began.wait()
         slow.before("commit", "run/r", let_it_charge)
-        assert await operator.cancel("r")
+        slow.before("commit", "due/", partial(anyio.sleep, 1))  # it is stored as cancelled by then
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch, runtime)
+            assert await operator.cancel("r")
         assert isinstance((await operator.wait("r", timeout=30)).error, RunCancelled)
         assert not await store.list("open/")
     assert shop.effects == ["charge", "undo charge"]
