@@ -358,22 +358,18 @@ class Agents:
         return f"{name}:{type(result.error).__name__}"
 
     async def do_gather(self, node, ctx, it):
-        starts_at_failure = []
-
         async def branch(steps, inner):
             try:
                 return await self.perform_all(steps, inner)
             except Exception as error:
                 self.ledger.branches_cut = True
-                self.ledger.tools_cut.update(+self.ledger.running_tools)
-                starts_at_failure.append(len(self.ledger.tool_starts))
+                running = +self.ledger.running_tools
+                self.ledger.tools_cut.update(n.name for n in node.walk() if n.name in running)
                 raise BranchFailed from error
 
         try:
             return "|".join(await ctx.gather(*(partial(branch, each) for each in node.children)))
         except BranchFailed:
-            for count in starts_at_failure:  # A tool can start before the failure reaches it.
-                self.ledger.tools_cut.update(name for name, *_ in self.ledger.tool_starts[count:])
             return f"{node.name}:failed"
 
     async def do_step(self, node, ctx, it):

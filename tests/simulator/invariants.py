@@ -314,7 +314,7 @@ def reasons_to_differ(outcome):
     has_timeout = any(n.get("timeout") and n.kind != "tool" for n in outcome.scenario.root.walk())
     if has_timeout and "RunTimeout" in errors | errors_of(reference):
         yield "timeout"
-    if bool(outcome.ledger.tools_cut) != bool(reference.ledger.tools_cut):
+    if outcome.ledger.tools_cut != reference.ledger.tools_cut:
         yield "race in a gather"
     if outcome.ledger.unresolvable_doubts - reference.ledger.unresolvable_doubts:
         yield "doubt"
