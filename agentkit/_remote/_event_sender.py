@@ -1,7 +1,7 @@
 """Sending a child run's recorded events to a caller that uses another store."""
 
+import math
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -35,6 +35,7 @@ class EventSender:
         self._run_id = run_id
         self._ask_caller = ask_caller
         self._copied: dict[str, int] = {}
+        self._answered_at = -math.inf
         self._end: EventBatch | None = None
         self._following = anyio.CancelScope()
 
@@ -43,10 +44,11 @@ class EventSender:
         feed = self._services.feed
         with self._following, feed.subscribe(self._run_id) as subscription:
             while True:
-                patience = RETRY_DELAY
-                with suppress(StoreError):
-                    patience = PATIENCE if await self._send_stored() else RETRY_DELAY
-                await feed.wait(subscription, patience)
+                try:
+                    is_caught_up = await self._send_stored()
+                except StoreError:
+                    is_caught_up = False
+                await feed.wait(subscription, PATIENCE if is_caught_up else RETRY_DELAY)
 
     def stop(self) -> None:
         self._following.cancel()
@@ -63,11 +65,14 @@ class EventSender:
         """Return True once the caller has all that is stored, or False if it does not answer."""
         while batch := await read_batch(self._services.store, self._run_id, self._copied):
             self._end = batch | {"after": batch["count"], "events": []}
-            if not batch["events"]:
+            # A caller can answer and then fail to store the events, so an old answer is checked
+            # with an empty batch.
+            if not batch["events"] and anyio.current_time() < self._answered_at + PATIENCE:
                 break
             if (answer := await self._send(batch)) is None:
                 return False
             self._copied[batch["log"]] = answer["copied"]
+            self._answered_at = anyio.current_time()
         return True
 
     async def _send(self, batch: EventBatch) -> dict[str, Any] | None:

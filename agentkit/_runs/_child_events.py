@@ -5,8 +5,8 @@ number, and stores how far it has come in the same commit as the copies. Copying
 interrupted or repeated at any point.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import anyio
@@ -18,6 +18,7 @@ from agentkit._values._errors import StoreError
 PATIENCE = 30.0
 """Seconds after which a log is read again even without news of it."""
 RETRY_DELAY = 0.5
+"""Seconds after which copying or sending is tried again if it has failed."""
 
 
 class ChildEvents:
@@ -26,13 +27,21 @@ class ChildEvents:
     Args:
         log: The caller's events.
         services: What the runs share.
-        commit_soon: Has the log's new events stored.
+        commit_soon: Arranges for the log's new events to be stored in the background.
+        commit_now: Stores the log's new events.
     """
 
-    def __init__(self, log: EventLog, services: Services, commit_soon: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        log: EventLog,
+        services: Services,
+        commit_soon: Callable[[], None],
+        commit_now: Callable[[], Awaitable[None]],
+    ) -> None:
         self._log = log
         self._services = services
         self._commit_soon = commit_soon
+        self._commit_now = commit_now
 
     @property
     def log_id(self) -> str:
@@ -49,11 +58,15 @@ class ChildEvents:
 
     def copy_sent(self, child_id: str, batch: EventBatch) -> int:
         """Copy what is new in a batch from the bus, and return how much of its log is copied."""
-        if batch["log"] not in self._log.copied_from(child_id):  # the child has begun afresh
-            self._log.reset_child_messages(child_id)
+        self._reset_if_begun_afresh(child_id, batch)
         self._log.copy(child_id, batch)
         self._commit_soon()
         return self._log.copied_from(child_id).get(batch["log"], 0)
+
+    def _reset_if_begun_afresh(self, child_id: str, batch: EventBatch) -> None:
+        """Reset a child's unfinished replies if a batch of its own events is from a new log."""
+        if batch["events"] and batch["log"] not in self._log.copied_from(child_id):
+            self._log.reset_child_messages(child_id)
 
     @contextmanager
     def following(self, child_id: str) -> Iterator[None]:
@@ -70,11 +83,12 @@ class ChildEvents:
         feed = self._services.feed
         with until, feed.subscribe(child_id) as subscription:
             while True:
-                patience = RETRY_DELAY
-                with suppress(StoreError):
+                try:
                     await self.copy_stored(child_id)
-                    patience = PATIENCE
-                await feed.wait(subscription, patience)
+                except StoreError:
+                    await feed.wait(subscription, RETRY_DELAY)
+                else:
+                    await feed.wait(subscription, PATIENCE)
 
     async def copy_stored(self, child_id: str) -> None:
         """Copy the events that a child has stored so far."""
@@ -89,7 +103,15 @@ class ChildEvents:
     async def _copy_with_descendants(
         self, child_id: str, run_id: str, copied_below: dict[str, int]
     ) -> None:
-        """A run that was cancelled in the store has had no chance to copy from its own children."""
+        """Copy the log of an ended run, and then those of the children that it left unfinished.
+
+        A run that was cancelled in the store has had no chance to copy from its own children.
+
+        Args:
+            child_id: The child that the events are copied for.
+            run_id: That child, or one of its descendants.
+            copied_below: How much of each log the runs in between have already copied.
+        """
         await self._copy_log(child_id, run_id, copied_below)
         state = await read_state(self._services.store, run_id)
         for inner_id, inner in ({} if state is None else state.get("children", {})).items():
@@ -101,7 +123,10 @@ class ChildEvents:
             copied = self._log.copied_from(child_id)
             if (batch := await read_batch(self._services.store, run_id, copied)) is None:
                 return
+            if run_id == child_id:
+                self._reset_if_begun_afresh(child_id, batch)
             self._log.copy(child_id, batch)
             self._commit_soon()
-            if batch["after"] + len(batch["events"]) >= batch["count"] or not batch["events"]:
+            if batch["after"] + len(batch["events"]) >= batch["count"]:
                 return
+            await self._commit_now()  # so that a long backlog is not held in memory all at once

@@ -52,7 +52,7 @@ class Recorder:
         self._is_closed = False
         self._own_task_id = task_id_of(log.run_id, "")
         self._own_end: AgentFinishedEvent | None = None
-        self.children = ChildEvents(log, services, self._commit_soon)
+        self.children = ChildEvents(log, services, self._commit_soon, self._commit_now)
 
     def __call__(self, event: Event | MessageEnded) -> None:
         if self._is_closed or isinstance(event, PausedEvent | ResultEvent):
@@ -69,6 +69,11 @@ class Recorder:
             self._committing = anyio.CancelScope()
             self._tasks.start_soon(self._commit_until_stored)
 
+    async def _commit_now(self) -> None:
+        if self._log.has_unstored and not self._is_closed:
+            self._committed_at = anyio.current_time()
+            await self._journal.commit()
+
     def close(self, pause: PausedEvent | None, *, has_ended: bool) -> None:
         """Leave the remaining events to the attempt's last commit."""
         self._is_closed = True
@@ -83,9 +88,7 @@ class Recorder:
                 await anyio.sleep(_FIRST_DELAY)
                 while self._log.has_unstored:
                     await anyio.sleep_until(self._committed_at + COMMIT_INTERVAL)
-                    if self._log.has_unstored and not self._is_closed:
-                        self._committed_at = anyio.current_time()
-                        await self._journal.commit()
+                    await self._commit_now()
             except StoreError as error:
                 if not self._is_closed:
                     self._on_outage(error)

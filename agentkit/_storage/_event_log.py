@@ -8,6 +8,7 @@
 They are written with the run's journal, so no record is stored without the events before it.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NotRequired, TypedDict
 
@@ -70,13 +71,14 @@ class EventBatch(TypedDict):
     after: int
     """How many of those come before the batch."""
     events: list[dict[str, Any] | None]
-    """None stands for an event that was too large to send."""
+    """None stands for an event that was too large to send, or that has been deleted."""
 
 
 class _Child(TypedDict):
     copied: dict[str, int]
     """How many events have been copied, by the id of their log."""
     messages: dict[str, Any]
+    """The `UnfinishedMessages.resets` of the copied events."""
 
 
 class _State(TypedDict):
@@ -85,7 +87,10 @@ class _State(TypedDict):
     index_key: str | None
     messages: dict[str, Any]
     begun: list[str]
-    """The calls and tasks whose beginning is recorded, and whose end is not."""
+    """The calls and tasks whose beginning is recorded, and whose end is not.
+
+    A name can occur more than once, since models may give parallel calls the same id.
+    """
     children: NotRequired[dict[str, _Child]]
 
 
@@ -120,7 +125,8 @@ class EventLog:
         self._count = state["count"]
         self._index_keys = [state["index_key"]] if state["index_key"] else []
         self._messages = UnfinishedMessages(state["messages"])
-        self._begun = dict.fromkeys(state["begun"])
+        self._begun = Counter(state["begun"])
+        self._begun_earlier = self._begun.copy()  # those that this attempt has not reported yet
         self._children = state.get("children", {})  # their replies outlive this run's attempts
         self._collected: list[dict[str, Any]] = []
         self._mergeable: dict[tuple[str, str | None], dict[str, Any]] = {}  # by type and message
@@ -136,7 +142,7 @@ class EventLog:
     def add(self, event: Event | MessageEnded) -> None:
         self._messages.note(event)
         self._has_changed = True
-        if not self._is_repeated(event):
+        if self._note_progress(event):
             self._collect(event)
 
     def _collect(self, event: Event | MessageEnded) -> None:
@@ -153,22 +159,29 @@ class EventLog:
         else:
             earlier["text"] += to_data(event.text)
 
-    def _is_repeated(self, event: Event | MessageEnded) -> bool:
-        """A resumed run reports again that it has begun, and so does whatever it had paused in."""
+    def _note_progress(self, event: Event | MessageEnded) -> bool:
+        """Keep track of what has begun and ended, and return whether the event is new.
+
+        A resumed run reports again that it has begun, and so does whatever it had paused in.
+        """
         if isinstance(event, RunStartedEvent):
-            return self._count > 0
+            return self._count == 0
         if isinstance(event, ToolCallEvent | ToolResultEvent):
             name = digest([event.agent, event.call_id, event.tool])
         elif isinstance(event, AgentStartedEvent | AgentFinishedEvent):
             name = event.task_id
         else:
+            return True
+        if isinstance(event, ToolResultEvent | AgentFinishedEvent):
+            self._begun[name] -= 1
+            if self._begun[name] <= 0:
+                del self._begun[name]
+        elif self._begun_earlier[name] > 0:
+            self._begun_earlier[name] -= 1
             return False
-        was_begun = name in self._begun
-        if isinstance(event, ToolCallEvent | AgentStartedEvent):
-            self._begun[name] = None
-            return was_begun
-        self._begun.pop(name, None)
-        return False
+        else:
+            self._begun[name] += 1
+        return True
 
     # The events of child runs
 
@@ -232,7 +245,7 @@ class EventLog:
             count=self._count,
             index_key=index_key,
             messages=self._messages.resets,
-            begun=[*self._begun],
+            begun=[*self._begun.elements()],
             children=self._children,
         )
         index: list[Write] = [*map(Delete, outdated), Put(index_key, self.run_id)]
@@ -272,7 +285,10 @@ async def read_batch(store: Store, run_id: str, copied: Mapping[str, int]) -> Ev
     batch = EventBatch(log=state["id"], count=state["count"], after=after, events=[])
     if (limit := min(EVENTS_PER_READ, state["count"] - after)) > 0:
         prefix, last_key = events_prefix(run_id), event_key(run_id, after)
-        batch["events"] += (e.value for e in await store.list(prefix, after=last_key, limit=limit))
+        entries = await store.list(prefix, after=last_key, limit=limit)
+        # Events are copied by position, so any that `delete_events` has reached must keep theirs.
+        found = {entry.key: entry.value for entry in entries}
+        batch["events"] = [found.get(event_key(run_id, after + 1 + n)) for n in range(limit)]
     return batch
 
 

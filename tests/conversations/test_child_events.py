@@ -203,6 +203,20 @@ async def process_that_can_die(store, bus, *agents):
 
 
 @jumping_clock
+async def test_half_a_reply_is_reset_at_once_when_the_child_begins_afresh_on_the_callers_store():
+    store, bus = MemoryStore(), MemoryBus()
+    async with Runtime(store=store, bus=bus) as near, Runtime(store=store, bus=bus) as second:
+        async with process_that_can_die(MemoryStore(), bus, speaker(delay=1)) as die:
+            await submit(near, caller("boss", "speaker"))
+            await watched(near, "r", until="text")
+            die()
+        await second.start(speaker(delay=1))
+        events = await watched(near, "r")
+    texts = [each for each in types(events) if each.startswith("text")]
+    assert (texts, shown(events)) == (["text", "text_reset", "text"], WORDS)
+
+
+@jumping_clock
 @STORES
 async def test_half_a_reply_is_reset_when_the_child_is_lost(same_store):
     store, bus = MemoryStore(), MemoryBus()
@@ -265,19 +279,122 @@ async def test_only_an_event_too_large_for_the_bus_needs_a_shared_store(same_sto
     assert (shown(events), outline(events)) == (WORDS + "!", expected)
 
 
+def counter(count):
+    """An agent that waits a second, and then reports that many numbers."""
+
+    @agent("counter")
+    async def report(ctx):
+        await anyio.sleep(1)
+        for number in range(count):
+            ctx.report_decision("number", str(number))
+
+    return report
+
+
+def numbers_in(events):
+    return [int(event.choice) for event in events if event.type == "decision"]
+
+
+async def let_the_counter_finish_without_its_caller(store, bus):
+    async with Runtime(store=store, bus=bus) as runtime:
+        await submit(runtime, caller("boss", "counter"))
+        await anyio.sleep(0.5)
+    await anyio.sleep(10)
+
+
+async def resume_and_watch(store, bus):
+    async with Runtime(store=store, bus=bus) as runtime:
+        await runtime.start(caller("boss", "counter"))
+        await runtime.submit_resume("r")
+        return await watched(runtime, "r")
+
+
 @jumping_clock
 @STORES
 async def test_a_child_may_have_more_events_than_one_read_returns(same_store):
-    @agent("speaker")
-    async def decide(ctx):
-        for number in range(450):
-            ctx.report_decision("number", str(number))
-
     async with two_runtimes(same_store=same_store) as (near, far):
-        await far.start(decide)
-        await submit(near, caller("boss", "speaker"))
+        await far.start(counter(450))
+        await submit(near, caller("boss", "counter"))
         events = await watched(near, "r")
-    assert [int(e.choice) for e in events if e.type == "decision"] == [*range(450)]
+    assert numbers_in(events) == [*range(450)]
+
+
+@jumping_clock
+async def test_a_caller_that_is_far_behind_its_child_catches_up_in_small_commits():
+    class Measured(Unsteady):
+        async def commit(self, writes):
+            sizes.append(sum(write.key.startswith("events/r/") for write in writes))
+            return await super().commit(writes)
+
+    store, bus, sizes = MemoryStore(), MemoryBus(), []
+    async with Runtime(store=store, bus=bus) as far:
+        await far.start(counter(900))
+        await let_the_counter_finish_without_its_caller(store, bus)
+        events = await resume_and_watch(Measured(store), bus)
+    assert numbers_in(events) == [*range(900)]
+    assert max(sizes) < 300
+
+
+@jumping_clock
+@pytest.mark.parametrize("count", [998, 1300], ids=["all deleted", "some deleted"])
+async def test_a_child_whose_pruning_was_interrupted_sends_the_events_that_are_left(count):
+    store, childs_store, bus = MemoryStore(), Unsteady(MemoryStore()), MemoryBus()
+    async with Runtime(store=childs_store, bus=bus) as far:
+        await far.start(counter(count))
+        await let_the_counter_finish_without_its_caller(store, bus)
+        childs_store.fail("commit", "event-state/")
+        with pytest.raises(StoreError):
+            await far.prune(older_than=0)
+        events = await resume_and_watch(store, bus)
+    # The first commit deleted `agent_started` and the 999 events after it.
+    assert numbers_in(events) == [*range(999, count)]
+    assert events[-1].result.ok
+
+
+@jumping_clock
+async def test_a_silent_child_sends_again_what_its_caller_took_and_failed_to_store():
+    @agent("counter", timeout=None)
+    async def report_and_wait(ctx):
+        await anyio.sleep(1)
+        ctx.report_decision("number", "7")
+        await anyio.sleep_forever()
+
+    store, bus = Unsteady(MemoryStore()), MemoryBus()
+    async with Runtime(store=store, bus=bus) as near, Runtime(store=MemoryStore(), bus=bus) as far:
+        await far.start(report_and_wait)
+        handle = await submit(near, caller("boss", "counter"))
+        await anyio.sleep(0.9)
+        store.down = True
+        assert isinstance((await handle.result()).error, StoreError)
+        store.down = False
+        await near.submit_resume("r")
+        assert numbers_in(await watched(near, "r", until="decision")) == [7]
+        await near.cancel("r")
+
+
+@jumping_clock
+@pytest.mark.parametrize("approval", [False, True])
+async def test_parallel_calls_with_the_same_id_are_each_seen_once(approval):
+    @tool(approval=approval)
+    async def pay(cents: int) -> None:
+        await anyio.sleep(1)
+
+    async def branch(cents, ctx):  # some models give the first call of every reply the same id
+        await ctx.call_tool(pay, {"cents": cents}, call_id="call_0")
+
+    @agent("boss")
+    async def boss(ctx):
+        await ctx.gather(partial(branch, 1), partial(branch, 2))
+
+    async with Runtime() as runtime:
+        result = await (await submit(runtime, boss)).result()
+        assert len(result.pending) == 2 * approval
+        for item in result.pending:  # the second call goes through two pauses
+            await runtime.approve(item.id)
+            await runtime.resume("r")
+        events = await watched(runtime, "r")
+    assert sorted(e.arguments["cents"] for e in events if e.type == "tool_call") == [1, 2]
+    assert sum(e.type == "tool_result" for e in events) == 2
 
 
 @jumping_clock
