@@ -845,7 +845,7 @@ class Run:
             if may_go_on and self._meter is not None and self.request.meter is None:
                 self._meter.keep_for_resume()
         if is_finished:
-            await repository.note_finished(self.id, self._asked)
+            await repository.note_finished(self.id, self._asked, header.get("parent"))
 
 
 def _running_asyncio_loop() -> asyncio.AbstractEventLoop | None:

@@ -86,9 +86,11 @@ class RunRepository:
         self._private = private
         self._keep_runs = keep_runs
         self._cancel_listeners: list[CancelListener] = []
-        # These two are used only on a private store.
+        # These are used only on a private store.
         self._finished: OrderedDict[str, Sequence[Pending] | None] = OrderedDict()
         """The questions of each finished run, or None if the run has been deleted already."""
+        self._finished_descendants: dict[str, dict[str, Sequence[Pending]]] = {}
+        """The same for the runs that have finished under each open run."""
         self._erase_with_run: dict[str, list[Sequence[Write]]] = {}
 
     # Beginning and ending an attempt
@@ -403,7 +405,7 @@ class RunRepository:
                 break
         # If the lease is held here, the attempt does this.
         if not (is_open or self._leases.is_held_here(run_key(run_id))):
-            await self.note_finished(run_id, items)
+            await self.note_finished(run_id, items, header.get("parent"))
         for listener in self._cancel_listeners:
             await listener(run_id, error)
 
@@ -510,14 +512,31 @@ class RunRepository:
         if self._private:
             self._erase_with_run.setdefault(run_id, []).append(deletions)
 
-    async def note_finished(self, run_id: str, items: Sequence[Pending]) -> None:
-        """Note that a run has ended. A private store then forgets its oldest finished run."""
+    async def note_finished(
+        self, run_id: str, items: Sequence[Pending], parent_id: str | None
+    ) -> None:
+        """Note that a run has ended. A private store then forgets its oldest finished runs.
+
+        A child counts only once its caller has ended, since that may yet copy its events or undo
+        its calls.
+        """
         if not self._private:
             return
-        self._finished[run_id] = items
-        self._finished.move_to_end(run_id)
-        if len(self._finished) <= self._keep_runs:
+        finished = self._finished_descendants.pop(run_id, {})
+        finished[run_id] = items
+        if parent_id is not None and await self._is_open(parent_id):
+            self._finished_descendants.setdefault(parent_id, {}).update(finished)
             return
+        self._finished.pop(run_id, None)  # so that an id which is used again counts as new
+        self._finished.update(finished)
+        while len(self._finished) > self._keep_runs:
+            await self._forget_oldest()
+
+    async def _is_open(self, run_id: str) -> bool:
+        header = await self.find_header(run_id)
+        return header is not None and header["status"] not in FINAL_STATUSES
+
+    async def _forget_oldest(self) -> None:
         oldest_id, oldest_items = self._finished.popitem(last=False)
         if oldest_items is not None:  # otherwise a new run may have taken the id
             has_more_keys = self.headers.has_listings or self.signals.has_stored
@@ -543,7 +562,7 @@ class RunRepository:
                 if "parent" not in header and (self.has_once_claims or not self._private):
                     claims = await scan_all(self._store, once_prefix(buffer))
                     writes += [Delete(entry.key) for entry in claims]
-            if header.get("events"):
+            if header.get("events") or header.get("placeholder"):  # the real one may have been lost
                 await delete_events(self._store, run_id)
         if self.has_files or not self._private:
             await self.files.release(run_key(run_id))

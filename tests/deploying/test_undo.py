@@ -124,6 +124,21 @@ async def test_a_cancelled_child_with_the_option_is_undone_though_its_root_has_n
     assert shop.effects == ["charge", "pack", "undo pack"]
 
 
+async def test_the_memory_store_keeps_a_finished_child_that_its_caller_may_have_to_undo():
+    shop = Shop()
+    helper, other = shop.agent("pack", name="helper"), FunctionAgent(lambda ctx: "", name="other")
+    boss = shop.agent(
+        lambda ctx: ctx.delegate(ctx.runtime.remote("helper"), TASK), "wait", undo_on_failure=True
+    )
+    async with deployed("memory://", boss, helper, other, keep_runs=1) as runtime:
+        await boss.run(TASK, run_id="r")
+        await other.run(TASK)
+        await runtime.cancel("r")
+        await runtime.wait("r", timeout=30)
+        assert shop.effects == ["pack", "undo pack"]
+        assert [run.run_id for run in await runtime.runs()] == ["r"]
+
+
 async def test_a_plan_is_undone_before_its_clean_up_and_its_once_call_may_run_again(runtime):
     shop, ops = Shop("ship", once=True), BDIAgent("ops")
     tidy = shop.script("tidy")

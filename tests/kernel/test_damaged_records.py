@@ -100,3 +100,20 @@ async def test_cancelling_a_damaged_run_cancels_its_child_too(tmp_path, statemen
         await runtime.recover()
         assert [run.status for run in await runtime.runs()] == ["cancelled"] * 2
         assert await runtime.pending() == []
+
+
+async def test_the_events_of_a_run_with_a_damaged_header_are_pruned_with_it(tmp_path):
+    @agent()
+    async def worker(ctx):
+        await ctx.ask("Go on?")
+
+    url = f"sqlite:///{tmp_path}/agents.db?synchronous=normal"
+    async with Runtime(store=url) as runtime:
+        await runtime.start(worker)
+        await (await runtime.submit(worker, "go", run_id="bad", record_events=True)).result()
+        assert await runtime.store.list("event")
+    overwrite(tmp_path, HEADER, b"{}")
+    async with Runtime(store=url) as runtime:
+        assert await runtime.cancel("bad")
+        assert await runtime.prune(older_than=0) == 1
+        assert await runtime.store.list("event") == []

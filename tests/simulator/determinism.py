@@ -102,8 +102,6 @@ def forget_process_state():
     """Drop what the library keeps for a whole process, since a new process would not have it."""
     for registry in library_globals(WeakValueDictionary):
         registry.clear()
-    # Release 0.1 draws ids in batches.
-    getattr(sys.modules.get("agentkit._values._json"), "_spare_ids", []).clear()
 
 
 def library_globals(kind):

@@ -35,7 +35,7 @@ class Driver:
         self.calls = {}  # The cancel scope of each call in progress, by process and purpose.
         self.call_ended = trio.Event()
         self.cancel_through = None
-        self.asked_at = 0.0  # Nested auctions can have a hundred questions, which takes longer.
+        self.asked_at = 0.0
         self.results = []  # What callers were given once the run had ended.
         self.local_budget = None
         self.watchers = Watchers(self, RUN_ID)
@@ -46,7 +46,7 @@ class Driver:
         """Return once the run has ended, or the operator's patience has."""
         pause, deadline = 0.1, trio.current_time() + PATIENCE
         last_deadline = deadline + 7 * PATIENCE
-        while trio.current_time() < min(max(deadline, self.asked_at + PATIENCE), last_deadline):
+        while trio.current_time() < min(max(deadline, self.progress() + PATIENCE), last_deadline):
             self.call_ended = trio.Event()
             status = await self.status()
             if (status in FINAL and self.cancel_through is None) or self.ledger.retry_refusal:
@@ -65,6 +65,10 @@ class Driver:
                 await self.call_ended.wait()
             await trio.sleep(pause)
             pause = min(pause * 1.1, LEASE)
+
+    def progress(self):
+        """When the last question or sleep began. Nested auctions can have a hundred of them."""
+        return max([self.asked_at, *self.ledger.sleeps_begun.values()])
 
     async def attend(self, status):
         items = await self.console.pending()
