@@ -35,6 +35,7 @@ from agentkit._tools._tool import Tool, ToolOptions, tool
 from agentkit._values._errors import RunCancelled, UsageError
 from agentkit._values._events import Event, EventChoice, Observer
 from agentkit._values._json import digest
+from agentkit._values._limits import MAX_NAME_LENGTH
 from agentkit._values._message import Message
 from agentkit._values._names import with_former_name
 from agentkit._values._pending import Approver
@@ -46,7 +47,6 @@ if TYPE_CHECKING:
 
 OutputT = TypeVar("OutputT", default=Any)
 T = TypeVar("T")
-_MAX_NAME_LENGTH = 200
 
 
 class AgentOptions(TypedDict, total=False):
@@ -139,9 +139,9 @@ class BaseAgent(Generic[OutputT]):
     """The type of the agent's outputs, if the return annotation of `handle` does not give it."""
 
     def __init__(self, name: str, **options: Unpack[AgentOptions]) -> None:
-        if not isinstance(name, str) or not name.strip() or len(name) > _MAX_NAME_LENGTH:
+        if not isinstance(name, str) or not name.strip() or len(name) > MAX_NAME_LENGTH:
             raise UsageError(
-                f"An agent's name must be a string of 1 to {_MAX_NAME_LENGTH} characters, "
+                f"An agent's name must be a string of 1 to {MAX_NAME_LENGTH} characters, "
                 f"but got {name!r:.60}."
             )
         if unknown := options.keys() - AgentOptions.__optional_keys__:

@@ -2,7 +2,7 @@
 
 import logging
 
-from agentkit._calls._tool_function import call_hook, output_as_data
+from agentkit._calls._tool_function import call_hook, tool_output_as_data
 from agentkit._calls._waits import delay_until
 from agentkit._runs._scope import Scope
 from agentkit._storage._records import Record
@@ -49,7 +49,7 @@ async def _ask(caller: Scope, tool: Tool, record: Record) -> Record:
     with scope.span(f"reconcile {tool.name}", {"gen_ai.tool.name": tool.name}) as span:
         try:
             output = await call_hook(scope, tool, tool.reconcile, arguments)
-            found = {"reconciled": "executed", "out": output_as_data(tool, output)}
+            found = {"reconciled": "executed", "out": tool_output_as_data(tool, output)}
         except NotExecuted:
             found = {"reconciled": "not executed"}
         except Exception:

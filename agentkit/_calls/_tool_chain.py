@@ -14,7 +14,7 @@ from agentkit._calls._once import OnceClaim
 from agentkit._calls._questions import ask
 from agentkit._calls._tool_attempts import ToolAttempts, public_call_id
 from agentkit._calls._tool_files import keep_files, load_files
-from agentkit._calls._tool_function import output_as_data
+from agentkit._calls._tool_function import tool_output_as_data
 from agentkit._runs._divergence import describe_call
 from agentkit._runs._scope import Operation, Scope
 from agentkit._storage._records import Record, is_in_doubt
@@ -273,7 +273,7 @@ class ToolInvocation(Operation[Any]):
             arguments=to_data(call.arguments),
         )
         output = await run_middleware(self.scope.config.middleware, offered, proceed)
-        return output_as_data(call.tool, output)
+        return tool_output_as_data(call.tool, output)
 
     async def _check_changes(self, allowed: ValidatedCall, final: Call) -> ValidatedCall:
         """Pass a call through the guards again if middleware has changed it."""

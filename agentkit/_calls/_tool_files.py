@@ -5,7 +5,7 @@ from typing import Any
 import anyio
 
 from agentkit._runs._scope import Scope
-from agentkit._tools._data import load_output
+from agentkit._tools._data import load_tool_output
 from agentkit._tools._tool import Tool, function_of
 from agentkit._values._files import has_files
 
@@ -26,4 +26,4 @@ async def load_files(scope: Scope, tool: str | Tool, recorded: Any) -> Any:
         found = scope.state.agent.tools.get(tool) or scope.added_tools.get(tool)
     else:
         found = tool
-    return load_output(data, None) if found is None else function_of(found).load_output(data)
+    return load_tool_output(data, None) if found is None else function_of(found).load_output(data)

@@ -31,7 +31,7 @@ async def call_function(scope: Scope, call: ValidatedCall, thread: ThreadSlot | 
     token = CURRENT_CONTEXT.set(ctx)
     try:
         function = function_of(tool).bind(call.values, ctx)
-        return output_as_data(tool, await (thread.run(function) if thread else function()))
+        return tool_output_as_data(tool, await (thread.run(function) if thread else function()))
     except AgentkitError:
         raise
     except BaseException as raised:
@@ -71,7 +71,7 @@ async def call_hook(scope: Scope, tool: Tool, hook: Callable[..., Any], *argumen
     raise OutcomeUnknown(f"It did not finish in {tool.timeout:g} s.")
 
 
-def output_as_data(tool: Tool, output: object) -> Any:
+def tool_output_as_data(tool: Tool, output: object) -> Any:
     try:
         return function_of(tool).dump_output(output)
     except DataError as error:

@@ -117,7 +117,14 @@ def place_key(queue: QueueEntry) -> str:
 def index_entries(
     run_id: str, header: RunHeader, *, listings: bool = True, endings: bool = True
 ) -> dict[str, object]:
-    """Return the keys and values that the indexes have for a run. Two of them are optional."""
+    """Return the keys and values that the indexes have for a run.
+
+    Args:
+        run_id: The run.
+        header: Its header.
+        listings: Whether to include the entries under `runs-by/`.
+        endings: Whether to include the entries that tell other processes that it has ended.
+    """
     entries: dict[str, object] = {}
     status, queue = header["status"], header.get("queue")
     if listings:

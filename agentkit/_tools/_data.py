@@ -38,7 +38,7 @@ def check_no_secret(arguments: object) -> None:
         )
 
 
-def dump_output(output: object, codec: TypeCodec | None) -> Any:
+def dump_tool_output(output: object, codec: TypeCodec | None) -> Any:
     """Convert a tool's output to JSON data. `codec` is that of its return type, if it has one.
 
     Raises:
@@ -52,7 +52,9 @@ def dump_output(output: object, codec: TypeCodec | None) -> Any:
         check_image_size(output.url)
         return dump_image(output)
     if isinstance(output, (list, tuple)) and not _ATTACHMENTS.isdisjoint(map(type, output)):
-        return [dump_output(item, None) for item in output]  # Each has a size limit of its own.
+        return [
+            dump_tool_output(item, None) for item in output
+        ]  # Each has a size limit of its own.
     try:
         data = to_data(output) if codec is None else codec.dump(output)
     except DataError:
@@ -74,7 +76,7 @@ def dump_output(output: object, codec: TypeCodec | None) -> Any:
     return data
 
 
-def load_output(data: object, codec: TypeCodec | None) -> Any:
+def load_tool_output(data: object, codec: TypeCodec | None) -> Any:
     """Convert a stored output to the tool's return type, or copy it if it does not fit."""
     if isinstance(data, (dict, list)):
         encoded = to_json(data)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
 
-from agentkit._tools._data import dump_output, load_output
+from agentkit._tools._data import dump_tool_output, load_tool_output
 from agentkit._tools._parameters import Parameters, TypedParameters
 from agentkit._tools._signature import annotated, annotation_of, open_parameters
 from agentkit._values._codec import TypeCodec, codec_for_return_type
@@ -87,11 +87,11 @@ class ToolFunction:
         Raises:
             DataError: The output holds a secret, or a value that has no JSON form.
         """
-        return dump_output(output, self.return_codec)
+        return dump_tool_output(output, self.return_codec)
 
     def load_output(self, data: object) -> Any:
         """Convert a stored output to the function's return type, or copy it if it does not fit."""
-        return load_output(data, self.return_codec)
+        return load_tool_output(data, self.return_codec)
 
 
 def _return_codec(handler: Callable[..., Any]) -> TypeCodec | None:

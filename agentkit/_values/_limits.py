@@ -8,7 +8,7 @@ from agentkit._values._durations import check_duration
 from agentkit._values._errors import UsageError
 from agentkit._values._json import to_data
 
-_MAX_NAME_LENGTH = 200
+MAX_NAME_LENGTH = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,9 +69,9 @@ class RateLimit:
 
 def check_name(value: object, what: str) -> None:
     """Raise `UsageError` unless the value is a short string that can be stored."""
-    if not isinstance(value, str) or not 0 < len(value) <= _MAX_NAME_LENGTH:
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_NAME_LENGTH:
         raise UsageError(
-            f"{what} must be a string of 1 to {_MAX_NAME_LENGTH} characters, but got {value!r:.60}."
+            f"{what} must be a string of 1 to {MAX_NAME_LENGTH} characters, but got {value!r:.60}."
         )
     to_data(value)
 

@@ -181,6 +181,22 @@ async def test_the_fields_of_a_request():
             assert (await client.get(route, params={"limit": 1001})).status_code == 422
 
 
+@limit("The files of one request", "A value in a query string")
+async def test_many_files_and_long_query_values():
+    files = [{"data": "aGk=", "media_type": "text/plain"}] * 101
+    async with serving(echo()) as client:
+        client.headers.update(token("root"))
+        task = {"agent": "echo", "prompt": "hi", "files": files}
+        replies = {
+            "files": await client.post("/v1/runs", json=task),
+            "agent": await client.get("/v1/runs", params={"agent": "a" * 513}),
+            "after": await client.get("/v1/runs", params={"after": "a" * 1001}),
+            "id": await client.get("/console/api/steps", params={"id": "a" * 1001}),
+        }
+    for field, reply in replies.items():
+        assert (reply.status_code, reply.json()["fields"][0]["field"]) == (422, field)
+
+
 @limit("A query of the console")
 async def test_a_query_of_the_console():
     panel = {"agent": "echo", "title": "Try a route", "text": "x" * 10_001}
