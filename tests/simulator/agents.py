@@ -363,8 +363,9 @@ class Agents:
                 return await self.perform_all(steps, inner)
             except Exception as error:
                 self.ledger.branches_cut = True
-                running = +self.ledger.running_tools
-                self.ledger.tools_cut.update(n.name for n in node.walk() if n.name in running)
+                names = {each.name for each in node.walk()}
+                self.ledger.tools_cut |= names & {*+self.ledger.running_tools}
+                self.ledger.in_failed_gathers |= names
                 raise BranchFailed from error
 
         try:

@@ -314,7 +314,7 @@ def reasons_to_differ(outcome):
     has_timeout = any(n.get("timeout") and n.kind != "tool" for n in outcome.scenario.root.walk())
     if has_timeout and "RunTimeout" in errors | errors_of(reference):
         yield "timeout"
-    if outcome.ledger.tools_cut != reference.ledger.tools_cut:
+    if tools_cut_off(outcome) != tools_cut_off(reference):
         yield "race in a gather"
     if outcome.ledger.unresolvable_doubts - reference.ledger.unresolvable_doubts:
         yield "doubt"
@@ -323,6 +323,13 @@ def reasons_to_differ(outcome):
     root = outcome.scenario.root
     if errors & ABSENCE_ERRORS and outcome.restarted & {*sole_servers(root, hosts_of(root))}:
         yield "absent"
+
+
+def tools_cut_off(outcome):
+    """The tools that were running, or were in doubt after a crash, when a sibling branch failed."""
+    calls = outcome.result.calls if outcome.result else ()
+    in_doubt = {call.arguments.get("name") for call in calls if call.in_doubt}
+    return outcome.ledger.tools_cut | (in_doubt & outcome.ledger.in_failed_gathers)
 
 
 def sole_servers(node, hosts):

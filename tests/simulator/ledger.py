@@ -41,6 +41,7 @@ class Ledger:
         self.failures = set()  # The class names of the errors that delegates ended with.
         self.branches_cut = False
         self.tools_cut = set()  # The tools that were running when a branch of a gather failed.
+        self.in_failed_gathers = set()  # All nodes of the gathers in which a branch failed.
         self.unresolvable_doubts = set()
         self.caller_cancelled = False
         self.cancelled_at = None
