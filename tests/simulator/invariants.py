@@ -294,6 +294,7 @@ def reasons_to_differ(outcome):
       stored, some of its children may be cancelled while it goes on.
     - A delegate or a worker timed out, with or without the faults. A fault takes time, and a
       resume starts that timeout anew, so either run may beat a limit that the other does not.
+    - A tool beat its timeout, which stood still while changed code waited for a skipped call.
     - A failing branch of a gather interrupted a tool in only one of the two runs. That is a race
       in the scenario itself, and only the interrupted tool has an unknown outcome.
     - A fault left a call in doubt that had an effect and no output, such as a tool that failed
@@ -314,6 +315,8 @@ def reasons_to_differ(outcome):
     has_timeout = any(n.get("timeout") and n.kind != "tool" for n in outcome.scenario.root.walk())
     if has_timeout and "RunTimeout" in errors | errors_of(reference):
         yield "timeout"
+    if "deploy" in kinds and has_completed_timed_tool(outcome):
+        yield "timeout held"
     if tools_cut_off(outcome) != tools_cut_off(reference):
         yield "race in a gather"
     if outcome.ledger.unresolvable_doubts - reference.ledger.unresolvable_doubts:
@@ -323,6 +326,11 @@ def reasons_to_differ(outcome):
     root = outcome.scenario.root
     if errors & ABSENCE_ERRORS and outcome.restarted & {*sole_servers(root, hosts_of(root))}:
         yield "absent"
+
+
+def has_completed_timed_tool(outcome):
+    calls = outcome.result.calls if outcome.result else ()
+    return any("_timed" in call.tool and call.status == "completed" for call in calls)
 
 
 def tools_cut_off(outcome):
