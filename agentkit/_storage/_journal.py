@@ -18,7 +18,7 @@ from agentkit._storage._headers import RunHeader, run_key
 from agentkit._storage._leases import Lease, lease_lost
 from agentkit._storage._records import Record, is_unfinished_child, read_records
 from agentkit._storage._repository import Claim, RunRepository
-from agentkit._values._errors import Conflict, DataError
+from agentkit._values._errors import Conflict, DataError, StoreError
 from agentkit._values._pending import Pending
 
 MAX_RECORDS = 250_000
@@ -66,6 +66,7 @@ class Journal:
         """The four arguments of each `add_note`, end to end. Tuples would burden the collector."""
         self._queued_charges: dict[str, Sequence[Write]] = {}  # by the key of their record
         self._unconfirmed_charges: dict[str, Sequence[Write]] = {}
+        """The charges of a commit that is under way, or that failed and may have been made."""
         self._queued_usage: list[tuple[str, Write]] = []  # each with the key of its record
         self._unfinished_children: dict[str, Record] = {}
         # Replaying
@@ -324,16 +325,18 @@ class Journal:
         if self._notes and header["status"] != "completed":
             self._queue_notes()
         if self._unconfirmed_charges:
-            # The store is failing, so a record and its charge can only be dropped together.
-            self._queued = [
-                each for each in self._queued if each[0] not in self._unconfirmed_charges
-            ]
+            try:
+                with anyio.CancelScope(shield=True):
+                    await self._confirm_charges()
+            except StoreError:
+                # A record must not be stored without its charge, or without the records before
+                # it. So the attempt leaves what a crash would have left.
+                self._queued, self._queued_charges, self._queued_usage, events = [], {}, [], None
         writes: list[Write] = []
         for charges in self._queued_charges.values():
             writes += charges
-        for key, entry in self._queued_usage:
-            if key not in self._unconfirmed_charges:
-                writes.append(entry)
+        for _, entry in self._queued_usage:
+            writes.append(entry)
         for item in withdrawn_items:
             writes += repository.pending_items.withdraw(item)
         writes += () if events is None else events.writes()
@@ -356,6 +359,7 @@ class Journal:
         batch = queued if record is None else [*queued, record]
         append = Append(self._key, [batch])
         event_writes = [] if events is None else events.writes()
+        self._unconfirmed_charges = charges
         try:
             own: list[Write] = [append] if batch or not event_writes else []
             own += [write for each in charges.values() for write in each]
@@ -368,9 +372,11 @@ class Journal:
             # Writing a record twice is harmless, but writing a charge twice is not.
             self._queued[:0] = queued
             self._queued_usage += usage
-            is_refused = isinstance(error, Conflict)
-            (self._queued_charges if is_refused else self._unconfirmed_charges).update(charges)
+            if isinstance(error, Conflict):
+                self._queued_charges |= charges
+                self._unconfirmed_charges = {}
             raise
+        self._unconfirmed_charges = {}
         if events is not None and event_writes:
             events.note_commit(was_made=True)
         self._room -= len(batch)

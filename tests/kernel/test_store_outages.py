@@ -421,3 +421,26 @@ async def test_an_outage_in_the_replay_of_a_log_read_leaves_the_run_open(store):
         store.fail("read", "orders")
         assert type((await runtime.resume("r")).error) is StoreError
         assert (await runtime.resume("r")).output == ["A7"]
+
+
+@pytest.mark.parametrize("can_confirm", [True, False])
+async def test_a_delegates_charge_is_not_lost_when_its_commit_fails(can_confirm):
+    store, budget = Unsteady(MemoryStore()), Budget(tokens=1000, key="team")
+
+    @agent()
+    async def helper(ctx):
+        ctx.charge(tokens=100)
+
+    @agent()
+    async def boss(ctx):
+        await ctx.delegate(helper, "go")
+
+    async with Runtime(store=store) as runtime:
+        await runtime.start(boss, helper)
+        store.fail("commit", "budget/team/charge/")
+        if not can_confirm:
+            store.fail("read", "run/")
+        assert isinstance((await boss.run("go", run_id="r", budget=budget)).error, StoreError)
+        result = await runtime.resume("r")
+        await budget.refresh(store.store)
+    assert (result.ok, result.usage.total_tokens, budget.spent_tokens) == (True, 100, 100)
