@@ -111,6 +111,7 @@ class Auctioneer:
         self._expects_workers_until = 0.0
         self._lost: RecentItems[None] = RecentItems()
         self._next_search_for_lost = 0.0
+        self._last_left_at = 0
 
     async def stay_open(self, task_status: TaskStatus[None]) -> None:
         """Allow auctions until this is cancelled, along with the coordinator's subscriptions."""
@@ -155,15 +156,17 @@ class Auctioneer:
     async def _auction(self, lot: Lot) -> Sale:
         """Find a winner, turning to the workers that failed and then to those who may yet join."""
         roster, ticket = self._roster, self._roster.tick()
-        await self._search_for_lost_workers()
         preferred = replace(lot, barred={*lot.barred, *lot.failed}) if lot.failed else lot
         while True:
+            await self._search_for_lost_workers()
             began_at = roster.tick()
             sale = await self._hold_rounds(preferred, ticket)
             if sale is None and any(worker in roster.members for worker in lot.failed):
                 sale = await self._hold_rounds(lot, ticket)
             if sale is not None:
                 return sale
+            if self._last_left_at > began_at:
+                continue  # The bid of a worker with the same name may have been thrown away.
             if not lot.waits_for_workers or anyio.current_time() >= self._expects_workers_until:
                 raise self._no_worker(lot)
             if roster.last_joined_at < began_at:
@@ -450,6 +453,14 @@ class Auctioneer:
             round.awaited.discard(worker)
             round.offers.pop(worker, None)
             round.changed.notify()
+
+    def note_leaving(self, worker: str) -> None:
+        """Dismiss a worker that has said so. Another process may still have one of that name."""
+        if worker in self._roster.members:
+            self._last_left_at = self._roster.tick()
+            self._lost.add(worker, None)
+            self._next_search_for_lost = 0.0
+        self.dismiss(worker)
 
     async def mark_lost(self, worker: str) -> None:
         """Dismiss a worker that went without saying so, and delete its card."""

@@ -399,7 +399,7 @@ class Coordinator(BaseAgent[Any]):
         elif content["presence"] == "joining":
             net.auctioneer.admit(worker, content["card"])
         elif content["presence"] == "leaving":
-            net.auctioneer.dismiss(worker)
+            net.auctioneer.note_leaving(worker)
         elif content["presence"] == "begun":
             net.roster.note_begun(worker, content["task"])
         else:

@@ -16,6 +16,7 @@ from agentkit import (
 )
 from agentkit_contractnet import Coordinator, Worker
 from tests.contractnet.crew import worker
+from tests.doubles import two_runtimes
 from tests.support import ASK, bank, jumping_clock, metered
 
 
@@ -247,3 +248,26 @@ async def test_a_workers_timeout_outranks_only_the_default_of_its_agent(kind, op
         await runtime.start(pool := Coordinator("pool", attempts=1), van)
         result = await pool.run("go")
     assert (result.duration, result.ok) == (ends_after, ends_after == 300)
+
+
+@jumping_clock
+@pytest.mark.parametrize("max_bidders", [None, 2])
+@pytest.mark.parametrize("during_auction", [True, False])
+async def test_a_worker_stays_when_its_namesake_in_another_process_leaves(
+    max_bidders, during_auction
+):
+    async def refuse(task):
+        if during_auction and leaver.state == "running":
+            await anyio.sleep(0.01)
+            await there.stop(leaver)
+            await anyio.sleep(0.01)
+
+    pool, leaver = Coordinator("pool", max_bidders=max_bidders), worker("twin")
+    idler = Worker(step=lambda task, state: "idle", name="idler", net="pool", bid=refuse)
+    async with two_runtimes() as (here, there):
+        await here.start(pool, worker("twin"), idler)
+        await there.start(leaver)
+        if not during_auction:
+            await there.stop(leaver)
+            await anyio.sleep(0.01)
+        assert (await pool.run("go")).agent == "twin"
