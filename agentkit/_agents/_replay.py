@@ -4,6 +4,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, NoReturn
 
+from anyio.lowlevel import checkpoint_if_cancelled
+
 from agentkit._agents._context import Context, scope_of
 from agentkit._ports._store import Store
 from agentkit._runs._undo_scope import UndoScope
@@ -140,7 +142,9 @@ async def undo_on_failure(ctx: Context[Any]) -> AsyncIterator[None]:
     try:
         yield
     except Exception as error:
-        if not ctx.suspending:
+        if ctx.suspending:  # a replay undoes the calls, so nobody may act on the error before that
+            await checkpoint_if_cancelled()
+        else:
             await undo_scope.undo(error)
         raise
     await undo_scope.keep()

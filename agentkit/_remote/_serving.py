@@ -276,16 +276,15 @@ class ServedTask:
 
     async def _ask_for_budget(self, request: dict[str, Any]) -> dict[str, Any] | None:
         """Ask the caller for a larger share. If it is gone, suspend the run until it is back."""
-        # A request can be cancelled and made again, so the silence is timed across requests.
-        now = anyio.current_time()
-        self._caller_silent_since = since = min(self._caller_silent_since, now)
+        since, needs_answer = anyio.current_time(), request["wants_spare"]
+        if needs_answer:  # it can be cancelled and made again, so silence is timed across requests
+            self._caller_silent_since = since = min(self._caller_silent_since, since)
         while anyio.current_time() < since + self.beat * _BEATS_TO_WAIT_FOR_CALLER:
             answer = await self._ask_caller("budget", request, patience=self.beat * 2)
             if answer is not None:
                 self._caller_silent_since = math.inf
                 return answer
-        self._caller_silent_since = math.inf
-        if request["wants_spare"]:  # otherwise it only gave something back, and can go on
+        if needs_answer:  # otherwise it only gave something back, and can go on
             error = BusError("The caller did not answer a request for budget.")
             self._run.stop(error, resumable=True)
         return None

@@ -107,3 +107,35 @@ def test_a_retry_replays_a_sub_goal_whose_first_plan_had_failed_after_a_delegati
     root = Node("bdi", "n1", children=(Node("plan", "n2", children=(goal, Node("fail", "n9"))),))
     outcome = simulate(Scenario(1, root, options={"retry": True}))
     assert (outcome.violations, outcome.retry_status) == ([], "failed")
+
+
+def test_a_plan_that_fails_while_its_runtime_closes_is_undone_before_its_goal_fails():
+    steps = [Node("tool", "n5", {"undo": "works"}), Node("charge", "n6", {"awaited": True})]
+    inner = Node("plan", "n4", {"undoes": True}, (*steps, Node("fail", "n7")))
+    root = Node("bdi", "n1", {}, (Node("plan", "n2", {}, (Node("subgoal", "n3", {}, (inner,)),)),))
+    for at in range(10, 40, 2):
+        scenario = Scenario(115782, root, (Fault("close", at / 100),), {"keyed_budget": True})
+        assert simulate(scenario).violations == []
+
+
+def test_a_child_whose_caller_no_longer_answers_its_requests_for_budget_gives_way():
+    calls = (
+        Node("tool", "n1", {"reconciled": True, "retried": True}),
+        Node("tool", "n2", {"idempotent": True, "uncaught": True}),
+        Node("tool", "n3", {"undo": "works", "fails": "before"}),
+    )
+    last = Node("function", "n6", {"hosts": (1,)}, (Node("signal", "n5", {"expires": 0.03}),))
+    replies = (
+        Node("reply", "n4", {"tokens": 3946}, calls),
+        Node("reply", "n8", {"tokens": 9627}, (Node("transfer", "n7", {"remote": True}, (last,)),)),
+    )
+    root = Node("loop", "n9", {"tokens": 7622, "slow": 0.05}, replies)
+    for name, options in [
+        ("n10", {"workers": ((1,), (0, 1)), "wait_for_best": True}),
+        ("n11", {"workers": ((0, 1), (1,)), "undoes": True}),
+        ("n12", {"workers": ((1,), (0, 1)), "hosts": (0, 1), "max_bidders": 2}),
+    ]:
+        root = Node("auction", name, options, (root,))
+    stalls = tuple(Fault("stall", at, {"seconds": 9.0, "after": True}) for at in (0.236, 0.402))
+    options = {"local_budget": True, "session": True, "watched": True}
+    assert simulate(Scenario(115597, root, stalls, options)).violations == []
