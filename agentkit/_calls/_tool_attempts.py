@@ -124,7 +124,7 @@ class ToolAttempts:
     async def _run_until_settled(
         self, call: ValidatedCall, details: Record, *, is_doubted: bool
     ) -> Any:
-        tool, operation, state = call.tool, self._operation, self._scope.state
+        tool, operation = call.tool, self._operation
         is_unrecorded = self._scope.config.after_restore and "after_restore" not in operation.record
         if is_unrecorded and not tool.idempotent:
             operation.save(self._intent(tool, details) | {"after_restore": True, "began_at": 0})
@@ -133,7 +133,7 @@ class ToolAttempts:
             return outcome["out"]
         self._skip_questions(before=operation.record.get("began", 0) + 1)
         while True:
-            scope, earlier_calls = await self._next_scope(), len(state.calls)
+            scope = await self._next_scope()
             try:
                 return await self._attempt_in_span(call, details, scope)
             except AgentkitError as raised:
@@ -151,7 +151,7 @@ class ToolAttempts:
             elif (
                 tool.retry is None
                 or not is_retried(tool.retry, error)
-                or any(inner.in_doubt for inner in state.calls[earlier_calls:])
+                or operation.key in self._run.calls_with_doubt
                 or not await self._plan_retry(tool.retry, error)
             ):
                 raise error

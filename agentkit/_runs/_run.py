@@ -101,6 +101,7 @@ class Run:
         "activity",
         "asyncio_loop",
         "blocked_key",
+        "calls_with_doubt",
         "cancel_scope",
         "elapsed_before",
         "first_span",
@@ -181,6 +182,8 @@ class Run:
         """Everything that the run is waiting for, by id."""
         self.pending: list[Pending] = []
         """The items that the run is waiting for."""
+        self.calls_with_doubt: set[str] = set()
+        """The keys of the tool calls that contain a call whose outcome is unknown."""
         self._asked: list[Pending] = []
         self._withdrawn: list[Pending] = []
         self._after_replay: dict[str, list[Callable[[], object]]] = {}

@@ -361,7 +361,7 @@ class Scope:
             ended_with = raised
             raise
         finally:
-            operation.scope.state.add(operation.record)
+            operation.scope.count(operation.record)
             if was_replaying and operation.has_inner_records:
                 journal.leave_scope(operation.key)
             if operation.blocks_pause:
@@ -411,10 +411,18 @@ class Scope:
             return None
         return raised if isinstance(raised, Exception) else as_failure(raised)
 
+    def count(self, record: Record) -> None:
+        """Add a record to the totals, and note the tools inside which it leaves a call in doubt."""
+        calls = self.state.calls
+        earlier = len(calls)
+        self.state.add(record)
+        if self.enclosing_calls and any(call.in_doubt for call in calls[earlier:]):
+            self.run.calls_with_doubt.update(self.enclosing_calls)
+
     def restore(self, records: Iterable[Record]) -> None:
         """Count recorded work in the totals, and in the budgets that have not counted it yet."""
         for record in records:
-            self.state.add(record)
+            self.count(record)
             if "usage" in record and self.config.budgets:
                 amount = Amount.of(load_usage(record["usage"]))
                 self.run.meter.charge(self.config.budgets, amount, replayed=True)

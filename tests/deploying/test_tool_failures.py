@@ -1,6 +1,7 @@
 """A tool's `retry`, `reconcile` and `once`."""
 
 import threading
+from contextlib import suppress
 
 import anyio
 import pytest
@@ -325,3 +326,31 @@ async def test_repeated_calls_with_once_read_the_journal_only_once():
         (await payer.run("go", run_id="r")).unwrap()
         assert paid == [*"ABCDEFGH"]
         assert store.items_read <= len(await store.read("run/r"))
+
+
+@pytest.mark.parametrize(("is_inside", "attempts"), [(True, 1), (False, 2)])
+async def test_only_a_doubt_inside_a_tool_keeps_it_from_being_tried_again(is_inside, attempts):
+    began, is_in_doubt, tries = anyio.Event(), anyio.Event(), []
+
+    @tool
+    async def wire() -> None:
+        raise OutcomeUnknown("The bank hung up.")
+
+    async def call_wire(ctx):
+        await began.wait()
+        with suppress(OutcomeUnknown):
+            await ctx.call_tool(wire, {})
+        is_in_doubt.set()
+
+    @tool(retry=Retry(attempts=2, delay=0, on=ConnectionError))
+    async def notify(ctx: Context) -> None:
+        tries.append(ctx.idempotency_key)
+        began.set()
+        await (call_wire(ctx) if is_inside else is_in_doubt.wait())
+        raise ConnectionError
+
+    async def work(ctx):
+        await ctx.gather(lambda ctx: ctx.call_tool(notify, {}), *([] if is_inside else [call_wire]))
+
+    assert not (await FunctionAgent(work).run("go")).ok
+    assert len(tries) == attempts

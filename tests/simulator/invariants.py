@@ -189,6 +189,8 @@ def watchers_miss_nothing(outcome):
             )
             yield "answer" if is_own else "child's answer", detail
     was_cut = was_cancelled or outcome.ledger.branches_cut or any(reasons_to_differ(outcome))
+    # A reply that timed out is not reset, even if a fault then keeps the timeout from being stored.
+    was_cut |= bool(outcome.fired) and has_timeout(outcome.scenario)
     if "" in replies and not was_cut:
         yield "half a reply", "A reply that was cut off has not been reset."
     tasks = Counter((e.type, e.task_id) for e in steady if e.type.startswith("agent_"))
@@ -312,8 +314,7 @@ def reasons_to_differ(outcome):
     was_cancelling = "cancel_run" in kinds and "RunCancelled" in errors
     if (was_cancelling or outcome.ledger.caller_cancelled) and len(kinds) > 1:
         yield "partly cancelled"
-    has_timeout = any(n.get("timeout") and n.kind != "tool" for n in outcome.scenario.root.walk())
-    if has_timeout and "RunTimeout" in errors | errors_of(reference):
+    if has_timeout(outcome.scenario) and "RunTimeout" in errors | errors_of(reference):
         yield "timeout"
     if "deploy" in kinds and has_completed_timed_tool(outcome):
         yield "timeout held"
@@ -326,6 +327,11 @@ def reasons_to_differ(outcome):
     root = outcome.scenario.root
     if errors & ABSENCE_ERRORS and outcome.restarted & {*sole_servers(root, hosts_of(root))}:
         yield "absent"
+
+
+def has_timeout(scenario):
+    """Whether a delegate or a worker has a timeout."""
+    return any(node.get("timeout") and node.kind != "tool" for node in scenario.root.walk())
 
 
 def has_completed_timed_tool(outcome):
