@@ -149,12 +149,16 @@ class Recovery:
     def _find_doubt(self) -> str | None:
         """Name the tool in doubt. If the doubt is about a lost agent's task, name the plan."""
         calls = self._ctx.calls[self._earlier_calls :]
-        if unknown := [call for call in calls if call.status == "unknown"]:
-            return next((call.tool for call in unknown if call.in_doubt), None)
+        if tool := next((call.tool for call in calls if call.in_doubt), None):
+            return tool
         error: BaseException | None = self._failed.error
         while isinstance(error, GoalFailed):
             error = error.__cause__
-        return self._failed.plan.name if isinstance(error, OutcomeUnknown) else None
+        if not isinstance(error, OutcomeUnknown):
+            return None
+        # An idempotent tool can raise this error too, and then it is safe to go on.
+        is_safe = any(call.status == "unknown" and call.error == str(error) for call in calls)
+        return None if is_safe else self._failed.plan.name
 
     def _stop_trying(self, error: Exception, why: str) -> Exception:
         self._failed.attempt.add_note(line := f"no other plan was tried, as {why}")

@@ -139,3 +139,16 @@ def test_a_child_whose_caller_no_longer_answers_its_requests_for_budget_gives_wa
     stalls = tuple(Fault("stall", at, {"seconds": 9.0, "after": True}) for at in (0.236, 0.402))
     options = {"local_budget": True, "session": True, "watched": True}
     assert simulate(Scenario(115597, root, stalls, options)).violations == []
+
+
+def test_no_other_plan_follows_a_lost_agent_that_had_an_effect_and_an_idempotent_call_open():
+    calls = (Node("tool", "n1"), Node("tool", "n2", {"idempotent": True, "slow": 1.2}))
+    helper = Node("function", "n3", children=calls)
+    delegate = Node("delegate", "n4", {"remote": True, "uncaught": True}, (helper,))
+    root = Node(
+        "bdi", "n7", {"hosts": (1,)}, (Node("plan", "n5", {}, (delegate,)), Node("plan", "n6"))
+    )
+    faults = [Fault("kill", at / 10, {"seconds": 55.0}) for at in range(4, 10)]
+    outcomes = [simulate(Scenario(1, root, (fault,))) for fault in faults]
+    assert [outcome.violations for outcome in outcomes] == [[]] * len(faults)
+    assert any(outcome.ledger.unresolvable_doubts for outcome in outcomes)
