@@ -329,8 +329,8 @@ class Journal:
                 with anyio.CancelScope(shield=True):
                     await self._confirm_charges()
             except StoreError:
-                # A record must not be stored without its charge, or without the records before
-                # it. So the attempt leaves what a crash would have left.
+                # A record must not be stored without its charge, and later records depend on it.
+                # So everything that is still queued is dropped, as it would be in a crash.
                 self._queued, self._queued_charges, self._queued_usage, events = [], {}, [], None
         writes: list[Write] = []
         for charges in self._queued_charges.values():

@@ -90,7 +90,7 @@ class RunRepository:
         self._finished: OrderedDict[str, Sequence[Pending] | None] = OrderedDict()
         """The questions of each finished run, or None if the run has been deleted already."""
         self._finished_descendants: dict[str, dict[str, Sequence[Pending]]] = {}
-        """The same for the runs that have finished under each open run."""
+        """For each open run, its finished descendants and their questions."""
         self._erase_with_run: dict[str, list[Sequence[Write]]] = {}
 
     # Beginning and ending an attempt
@@ -517,8 +517,8 @@ class RunRepository:
     ) -> None:
         """Note that a run has ended. A private store then forgets its oldest finished runs.
 
-        A child counts only once its caller has ended, since that may yet copy its events or undo
-        its calls.
+        A child run is kept while its caller is open, because the caller may still copy its events
+        or undo its calls.
         """
         if not self._private:
             return
@@ -562,7 +562,8 @@ class RunRepository:
                 if "parent" not in header and (self.has_once_claims or not self._private):
                     claims = await scan_all(self._store, once_prefix(buffer))
                     writes += [Delete(entry.key) for entry in claims]
-            if header.get("events") or header.get("placeholder"):  # the real one may have been lost
+            # A placeholder can replace a damaged header, whose run may have recorded events.
+            if header.get("events") or header.get("placeholder"):
                 await delete_events(self._store, run_id)
         if self.has_files or not self._private:
             await self.files.release(run_key(run_id))
