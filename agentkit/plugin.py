@@ -23,7 +23,7 @@ from agentkit._agents._replay import (
     stored_values,
     undo_on_failure,
 )
-from agentkit._ports._store import key_parts, store_key
+from agentkit._ports._store import key_parts, list_pages, store_key
 from agentkit._recall._compaction import compaction_point, summarise
 from agentkit._recall._search import Hit, SearchIndex
 from agentkit._storage._files import FileStore
@@ -31,7 +31,9 @@ from agentkit._tools._registry import ToolLike
 from agentkit._tools._source import ToolSource
 from agentkit._tools._tool import ToolOptions
 from agentkit._tracing._tree import printable
+from agentkit._values._arguments import check_count, check_function
 from agentkit._values._clock import wall_time
+from agentkit._values._durations import positive_seconds
 from agentkit._values._error_codec import dump_error, load_error
 from agentkit._values._errors import safe_message, suggest
 from agentkit._values._events import all_events
@@ -66,6 +68,8 @@ __all__ = [
     "blame_record",
     "block_if_unreplayed",
     "block_run",
+    "check_count",
+    "check_function",
     "compaction_point",
     "current_context",
     "describe_output_type",
@@ -83,6 +87,7 @@ __all__ = [
     "inherited_terms",
     "is_check",
     "key_parts",
+    "list_pages",
     "listen",
     "load_error",
     "load_output",
@@ -90,6 +95,7 @@ __all__ = [
     "new_id",
     "next_record",
     "own_timeout",
+    "positive_seconds",
     "printable",
     "recorded_name",
     "require",

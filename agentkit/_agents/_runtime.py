@@ -65,14 +65,15 @@ from agentkit._storage._shared_budgets import BudgetAccounts
 from agentkit._tools._registry import ToolRegistry
 from agentkit._tools._tool import external_tool
 from agentkit._tracing._telemetry import TelemetrySource
+from agentkit._values._arguments import check_count
 from agentkit._values._chat import ToolSpec
 from agentkit._values._clock import wall_time
-from agentkit._values._durations import check_duration, check_moment, in_seconds
+from agentkit._values._durations import check_duration, check_moment, in_seconds, positive_seconds
 from agentkit._values._errors import NotFound, UsageError
 from agentkit._values._events import Event, EventChoice, Observer
 from agentkit._values._forking import reset_in_child
 from agentkit._values._json import to_data
-from agentkit._values._limits import Queue, check_count, check_name
+from agentkit._values._limits import Queue, check_name
 from agentkit._values._message import Message, traceparent
 from agentkit._values._owner import Owner
 from agentkit._values._pending import Decision, Pending, PendingKind
@@ -463,7 +464,7 @@ class Runtime:
                 by then, the task fails with `AgentLost`, or pauses in doubt if it had effects.
             **options: The options of any agent. There is no timeout by default.
         """
-        seconds = timeout_seconds(lease) or in_seconds(lease)
+        seconds = positive_seconds(lease, "lease")
         agent = RemoteAgent(name, seconds, lambda: self._mailbox, **options)
         agent_state(agent).runtime = agent_state(agent).creator = self
         return agent

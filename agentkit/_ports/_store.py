@@ -1,13 +1,15 @@
 """The protocol of a store, which holds versioned values and append-only logs."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 from urllib.parse import quote, unquote
 
 from agentkit._values._errors import DamagedRecord
 from agentkit._values._json import to_json
+
+PAGE_SIZE = 500
 
 
 @dataclass(slots=True)
@@ -200,6 +202,29 @@ class Store(Protocol):
 
     async def aclose(self) -> None:
         """Close the store's connections."""
+
+
+async def list_pages(store: Store, prefix: str) -> AsyncIterator[Sequence[Entry]]:
+    """List the values under a prefix in pages, so that they need not all fit in memory.
+
+    You may delete the entries of one page before you read the next.
+
+    Args:
+        store: The store to read.
+        prefix: The beginning of the keys.
+
+    Yields:
+        Between 1 and 500 entries at a time, in the order of their keys.
+
+    Raises:
+        StoreError: The store failed, or a value is damaged.
+    """
+    after = None
+    while page := await store.list(prefix, after=after, limit=PAGE_SIZE):
+        yield page
+        if len(page) < PAGE_SIZE:
+            return
+        after = page[-1].key
 
 
 def store_key(*parts: str | None) -> str:

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 from agentkit._guards._budget import Budget
 from agentkit._guards._policy import Policy
 from agentkit._runs._config import ModelOverride, RunConfig, is_model_picker
+from agentkit._values._durations import positive_seconds
 from agentkit._values._errors import UsageError, suggest
 from agentkit._values._json import to_data
 from agentkit._values._pending import Approver
@@ -105,12 +106,4 @@ def _set_id(config: RunConfig, name: str, value: object) -> None:
 
 def timeout_seconds(timeout: float | timedelta | None) -> float | None:
     """Return a timeout in seconds, or raise `UsageError` if it is not a positive duration."""
-    if timeout is None:
-        return None
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if not (isinstance(seconds, int | float) and seconds > 0):
-        raise UsageError(
-            "A timeout must be a number of seconds above 0, a timedelta or None, "
-            f"but got {timeout!r}."
-        )
-    return seconds
+    return None if timeout is None else positive_seconds(timeout, "timeout")

@@ -3,10 +3,8 @@
 import warnings
 from collections.abc import AsyncIterator, Sequence
 
-from agentkit._ports._store import Entry, Store
+from agentkit._ports._store import PAGE_SIZE, Entry, Store
 from agentkit._values._errors import DamagedRecord
-
-_PAGE_SIZE = 500
 
 
 async def read_page(store: Store, prefix: str, after: str | None, limit: int) -> Sequence[Entry]:
@@ -39,12 +37,12 @@ class Cursor:
     """
 
     def __init__(
-        self, store: Store, prefix: str, after: str | None = None, *, first_page: int = _PAGE_SIZE
+        self, store: Store, prefix: str, after: str | None = None, *, first_page: int = PAGE_SIZE
     ) -> None:
         self._store = store
         self._prefix = prefix
         self._after = after
-        self._page_size = min(first_page, _PAGE_SIZE)
+        self._page_size = min(first_page, PAGE_SIZE)
         self._unread: list[Entry] = []  # in reverse order
         self._has_more = True
 
@@ -54,7 +52,7 @@ class Cursor:
             page = await read_page(self._store, self._prefix, self._after, self._page_size)
             self._unread, self._has_more = [*reversed(page)], len(page) == self._page_size
             self._after = page[-1].key if page else None
-            self._page_size = min(self._page_size * 4, _PAGE_SIZE)
+            self._page_size = min(self._page_size * 4, PAGE_SIZE)
         return self._unread[-1] if self._unread else None
 
     def __aiter__(self) -> "Cursor":
@@ -69,9 +67,9 @@ class Cursor:
 async def scan(store: Store, prefix: str) -> AsyncIterator[Sequence[Entry]]:
     """Yield the values under `prefix` in pages. A damaged one is skipped with a warning."""
     after: str | None = None
-    while page := await read_page(store, prefix, after, _PAGE_SIZE):
+    while page := await read_page(store, prefix, after, PAGE_SIZE):
         yield page
-        if len(page) < _PAGE_SIZE:
+        if len(page) < PAGE_SIZE:
             return
         after = page[-1].key
 

@@ -15,6 +15,28 @@ def in_seconds(duration: T | timedelta) -> T | float:
     return duration.total_seconds() if isinstance(duration, timedelta) else duration
 
 
+def positive_seconds(duration: object, what: str) -> float:
+    """Check an argument such as a timeout or an interval, and convert it to seconds.
+
+    Args:
+        duration: What the user gave: a number of seconds, which may be infinite, or a `timedelta`.
+        what: The argument's name, for the error message.
+
+    Returns:
+        The number of seconds.
+
+    Raises:
+        UsageError: The value is not a duration, or is not above 0.
+    """
+    seconds = in_seconds(duration)
+    if not (isinstance(seconds, int | float) and seconds > 0):
+        raise UsageError(
+            f"{what} must be a number of seconds above 0, or such a timedelta, "
+            f"but got {duration!r:.60}."
+        )
+    return seconds
+
+
 def check_duration(duration: object, what: str, *, may_be_zero: bool = True) -> float:
     """Return a duration in seconds, or raise `UsageError` if it is negative or not finite."""
     seconds = in_seconds(duration)

@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from typing import Literal
 
+from agentkit._values._arguments import check_count
 from agentkit._values._durations import check_duration
 from agentkit._values._errors import UsageError
 from agentkit._values._json import to_data
@@ -74,9 +75,3 @@ def check_name(value: object, what: str) -> None:
             f"{what} must be a string of 1 to {MAX_NAME_LENGTH} characters, but got {value!r:.60}."
         )
     to_data(value)
-
-
-def check_count(value: object, what: str) -> None:
-    """Raise `UsageError` unless the value is a whole number from 1 up."""
-    if type(value) is not int or value < 1:
-        raise UsageError(f"{what} must be a whole number of at least 1, but got {value!r}.")

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from datetime import timedelta
 
+from agentkit._values._arguments import check_count
 from agentkit._values._durations import check_duration, in_seconds
 from agentkit._values._errors import (
     LimitExceeded,
@@ -11,7 +12,6 @@ from agentkit._values._errors import (
     ToolCrashed,
     UsageError,
 )
-from agentkit._values._limits import check_count
 
 _LONGEST_DELAY = 86_400.0
 

@@ -19,7 +19,14 @@ from agentkit import (
     Task,
     UsageError,
 )
-from agentkit.plugin import Owner, ToolLike, enforce_own_timeout, has_default_timeout, own_timeout
+from agentkit.plugin import (
+    Owner,
+    ToolLike,
+    check_count,
+    enforce_own_timeout,
+    has_default_timeout,
+    own_timeout,
+)
 from agentkit_bdi._beliefs import BeliefBase
 from agentkit_bdi._checks import check_sync_function, check_timeout
 from agentkit_bdi._cycle import CycleOptions, ReasoningCycle
@@ -83,11 +90,8 @@ class BDIAgent(BaseAgent[Any], Declarations):
         super().__init__(name, **options)
         if type(self).handle is BDIAgent.handle:  # A subclass may do work outside of any goal.
             enforce_own_timeout(self)
-        if max_intentions is not None and (type(max_intentions) is not int or max_intentions < 1):
-            raise UsageError(
-                f"max_intentions must be a whole number of at least 1, or None, "
-                f"but got {max_intentions!r}."
-            )
+        if max_intentions is not None:
+            check_count(max_intentions, "max_intentions")
         if preempt and max_intentions is None:
             raise UsageError(
                 "preempt=True needs max_intentions, because with no limit no goal has to make room."

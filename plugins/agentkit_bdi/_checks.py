@@ -7,24 +7,14 @@ from datetime import timedelta
 from typing import Any
 
 from agentkit import UsageError
-from agentkit.plugin import suggest
-
-
-def check_duration(value: object, what: str) -> float:
-    """Return a positive duration in seconds. `what` names it in the error."""
-    seconds = value.total_seconds() if isinstance(value, timedelta) else value
-    if not (isinstance(seconds, int | float) and seconds > 0):
-        raise UsageError(
-            f"{what} must be a number of seconds above 0 or a timedelta, but got {value!r:.60}."
-        )
-    return seconds
+from agentkit.plugin import check_function, positive_seconds, suggest
 
 
 def check_timeout(value: float | timedelta | None) -> float | None:
     """Return the timeout of a wait in seconds. It may be 0, which looks once, or None."""
     if value is None:
         return None
-    return 0 if value in (0, timedelta(0)) else check_duration(value, "timeout")
+    return 0 if value in (0, timedelta(0)) else positive_seconds(value, "timeout")
 
 
 def check_priority(value: object) -> float:
@@ -41,36 +31,24 @@ def check_options(given: Iterable[str], known: frozenset[str]) -> None:
 def accepts_arguments(function: Callable[..., Any], count: int) -> bool:
     """Return whether a function can be called with that many positional arguments."""
     try:
-        signature = inspect.signature(function, follow_wrapped=False)
-    except (ValueError, TypeError, NameError):  # It is a built-in, or has a deferred annotation.
-        return True
-    try:
-        signature.bind(*[None] * count)
-    except TypeError:
+        check_function(function, "The function", *["argument"] * count)
+    except UsageError:
         return False
     return True
 
 
-def check_function(function: Any, what: str, *parameters: str) -> None:
+def check_callback(function: Any, what: str, *parameters: str) -> None:
     """Refuse what cannot be called with these arguments, or would not run when it is called."""
-    call = f"({', '.join(parameters)})"
-    if not callable(function):
-        raise UsageError(f"{what} must be a function of {call}, but got {function!r:.60}.")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise UsageError(
             f"{what} must return its result, but {_name_of(function)} uses `yield`, "
             "so its body would never run."
         )
-    if not accepts_arguments(function, len(parameters)):
-        signature = inspect.signature(function, follow_wrapped=False)
-        raise UsageError(
-            f"{what} is called with {call}, but {_name_of(function)} takes {signature}. "
-            "Change its parameters."
-        )
+    check_function(function, what, *parameters)
 
 
 def check_sync_function(function: Any, what: str, *parameters: str) -> None:
-    """`check_function`, for a function whose result is not awaited, such as a condition."""
+    """Check a callback whose result is not awaited, such as a condition."""
     if inspect.iscoroutinefunction(function) or (
         callable(function) and inspect.iscoroutinefunction(type(function).__call__)
     ):
@@ -78,7 +56,7 @@ def check_sync_function(function: Any, what: str, *parameters: str) -> None:
             f"{what} must be a plain function, not async, but {_name_of(function)} is async. "
             "Do the waiting in a plan, and keep what it finds as a belief."
         )
-    check_function(function, what, *parameters)
+    check_callback(function, what, *parameters)
 
 
 def _name_of(function: object) -> str:

@@ -3,27 +3,34 @@
 An agent's beliefs are shared by all of its users, so they stay. Explanations are part of the runs.
 """
 
-from agentkit import Delete, Runtime
-from agentkit.plugin import Owner
+from collections.abc import Callable
+from typing import Any
+
+from agentkit import Delete, Runtime, Store
+from agentkit.plugin import Owner, list_pages
 from agentkit_bdi._agent import BDIAgent, forget_owner
 from agentkit_bdi._backlog import GOAL_PREFIX
 from agentkit_bdi._durable_waits import WAIT_PREFIX
-
-_DELETIONS_PER_COMMIT = 500
 
 
 async def erase(runtime: Runtime, owner: Owner) -> None:
     agents = [agent for agent in runtime.agents if isinstance(agent, BDIAgent)]
     had_runs = [await forget_owner(agent, owner) for agent in agents]
-    store = runtime.store
-    ids_by_key = {e.key: e.value.get("terms") for e in await store.list(GOAL_PREFIX + "/")}
-    ids_by_key |= {e.key: e.value for e in await store.list(WAIT_PREFIX + "/")}
-    deletions = [
-        Delete(key)
-        for key, ids in ids_by_key.items()
-        if ids and owner.owns(ids.get("tenant_id"), ids.get("user_id"))
-    ]
-    for start in range(0, len(deletions), _DELETIONS_PER_COMMIT):
-        await store.commit(deletions[start : start + _DELETIONS_PER_COMMIT])
+    await _delete_owned(runtime.store, GOAL_PREFIX, owner, lambda goal: goal.get("terms"))
+    await _delete_owned(runtime.store, WAIT_PREFIX, owner, lambda wait: wait)
     if any(had_runs):  # A waiting goal may have begun when the kernel cancelled another.
         await runtime.erase(tenant_id=owner.tenant_id, user_id=owner.user_id)
+
+
+async def _delete_owned(
+    store: Store, prefix: str, owner: Owner, ids_of: Callable[[Any], Any]
+) -> None:
+    """Delete an owner's values. `ids_of` finds the dict that names a value's tenant and user."""
+    async for page in list_pages(store, prefix + "/"):
+        deletions = [
+            Delete(entry.key)
+            for entry in page
+            if (ids := ids_of(entry.value)) and owner.owns(ids.get("tenant_id"), ids.get("user_id"))
+        ]
+        if deletions:
+            await store.commit(deletions)

@@ -7,8 +7,8 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any, Literal, Self
 
 from agentkit import UsageError
-from agentkit.plugin import Signal, new_id, to_data
-from agentkit_bdi._checks import check_duration, check_priority, warn_if_never_equal
+from agentkit.plugin import Signal, new_id, positive_seconds, to_data
+from agentkit_bdi._checks import check_priority, warn_if_never_equal
 from agentkit_bdi._errors import Failure
 
 GoalStatus = Literal["pending", "active", "suspended", "achieved", "failed", "dropped"]
@@ -62,7 +62,7 @@ class Goal:
         self.name = name
         self.params: dict[str, Any] = _storable_params(name, params) if params else {}
         self.priority = DEFAULT_PRIORITY if priority is None else check_priority(priority)
-        self.deadline = None if deadline is None else check_duration(deadline, "deadline")
+        self.deadline = None if deadline is None else positive_seconds(deadline, "deadline")
         self.depends_on: Sequence[str] = ()
         self.prompt = ""
         self._state = GoalState(id)

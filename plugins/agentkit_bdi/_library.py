@@ -6,12 +6,12 @@ from datetime import timedelta
 from typing import Any, TypedDict, TypeVar, Unpack, get_args, overload
 
 from agentkit import Capability, Message, Performative, UsageError
+from agentkit.plugin import positive_seconds
 from agentkit_bdi._belief import ChangeKind
 from agentkit_bdi._beliefs import Beliefs
 from agentkit_bdi._checks import (
     accepts_arguments,
-    check_duration,
-    check_function,
+    check_callback,
     check_options,
     check_priority,
     check_sync_function,
@@ -233,7 +233,7 @@ class Declarations:
         check_sync_function(condition, "The condition to maintain", "beliefs")
         fields = {
             "maintains": condition,
-            "retry_after": check_duration(retry_after, "retry_after"),
+            "retry_after": positive_seconds(retry_after, "retry_after"),
             "why": "the condition that it maintains is false",
         }
         return self._reaction(options, fields)
@@ -291,7 +291,7 @@ class Declarations:
         Raises:
             UsageError: An argument is wrong, or a function cannot be called with its arguments.
         """
-        fields = {"interval": check_duration(interval, "interval"), "why": "its timer went off"}
+        fields = {"interval": positive_seconds(interval, "interval"), "why": "its timer went off"}
         return self._reaction(options, fields)
 
     def _reaction(
@@ -403,7 +403,7 @@ def _as_capability(goal: object, options: PlanOptions) -> Capability:
 
 
 def _as_async(step: Step, what: str) -> AsyncStep:
-    check_function(step, what, "intention")
+    check_callback(step, what, "intention")
     if inspect.iscoroutinefunction(step):
         return step
 

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 
 from agentkit import Context, DataError, ModelChoice, NotFound, Put, Trust, UsageError
 from agentkit.plugin import (
+    check_count,
     compaction_point,
     lowest_trust,
     summarise,
@@ -14,7 +15,6 @@ from agentkit.plugin import (
     to_data,
     to_json,
 )
-from agentkit_blackboard._checks import check_count
 from agentkit_blackboard._entries import (
     RESET,
     BoardEntry,
@@ -140,7 +140,7 @@ class Board:
         check_filters(filters)
         _check_start(start)
         if limit is not None:
-            check_count("limit", limit)
+            check_count(limit, "limit", minimum=0)
         log = self._log
         return _lower_reader_trust(log, await log.scan(await log.head(), start, limit, filters))
 
@@ -185,7 +185,7 @@ class Board:
             UsageError: An argument has a bad value, or `model` was given outside a run.
         """
         check_levels("info", min_trust)
-        check_count("max_tokens", max_tokens, minimum=1)
+        check_count(max_tokens, "max_tokens")
         log = self._log
         ctx, key = log.ctx, log.side_key(min_trust)
         if ctx is None and model is not None:

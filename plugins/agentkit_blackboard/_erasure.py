@@ -8,14 +8,12 @@ from contextlib import suppress
 from typing import get_args
 
 from agentkit import Conflict, Delete, Entry, RunInfo, RunStatus, Runtime, Store, Write
-from agentkit.plugin import Owner, key_parts, store_key
+from agentkit.plugin import Owner, key_parts, list_pages, store_key
 from agentkit_blackboard._log import BoardLog
 from agentkit_blackboard._memory._collection import drop_indexes
 from agentkit_blackboard._memory._procedure_book import forgetting_shared
 from agentkit_blackboard._ownership import AUDIT, BOARD, NAMESPACES, SHARED_CASES, UserSpace
 from agentkit_blackboard._writing import write
-
-_PAGE_SIZE = 500
 
 
 async def erase(runtime: Runtime, owner: Owner) -> None:
@@ -24,7 +22,7 @@ async def erase(runtime: Runtime, owner: Owner) -> None:
     for namespace in NAMESPACES:
         async for name in _orchestrators(store, namespace):
             key = store_key(namespace, name, *owner.ids)
-            async for page in _pages(store, key + "/"):
+            async for page in list_pages(store, key + "/"):
                 await store.commit([Delete(entry.key) for entry in page])
             if owner.user_id is not None:
                 await store.commit([Delete(key)])
@@ -33,7 +31,7 @@ async def erase(runtime: Runtime, owner: Owner) -> None:
     drop_indexes(runtime)
 
     # A trail is stored under its run's id, and it outlives the run.
-    async for page in _pages(store, AUDIT + "/"):
+    async for page in list_pages(store, AUDIT + "/"):
         if deletions := [Delete(entry.key) for entry in page if _is_trail_of(owner, entry)]:
             await store.commit(deletions)
 
@@ -41,7 +39,7 @@ async def erase(runtime: Runtime, owner: Owner) -> None:
 async def prune(runtime: Runtime, idle_since: float) -> None:
     """Delete the boards that have had no entry since a moment, and that no open run uses."""
     store, open_runs = runtime.store, await _open_runs(runtime)
-    async for page in _pages(store, BOARD + "/"):
+    async for page in list_pages(store, BOARD + "/"):
         for head in page:
             parts = key_parts(head.key)
             if len(parts) != 5 or not (isinstance(head.value, dict) and head.value.get("length")):
@@ -96,10 +94,3 @@ async def _orchestrators(store: Store, namespace: str) -> AsyncIterator[str]:
             yield name
             # "0" is the character after "/", so this comes after all of that orchestrator's keys.
             after = max(after, store_key(namespace, name) + "0")
-
-
-async def _pages(store: Store, prefix: str) -> AsyncIterator[Sequence[Entry]]:
-    after = None
-    while page := await store.list(prefix, after=after, limit=_PAGE_SIZE):
-        yield page
-        after = page[-1].key

@@ -16,10 +16,9 @@ from agentkit import (
     Tier,
     UsageError,
 )
-from agentkit.plugin import ToolLike, suspend_on_store_error
+from agentkit.plugin import ToolLike, check_count, suspend_on_store_error
 from agentkit_blackboard._autonomy import Autonomy, Level
 from agentkit_blackboard._board import Board, BoardOutsideRun
-from agentkit_blackboard._checks import check_count
 from agentkit_blackboard._config import OrchestratorConfig
 from agentkit_blackboard._entries import RESET, RESULT, BoardEntry
 from agentkit_blackboard._log import BoardLog
@@ -115,14 +114,14 @@ class Orchestrator(BaseAgent[Any]):
         if observer is not None and not isinstance(observer, Metacognition):
             raise UsageError(f"observer must be a Metacognition or None, but got {observer!r}.")
         self.model = model
-        self.max_depth = check_count("max_depth", max_depth)
-        self.retries = check_count("retries", retries)
-        self.examples = check_count("examples", examples)
+        self.max_depth = check_count(max_depth, "max_depth", minimum=0)
+        self.retries = check_count(retries, "retries", minimum=0)
+        self.examples = check_count(examples, "examples", minimum=0)
         self.max_episodes = (
-            None if max_episodes is None else check_count("max_episodes", max_episodes)
+            None if max_episodes is None else check_count(max_episodes, "max_episodes", minimum=0)
         )
         self.procedures = procedures
-        self.context_tokens = check_count("context_tokens", context_tokens, minimum=50)
+        self.context_tokens = check_count(context_tokens, "context_tokens", minimum=50)
         self.critic = critic
         self.observer = observer or Metacognition()
         self.autonomy = autonomy if isinstance(autonomy, Autonomy) else Autonomy(autonomy)

@@ -38,6 +38,7 @@ from agentkit.plugin import (
     is_check,
     key_parts,
     load_output,
+    positive_seconds,
     safe_message,
     set_output_type,
 )
@@ -46,7 +47,7 @@ from agentkit_contractnet._auction import Auctioneer, not_started
 from agentkit_contractnet._contract import Contract, Net
 from agentkit_contractnet._ledger import Ledger, OnAllComplete
 from agentkit_contractnet._mapping import Tasks, map_tasks
-from agentkit_contractnet._options import AuctionConfig, check_function, positive_seconds
+from agentkit_contractnet._options import AuctionConfig, check_callback
 from agentkit_contractnet._protocol import PROTOCOL, NetNames, net_message, task_from, task_items
 from agentkit_contractnet._roster import Roster
 
@@ -126,12 +127,12 @@ class Coordinator(BaseAgent[Any]):
             )
         if isinstance(workers, str):
             raise UsageError(f"workers= takes a collection of names. Write [{workers!r}].")
-        check_function("on_task_assigned", on_task_assigned, "task_id", "worker_id")
-        check_function("on_all_complete", on_all_complete, "results")
+        check_callback(on_task_assigned, "on_task_assigned=", "task_id", "worker_id")
+        check_callback(on_all_complete, "on_all_complete=", "results")
         config = AuctionConfig(
             allocation=allocation,
-            bid_window=positive_seconds("bid_window", bid_window),
-            lease=positive_seconds("lease", lease),
+            bid_window=positive_seconds(bid_window, "bid_window"),
+            lease=positive_seconds(lease, "lease"),
             attempts=attempts,
             max_bidders=max_bidders,
             wait_for_best=wait_for_best,

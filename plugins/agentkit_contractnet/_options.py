@@ -1,10 +1,10 @@
 """A coordinator's settings, and the checks on the options of coordinators and workers."""
 
 from dataclasses import dataclass
-from datetime import timedelta
-from inspect import iscoroutinefunction, signature
+from inspect import iscoroutinefunction
 
 from agentkit import UsageError
+from agentkit.plugin import check_count, check_function
 from agentkit_contractnet._allocation import SORT_KEYS, Allocation
 
 
@@ -29,20 +29,16 @@ class AuctionConfig:
                 f"but got {allocation!r:.60}."
             )
         if not is_rule:
-            check_function("allocation", allocation, "task", "bids")
+            check_function(allocation, "allocation=", "task", "bids")
         if strangers := [each for each in self.workers or () if not isinstance(each, str)]:
             raise UsageError(
                 f"workers= takes the ids of the workers, but got {strangers[0]!r:.60}. "
                 "A worker joins when it is started, so you usually need not list it."
             )
-        if not _is_positive(self.attempts):
+        if not (isinstance(self.attempts, int | float) and self.attempts > 0):
             raise UsageError(f"attempts must be a number above 0, but got {self.attempts!r:.60}.")
-        limit = self.max_bidders
-        if limit is not None and (type(limit) is not int or limit < 1):
-            raise UsageError(
-                f"max_bidders must be a whole number of at least 1, but got {limit!r:.60}. "
-                "To ask every worker, leave it out."
-            )
+        if self.max_bidders is not None:
+            check_count(self.max_bidders, "max_bidders")
         if not isinstance(self.wait_for_best, bool):
             raise UsageError(
                 f"wait_for_best must be True or False, but got {self.wait_for_best!r:.60}. "
@@ -55,35 +51,7 @@ class AuctionConfig:
         return max(self.bid_window, self.lease / 10)
 
 
-def positive_seconds(option: str, value: float | timedelta) -> float:
-    """Return a duration in seconds, or raise `UsageError` if it is not a positive one."""
-    seconds = value.total_seconds() if isinstance(value, timedelta) else value
-    if not _is_positive(seconds):
-        raise UsageError(
-            f"{option} must be a number above 0, in seconds, or a positive timedelta, "
-            f"but got {value!r:.60}."
-        )
-    return seconds
-
-
-def check_function(option: str, function: object, *parameters: str) -> None:
+def check_callback(function: object, what: str, *parameters: str) -> None:
     """Raise `UsageError` unless an option is None, or a function that takes these arguments."""
-    if function is None:
-        return
-    if not callable(function):
-        raise UsageError(f"{option}= takes a function, but got {function!r:.60}.")
-    try:
-        declared = signature(function, follow_wrapped=False)
-    except (ValueError, TypeError, NameError):  # It is a built-in, or has a deferred annotation.
-        return
-    try:
-        declared.bind(*parameters)
-    except TypeError:
-        raise UsageError(
-            f"{option}= is called with ({', '.join(parameters)}), but the function that was given "
-            f"takes {declared}. Change its parameters."
-        ) from None
-
-
-def _is_positive(value: object) -> bool:
-    return isinstance(value, int | float) and value > 0
+    if function is not None:
+        check_function(function, what, *parameters)

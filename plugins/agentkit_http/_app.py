@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from agentkit import BaseAgent, Runtime, TraceStore, UsageError
-from agentkit.plugin import require
+from agentkit.plugin import check_count, check_function, positive_seconds, require
 from agentkit_http._caller import MayAnswer, may_answer_by_default
 
 if TYPE_CHECKING:
@@ -66,20 +66,17 @@ def create_app(
     from agentkit_http._service import RunService
 
     may_answer = may_answer or may_answer_by_default
-    for name, function in (("authenticate", authenticate), ("may_answer", may_answer)):
-        if not callable(function):
-            raise UsageError(f"{name} must be a function, but got {function!r:.60}.")
+    check_function(authenticate, "authenticate", "request")
+    check_function(may_answer, "may_answer", "caller", "item")
     limits = {
         "max_body_size": max_body_size,
         "max_open_runs": max_open_runs,
         "max_streams": max_streams,
     }
     for name, limit in limits.items():
-        if limit is not None and not (isinstance(limit, int) and limit >= 1):
-            raise UsageError(f"{name} must be a whole number of at least 1, but got {limit!r}.")
-    seconds = keep_alive.total_seconds() if isinstance(keep_alive, timedelta) else keep_alive
-    if not seconds > 0:
-        raise UsageError(f"keep_alive must be more than 0 seconds, but got {keep_alive!r}.")
+        if limit is not None:
+            check_count(limit, name)
+    seconds = positive_seconds(keep_alive, "keep_alive")
     if not isinstance(traces, TraceStore | None):
         raise UsageError(f"traces must be a TraceStore, but got {traces!r:.60}.")
     service = RunService(runtime, _checked_agents(agents), may_answer, max_open_runs)

@@ -40,7 +40,7 @@ from agentkit import (
     Usage,
     UsageError,
 )
-from agentkit.plugin import ToolLike, next_record
+from agentkit.plugin import ToolLike, check_count, next_record
 from agentkit_loop._conversation import Conversation, resolve_option
 from agentkit_loop._errors import StepLimitReached
 from agentkit_loop._handoffs import Handoffs, targets_by_tool
@@ -190,14 +190,14 @@ class LoopAgent(BaseAgent[OutputT]):
         self.instructions = instructions
         self.skills = skills if isinstance(skills, SkillRegistry) else SkillRegistry(skills or ())
         self.output_type = None if output_type is str else output_type
-        self.output_retries = _check_count("output_retries", output_retries, minimum=0)
-        self.max_steps = _check_count("max_steps", max_steps)
-        self.max_repeats = _check_limit("max_repeats", max_repeats)
-        self.max_parallel_tools = _check_limit("max_parallel_tools", max_parallel_tools)
-        self.max_tool_output = _check_limit("max_tool_output", max_tool_output)
-        self.context_window = _check_limit("context_window", context_window)
+        self.output_retries = check_count(output_retries, "output_retries", minimum=0)
+        self.max_steps = check_count(max_steps, "max_steps")
+        self.max_repeats = _check_limit(max_repeats, "max_repeats")
+        self.max_parallel_tools = _check_limit(max_parallel_tools, "max_parallel_tools")
+        self.max_tool_output = _check_limit(max_tool_output, "max_tool_output")
+        self.context_window = _check_limit(context_window, "context_window")
         self.temperature = temperature
-        self.max_tokens = _check_limit("max_tokens", max_tokens)
+        self.max_tokens = _check_limit(max_tokens, "max_tokens")
         self.model_settings = model_settings
         self.builtins = builtins
         self.on_step = on_step
@@ -554,16 +554,8 @@ def _check_tool_names(agent: LoopAgent[Any]) -> None:
                 )
 
 
-def _check_count(option: str, value: int, minimum: int = 1) -> int:
-    if type(value) is not int or value < minimum:
-        raise UsageError(
-            f"{option} must be a whole number of at least {minimum}, but got {value!r}."
-        )
-    return value
-
-
-def _check_limit(option: str, value: int | None) -> int | None:
-    return None if value is None else _check_count(option, value)
+def _check_limit(value: int | None, option: str) -> int | None:
+    return None if value is None else check_count(value, option)
 
 
 def _label(value: object) -> str:

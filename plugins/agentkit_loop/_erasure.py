@@ -8,11 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from agentkit import Conflict, Delete, Entry, Runtime, Store
-from agentkit.plugin import FileStore, Owner, key_parts, store_key
+from agentkit.plugin import FileStore, Owner, key_parts, list_pages, store_key
 from agentkit_loop._agent import LoopAgent, stores_of
 from agentkit_loop._fact_store import facts_prefix, head_key
 from agentkit_loop._session_log import SESSION_PREFIX, SUSPENDED_PREFIX, suspended_turns_prefix
-from agentkit_loop._storage import is_atomic, pages
+from agentkit_loop._storage import is_atomic
 from agentkit_loop._stores import AgentStores, open_stores
 from agentkit_loop._turn import run_state
 
@@ -36,14 +36,14 @@ async def erase(runtime: Runtime, owner: Owner) -> None:
 async def prune(runtime: Runtime, idle_since: float) -> None:
     stores = _distinct(runtime, [each.session_log.store for each in _agent_stores(runtime)])
     for store in stores:
-        async for page in pages(store, SESSION_PREFIX):
+        async for page in list_pages(store, SESSION_PREFIX):
             for entry in page:
                 is_idle = entry.value["updated"] <= idle_since
                 if is_idle and await _is_unused(runtime, entry.key, idle_since):
                     with suppress(Conflict):  # A turn has just been added.
                         await _delete_session(runtime, store, entry.key, entry)
     # A session whose only turn was cancelled during a pause has no header.
-    async for page in pages(runtime.store, SUSPENDED_PREFIX + SESSION_PREFIX):
+    async for page in list_pages(runtime.store, SUSPENDED_PREFIX + SESSION_PREFIX):
         for entry in page:
             key = entry.key.removeprefix(SUSPENDED_PREFIX).rpartition("/")[0]
             is_stored = any([await store.get(key) for store in stores])
@@ -77,7 +77,7 @@ async def _delete_session(runtime: Runtime, store: Store, key: str, header: Entr
 
 
 async def _delete_all(store: Store, prefix: str) -> None:
-    async for page in pages(store, prefix):
+    async for page in list_pages(store, prefix):
         await store.commit([Delete(entry.key) for entry in page])
 
 

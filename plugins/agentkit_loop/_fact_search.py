@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from anyio.lowlevel import checkpoint
 
 from agentkit import Embedder, Entry, Store
-from agentkit.plugin import SearchIndex
+from agentkit.plugin import SearchIndex, list_pages
 from agentkit_loop._embedding import embed, searchable_text, vector_of, with_vectors
 from agentkit_loop._fact_store import Record, facts_prefix, head_key
 from agentkit_loop._lock import Lock
-from agentkit_loop._storage import is_atomic, pages
+from agentkit_loop._storage import is_atomic
 
 
 class FactSearcher:
@@ -52,7 +52,7 @@ class FactSearcher:
             await self._add_to_index(found)
         else:
             missing = set(self._records)
-            async for page in pages(store, prefix):
+            async for page in list_pages(store, prefix):
                 missing.difference_update(fact.key for fact in page)
                 await self._add_to_index(page)
                 await checkpoint()

@@ -16,9 +16,16 @@ from functools import partial
 from typing import Any
 
 from agentkit import Context, DataError, Delete, Embedder, Put, Store, UsageError, Write
-from agentkit.plugin import current_context, digest, new_id, store_key, suspend_on_store_error
+from agentkit.plugin import (
+    current_context,
+    digest,
+    list_pages,
+    new_id,
+    store_key,
+    suspend_on_store_error,
+)
 from agentkit_loop._embedding import with_vectors
-from agentkit_loop._storage import Transaction, is_atomic, pages, run_transaction
+from agentkit_loop._storage import Transaction, is_atomic, run_transaction
 
 INDEX_FACTS = 20
 """How many facts a system prompt lists."""
@@ -52,7 +59,7 @@ class FactStore:
     async def read_all(self, owner: str) -> Sequence[Record]:
         """Return the records of all facts, newest first."""
         prefix = facts_prefix(owner)
-        records = [entry.value async for page in pages(self.store, prefix) for entry in page]
+        records = [entry.value async for page in list_pages(self.store, prefix) for entry in page]
         return sorted(records, key=lambda record: (-record["at"], record["key"]))
 
     async def update(self, owner: str, facts: Mapping[str, str]) -> None:
@@ -68,7 +75,7 @@ class FactStore:
         count = 0
         delete_head = [Delete(head_key(owner))] if self._is_atomic else []
         async with suspend_on_store_error():
-            async for page in pages(self.store, facts_prefix(owner)):
+            async for page in list_pages(self.store, facts_prefix(owner)):
                 await self.store.commit([*delete_head, *(Delete(entry.key) for entry in page)])
                 count += len(page)
             if delete_head:

@@ -7,6 +7,7 @@ from agentkit import Append, ChatMessage, Delete, NotFound, Put, Store, Trust, U
 from agentkit.plugin import (
     current_context,
     key_parts,
+    list_pages,
     new_id,
     store_key,
     suspend_on_store_error,
@@ -24,7 +25,6 @@ from agentkit_loop._session_log import (
     suspended_turns_prefix,
     with_agent,
 )
-from agentkit_loop._storage import pages
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -220,12 +220,12 @@ class Sessions:
         found: dict[str, SessionInfo] = {}
         async with suspend_on_store_error():
             # Suspended turns are read first, so that one which is stored meanwhile is not missed.
-            async for page in pages(self._runtime_store, SUSPENDED_PREFIX + prefix):
+            async for page in list_pages(self._runtime_store, SUSPENDED_PREFIX + prefix):
                 for entry in page:
                     session_id = key_parts(entry.key)[-2] or ""
                     header = header_after(None, entry.value["turn"]) | {"turns": 0}
                     found[session_id] = _session_info(session_id, header)
-            async for page in pages(self._log.store, prefix):
+            async for page in list_pages(self._log.store, prefix):
                 for entry in page:
                     session_id = key_parts(entry.key)[-1] or ""
                     found[session_id] = _session_info(session_id, entry.value)

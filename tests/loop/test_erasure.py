@@ -91,7 +91,7 @@ async def test_pruning_deletes_idle_sessions_that_have_no_open_run(store_url):
 
 
 async def test_erasing_and_pruning_read_beyond_the_first_page(runtime, monkeypatch):
-    monkeypatch.setattr("agentkit_loop._storage._PAGE_SIZE", 2)
+    monkeypatch.setattr("agentkit._ports._store.PAGE_SIZE", 2)
     monkeypatch.setattr("agentkit_loop._erasure._RUNS_PER_PAGE", 2)
 
     def reply(request):

@@ -4,8 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from agentkit import Context, DataError, Delete, Embedder, Runtime, UsageError, Write
-from agentkit.plugin import suspend_on_store_error, to_data
-from agentkit_blackboard._checks import check_count
+from agentkit.plugin import check_count, suspend_on_store_error, to_data
 from agentkit_blackboard._memory._collection import Record, RecordCollection
 from agentkit_blackboard._memory._episodes import Episode, Note, load_episode
 from agentkit_blackboard._memory._procedure_book import compiled_recipes, forgetting_procedures
@@ -116,7 +115,7 @@ class Experience:
     async def _search(self, collection: RecordCollection, query: str, limit: int) -> list[Record]:
         if not isinstance(query, str):
             raise UsageError(f"The memory is searched with a string, but got {query!r:.60}.")
-        check_count("limit", limit, minimum=1)
+        check_count(limit, "limit")
         found = await self._read("recall", lambda: self._memory.search(collection, query, limit))
         if (ctx := self._memory.ctx) is not None:
             for record in found:
