@@ -116,7 +116,7 @@ class ModelInvocation(Operation[ModelResponse]):
         if self._usage is not None:
             fields["usage"] = dump_usage(self._usage)
             if scope.config.budgets:
-                scope.run.charge(scope.config.budgets, Amount.of(self._usage), self.key)
+                scope.run.spending.charge(scope.config.budgets, Amount.of(self._usage), self.key)
             for position, (name, usage) in enumerate(self._usage_by_model):
                 scope.log_usage(name, usage, self.key, position)
         super().save(fields)

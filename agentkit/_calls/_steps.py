@@ -135,13 +135,13 @@ class Spend(Operation[None]):
         run, budgets, amount = self.scope.run, self.scope.config.budgets, Amount.of(self._usage)
         if run.journal.has_unreplayed and run.journal.first_skipped(self.scope.path) is not None:
             self.is_optional = True  # changed code made it, so a rollback will not ask for it
-        run.charge(budgets, amount, self.key)
+        run.spending.charge(budgets, amount, self.key)
         self.scope.log_usage(None, dump_usage(self._usage), self.key)
         for budget in budgets:
             if budget.key is not None:  # show it in the budget even before it is stored
                 set_spent(budget, spent_of(budget) + amount)
             if not run.services.accounts.account_of(budget).is_local:
-                run.update_budget_later(budget)
+                run.spending.update_later(budget)
         return {"usage": dump_usage(self._usage), "steps": 0}
 
     def value(self) -> None:

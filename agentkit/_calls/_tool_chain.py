@@ -198,8 +198,8 @@ class ToolInvocation(Operation[Any]):
         if known_outcome is not None:
             call = ValidatedCall(tool, self.record.get("used", self._arguments), {})
         else:
-            if self.scope.config.budgets:
-                await self.scope.run.update_budgets()
+            if self.scope.config.budgets and self.scope.run.spending.stale_budgets:
+                await self.scope.run.write_charges()
             try:
                 call = validate_call(self.scope, tool, self._arguments)
             except InvalidArguments as error:

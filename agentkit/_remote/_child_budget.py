@@ -36,7 +36,7 @@ class ChildBudget:
     """The caller's side: it grants shares, and charges the budgets for what the child reports."""
 
     def __init__(self, scope: Scope, child_id: str) -> None:
-        self.meter = SpendMeter(child_id, parent=scope.run.meter)
+        self.meter = SpendMeter(child_id, parent=scope.run.spending.meter)
         self._budgets = [budget for budget in scope.config.budgets if budget.key is None]
         self._keyed = [budget for budget in scope.config.budgets if budget.key is not None]
         accounts = [(budget, budget_state(budget).account) for budget in self._budgets]

@@ -7,8 +7,7 @@ from typing_extensions import TypeVar
 
 from agentkit._runs._manager import RunManager, failed_result
 from agentkit._runs._request import RunRequest
-from agentkit._runs._run import run_cancelled
-from agentkit._values._errors import AgentStopped
+from agentkit._values._errors import AgentStopped, run_cancelled
 from agentkit._values._events import Event, ResultEvent
 from agentkit._values._result import Result
 from agentkit._values._signal import Signal

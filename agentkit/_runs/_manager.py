@@ -11,12 +11,13 @@ import anyio
 
 from agentkit._ports._model import ModelChoice
 from agentkit._runs._agent import Agent, agent_state
+from agentkit._runs._claiming import NeedsPlace
 from agentkit._runs._config import AnyMiddleware, RunConfig
 from agentkit._runs._invocation import AgentInvocation, with_agent_defaults
 from agentkit._runs._options import ResumeOptions, RunOptions, apply_options, timeout_seconds
 from agentkit._runs._output import typed_output
 from agentkit._runs._request import RunRequest
-from agentkit._runs._run import NeedsPlace, Run, run_cancelled
+from agentkit._runs._run import Run
 from agentkit._runs._scope import InvocationState, Scope, notify_observers
 from agentkit._runs._services import Services
 from agentkit._runs._waiting_line import WaitingLine
@@ -30,7 +31,14 @@ from agentkit._storage._headers import (
     run_info,
 )
 from agentkit._storage._undo import LEFT_TO_UNDO
-from agentkit._values._errors import AgentStopped, LeaseLost, NotFound, StoreError, UsageError
+from agentkit._values._errors import (
+    AgentStopped,
+    LeaseLost,
+    NotFound,
+    StoreError,
+    UsageError,
+    run_cancelled,
+)
 from agentkit._values._events import Observer, PausedEvent, ResultEvent
 from agentkit._values._result import Result
 from agentkit._values._task import Task

@@ -10,7 +10,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from agentkit._runs._manager import RunManager, failed_result
 from agentkit._runs._request import RunRequest
 from agentkit._runs._resumer import MAX_CONCURRENT_RESUMES, Resumer
-from agentkit._runs._run import Run, run_cancelled
+from agentkit._runs._run import Run
 from agentkit._storage._headers import (
     FINAL_STATUSES,
     REASONS,
@@ -22,7 +22,13 @@ from agentkit._storage._headers import (
 from agentkit._storage._index import UNATTENDED, listing_prefix, summary_of
 from agentkit._storage._leases import StoredLease
 from agentkit._storage._scanning import scan_all
-from agentkit._values._errors import AgentStopped, DamagedRecord, LeaseLost, StoreError
+from agentkit._values._errors import (
+    AgentStopped,
+    DamagedRecord,
+    LeaseLost,
+    StoreError,
+    run_cancelled,
+)
 from agentkit._values._result import Result
 
 log = logging.getLogger("agentkit")

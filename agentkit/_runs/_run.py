@@ -10,16 +10,16 @@ from typing import Any, NoReturn, TypeVar
 import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled, current_token
 
-from agentkit._guards._budget import Amount, Budget
-from agentkit._guards._reservation import SpendMeter
 from agentkit._ports._store import Write
 from agentkit._runs._activity import Activity
+from agentkit._runs._claiming import ClaimedRun, RunClaimer
 from agentkit._runs._divergence import diverged, skipped_record
 from agentkit._runs._files import RunFiles
 from agentkit._runs._recording import Recorder
 from agentkit._runs._request import RunRequest
 from agentkit._runs._services import Services
-from agentkit._storage._event_log import EventLog, read_state
+from agentkit._runs._spending import Spending
+from agentkit._storage._event_log import EventLog
 from agentkit._storage._header_store import StoredHeader
 from agentkit._storage._headers import (
     FINAL_STATUSES,
@@ -29,7 +29,6 @@ from agentkit._storage._headers import (
     RunStatus,
     StoredRun,
     as_undoing,
-    is_running,
     origin_of,
     run_key,
     signal_buffer,
@@ -37,39 +36,28 @@ from agentkit._storage._headers import (
 )
 from agentkit._storage._index import blocked_key
 from agentkit._storage._journal import Journal, journal_too_large
-from agentkit._storage._leases import Lease, lease_lost
-from agentkit._storage._records import JournalReader, Record, questions_in, read_records
+from agentkit._storage._leases import lease_lost
+from agentkit._storage._records import JournalReader, Record, questions_in
 from agentkit._storage._repository import Claim
-from agentkit._storage._retries import find_run_to_continue, store_retry
-from agentkit._storage._shared_budgets import charge_write
 from agentkit._storage._undo import UNDO_PATH
 from agentkit._values._error_codec import dump_error
 from agentkit._values._errors import (
     Conflict,
-    NotFound,
     RunCancelled,
-    RunConflict,
     RunPaused,
     RunTimeout,
     StoreError,
     UsageError,
+    run_cancelled,
 )
 from agentkit._values._events import AllEvents, PausedEvent
-from agentkit._values._files import has_files, split_contents
-from agentkit._values._json import new_id, same_data
+from agentkit._values._json import new_id
 from agentkit._values._pending import Pending
 from agentkit._values._trust import lowest_trust
 from agentkit._values._waits import StoredWait, wait_for_person
 
 T = TypeVar("T")
 CATCH_UP_TIME = 2.0  # how long a replay waits for concurrent code to reach its records
-
-
-class NeedsPlace(Exception):
-    """The run belongs to a queue, and cannot be claimed until it has a place there."""
-
-    def __init__(self, stored: StoredHeader) -> None:
-        self.stored = stored
 
 
 class Run:
@@ -83,18 +71,14 @@ class Run:
     __slots__ = (
         "_after_replay",
         "_asked",
-        "_budgets_to_update",
         "_claim",
-        "_closing_error",
+        "_claimer",
         "_header",
         "_is_blocked",
         "_is_stopping",
-        "_is_stored",
         "_is_suspended",
         "_journal_readers",
-        "_lease_wait",
         "_may_undo",
-        "_meter",
         "_other_cancel_scopes",
         "_stop_error",
         "_withdrawn",
@@ -112,13 +96,12 @@ class Run:
         "left_open_by",
         "now",
         "pending",
-        "queue_lane",
         "recorder",
         "request",
         "root_id",
         "services",
+        "spending",
         "status",
-        "task_has_files",
         "telemetry",
         "timeout",
         "trust",
@@ -157,14 +140,10 @@ class Run:
         """The run has ended, and is stored as open so that another attempt undoes its calls."""
         if request.config.session_id is None:
             request.config.session_id = new_id()
-        self._header = request.new_header(services.leases.clock.estimate())
-        self.task_has_files = len(self._header["task"]) > 1 and has_files(self._header["task"])
-        if self.task_has_files:
-            self._header["task"] = split_contents(self._header["task"])[0]
-        self._is_stored = request.is_resume
-        self._claim: Claim
-        self.queue_lane: str | None = None
-        self._meter = request.meter
+        self._claimer = RunClaimer(services, request, self.id)
+        self._header = self._claimer.new_header
+        self._claim: Claim  # these two are set when the run has been claimed
+        self.spending: Spending
         self.recorder: Recorder | None = None
         self._journal_readers: dict[tuple[str, float], JournalReader] = {}
         # Stopping
@@ -173,8 +152,6 @@ class Run:
         self._is_blocked = False
         self._may_undo = True
         self._is_stopping = False  # it was stopped, or it has ended
-        self._closing_error: Exception | None = None
-        self._lease_wait: anyio.CancelScope | None = None
         self._other_cancel_scopes: list[anyio.CancelScope] = []
         # Calls and waits
         self.activity = Activity(self.now)
@@ -187,7 +164,6 @@ class Run:
         self._asked: list[Pending] = []
         self._withdrawn: list[Pending] = []
         self._after_replay: dict[str, list[Callable[[], object]]] = {}
-        self._budgets_to_update: list[Budget] = []
 
     @property
     def started_at(self) -> float:
@@ -214,10 +190,12 @@ class Run:
         return RunFiles(self.services.repository, self.id, config.tenant_id, config.user_id)
 
     @property
-    def meter(self) -> SpendMeter:
-        if self._meter is None:
-            self._meter = SpendMeter("{}@{}".format(*origin_of(self.id, self._header)))
-        return self._meter
+    def task_has_files(self) -> bool:
+        return self._claimer.task_has_files
+
+    @property
+    def queue_lane(self) -> str | None:
+        return self._claimer.queue_lane
 
     def journal_reader(self, of: StoredHeader) -> JournalReader:
         """Return this attempt's reader of a stored journal, which may be the run's own."""
@@ -244,155 +222,44 @@ class Run:
             NeedsPlace: The run must wait in its queue first.
             AgentStopped: The runtime closed first.
         """
-        repository, leases = self.services.repository, self.services.leases
-        if not repository.headers.is_current:
-            await repository.headers.make_current()
-        if self.task_has_files and not self._is_stored:
-            await self.files.keep(self.request.task.to_data())
-        if self.request.continues:
-            await self._continue_failed_child()
-        if not self._is_stored and (claim := await self._create()) is not None:
-            self._begin(claim, {})
-            if self.request.records_events:
-                self._record_events(None)
-            return None
-        stored = await self._read_header()
-        if stored is None or stored.header["status"] not in FINAL_STATUSES:
-            lease = await self._acquire_lease(wait)
-            try:
-                stored = await self._reopen(lease)  # its last owner may have finished it
-            except BaseException:
-                await leases.release(lease)
-                raise
-            if stored is None:
-                return None
-            await leases.release(lease)
-        return await repository.load(self.id, stored.header)
-
-    async def _continue_failed_child(self) -> None:
-        """Store this child run with the journal of the one that it continues, unless it exists."""
-        headers, request = self.services.repository.headers, self.request
-        while await headers.find(self.id) is None:
-            if (failed := await find_run_to_continue(headers, request.continues)) is None:
-                if request.must_continue:
-                    raise NotFound(
-                        f"The child run {request.continues[0]!r} has been deleted, so a retry "
-                        "cannot tell which of its calls were made."
-                    )
-                return
-            if failed.header["status"] not in FINAL_STATUSES:  # it is on a store of its own
-                await self.services.repository.cancel(failed.run_id, run_cancelled(failed.run_id))
-                continue
-            with suppress(Conflict):
-                await store_retry(self.services.store, headers, failed, self.id, self._header)
-        self._is_stored = True
-
-    async def _create(self) -> Claim | None:
-        repository, is_new_id = self.services.repository, self.request.run_id is None
-        if "queue" in self._header:
-            if (stored := await repository.create_queued(self.id, self._header)) is not None:
-                self._check_can_begin(stored)
-            return None
+        claimed = await self._claimer.claim(wait=wait)
+        if not isinstance(claimed, ClaimedRun):
+            return claimed
         try:
-            return await repository.create(self.id, self._header, is_new_id=is_new_id)
-        except anyio.get_cancelled_exc_class():
-            # asyncio's own cancellation passes through shields, so the run may have been stored.
-            if not self.request.in_background:
-                with anyio.CancelScope(shield=True), suppress(StoreError):
-                    header = await repository.find_header(self.id)
-                    if header is not None and header["started"] == self.started_at:
-                        await repository.cancel(self.id, run_cancelled(self.id))
+            self._begin(claimed)
+        except BaseException:
+            await self.services.leases.release(claimed.claim.lease)
             raise
+        return None
 
-    async def _read_header(self) -> StoredHeader | None:
-        """Return the stored header, after checking that it is of the run that was asked for."""
-        stored, only_if = await self.services.repository.headers.find(self.id), self.request.only_if
-        if only_if is not None and (stored is None or not only_if(stored.header)):
-            raise lease_lost(run_key(self.id))
-        if stored is None and (self._is_stored or "queue" in self._header):
-            raise NotFound(f"Run {self.id!r} has been deleted from the store.")
-        if stored is None or stored.header.get("placeholder"):
-            return stored
-        found, given = stored.header, self._header
-        task = split_contents(found["task"])[0] if self.task_has_files else found["task"]
-        for what, is_same in (
-            ("agent", found["agent"] == given["agent"]),
-            ("task", same_data(task, given["task"])),
-            ("user", found["terms"].get("user_id") == given["terms"].get("user_id")),
-            ("tenant", found["terms"].get("tenant_id") == given["terms"].get("tenant_id")),
-        ):
-            if not is_same:
-                raise RunConflict(f"Run id {self.id!r} was used with another {what}. Use a new id.")
-        if found["status"] not in FINAL_STATUSES:
-            self._check_can_begin(stored)
-        return stored
-
-    def _check_can_begin(self, stored: StoredHeader) -> None:
-        """Tell the caller that the run is stored, and raise `NeedsPlace` if it has none."""
-        self._is_stored = True
-        if "queue" in stored.header:
-            self.queue_lane = stored.header["queue"]["lane"]
-        if self.request.on_stored is not None:
-            self.request.on_stored()
-        must_queue = "queue" in stored.header and not self.services.is_read_only
-        if must_queue and not is_running(stored.header):
-            raise NeedsPlace(stored)
-
-    async def _acquire_lease(self, wait: bool) -> Lease:
-        leases, key = self.services.leases, run_key(self.id)
-        if self._closing_error is None:
-            with anyio.CancelScope() as self._lease_wait:
-                lease = await (leases.acquire(key) if wait else leases.acquire_unless_alive(key))
-                if lease is not None:
-                    return lease
-        raise self._closing_error or lease_lost(key)
-
-    async def _reopen(self, lease: Lease) -> StoredHeader | None:
-        """Mark the run as running and begin the attempt, or return its header if it has ended."""
-        repository, is_restored = self.services.repository, False
-        while True:
-            stored, header = await self._read_header(), self._header
-            if stored is not None:
-                if stored.header["status"] in FINAL_STATUSES:
-                    return stored
-                if not is_restored:
-                    is_restored = True
-                    self._restore(stored.header)
-                header = self.request.reopened(stored.header, self.services.leases.clock.estimate())
-                if self.services.is_read_only:
-                    header.pop("queue", None)  # a check takes no place there
-            if (claim := await repository.reopen(self.id, stored, header, lease)) is not None:
-                store, records_events = self.services.store, header.get("events")
-                event_state = await read_state(store, self.id) if records_events else None
-                self._begin(claim, await read_records(store, run_key(self.id)))
-                if records_events:
-                    self._record_events(event_state)
-                return None
-
-    def _restore(self, stored: RunHeader) -> None:
-        """Take over the configuration, the trust and the time that the run began with."""
-        config = self.request.config
-        # A child run gets these and its time anew from its caller.
-        anew = {} if self.is_root else {"budgets": [], "after_restore": config.after_restore}
-        config.restore(stored["terms"] | anew)
-        config.model = config.model or stored.get("model")
-        self.trust = lowest_trust(self.trust, stored.get("trust", "trusted"))
-        if self.is_root:
-            self.timeout, self.elapsed_before = stored["timeout"], stored.get("elapsed", 0.0)
-        if "undoing" in stored:
-            self.timeout = None
-
-    def _begin(self, claim: Claim, records: dict[str, Record]) -> None:
-        self._claim, self._header, lease = claim, claim.stored.header, claim.lease
-        self.is_undoing |= "undoing" in self._header
+    def _begin(self, claimed: ClaimedRun) -> None:
+        claim, records, event_state = claimed
+        header, lease = claim.stored.header, claim.lease
+        if header is not self._header:
+            self._restore_limits(header)
+        self._claim, self._header = claim, header
+        self.spending = Spending(
+            self.id, header, self.journal, self.services.accounts, self.request.meter
+        )
+        self.is_undoing |= "undoing" in header
         if records:
             self.first_span = records.pop(TRACE_RECORD, {}).get("parent")
             self._asked = questions_in(records.values())
-            if "undoing" in self._header:
+            if "undoing" in header:
                 records = {k: record for k, record in records.items() if k.startswith(UNDO_PATH)}
         self.journal.begin(lease, records)
         if self.services.durable:
             lease.on_lost = lambda: self.stop(lease_lost(lease.key), resumable=True)
+        if header.get("events"):
+            self._record_events(event_state)
+
+    def _restore_limits(self, stored: RunHeader) -> None:
+        """Take over the trust that the run began with, and the time that it has left."""
+        self.trust = lowest_trust(self.trust, stored.get("trust", "trusted"))
+        if self.is_root:  # a child run gets its time anew from its caller
+            self.timeout, self.elapsed_before = stored["timeout"], stored.get("elapsed", 0.0)
+        if "undoing" in stored:
+            self.timeout = None
 
     def _record_events(self, stored_state: Any) -> None:
         services, config = self.services, self.request.config
@@ -460,10 +327,8 @@ class Run:
 
     def stop_for_shutdown(self, error: Exception) -> None:
         """Leave the run open because its owner is going away, and stop waiting for its lease."""
-        self._closing_error = error
         self.stop(error, resumable=True)
-        if self._lease_wait is not None:
-            self._lease_wait.cancel()
+        self._claimer.stop_waiting(error)
 
     async def abort(self, error: Exception, *, resumable: bool) -> NoReturn:
         """Stop the run from inside, with an error that no agent can catch."""
@@ -551,7 +416,7 @@ class Run:
         if (
             journal.has_unreplayed
             or journal.is_full
-            or self._budgets_to_update
+            or self.spending.stale_budgets
             or self._after_replay
             or self.services.is_read_only
         ):
@@ -562,7 +427,7 @@ class Run:
         services = self.services
         if (
             self._is_stopping
-            or self._budgets_to_update
+            or self.spending.stale_budgets
             or self._after_replay
             or services.durable
             or services.is_read_only
@@ -579,7 +444,7 @@ class Run:
             if self._is_blocked and self._stop_error is not None:
                 raise self._stop_error
             return  # shielded clean-up code may still record what it does
-        if self._budgets_to_update:
+        if self.spending.stale_budgets:
             await self.write_charges()
         if self.journal.is_full:
             await self.abort(journal_too_large(), resumable=False)
@@ -663,33 +528,10 @@ class Run:
         if not self.services.durable:
             await self.journal.commit()
 
-    # Spending
-
-    def charge(self, budgets: Sequence[Budget], amount: Amount, record_key: str) -> None:
-        """Charge new spend. A keyed budget is charged in the same commit as the spend's record."""
-        self.meter.charge(budgets, amount, replayed=False)
-        if keyed := [budget for budget in budgets if budget.key is not None]:
-            self.journal.add_charges(record_key, [charge_write(b.key or "", amount) for b in keyed])
-
-    def update_budget_later(self, budget: Budget) -> None:
-        """Have a budget that other processes share brought up to date before the next call."""
-        self._budgets_to_update.append(budget)
-
-    async def update_budgets(self) -> None:
-        if self._budgets_to_update:
-            await self.write_charges()
-
     async def write_charges(self) -> None:
         """Store the charges to keyed budgets now, and read those budgets' new totals."""
         self._check_not_ended()
-        await self.suspend_on_outage(self._write_charges())
-
-    async def _write_charges(self) -> None:
-        await self.journal.commit()
-        budgets, self._budgets_to_update = dict.fromkeys(self._budgets_to_update), []
-        for budget in budgets:
-            with suppress(StoreError):  # the charge is stored, and the next update will see it
-                await self.services.accounts.account_of(budget).publish(budget)
+        await self.suspend_on_outage(self.spending.write_charges())
 
     # Calls and waits
 
@@ -777,11 +619,9 @@ class Run:
         try:
             if status in FINAL_STATUSES:
                 self.journal.release_held()
-            if self._budgets_to_update or self.journal.has_unwritten_charges:
-                # A child's result tells its caller about the budgets that have no key.
-                self._budgets_to_update = [b for b in self._budgets_to_update if b.key is not None]
+            if self.spending.stale_budgets or self.journal.has_unwritten_charges:
                 with anyio.CancelScope(shield=True):
-                    await self._write_charges()
+                    await self.spending.write_last_charges()
             if status in FINAL_STATUSES:
                 for record in self.journal.unfinished_children:
                     await self.cancel_child(record, RunCancelled("The task's caller has ended."))
@@ -844,9 +684,8 @@ class Run:
             await self.journal.close(repository, self._claim, header, withdrawn)
             is_finished = self.status in FINAL_STATUSES
         finally:
-            may_go_on = not is_finished or self.status == "failed"
-            if may_go_on and self._meter is not None and self.request.meter is None:
-                self._meter.keep_for_resume()
+            if not is_finished or self.status == "failed":  # it may be resumed or retried
+                self.spending.keep_for_resume()
         if is_finished:
             await repository.note_finished(self.id, self._asked, header.get("parent"))
 
@@ -856,10 +695,6 @@ def _running_asyncio_loop() -> asyncio.AbstractEventLoop | None:
         return asyncio.get_running_loop()
     except RuntimeError:  # it is trio
         return None
-
-
-def run_cancelled(run_id: str) -> RunCancelled:
-    return RunCancelled(f"Run {run_id!r} was cancelled.")
 
 
 def withdrawal_error(*, timed_out: bool) -> Exception:

@@ -425,7 +425,7 @@ class Scope:
             self.count(record)
             if "usage" in record and self.config.budgets:
                 amount = Amount.of(load_usage(record["usage"]))
-                self.run.meter.charge(self.config.budgets, amount, replayed=True)
+                self.run.spending.meter.charge(self.config.budgets, amount, replayed=True)
 
     def skip_unreplayed(self) -> None:
         """Count the records in this scope that its code will not reach, since it was cut short."""

@@ -310,3 +310,8 @@ def safe_message(error: BaseException) -> str:
         error: Any exception.
     """
     return error.safe_message if isinstance(error, AgentkitError) else type(error).__name__
+
+
+def run_cancelled(run_id: str) -> RunCancelled:
+    """Return the error with which a run ends when it is cancelled."""
+    return RunCancelled(f"Run {run_id!r} was cancelled.")
