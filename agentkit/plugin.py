@@ -11,16 +11,16 @@ from agentkit._agents._guarding import guard_output, has_guard, has_outer_guard
 from agentkit._agents._inline_scope import InlineScope
 from agentkit._agents._inspector import Inspector
 from agentkit._agents._output_types import describe_output_type, set_output_type
-from agentkit._agents._own_timeout import enforce_own_timeout, own_timeout, watch_timeouts
+from agentkit._agents._own_timeout import declare_own_timeout, own_timeout, watch_timeout_clock
 from agentkit._agents._plugins import Hooks, hookimpl
 from agentkit._agents._replay import (
-    blame_record,
     block_if_unreplayed,
     block_run,
-    is_check,
-    next_record,
-    recorded_name,
-    stored_values,
+    is_checking_runs,
+    peek_record,
+    read_recorded_values,
+    redo_on_retry,
+    resolve_scope_alias,
     undo_on_failure,
 )
 from agentkit._ports._store import key_parts, list_pages, store_key
@@ -39,8 +39,8 @@ from agentkit._values._errors import safe_message, suggest
 from agentkit._values._events import all_events
 from agentkit._values._extras import require
 from agentkit._values._json import digest, from_json, new_id, to_data, to_json
-from agentkit._values._listening import listen
-from agentkit._values._owner import Owner
+from agentkit._values._listening import listen_tcp
+from agentkit._values._owner import DataOwner
 from agentkit._values._panels import Panel, PanelQuery
 from agentkit._values._per_loop import PerLoop
 from agentkit._values._result import had_effect
@@ -50,12 +50,12 @@ from agentkit._values._trust import lowest_trust
 from agentkit._values._type_names import load_output
 
 __all__ = [
+    "DataOwner",
     "FileStore",
     "Hit",
     "Hooks",
     "InlineScope",
     "Inspector",
-    "Owner",
     "Panel",
     "PanelQuery",
     "PerLoop",
@@ -65,17 +65,16 @@ __all__ = [
     "ToolOptions",
     "ToolSource",
     "all_events",
-    "blame_record",
     "block_if_unreplayed",
     "block_run",
     "check_count",
     "check_function",
     "compaction_point",
     "current_context",
+    "declare_own_timeout",
     "describe_output_type",
     "digest",
     "dump_error",
-    "enforce_own_timeout",
     "forbidden_tools",
     "from_json",
     "guard_output",
@@ -85,25 +84,26 @@ __all__ = [
     "has_outer_guard",
     "hookimpl",
     "inherited_terms",
-    "is_check",
+    "is_checking_runs",
     "key_parts",
     "list_pages",
-    "listen",
+    "listen_tcp",
     "load_error",
     "load_output",
     "lowest_trust",
     "new_id",
-    "next_record",
     "own_timeout",
+    "peek_record",
     "positive_seconds",
     "printable",
-    "recorded_name",
+    "read_recorded_values",
+    "redo_on_retry",
     "require",
+    "resolve_scope_alias",
     "safe_message",
     "schema_errors",
     "set_output_type",
     "store_key",
-    "stored_values",
     "suggest",
     "summarise",
     "suspend_on_store_error",
@@ -111,5 +111,5 @@ __all__ = [
     "to_json",
     "undo_on_failure",
     "wall_time",
-    "watch_timeouts",
+    "watch_timeout_clock",
 ]

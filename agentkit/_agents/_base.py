@@ -19,7 +19,8 @@ from agentkit._agents._blocking import (
     run_blocking_in,
 )
 from agentkit._agents._context import Context, current_context, scope_of
-from agentkit._agents._facts import AgentConfig, AgentInfo, AgentStats, fingerprint, isolated
+from agentkit._agents._facts import AgentConfig, AgentInfo, AgentStats
+from agentkit._agents._fingerprint import copy_containers, fingerprint
 from agentkit._calls._delegation import delegate_with_listener
 from agentkit._guards._budget import Budget
 from agentkit._guards._policy import Policy
@@ -355,7 +356,7 @@ class BaseAgent(Generic[OutputT]):
             tools: The copy's tools, if they are to be different.
         """
         other = copy.copy(self)
-        vars(other).update(isolated(vars(self), {}), _agentkit=self._agentkit.for_clone())
+        vars(other).update(copy_containers(vars(self), {}), _agentkit=self._agentkit.for_clone())
         vars(other).update({key: rebound(value, self, other) for key, value in vars(other).items()})
         if tools is None:
             own = ToolRegistry(self.tools)

@@ -8,7 +8,7 @@ from agentkit._agents._context import Context, scope_of
 from agentkit._runs._agent import agent_state
 
 
-def enforce_own_timeout(agent: BaseAgent[Any]) -> None:
+def declare_own_timeout(agent: BaseAgent[Any]) -> None:
     """Declare that an agent enforces its default timeout itself, so that the kernel does not.
 
     The kernel still enforces any timeout that the user gave to the agent or to a run.
@@ -16,7 +16,7 @@ def enforce_own_timeout(agent: BaseAgent[Any]) -> None:
     Args:
         agent: An agent whose `handle` calls `own_timeout`.
     """
-    agent_state(agent).applies_default_timeout = True
+    agent_state(agent).enforces_own_timeout = True
 
 
 def own_timeout(ctx: Context[Any]) -> float | None:
@@ -28,7 +28,7 @@ def own_timeout(ctx: Context[Any]) -> float | None:
     return scope_of(ctx).state.own_timeout
 
 
-def watch_timeouts(ctx: Context[Any], listener: Callable[[bool], None]) -> Callable[[], None]:
+def watch_timeout_clock(ctx: Context[Any], listener: Callable[[bool], None]) -> Callable[[], None]:
     """Follow the clock of a run's timeouts, which stands still while the run only waits.
 
     Args:
@@ -38,4 +38,4 @@ def watch_timeouts(ctx: Context[Any], listener: Callable[[bool], None]) -> Calla
     Returns:
         A function that stops the calls.
     """
-    return scope_of(ctx).run.activity.watch_timeouts(listener)
+    return scope_of(ctx).run.activity.watch_timeout_clock(listener)

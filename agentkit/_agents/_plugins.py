@@ -16,7 +16,7 @@ from agentkit._ports._store import Store
 from agentkit._tools._registry import ToolLike
 from agentkit._values._errors import NotFound, UsageError, suggest
 from agentkit._values._events import Observer
-from agentkit._values._owner import Owner
+from agentkit._values._owner import DataOwner
 from agentkit._values._panels import Panel
 
 if TYPE_CHECKING:
@@ -80,7 +80,9 @@ class Hooks:
         """
 
     @_hookspec
-    def register_erasers(self) -> "Iterable[Callable[[Runtime, Owner], Awaitable[None]]] | None":
+    def register_erasers(
+        self,
+    ) -> "Iterable[Callable[[Runtime, DataOwner], Awaitable[None]]] | None":
         """Return async functions that delete what the plugin has stored for a user or a tenant.
 
         `Runtime.erase` calls `await erase(runtime, owner)` after it has ended the owner's runs.

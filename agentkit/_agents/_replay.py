@@ -14,7 +14,7 @@ from agentkit._storage._records import read_records
 from agentkit._values._error_codec import error_trail
 
 
-def is_check(ctx: Context[Any]) -> bool:
+def is_checking_runs(ctx: Context[Any]) -> bool:
     """Return whether `Runtime.check_runs` is replaying the run, with agents that are not started.
 
     Args:
@@ -23,7 +23,7 @@ def is_check(ctx: Context[Any]) -> bool:
     return scope_of(ctx).run.services.is_read_only
 
 
-def next_record(ctx: Context[Any]) -> tuple[str, Any] | None:
+def peek_record(ctx: Context[Any]) -> tuple[str, Any] | None:
     """Look at what a replay must reach next in a context's own scope, without replaying it.
 
     Args:
@@ -41,7 +41,9 @@ def next_record(ctx: Context[Any]) -> tuple[str, Any] | None:
     return _name_in(own), None if inner else (journal.peek(key) or {}).get("value")
 
 
-async def stored_values(store: Store, run_id: str) -> tuple[str, list[tuple[str, str, Any]]] | None:
+async def read_recorded_values(
+    store: Store, run_id: str
+) -> tuple[str, list[tuple[str, str, Any]]] | None:
     """Read what `Context.record` and `Context.step` have stored for a run, on any event loop.
 
     Args:
@@ -66,7 +68,7 @@ def _name_in(part_of_key: str) -> str:
     return part_of_key.rpartition("#")[0].replace("%2F", "/")
 
 
-def recorded_name(ctx: Context[Any], names: Sequence[str]) -> str:
+def resolve_scope_alias(ctx: Context[Any], names: Sequence[str]) -> str:
     """Return the name to give `Context.scope` for work that has been renamed.
 
     Args:
@@ -114,7 +116,7 @@ async def block_if_unreplayed(ctx: Context[Any], error: Exception | None) -> Non
             await run.abort(run.stop_error, resumable=True)
 
 
-def blame_record(ctx: Context[Any], name: str, error: Exception) -> None:
+def redo_on_retry(ctx: Context[Any], name: str, error: Exception) -> None:
     """Say that an error follows from a recorded value, such as a search that found nobody.
 
     If that error ends the run, a retry does the recorded work again instead of replaying it.

@@ -75,7 +75,7 @@ from agentkit._values._forking import reset_in_child
 from agentkit._values._json import to_data
 from agentkit._values._limits import Queue, check_name
 from agentkit._values._message import Message, traceparent
-from agentkit._values._owner import Owner
+from agentkit._values._owner import DataOwner
 from agentkit._values._pending import Decision, Pending, PendingKind
 from agentkit._values._result import Result
 from agentkit._values._task import Task, as_task
@@ -1033,7 +1033,7 @@ class Runtime:
             raise UsageError(f"An id must be a string, but got {tenant_id=} and {user_id=}.")
         if tenant_id is None and user_id is None:
             raise UsageError("erase() needs tenant_id, user_id, or both.")
-        owner = Owner(tenant_id, user_id)
+        owner = DataOwner(tenant_id, user_id)
         count = await erase_runs(self._manager, owner)
         for erase in self._plugins.functions("register_erasers"):
             await erase(self, owner)

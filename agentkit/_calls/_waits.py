@@ -65,7 +65,7 @@ class _DurableWait(Operation[Any]):
 
 
 class Sleep(_DurableWait):
-    """`Context.sleep`."""
+    """A timer that outlives the process: `Context.sleep`."""
 
     action = "sleep"
 
@@ -107,7 +107,7 @@ async def delay_until(caller: Scope, key: str, until: float, calls: tuple[str, .
 
 
 class SignalWait(_DurableWait):
-    """`Context.wait_for_signal`."""
+    """A wait for a signal from outside the run: `Context.wait_for_signal`."""
 
     def __init__(
         self, scope: Scope, name: str, timeout: float | timedelta | None, output_type: Any

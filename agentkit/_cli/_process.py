@@ -15,7 +15,7 @@ from agentkit._cli._exit import ExitWatchdog
 from agentkit._cli._output import BackgroundWriter, same_destination
 from agentkit._cli._shutdown import GracefulShutdown
 from agentkit._cli._terminal import EXIT_FAILED, print_note, report_error, set_result_stream
-from agentkit._runs._manager import intercept
+from agentkit._runs._interceptors import intercept
 
 _SIGHUP: int | None = getattr(signal, "SIGHUP", None)  # Windows does not have it.
 _READER_STALL_SECONDS = 2.0

@@ -55,7 +55,7 @@ from agentkit._values._events import load_event
 from agentkit._values._json import to_data
 from agentkit._values._message import Message
 from agentkit._values._pending import Pending, load_pending
-from agentkit._values._result import Result, had_effect
+from agentkit._values._result import Result, failed_result, had_effect
 from agentkit._values._task import Task
 from agentkit._values._waits import StoredWait
 
@@ -416,7 +416,7 @@ class RemoteCall(Operation[Record]):
         return result
 
     def _failed(self, error: Exception) -> Result[Any]:
-        return Result(status="failed", output=None, error=error, agent=self._name, run_id=self._id)
+        return failed_result(self._name, self._id, error)
 
     # The child's events
 

@@ -113,7 +113,7 @@ class Activity:
     def remove_timeout(self, scope: anyio.CancelScope) -> None:
         del self._timeouts[scope]
 
-    def watch_timeouts(self, listener: Callable[[bool], None]) -> Callable[[], None]:
+    def watch_timeout_clock(self, listener: Callable[[bool], None]) -> Callable[[], None]:
         """Tell `listener` whenever the timeouts stop or go on. Return a function that ends that."""
         self._listeners.append(listener)
         if self._stopped_at is not None:

@@ -72,7 +72,7 @@ class AgentState:
     """The agent stands in for one on the bus."""
     is_timeout_given: bool = False
     """The user chose the agent's timeout."""
-    applies_default_timeout: bool = False
+    enforces_own_timeout: bool = False
     """The agent enforces its default timeout itself, so the kernel does not."""
     input_guard: Guard | None = None
     output_guard: Guard | None = None
@@ -103,7 +103,7 @@ class AgentState:
             self.has_on_cancelled,
             self.is_remote,
             self.is_timeout_given,
-            self.applies_default_timeout,
+            self.enforces_own_timeout,
             self.input_guard,
             self.output_guard,
             self.undo_on_failure,

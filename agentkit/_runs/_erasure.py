@@ -6,12 +6,12 @@ from agentkit._runs._manager import RunManager
 from agentkit._storage._headers import FINAL_STATUSES
 from agentkit._storage._listing import list_runs
 from agentkit._values._errors import NotFound
-from agentkit._values._owner import Owner
+from agentkit._values._owner import DataOwner
 
 _RUNS_PER_PAGE = 200
 
 
-async def erase_runs(manager: RunManager, owner: Owner) -> int:
+async def erase_runs(manager: RunManager, owner: DataOwner) -> int:
     """Delete the owner's schedules, runs, files and usage, and return how many runs there were."""
     repository = manager.services.repository
     for schedule in await repository.schedules.all():
@@ -34,7 +34,7 @@ async def erase_runs(manager: RunManager, owner: Owner) -> int:
     return len(run_ids)
 
 
-async def _runs_of(manager: RunManager, owner: Owner) -> dict[str, bool]:
+async def _runs_of(manager: RunManager, owner: DataOwner) -> dict[str, bool]:
     """Return the ids of the owner's runs, newest first, and whether each is open."""
     store, headers = manager.services.store, manager.services.repository.headers
     found: dict[str, bool] = {}

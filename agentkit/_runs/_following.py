@@ -48,7 +48,7 @@ async def wait_for_run(
 
 
 def _readiness(header: RunHeader, now: float) -> Callable[[RunHeader], bool] | None:
-    """If the run is due, return the test that says so."""
+    """Return the predicate under which the run is due now, or None if it is not due."""
     tests = (partial(is_due, reason, now) for reason in REASONS)
     return next((test for test in tests if test(header)), None)
 

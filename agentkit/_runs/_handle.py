@@ -5,11 +5,11 @@ from typing import Any, Generic, Self
 
 from typing_extensions import TypeVar
 
-from agentkit._runs._manager import RunManager, failed_result
+from agentkit._runs._manager import RunManager
 from agentkit._runs._request import RunRequest
 from agentkit._values._errors import AgentStopped, run_cancelled
 from agentkit._values._events import Event, ResultEvent
-from agentkit._values._result import Result
+from agentkit._values._result import Result, failed_result
 from agentkit._values._signal import Signal
 
 T = TypeVar("T", default=Any)

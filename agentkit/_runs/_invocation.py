@@ -180,7 +180,7 @@ class AgentInvocation:
             return None
         state = self._agent_state
         is_default = timeout == self._agent.timeout == DEFAULT_TIMEOUT
-        if state.applies_default_timeout and is_default and not state.is_timeout_given:
+        if state.enforces_own_timeout and is_default and not state.is_timeout_given:
             self.scope.state.own_timeout = timeout
             return None
         return timeout

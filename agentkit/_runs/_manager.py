@@ -1,24 +1,24 @@
 """Starts, resumes and cancels the runs of one runtime."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, is_dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
 import anyio
 
-from agentkit._ports._model import ModelChoice
 from agentkit._runs._agent import Agent, agent_state
 from agentkit._runs._claiming import NeedsPlace
-from agentkit._runs._config import AnyMiddleware, RunConfig
+from agentkit._runs._config import RunConfig
+from agentkit._runs._interceptors import interceptors
 from agentkit._runs._invocation import AgentInvocation, with_agent_defaults
 from agentkit._runs._options import ResumeOptions, RunOptions, apply_options, timeout_seconds
 from agentkit._runs._output import typed_output
 from agentkit._runs._request import RunRequest
+from agentkit._runs._results import announce, is_result_only_in_store, live_result, typed_result
 from agentkit._runs._run import Run
-from agentkit._runs._scope import InvocationState, Scope, notify_observers
+from agentkit._runs._scope import InvocationState, Scope
 from agentkit._runs._services import Services
 from agentkit._runs._waiting_line import WaitingLine
 from agentkit._storage._header_store import StoredHeader
@@ -33,30 +33,16 @@ from agentkit._storage._headers import (
 from agentkit._storage._undo import LEFT_TO_UNDO
 from agentkit._values._errors import (
     AgentStopped,
-    LeaseLost,
     NotFound,
     StoreError,
     UsageError,
     run_cancelled,
 )
-from agentkit._values._events import Observer, PausedEvent, ResultEvent
-from agentkit._values._result import Result
+from agentkit._values._events import Observer, ResultEvent
+from agentkit._values._result import Result, failed_result
 from agentkit._values._task import Task
-from agentkit._values._waits import public_waits
 
 _MAX_REMEMBERED = 10_000
-_interceptors: list[tuple[AnyMiddleware, ModelChoice | None]] = []
-
-
-@contextmanager
-def intercept(middleware: AnyMiddleware, *, model: ModelChoice | None = None) -> Iterator[None]:
-    """Give this middleware and this model to every run that the process begins in the block."""
-    entry = middleware, model
-    _interceptors.append(entry)
-    try:
-        yield
-    finally:
-        _interceptors.remove(entry)
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +117,7 @@ class RunManager:
         if options:
             apply_options(config, options)
         config.middleware, config.observers = self.services.middleware, self.services.observers
-        for middleware, model in _interceptors:
+        for middleware, model in interceptors:
             config.middleware = (middleware, *config.middleware)
             config.model = model or config.model
         if listener is not None:
@@ -177,7 +163,7 @@ class RunManager:
                 result.calls = undone.calls or result.calls
         was_given_up = request.only_if is not None and run.status is None
         if request.config.observers and run.is_root and not was_given_up:
-            _announce(run, result)
+            announce(run, result)
         return result
 
     async def _undo(self, ended: Run) -> Result[Any]:
@@ -230,7 +216,7 @@ class RunManager:
         if finished is None or finished.is_finished:
             self._open_runs.pop(run.id, None)
         if finished is not None:
-            return _typed_result(finished, request)
+            return typed_result(finished, request)
         config = with_agent_defaults(request.config, request.agent)
         scope = Scope(
             run,
@@ -253,15 +239,15 @@ class RunManager:
                 await self._close(run, invocation, status)
             raise
         await self._close(run, invocation, status)
-        if _is_result_only_in_store(run, invocation):
+        if is_result_only_in_store(run, invocation):
             try:
                 if (stored := await self._load_if_ended(run.id)) is not None:
-                    return _typed_result(stored, request)
+                    return typed_result(stored, request)
             except StoreError as error:
                 # "completed" describes only the undo, so it must not be returned as the result.
                 if status == "completed" and invocation.error is None:
                     return failed_result(request.agent.name, run.id, error)
-        return _live_result(run, invocation, status)
+        return live_result(run, invocation, status)
 
     async def _load_if_ended(self, run_id: str) -> StoredRun | None:
         header = await self.services.repository.find_header(run_id)
@@ -399,7 +385,7 @@ class RunManager:
         config = known.config if (known := self._open_runs.get(run_id)) else RunConfig()
         is_supplied = {
             "deps": config.deps is not None or self.services.deps_factory is not None,
-            "model": config.model is not None or any(model for _, model in _interceptors),
+            "model": config.model is not None or any(model for _, model in interceptors),
         }
         return [name for name in needs if not is_supplied[name]]
 
@@ -529,52 +515,3 @@ class RunManager:
 
     def finish_closing(self) -> None:
         self._is_closing = False
-
-
-def failed_result(agent: str, run_id: str, error: Exception) -> Result[Any]:
-    return Result(status="failed", output=None, error=error, agent=agent, run_id=run_id)
-
-
-def _typed_result(stored: StoredRun, request: RunRequest) -> Result[Any]:
-    result = stored.result()
-    if result.ok and request.parent_id is None:
-        described = stored.header["end"].get("output_type")
-        result.output = typed_output(request.agent, request.task, result.output, described)
-    return result
-
-
-def _is_result_only_in_store(run: Run, invocation: AgentInvocation) -> bool:
-    """Return whether the store may have a more complete result than this attempt has."""
-    if isinstance(invocation.error, LeaseLost):  # it may have been cancelled from elsewhere
-        return True
-    if run.is_undoing:  # a root run stores its result before its calls are undone
-        return run.is_root
-    # A child stays unfinished if the store failed while it was being cancelled.
-    has_failed = invocation.error is not None and run.status in FINAL_STATUSES
-    return has_failed and bool(run.journal.unfinished_children)
-
-
-def _live_result(run: Run, invocation: AgentInvocation, status: RunStatus) -> Result[Any]:
-    result, output = invocation.result(), invocation.output
-    result.duration += run.elapsed_before - run.activity.time_stood_still
-    if invocation.error is not None:
-        return result
-    if status == "paused":
-        result.status, result.output, result.pending = "paused", None, run.pending
-        result.waiting_for = public_waits(run.waits.values())
-    elif run.request.parent_id is not None:
-        result.output = invocation.output_data  # the caller of a child run gets JSON data
-    elif output is not invocation.output_data and _carries_its_type(output):
-        result.output = output
-    return result
-
-
-def _carries_its_type(output: object) -> bool:
-    return is_dataclass(output) or hasattr(output, "__pydantic_serializer__")
-
-
-def _announce(run: Run, result: Result[Any]) -> None:
-    agent, observers = run.request.agent.name, run.request.config.observers
-    if result.status == "paused":
-        notify_observers(observers, PausedEvent(agent=agent, run_id=run.id, pending=result.pending))
-    notify_observers(observers, ResultEvent(agent=agent, run_id=run.id, result=result))

@@ -30,7 +30,7 @@ def typed_output(agent: Agent, task: Task[Any], data: object, described: Any = N
 
 
 def _output_codec(agent: Agent, task: Task[Any], described: Any) -> TypeCodec | None:
-    """The type is the task's, or else the agent's, that of `handle`, or the one described."""
+    """Return the output's codec. Try the task, the agent, `handle`, and then `described`."""
     if task.output_type is not None:
         return codec_for(task.output_type)
     if task.output_schema is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from agentkit._runs._manager import RunManager, failed_result
+from agentkit._runs._manager import RunManager
 from agentkit._runs._request import RunRequest
 from agentkit._runs._resumer import MAX_CONCURRENT_RESUMES, Resumer
 from agentkit._runs._run import Run
@@ -29,7 +29,7 @@ from agentkit._values._errors import (
     StoreError,
     run_cancelled,
 )
-from agentkit._values._result import Result
+from agentkit._values._result import Result, failed_result
 
 log = logging.getLogger("agentkit")
 

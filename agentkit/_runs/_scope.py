@@ -123,7 +123,7 @@ class Operation(Generic[T]):
         raise NotImplementedError
 
     def execute_now(self) -> Record:
-        """`execute`, for an operation that synchronous code performs."""
+        """Do the work synchronously, and return the fields to record."""
         raise NotImplementedError
 
     def failure(self, error: Exception) -> Record:
@@ -371,7 +371,7 @@ class Scope:
         return operation.value()
 
     def perform_now(self, operation: Operation[T]) -> T:
-        """`perform`, for synchronous code. The outcome is stored before the run's next effect."""
+        """Perform an operation in synchronous code. Its outcome is stored before any effect."""
         if self.run.journal.has_unreplayed and self.replay(operation):
             return operation.value()
         try:
@@ -432,7 +432,7 @@ class Scope:
         self.restore(self.run.journal.take_under(self.path).values())
 
     async def settle_unreplayed(self) -> None:
-        """`skip_unreplayed`, but first cancel the child runs among them and read what they did.
+        """Skip the unreplayed records, after cancelling their child runs and reading those.
 
         Raises:
             StoreError: The store failed.

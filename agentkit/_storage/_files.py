@@ -14,7 +14,7 @@ from agentkit._values._clock import wall_time
 from agentkit._values._errors import Conflict, DataError
 from agentkit._values._files import has_files, join_contents, split_contents
 from agentkit._values._json import digest
-from agentkit._values._owner import Owner
+from agentkit._values._owner import DataOwner
 
 _FILE, _HOLDER, _HELD = "file/", "file-holder/", "file-held/"
 
@@ -99,7 +99,7 @@ class FileStore:
                     await self._release(entry.value["file"], holder)
                     break
 
-    async def erase(self, owner: Owner) -> None:
+    async def erase(self, owner: DataOwner) -> None:
         """Delete all contents of a user or a tenant, whoever holds them.
 
         Args:

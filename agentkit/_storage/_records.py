@@ -13,6 +13,8 @@ format, so a new kind of record must not use them for anything else:
 - `raised`: the errors with which a scope ended, from which a retry finds the call that failed.
 - `decided`: a route, a plan or an award, with its reason.
 - `times` and `title`: when the work began and ended, and its name, if all events were wanted.
+- `error`: what the operation raised. Release 0.1 recorded a failed write as `conflict`.
+- `trust`: the trust of the scope after the operation, unless it is fully trusted.
 - `optional`: a replay may skip the record.
 """
 

@@ -13,7 +13,7 @@ from agentkit._ports._store import Delete, Put, Store
 from agentkit._storage._index import time_key
 from agentkit._storage._scanning import Cursor, scan
 from agentkit._values._json import digest
-from agentkit._values._owner import Owner
+from agentkit._values._owner import DataOwner
 from agentkit._values._usage import Usage, load_usage
 
 _PREFIX = "usage/"
@@ -85,7 +85,7 @@ class UsageLog:
             if is_in_time(row):
                 yield row
 
-    async def erase(self, owner: Owner) -> None:
+    async def erase(self, owner: DataOwner) -> None:
         self._latest = deque(row for row in self._latest if not owner.owns(*row[1:3]))
         self._by_day = {
             key: sums for key, sums in self._by_day.items() if not owner.owns(*key[1:3])

@@ -5,7 +5,7 @@ import socket
 from agentkit._values._errors import UsageError
 
 
-def listen(address: str) -> socket.socket:
+def listen_tcp(address: str) -> socket.socket:
     """Listen on the address that a server from `register_servers` was given.
 
     Args:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Owner:
+class DataOwner:
     """A tenant, one user of a tenant, or a user who has no tenant. See `Runtime.erase`.
 
     Attributes:

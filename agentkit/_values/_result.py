@@ -171,3 +171,8 @@ class Result(Generic[T]):
             pending=[load_pending(item) for item in data["pending"]],
             waiting_for=[Wait(**wait) for wait in data.get("waiting_for", ())],
         )
+
+
+def failed_result(agent: str, run_id: str, error: Exception) -> Result[Any]:
+    """Return the result of a run about which nothing is known but its error."""
+    return Result(status="failed", output=None, error=error, agent=agent, run_id=run_id)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from agentkit import Call, Model, Proceed, Tool, UsageError, tool
-from agentkit._runs._manager import intercept
+from agentkit._runs._interceptors import intercept
 from agentkit._tools._function import ToolFunction
 from agentkit._tools._parameters import TypedParameters
 from agentkit._tools._signature import annotation_of, bound_keywords, is_context, open_parameters

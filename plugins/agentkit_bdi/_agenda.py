@@ -22,7 +22,7 @@ from agentkit import (
     Task,
     Trust,
 )
-from agentkit.plugin import Owner
+from agentkit.plugin import DataOwner
 from agentkit_bdi._backlog import Backlog, Need
 from agentkit_bdi._errors import describe
 from agentkit_bdi._goal import Ending, Goal, label_of, link_dependencies, state_of
@@ -427,7 +427,7 @@ class Agenda:
 
     # Erasing
 
-    async def forget(self, owner: Owner) -> bool:
+    async def forget(self, owner: DataOwner) -> bool:
         """Forget the goals of a user or a tenant, and return whether any of them had a run."""
         roots = [root for root in self if owner.owns(root.tenant_id, root.user_id)]
         handles = [root.handle for root in roots if root.handle is not None]

@@ -20,10 +20,10 @@ from agentkit import (
     UsageError,
 )
 from agentkit.plugin import (
-    Owner,
+    DataOwner,
     ToolLike,
     check_count,
-    enforce_own_timeout,
+    declare_own_timeout,
     has_default_timeout,
     own_timeout,
 )
@@ -89,7 +89,7 @@ class BDIAgent(BaseAgent[Any], Declarations):
     ) -> None:
         super().__init__(name, **options)
         if type(self).handle is BDIAgent.handle:  # A subclass may do work outside of any goal.
-            enforce_own_timeout(self)
+            declare_own_timeout(self)
         if max_intentions is not None:
             check_count(max_intentions, "max_intentions")
         if preempt and max_intentions is None:
@@ -276,7 +276,7 @@ class BDIAgent(BaseAgent[Any], Declarations):
             self._cycle.reactions.arm()
 
 
-async def forget_owner(agent: BDIAgent, owner: Owner) -> bool:
+async def forget_owner(agent: BDIAgent, owner: DataOwner) -> bool:
     """Forget an agent's goals for a user or a tenant. Return whether any of them had a run."""
     return await agent._cycle.forget(owner)  # noqa: SLF001
 

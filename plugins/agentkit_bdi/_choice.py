@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from agentkit import Trust
-from agentkit.plugin import InlineScope, lowest_trust, next_record
+from agentkit.plugin import InlineScope, lowest_trust, peek_record
 from agentkit_bdi._beliefs import Beliefs
 from agentkit_bdi._goal import Goal, Skipped, state_of
 from agentkit_bdi._plans import Plan
@@ -25,7 +25,7 @@ def choose(scope: InlineScope, beliefs: Beliefs, goal: Goal, plans: Sequence[Pla
         return None
     first = plans[0]
     is_decided = first.is_unconditional
-    if not scope.is_quiet and scope.ctx.replaying and (upcoming := next_record(scope.ctx)):
+    if not scope.is_quiet and scope.ctx.replaying and (upcoming := peek_record(scope.ctx)):
         # The plans may have been added to or reordered since, so the journal decides.
         name, value = upcoming
         if name == "choice":
@@ -56,7 +56,10 @@ def _named(plans: Sequence[Plan], name: object) -> Plan | None:
 
 
 def _is_for(goal: Goal, plan: Plan | None) -> bool:
-    """A plan that serves several goals may have been chosen for the next one, and not for this."""
+    """Return whether a plan was declared for this goal's name.
+
+    A plan that serves several goals may have been chosen for the next one, and not for this.
+    """
     return plan is not None and plan.goal == goal.name
 
 

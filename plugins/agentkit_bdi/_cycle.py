@@ -15,7 +15,7 @@ from anyio.abc import TaskGroup
 from opentelemetry.trace import get_current_span
 
 from agentkit import AgentStopped, BaseAgent, Context, Message, Runtime, StoreError, Task
-from agentkit.plugin import Owner, block_if_unreplayed, is_check, watch_timeouts
+from agentkit.plugin import DataOwner, block_if_unreplayed, is_checking_runs, watch_timeout_clock
 from agentkit_bdi._agenda import Agenda
 from agentkit_bdi._belief import new_stamps
 from agentkit_bdi._beliefs import BeliefBase
@@ -96,7 +96,9 @@ class ReasoningCycle:
 
         `is_whole_task` is false if a subclass may record more work once the goal has ended.
         """
-        may_launch = not is_check(ctx)  # Without a runtime, no reaction or spawned goal begins.
+        may_launch = not is_checking_runs(
+            ctx
+        )  # Without a runtime, no reaction or spawned goal begins.
         if may_launch:
             self.launcher.visit(ctx.runtime)
         try:
@@ -171,7 +173,7 @@ class ReasoningCycle:
         pursuit = (TracedPursuit if is_traced else Pursuit)(run, executor, ctx)
         run.slot.begin(limit)
         agenda.note_pursuit(root, executor.interrupt)
-        stop_watching = watch_timeouts(ctx, limit.set_stopped)
+        stop_watching = watch_timeout_clock(ctx, limit.set_stopped)
         try:
             if run.slot.is_scheduled or not run.slot.may_act:
                 await run.wait_for_turn(ctx)
@@ -215,7 +217,7 @@ class ReasoningCycle:
         self.agenda.note_run_cancelled(run_id)
         self._waits.forget_run(run_id)
 
-    async def forget(self, owner: Owner) -> bool:
+    async def forget(self, owner: DataOwner) -> bool:
         """Forget the goals of a user or a tenant, and return whether any of them had a run."""
         had_run = await self.agenda.forget(owner)
         self._waits.forget(owner)

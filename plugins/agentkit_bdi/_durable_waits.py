@@ -27,7 +27,7 @@ from agentkit import (
     UsageError,
     Write,
 )
-from agentkit.plugin import Owner, digest, store_key, suspend_on_store_error, wall_time
+from agentkit.plugin import DataOwner, digest, store_key, suspend_on_store_error, wall_time
 from agentkit_bdi._beliefs import BeliefBase, Beliefs
 from agentkit_bdi._launcher import Launcher
 from agentkit_bdi._plans import BeliefCondition
@@ -151,7 +151,7 @@ class DurableWaits:
         stored, runtime = waiting.stored, waiting.runtime
         if run_id != stored.run_id:
             try:
-                await runtime.inspect(stored.run_id)
+                await runtime.inspect(stored.run_id, full=False)
             except NotFound:
                 raise UsageError(
                     f"wait_until(durable=True) could not wake run {stored.run_id!r}, because that "
@@ -196,7 +196,7 @@ class DurableWaits:
         for signal in [name for name, s in self._waiting.items() if s.stored.run_id == run_id]:
             self._forget(signal)
 
-    def forget(self, owner: Owner) -> None:
+    def forget(self, owner: DataOwner) -> None:
         for signal, waiting in [*self._waiting.items()]:
             if owner.owns(waiting.stored.tenant_id, waiting.stored.user_id):
                 self._forget(signal)

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from agentkit import Delete, Runtime, Store
-from agentkit.plugin import Owner, list_pages
+from agentkit.plugin import DataOwner, list_pages
 from agentkit_bdi._agent import BDIAgent, forget_owner
 from agentkit_bdi._backlog import GOAL_PREFIX
 from agentkit_bdi._durable_waits import WAIT_PREFIX
 
 
-async def erase(runtime: Runtime, owner: Owner) -> None:
+async def erase(runtime: Runtime, owner: DataOwner) -> None:
     agents = [agent for agent in runtime.agents if isinstance(agent, BDIAgent)]
     had_runs = [await forget_owner(agent, owner) for agent in agents]
     await _delete_owned(runtime.store, GOAL_PREFIX, owner, lambda goal: goal.get("terms"))
@@ -23,7 +23,7 @@ async def erase(runtime: Runtime, owner: Owner) -> None:
 
 
 async def _delete_owned(
-    store: Store, prefix: str, owner: Owner, ids_of: Callable[[Any], Any]
+    store: Store, prefix: str, owner: DataOwner, ids_of: Callable[[Any], Any]
 ) -> None:
     """Delete an owner's values. `ids_of` finds the dict that names a value's tenant and user."""
     async for page in list_pages(store, prefix + "/"):

@@ -7,7 +7,7 @@ from itertools import cycle
 from typing import Any, Protocol
 
 from agentkit import BaseAgent, Context, RunOptions
-from agentkit.plugin import InlineScope, recorded_name
+from agentkit.plugin import InlineScope, resolve_scope_alias
 from agentkit_bdi._agenda import Agenda
 from agentkit_bdi._beliefs import BeliefBase, Beliefs
 from agentkit_bdi._condition import PlanCondition
@@ -161,7 +161,11 @@ class Execution(InlineScope):
         due: float | None,
         options: RunOptions,
     ) -> None:
-        name = recorded_name(outer.ctx, [plan.name, *plan.aliases]) if plan.aliases else plan.name
+        name = (
+            resolve_scope_alias(outer.ctx, [plan.name, *plan.aliases])
+            if plan.aliases
+            else plan.name
+        )
         InlineScope.__init__(self, outer, name)
         self.run = run
         self.sub_goals = sub_goals

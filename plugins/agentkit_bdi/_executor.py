@@ -55,7 +55,7 @@ class Executor:
     # Running a plan
 
     async def execute_or_undo(self, execution: Execution) -> Any:
-        """`execute`, for a plan that has `undo_on_failure`."""
+        """Execute a plan that has `undo_on_failure`, and undo its calls if it fails."""
         async with undo_on_failure(execution.ctx):
             return await self.execute(execution)
 

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from agentkit import BaseAgent, Runtime
-from agentkit.plugin import Owner, Panel, hookimpl
+from agentkit.plugin import DataOwner, Panel, hookimpl
 from agentkit_bdi._agent import BDIAgent
 from agentkit_bdi._erasure import erase
 from agentkit_bdi._panels import panels_of
@@ -16,7 +16,7 @@ def register_agent_types() -> Mapping[str, Callable[..., BaseAgent[Any]]]:
 
 
 @hookimpl
-def register_erasers() -> list[Callable[[Runtime, Owner], Awaitable[None]]]:
+def register_erasers() -> list[Callable[[Runtime, DataOwner], Awaitable[None]]]:
     return [erase]
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast, overload
 import anyio
 
 from agentkit import Context, Message, Performative, RunTimeout, UsageError
-from agentkit.plugin import blame_record, digest, new_id, to_data
+from agentkit.plugin import digest, new_id, redo_on_retry, to_data
 from agentkit_bdi._belief import BeliefChange
 from agentkit_bdi._beliefs import BeliefBase, Beliefs
 from agentkit_bdi._checks import check_sync_function, check_timeout
@@ -338,7 +338,7 @@ class Intention:
 
     def _gave_up(self, record: str, what: str, timeout: float | None) -> RunTimeout:
         error = RunTimeout(f"Plan {self.plan!r} gave up waiting for {what} after {timeout:g} s.")
-        blame_record(self._execution.ctx, record, error)
+        redo_on_retry(self._execution.ctx, record, error)
         return error
 
     def __repr__(self) -> str:

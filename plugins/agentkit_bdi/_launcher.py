@@ -112,7 +112,7 @@ class Launcher:
 
         async def cancel() -> None:
             with suppress(NotFound):
-                run = await runtime.inspect(run_id)
+                run = await runtime.inspect(run_id, full=False)
                 if run.agent == self._agent.name and run.parent_id is None:
                     await runtime.cancel(run_id)
 
@@ -130,5 +130,5 @@ class Launcher:
         """Return False only if the store has the run, and it is over."""
         if (home := self.home) is not None:
             with suppress(NotFound, StoreError):
-                return not (await home.inspect(run_id)).has_ended
+                return not (await home.inspect(run_id, full=False)).has_ended
         return True

@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from agentkit import Context, DepthExceeded, RunOptions
-from agentkit.plugin import InlineScope, blame_record, block_run
+from agentkit.plugin import InlineScope, block_run, redo_on_retry
 from agentkit_bdi._choice import PlanIsGone, choose
 from agentkit_bdi._errors import ENDS_THE_TASK, describe
 from agentkit_bdi._execution import Continuation, Execution, GoalRun
@@ -151,7 +151,7 @@ class Pursuit:
                 raise PlanIsGone(reaction)
             failure = goal_failure(goal, parts.plans, last_error)
             if last_error is None and plans:  # No plan applied, so a retry looks again.
-                blame_record(scope.ctx, "choice", failure)
+                redo_on_retry(scope.ctx, "choice", failure)
             raise failure
         except PlanIsGone as gone:
             await block_run(scope.ctx, f"The journal has the plan {gone.args[0]!r}, which is gone.")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import anyio
 
 from agentkit import Context, NotFound, Store
-from agentkit.plugin import new_id, stored_values
+from agentkit.plugin import new_id, read_recorded_values
 from agentkit_bdi._explain import explanation
 from agentkit_bdi._goal import Goal
 
@@ -32,7 +32,7 @@ def record_explanation(ctx: Context[Any], goal: Goal) -> None:
 async def load_explanation(store: Store, agent_name: str, *run_ids: str) -> str:
     """Return the latest explanation of each of an agent's goals, in the first run that exists."""
     for run_id in run_ids:
-        if (stored := await stored_values(store, run_id)) is not None:
+        if (stored := await read_recorded_values(store, run_id)) is not None:
             break
     else:
         raise NotFound(f"Agent {agent_name!r} has no goal or run {run_ids[0]!r}.")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import get_args
 
 from agentkit import Conflict, Delete, Entry, RunInfo, RunStatus, Runtime, Store, Write
-from agentkit.plugin import Owner, key_parts, list_pages, store_key
+from agentkit.plugin import DataOwner, key_parts, list_pages, store_key
 from agentkit_blackboard._log import BoardLog
 from agentkit_blackboard._memory._collection import drop_indexes
 from agentkit_blackboard._memory._procedure_book import forgetting_shared
@@ -16,7 +16,7 @@ from agentkit_blackboard._ownership import AUDIT, BOARD, NAMESPACES, SHARED_CASE
 from agentkit_blackboard._writing import write
 
 
-async def erase(runtime: Runtime, owner: Owner) -> None:
+async def erase(runtime: Runtime, owner: DataOwner) -> None:
     """Delete the boards, memory, procedures, corrections and audit trails of a user or tenant."""
     store = runtime.store
     for namespace in NAMESPACES:
@@ -78,7 +78,7 @@ async def _leave_shared(space: UserSpace) -> None:
     await write(space.store, space.of_tenant().key(SHARED_CASES), None, change)
 
 
-def _is_trail_of(owner: Owner, entry: Entry) -> bool:
+def _is_trail_of(owner: DataOwner, entry: Entry) -> bool:
     match entry.value:
         case [{"body": {"type": "contract", "tenant_id": tenant_id, "user_id": user_id}}, *_]:
             return owner.owns(tenant_id, user_id)

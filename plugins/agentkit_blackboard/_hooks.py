@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from agentkit import BaseAgent, Embedder, Runtime
-from agentkit.plugin import Owner, Panel, hookimpl
+from agentkit.plugin import DataOwner, Panel, hookimpl
 from agentkit_blackboard._erasure import erase, prune
 from agentkit_blackboard._orchestrator import Orchestrator
 from agentkit_blackboard._panels import panels_of
@@ -22,7 +22,7 @@ def register_embedders() -> Mapping[str, Callable[[str], Embedder]]:
 
 
 @hookimpl
-def register_erasers() -> list[Callable[[Runtime, Owner], Awaitable[None]]]:
+def register_erasers() -> list[Callable[[Runtime, DataOwner], Awaitable[None]]]:
     return [erase]
 
 

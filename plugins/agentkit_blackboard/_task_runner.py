@@ -19,11 +19,11 @@ from agentkit import (
     UsageError,
 )
 from agentkit.plugin import (
-    blame_record,
     block_run,
     guard_output,
     has_guard,
-    is_check,
+    is_checking_runs,
+    redo_on_retry,
     safe_message,
     to_data,
 )
@@ -185,7 +185,7 @@ class TaskRunner:
         if route.agent is None and not (self._config.may_ask and route.candidates):
             error = NoRoute(route.reason + cause, candidates=to_data(route.candidates))
             if not cause:  # Otherwise the planner's records follow, and depend on this route.
-                blame_record(self._ctx, "route", error)
+                redo_on_retry(self._ctx, "route", error)
             raise error
         return None
 
@@ -229,7 +229,9 @@ class TaskRunner:
                 reason=route.reason,
             )
 
-        if is_check(self._ctx):  # It may end at the question, before the agent is looked up.
+        if is_checking_runs(
+            self._ctx
+        ):  # It may end at the question, before the agent is looked up.
             await self._agent_named(first.agent)
         rejection, changes = await self._ask_about_task(
             f"Give this task to {first.agent!r}? {route.reason} {assessment} "

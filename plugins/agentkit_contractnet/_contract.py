@@ -31,7 +31,7 @@ from agentkit import (
     Task,
     UnknownReceiver,
 )
-from agentkit.plugin import Signal, blame_record, had_effect, suspend_on_store_error
+from agentkit.plugin import Signal, had_effect, redo_on_retry, suspend_on_store_error
 from agentkit_contractnet._auction import Auctioneer, Lot, NoWorker, Sale
 from agentkit_contractnet._callbacks import run_callback
 from agentkit_contractnet._ledger import Ledger
@@ -213,7 +213,7 @@ class Contract:
         """Pass the task to a new leader. If nobody takes it, an earlier failure is its result."""
         if "deposed" not in award:
             if earlier is None:
-                blame_record(self._ctx, "auction", error := NoWorker(award["reason"]))
+                redo_on_retry(self._ctx, "auction", error := NoWorker(award["reason"]))
                 raise error
             return earlier
         progress = {

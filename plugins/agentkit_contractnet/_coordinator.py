@@ -31,11 +31,11 @@ from agentkit import (
     UsageError,
 )
 from agentkit.plugin import (
-    Owner,
+    DataOwner,
     ToolLike,
     describe_output_type,
     digest,
-    is_check,
+    is_checking_runs,
     key_parts,
     load_output,
     positive_seconds,
@@ -237,7 +237,7 @@ class Coordinator(BaseAgent[Any]):
         Coordinator._reset_net(other, self._contract_net.config, self._contract_net.names)
         return other
 
-    def _forget(self, owner: Owner) -> None:
+    def _forget(self, owner: DataOwner) -> None:
         self._contract_net.ledger.forget(owner)
 
     # Doing a task
@@ -253,7 +253,7 @@ class Coordinator(BaseAgent[Any]):
             NoWorker: No worker takes the task, or the coordinator is not started.
         """
         net = self._contract_net
-        if self.state == "stopped" and not is_check(ctx):
+        if self.state == "stopped" and not is_checking_runs(ctx):
             raise not_started(self.name)
         if ctx.record("standby", lambda: self.state == "standby"):
             contract = Contract(net, self.runtime, ctx, ctx.run_id, task, is_streamed=False)

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from agentkit import BaseAgent, Runtime
-from agentkit.plugin import Owner, Panel, hookimpl
+from agentkit.plugin import DataOwner, Panel, hookimpl
 from agentkit_contractnet._coordinator import Coordinator
 from agentkit_contractnet._panels import coordinator_panels, worker_panels
 from agentkit_contractnet._worker import Worker
@@ -16,7 +16,7 @@ def register_agent_types() -> Mapping[str, Callable[..., BaseAgent[Any]]]:
 
 
 @hookimpl
-def register_erasers() -> list[Callable[[Runtime, Owner], Awaitable[None]]]:
+def register_erasers() -> list[Callable[[Runtime, DataOwner], Awaitable[None]]]:
     return [_forget_results]
 
 
@@ -27,7 +27,7 @@ def register_panels(agent: BaseAgent[Any]) -> list[Panel] | None:
     return worker_panels(agent) if isinstance(agent, Worker) else None
 
 
-async def _forget_results(runtime: Runtime, owner: Owner) -> None:
+async def _forget_results(runtime: Runtime, owner: DataOwner) -> None:
     """The store holds only runs and workers' cards, but recent results are kept in memory too."""
     for agent in runtime.agents:
         if isinstance(agent, Coordinator | Worker):

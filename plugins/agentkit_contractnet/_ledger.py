@@ -7,7 +7,7 @@ from inspect import iscoroutinefunction
 from typing import Any
 
 from agentkit import Result, Runtime
-from agentkit.plugin import Owner, Signal
+from agentkit.plugin import DataOwner, Signal
 from agentkit_contractnet._allocation import Bid
 from agentkit_contractnet._callbacks import run_callback
 from agentkit_contractnet._recent import NOBODY, RecentItems, User, size_of
@@ -80,7 +80,7 @@ class Ledger:
         task = self._open.get(task_id)
         self._bids.add(task_id, bids, len(bids), NOBODY if task is None else task.user)
 
-    def forget(self, owner: Owner) -> None:
+    def forget(self, owner: DataOwner) -> None:
         """Forget the finished tasks of a user or a tenant."""
         for kept in self._owners, self._bids, self._finished, self._results, self._wave:
             kept.forget(owner)

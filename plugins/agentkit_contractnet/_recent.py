@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, TypeVar
 
 from agentkit import Result
-from agentkit.plugin import Owner
+from agentkit.plugin import DataOwner
 
 T = TypeVar("T")
 User = tuple[str | None, str | None]
@@ -64,7 +64,7 @@ class RecentItems(Mapping[str, T]):
         self._users.pop(key, None)
         self._total_size -= self._sizes.pop(key, 0)
 
-    def forget(self, owner: Owner) -> None:
+    def forget(self, owner: DataOwner) -> None:
         """Discard the items of a user or a tenant."""
         for key in [key for key, user in self._users.items() if owner.owns(*user)]:
             self.discard(key)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
 from agentkit import DataError, Result
-from agentkit.plugin import Owner, load_output, to_json
+from agentkit.plugin import DataOwner, load_output, to_json
 from agentkit_contractnet._recent import User
 
 log = logging.getLogger("agentkit")
@@ -54,7 +54,7 @@ class Wave(Mapping[str, Result[Any]]):
         self._results[task_id], self._output_types[task_id] = result, output_type
         self._users[task_id] = user
 
-    def forget(self, owner: Owner) -> None:
+    def forget(self, owner: DataOwner) -> None:
         """Leave out the results of a user or a tenant."""
         for task_id in [key for key, user in self._users.items() if owner.owns(*user)]:
             del self._results[task_id], self._output_types[task_id], self._users[task_id]

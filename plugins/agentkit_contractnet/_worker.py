@@ -31,7 +31,7 @@ from agentkit import (
     UsageError,
 )
 from agentkit.plugin import (
-    Owner,
+    DataOwner,
     Signal,
     ToolLike,
     describe_output_type,
@@ -192,7 +192,7 @@ class Worker(BaseAgent[Any]):
         Worker._reset_work(other)
         return other
 
-    def _forget(self, owner: Owner) -> None:
+    def _forget(self, owner: DataOwner) -> None:
         self._results.forget(owner)
 
     # Doing a task

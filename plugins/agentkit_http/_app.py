@@ -1,4 +1,4 @@
-"""`create_app`, which checks its options and imports FastAPI only when it is called."""
+"""Makes the web application. FastAPI is imported only when `create_app` is called."""
 
 import re
 from collections.abc import Iterable

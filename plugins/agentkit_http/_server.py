@@ -11,7 +11,7 @@ import uvicorn
 from fastapi import Request
 
 from agentkit import BaseAgent, TraceStore
-from agentkit.plugin import listen
+from agentkit.plugin import listen_tcp
 from agentkit_http._app import create_app
 from agentkit_http._caller import Caller
 
@@ -48,7 +48,7 @@ async def serve(
         with anyio.CancelScope(shield=True):  # uvicorn must close its connections itself
             await server.serve([listener])
 
-    with listen(address) as listener:
+    with listen_tcp(address) as listener:
         if on_listening is not None:
             host, port = listener.getsockname()[:2]
             on_listening(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")

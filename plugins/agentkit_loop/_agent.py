@@ -40,7 +40,7 @@ from agentkit import (
     Usage,
     UsageError,
 )
-from agentkit.plugin import ToolLike, check_count, next_record
+from agentkit.plugin import ToolLike, check_count, peek_record
 from agentkit_loop._conversation import Conversation, resolve_option
 from agentkit_loop._errors import StepLimitReached
 from agentkit_loop._handoffs import Handoffs, targets_by_tool
@@ -521,7 +521,7 @@ class LoopAgent(BaseAgent[OutputT]):
         results: Sequence[ChatMessage],
     ) -> None:
         """Call `on_step`, unless an earlier attempt of the run has reported this step."""
-        upcoming = next_record(ctx)
+        upcoming = peek_record(ctx)
         if upcoming[0] != "step" if upcoming else self.on_step is None:
             return  # `on_step` may have been added or removed since the run began.
         first_time: list[bool] = []

@@ -31,7 +31,7 @@ from agentkit.plugin import (
     digest,
     from_json,
     guard_output,
-    next_record,
+    peek_record,
     set_output_type,
 )
 from agentkit_loop._attachments import split_output
@@ -157,7 +157,7 @@ class Conversation:
             self._reported_window or agent.context_window or self._context_window_of(model)
         )
         # The window may have been given or taken away since the run began, so a replay follows.
-        upcoming = next_record(self._ctx) if turn.began_in_replay else None
+        upcoming = peek_record(self._ctx) if turn.began_in_replay else None
         if upcoming[0] == "keep" if upcoming else self._context_window is not None:
             await self._fit_history(model)
         overflows = 0
@@ -304,7 +304,7 @@ class Conversation:
         model: Any = await resolve_option(self._agent.model, self._ctx)
         self._context_window = self._agent.context_window or self._context_window_of(model)
         window, limit = self._turn.window, self._history_limit() or _MAX_HANDED_TOKENS
-        upcoming = next_record(self._ctx)
+        upcoming = peek_record(self._ctx)
         if upcoming[0] == "keep" if upcoming else window.tokens > limit:
             await self._compact(model, limit, count_since_last_handoff(holder, window.messages))
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from agentkit import Conflict, Delete, Entry, Runtime, Store
-from agentkit.plugin import FileStore, Owner, key_parts, list_pages, store_key
+from agentkit.plugin import DataOwner, FileStore, key_parts, list_pages, store_key
 from agentkit_loop._agent import LoopAgent, stores_of
 from agentkit_loop._fact_store import facts_prefix, head_key
 from agentkit_loop._session_log import SESSION_PREFIX, SUSPENDED_PREFIX, suspended_turns_prefix
@@ -19,7 +19,7 @@ from agentkit_loop._turn import run_state
 _RUNS_PER_PAGE = 200
 
 
-async def erase(runtime: Runtime, owner: Owner) -> None:
+async def erase(runtime: Runtime, owner: DataOwner) -> None:
     prefix, agent_stores = store_key(*owner.ids), _agent_stores(runtime)
     await _delete_all(runtime.store, f"{SUSPENDED_PREFIX}{SESSION_PREFIX}{prefix}/")
     for store in _distinct(runtime, [each.session_log.store for each in agent_stores]):

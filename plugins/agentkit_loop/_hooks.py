@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from agentkit import BaseAgent, Runtime
-from agentkit.plugin import Owner, Panel, hookimpl
+from agentkit.plugin import DataOwner, Panel, hookimpl
 from agentkit_loop._agent import LoopAgent
 from agentkit_loop._erasure import erase, prune
 from agentkit_loop._panels import panels_of
@@ -23,7 +23,7 @@ def register_commands(app: Any) -> None:
 
 
 @hookimpl
-def register_erasers() -> list[Callable[[Runtime, Owner], Awaitable[None]]]:
+def register_erasers() -> list[Callable[[Runtime, DataOwner], Awaitable[None]]]:
     return [erase]
 
 

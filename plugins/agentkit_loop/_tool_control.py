@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentkit import BaseAgent, Context, Tool, ToolCall, UsageError
-from agentkit.plugin import next_record, suggest
+from agentkit.plugin import peek_record, suggest
 
 Selection = Iterable[Tool | str]
 SelectTools = Callable[[list[Tool], Context[Any]], Selection | Awaitable[Selection]]
@@ -58,7 +58,7 @@ async def selected(select: SelectTools, tools: Mapping[str, Tool], ctx: Context[
                 "given. Add the tool to the agent."
             )
         names.add(name)
-    if next_record(ctx) is not None:  # If this step has no record of a choice, it offered all.
+    if peek_record(ctx) is not None:  # If this step has no record of a choice, it offered all.
         names = {*tools}
     # A replay must refuse the same calls, even if the function now chooses otherwise.
     return ctx.record("offered", lambda: [name for name in tools if name in names], optional=True)

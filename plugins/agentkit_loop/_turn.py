@@ -27,7 +27,7 @@ from agentkit import (
 from agentkit.plugin import (
     has_guard,
     has_outer_guard,
-    is_check,
+    is_checking_runs,
     new_id,
     store_key,
     suspend_on_store_error,
@@ -262,7 +262,7 @@ class Turn:
         return record
 
     async def _save(self, record: TurnRecord) -> None:
-        if (self.may_have_files or self.window.has_files) and not is_check(self._ctx):
+        if (self.may_have_files or self.window.has_files) and not is_checking_runs(self._ctx):
             async with suspend_on_store_error():
                 record = await self._log.keep_files(self._key, record)
             self.window.has_files |= "files" in record
@@ -305,7 +305,7 @@ class Turn:
         This is not recorded in the journal, since a replay would not stop at the same point.
         """
         # A check discards its writes to the runtime's store, but sessions may have another.
-        if not self._messages or is_check(self._ctx):
+        if not self._messages or is_checking_runs(self._ctx):
             return
         ctx, record = self._ctx, self._to_record("interrupted")
         try:
@@ -330,9 +330,9 @@ class Turn:
         self._drop_with_run_if_unnamed(header)
 
     async def _undo_if_erased(self) -> None:
-        """Another process may have erased the user, which this run has only now noticed."""
+        """Delete the suspended turn if another process has erased this run."""
         try:
-            await self._ctx.runtime.inspect(self._ctx.run_id)
+            await self._ctx.runtime.inspect(self._ctx.run_id, full=False)
         except NotFound:
             await self._ctx.runtime.store.commit([Delete(self._suspended_key())])
             if await self._log.store.get(self._key) is None:

@@ -17,7 +17,7 @@ from mcp.server import Server
 from mcp.server.transport_security import TransportSecuritySettings
 
 from agentkit import BaseAgent, UsageError
-from agentkit.plugin import listen
+from agentkit.plugin import listen_tcp
 from agentkit_mcp._server import AgentService
 
 log = logging.getLogger("agentkit")
@@ -123,7 +123,7 @@ class _HTTPTransport(uvicorn.Server):
         host, _, port = address.rpartition(":")
         if not port.strip("0"):  # Nothing would tell the user which port was taken.
             raise UsageError(f"{address!r} is not an address. Write one such as 127.0.0.1:8000.")
-        self._socket = listen(address)
+        self._socket = listen_tcp(address)
         bound = self._socket.getsockname()[0]
         if not ip_address(bound).is_loopback:
             log.warning(

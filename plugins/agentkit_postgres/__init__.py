@@ -4,7 +4,6 @@ Use them with `Runtime(store="postgresql://host/database", bus="postgresql://hos
 """
 
 from agentkit_postgres._bus import PostgresBus
-from agentkit_postgres._schema import schema_sql
 from agentkit_postgres._store import PostgresStore
 
-__all__ = ["PostgresBus", "PostgresStore", "schema_sql"]
+__all__ = ["PostgresBus", "PostgresStore"]

@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from agentkit import Runtime, ToolError
-from agentkit.plugin import current_context, stored_values
+from agentkit.plugin import current_context, read_recorded_values
 from agentkit_bdi import ABSENT, BDIAgent
 
 
@@ -30,7 +30,7 @@ async def test_a_tree_that_only_uses_beliefs_stores_no_record_and_is_explained_i
     async with Runtime() as runtime:
         await runtime.start(counter)
         result = await counter.run("job")
-        assert await stored_values(runtime.store, result.run_id) == ("completed", [])
+        assert await read_recorded_values(runtime.store, result.run_id) == ("completed", [])
         assert counter.beliefs["n"] == 2
     assert counter.explain(result).splitlines() == [
         "goal job: achieved",

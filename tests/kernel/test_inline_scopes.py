@@ -5,7 +5,7 @@ from itertools import count
 import pytest
 
 from agentkit import DataError, Runtime, ToolError
-from agentkit.plugin import InlineScope, current_context, stored_values
+from agentkit.plugin import InlineScope, current_context, read_recorded_values
 from tests.support import agent, bank
 
 
@@ -61,8 +61,8 @@ async def test_only_a_run_that_completes_drops_the_notes_after_its_last_call(
     async with Runtime(store=store_url) as runtime:
         await runtime.start(noter)
         result = await noter.run("go")
-        status, values = await stored_values(runtime.store, result.run_id)
-        assert await stored_values(runtime.store, "unknown") is None
+        status, values = await read_recorded_values(runtime.store, result.run_id)
+        assert await read_recorded_values(runtime.store, "unknown") is None
     assert (status, [name for _, name, _ in values]) == (result.status, kept)
 
 
@@ -70,7 +70,7 @@ async def test_a_note_is_stored_before_a_call_that_follows_it(tmp_path):
     stored = []
 
     async def look() -> None:
-        stored.extend((await stored_values(runtime.store, "r"))[1])
+        stored.extend((await read_recorded_values(runtime.store, "r"))[1])
 
     @agent(tools=[look])
     async def noter(ctx):

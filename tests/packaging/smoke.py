@@ -100,7 +100,8 @@ async def postgres():
         await Runtime().open_store(f"postgresql://{ADDRESS}/any?timeout=0.3").get("key")
 
     assert ADDRESS in await raises(StoreError, connect)
-    assert "CREATE FUNCTION bus_send" in importlib.import_module("agentkit_postgres").schema_sql()
+    schema = importlib.import_module("agentkit_postgres._schema")
+    assert "CREATE FUNCTION bus_send" in schema.schema_sql()
 
 
 async def redis():

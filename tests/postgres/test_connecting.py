@@ -12,7 +12,8 @@ import anyio
 import pytest
 
 from agentkit import Append, BusError, Put, StoreError, UsageError
-from agentkit_postgres import PostgresBus, PostgresStore, schema_sql
+from agentkit_postgres import PostgresBus, PostgresStore
+from agentkit_postgres._schema import schema_sql
 from tests.cli.conftest import cli, launcher
 from tests.postgres.conftest import note, round_trip, schema_of
 from tests.postgres_server import PASSWORD, USER, PostgresServer, new_schema

@@ -8,7 +8,8 @@ import anyio
 import pytest
 
 from agentkit import Append, BusError, FunctionAgent, Put, Runtime, StoreError, tool
-from agentkit_postgres import PostgresBus, PostgresStore, schema_sql
+from agentkit_postgres import PostgresBus, PostgresStore
+from agentkit_postgres._schema import schema_sql
 from tests.postgres.conftest import note, schema_of
 from tests.postgres_server import PgBouncer, new_schema
 from tests.redis.conftest import until

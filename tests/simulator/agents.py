@@ -24,7 +24,7 @@ from agentkit import (
     Usage,
     tool,
 )
-from agentkit.plugin import current_context, next_record
+from agentkit.plugin import current_context, peek_record
 from agentkit.testing import FunctionModel
 from agentkit_bdi import BDIAgent
 from agentkit_blackboard import LexicalEmbedder, Metacognition, Orchestrator
@@ -315,7 +315,7 @@ class Agents:
         return receipt_for(name)
 
     async def perform_all(self, node, ctx, it=None):
-        if (change := self.process.change) is not None and ctx.replaying and next_record(ctx):
+        if (change := self.process.change) is not None and ctx.replaying and peek_record(ctx):
             # New runs do not take this path, since the rollback would then block those.
             ctx.record("changed", dict)
             if change == "bug":
