@@ -16,7 +16,7 @@ from agentkit import (
     UsageError,
     tool,
 )
-from agentkit.plugin import describe_output_type, set_output_type
+from agentkit.plugin import describe_output_type, digest, set_output_type
 from agentkit_loop._history import HISTORY_KEY, valid_tool_name, with_trust
 from agentkit_loop._transcript import conversation_for, mark_as_handed
 from agentkit_loop._turn import Turn
@@ -126,7 +126,11 @@ class Handoffs:
 
 
 def _tool_name(agent_name: str) -> str:
-    return valid_tool_name(f"transfer_to_{agent_name}")
+    """Name a handoff's tool. A hash stands for what ASCII cannot spell, or what does not fit."""
+    name = f"transfer_to_{agent_name}"
+    if name.isascii() and len(name) <= 64:
+        return valid_tool_name(name)
+    return f"{valid_tool_name(name)[:55]}_{digest(agent_name)[:8]}"
 
 
 @lru_cache(maxsize=1024)

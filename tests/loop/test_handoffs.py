@@ -54,6 +54,20 @@ async def test_the_target_sees_the_conversation_and_keeps_it_until_it_hands_back
     assert said == ["q1", "t1", "q2", "b1", "q3", "b2", "q4", "t2", "q5", "b3"]
 
 
+@pytest.mark.parametrize("names", [("请求", "账单"), ("x" * 60 + "1", "x" * 60 + "2")])
+async def test_targets_whose_names_do_not_fit_a_tool_name_get_distinct_tools(runtime, names):
+    def choose_the_second(request):
+        assert all(each.name.isascii() and len(each.name) <= 64 for each in request.tools)
+        return call(request.tools[1].name)
+
+    targets = [scripted(name, "hello") for name in names]
+    model = FunctionModel(choose_the_second)
+    triage = LoopAgent("triage", model=model, builtins=False, handoffs=targets)
+    await runtime.start(triage)
+    result = await triage.run("q")
+    assert (result.agent, result.output) == (names[1], "hello")
+
+
 async def test_the_holder_is_remembered_after_a_pause_and_a_restart(reopened):
     pay, paid = bank(approval=True)
 
