@@ -281,7 +281,11 @@ class Agents:
         reply = node.children[position] if position < len(node.children) else node
         if request.on_reasoning is not None:  # A fault can now leave half a reply.
             request.on_reasoning("Let me see.")
-        await trio.sleep(node.get("slow", 0))
+        try:
+            await trio.sleep(node.get("slow", 0))
+        except trio.Cancelled:
+            self.ledger.replies_cut |= not (self.process.dead or current_context().suspending)
+            raise
         tokens, receipt = reply.get("tokens", 100), f"<answer {len(self.ledger.answers)}>"
         run_id, cut_off = current_context().run_id, self.process.seconds_cut_off > LEASE / 2
         self.ledger.answers.append(Answer(reply.name, run_id, tokens, receipt, cut_off))

@@ -40,6 +40,7 @@ class Ledger:
         self.unsafe_fallbacks = set()
         self.failures = set()  # The class names of the errors that delegates ended with.
         self.branches_cut = False
+        self.replies_cut = False  # A model was cancelled, and not by a pause or a crash.
         self.tools_cut = set()  # The tools that were running when a branch of a gather failed.
         self.in_failed_gathers = set()  # All nodes of the gathers in which a branch failed.
         self.unresolvable_doubts = set()
