@@ -27,14 +27,21 @@ async def wait_for_run(
     services, began, delay = manager.services, anyio.current_time(), 0.002
     deadline = began + (math.inf if timeout is None else timeout)
     next_takeover, task = began + POLL_INTERVAL, manager.remembered_task(run_id)
+    cancelling_ends = math.inf
     await services.repository.headers.make_current()
     while True:
         header = await services.repository.get_header(run_id)
         ready = _readiness(header, await services.leases.clock.wall_time())
         needs_person = header["status"] == "paused" and header["pending"] and ready is None
-        if header["status"] in (*FINAL_STATUSES, "blocked") or needs_person:
+        now = anyio.current_time()
+        if await services.repository.may_reopen(run_id, header):
+            # Undoing may follow. If the process that is cancelling it has died, nothing will.
+            cancelling_ends = min(cancelling_ends, deadline, now + services.leases.ttl)
+            if now >= cancelling_ends:
+                return await manager.stored_result(run_id, header, task)
+        elif header["status"] in (*FINAL_STATUSES, "blocked") or needs_person:
             return await manager.stored_result(run_id, header, task)
-        if (now := anyio.current_time()) >= deadline:
+        if now >= deadline:
             raise TimeoutError(f"Run {run_id!r} is still {header['status']} after {timeout:g} s.")
         if is_running(header) and manager.live_run(run_id) is None and now >= next_takeover:
             ready, next_takeover = is_running, now + services.leases.ttl  # it may be lost

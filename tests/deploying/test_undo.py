@@ -16,6 +16,7 @@ from agentkit import (
     OutcomeUnknown,
     RunCancelled,
     RunTimeout,
+    StoreError,
     ToolError,
     tool,
 )
@@ -397,6 +398,23 @@ async def test_an_undo_that_has_begun_is_finished_although_new_code_would_not_fa
 
 
 @jumping_clock
+@pytest.mark.parametrize("timeout", [None, 0])
+async def test_wait_returns_a_run_whose_cancellation_nobody_finishes(store, timeout):
+    async def ask(ctx):
+        return await ctx.ask("Go on?")
+
+    async with deployed(store, asker := FunctionAgent(ask)) as runtime:
+        await asker.run(TASK, run_id="r")
+        async with deployed(failing := Unsteady(store)) as operator:
+            failing.fail("commit", "open/")
+            with pytest.raises(StoreError):
+                await operator.cancel("r")
+        assert await store.list("cancelling/")
+        with anyio.fail_after(60):
+            assert isinstance((await runtime.wait("r", timeout=timeout)).error, RunCancelled)
+
+
+@jumping_clock
 @pytest.mark.parametrize("design", [DESIGNS[0], DESIGNS[1], remote])
 async def test_a_first_call_that_slips_in_while_the_run_is_being_cancelled_is_undone(design, store):
     shop, began, go, charged = Shop(), anyio.Event(), anyio.Event(), anyio.Event()
@@ -418,6 +436,10 @@ async def test_a_first_call_that_slips_in_while_the_run_is_being_cancelled_is_un
             result = [event async for event in events][-1].result
         assert [call.undo for call in result.calls if call.tool == "act"] == ["done"]
 
+    async def wait(runtime):
+        result = await runtime.wait("r", timeout=30)
+        assert [call.undo for call in result.calls if call.tool == "act"] == ["done"]
+
     agents = design(work, undo_on_failure=True)
     async with deployed(store, *agents) as runtime, deployed(slow := Unsteady(store)) as operator:
         await runtime.submit(agents[0], TASK, run_id="r", record_events=True)
@@ -426,6 +448,7 @@ async def test_a_first_call_that_slips_in_while_the_run_is_being_cancelled_is_un
         slow.before("commit", "due/", partial(anyio.sleep, 1))  # it is stored as cancelled by then
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(watch, runtime)
+            tasks.start_soon(wait, runtime)
             assert await operator.cancel("r")
         assert isinstance((await operator.wait("r", timeout=30)).error, RunCancelled)
         assert not await store.list("open/")
