@@ -33,6 +33,7 @@ from agentkit._tools._rebinding import rebound, rebound_tool
 from agentkit._tools._registry import ToolLike, ToolRegistry
 from agentkit._tools._source import ToolSource
 from agentkit._tools._tool import Tool, ToolOptions, tool
+from agentkit._values._arguments import check_function
 from agentkit._values._errors import RunCancelled, UsageError
 from agentkit._values._events import Event, EventChoice, Observer
 from agentkit._values._json import digest
@@ -166,9 +167,9 @@ class BaseAgent(Generic[OutputT]):
         self.topics: set[str] = set()
         """The topics that the agent subscribes to whenever it is started."""
         apply_options(RunConfig(), {"budget": self.budget, "policy": self.policy})  # to check them
-        for guard in ("input_guard", "output_guard"):
-            if (given := options.get(guard)) is not None and not callable(given):
-                raise UsageError(f"{guard} must be a function, but got {given!r:.60}.")
+        for guard, guarded in (("input_guard", "task"), ("output_guard", "output")):
+            if (given := options.get(guard)) is not None:
+                check_function(given, guard, guarded, "ctx")
         self._agentkit = AgentState(
             tuple(options.get("capabilities", ())),
             options.get("snapshot_id"),

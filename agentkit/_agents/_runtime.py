@@ -65,7 +65,7 @@ from agentkit._storage._shared_budgets import BudgetAccounts
 from agentkit._tools._registry import ToolRegistry
 from agentkit._tools._tool import external_tool
 from agentkit._tracing._telemetry import TelemetrySource
-from agentkit._values._arguments import check_count
+from agentkit._values._arguments import check_count, check_function
 from agentkit._values._chat import ToolSpec
 from agentkit._values._clock import wall_time
 from agentkit._values._durations import check_duration, check_moment, in_seconds, positive_seconds
@@ -157,8 +157,8 @@ class Runtime:
         deps_factory: Callable[[RunInfo], Any] | None = None,
         grace: float | timedelta = 0.0,
     ) -> None:
-        if deps_factory is not None and not callable(deps_factory):
-            raise UsageError(f"deps_factory must be a function, but got {deps_factory!r:.60}.")
+        if deps_factory is not None:
+            check_function(deps_factory, "deps_factory", "run")
         self._plugins = Plugins(plugins)
         self._to_close: list[Store | Bus] = []
         self._made_by_name: dict[tuple[str, str], Any] = {}

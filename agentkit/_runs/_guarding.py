@@ -60,6 +60,11 @@ class _Guarding(Operation[Any]):
             CURRENT_CONTEXT.reset(token)
         if guarded is None and value is not None:
             raise PolicyDenied(f"{self._label} returned None. It must return the value to use.")
+        if isinstance(guarded, bool) and not isinstance(value, bool):
+            raise PolicyDenied(
+                f"{self._label} returned {guarded}. It must return the value to use, or raise "
+                "PolicyDenied."
+            )
         return guarded
 
 

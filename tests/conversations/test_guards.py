@@ -148,3 +148,21 @@ async def test_an_output_guard_gets_and_returns_the_requested_type():
 def test_a_guard_must_be_a_function():
     with pytest.raises(UsageError, match="output_guard must be a function"):
         echo(output_guard="redact")
+
+
+@pytest.mark.parametrize("guard", ["input_guard", "output_guard"])
+def test_a_guard_with_the_wrong_parameters_is_refused_at_once(guard):
+    with pytest.raises(UsageError, match=rf"{guard} is called with \(\w+, ctx\)"):
+        echo(**{guard: lambda value: value})
+
+
+@pytest.mark.parametrize("verdict", [True, False])
+async def test_a_verdict_does_not_replace_the_output(verdict):
+    result = await echo(output_guard=lambda output, ctx: verdict).run("hello")
+    assert isinstance(result.error, PolicyDenied) and result.output is None
+    assert "must return the value to use" in str(result.error)
+
+
+async def test_the_guard_of_a_boolean_output_may_return_a_boolean():
+    judge = FunctionAgent(lambda: True, name="judge", output_guard=lambda output, ctx: False)
+    assert (await judge.run("go")).output is False
