@@ -37,7 +37,13 @@ class ToolRegistry:
         self.sources: tuple[ToolSource, ...] = (
             tools.sources if isinstance(tools, ToolRegistry) else ()
         )
-        for item in [tools] if isinstance(tools, ToolSource) else tools:
+        try:
+            items = iter([tools] if isinstance(tools, ToolSource) else tools)
+        except TypeError:
+            raise UsageError(
+                f"tools must be a list, but got {tools!r:.60}. For a single tool, write [tool]."
+            ) from None
+        for item in items:
             if isinstance(item, ToolSource):
                 self.sources += (item,)
             else:

@@ -484,10 +484,10 @@ def tool(
     if isinstance(function, Tool):
         return function.replace(name=name, description=description, **options)
     if not callable(function):
-        raise UsageError(
-            f"A tool must be a function or a Tool, but got {function!r}. To name a tool, write "
-            "@tool(name=...)."
-        )
+        advice = "To name a tool, write @tool(name=...)."
+        if hasattr(function, "as_tool"):
+            advice = "To use an agent as a tool, pass agent.as_tool()."
+        raise UsageError(f"A tool must be a function or a Tool, but got {function!r}. {advice}")
     named = underlying(function)
     name = name or str(getattr(named, "__name__", type(named).__name__))
     description = description or description_hashed_as(

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from agentkit import (
     Context,
+    FunctionAgent,
     InvalidArguments,
     NotFound,
     OutcomeUnknown,
@@ -274,3 +275,13 @@ async def test_plain_parameters_behave_as_they_do_beside_a_rich_one(arguments):
             return str(error)
 
     assert await outcome(simple) == await outcome(general)
+
+
+def test_the_usual_mistakes_in_a_list_of_tools_get_advice():
+    def echo(prompt: str):
+        return prompt
+
+    with pytest.raises(UsageError, match=r"For a single tool, write \[tool\]"):
+        FunctionAgent(echo, tools=echo)
+    with pytest.raises(UsageError, match=r"pass agent\.as_tool\(\)"):
+        FunctionAgent(echo, tools=[FunctionAgent(echo)])
