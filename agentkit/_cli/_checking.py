@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from agentkit import RunCheck
+from agentkit import RunCheck, UsageError
 from agentkit._cli import _options as option
 from agentkit._cli._opening import require_store
 from agentkit._cli._process import CommandProcess
@@ -45,6 +45,11 @@ def check(
 
         async def work(_: GracefulShutdown) -> int:
             await program.check_store_by_reading()
+            if not await runtime.store.list("", limit=1):
+                raise UsageError(
+                    "Nothing has ever been written to this store, so there is nothing to check. "
+                    "Check the database, the schema or the prefix in the store's URL."
+                )
             blocked = await runtime.check_runs(*program.chosen, on_check=report.add)
             report.print_summary()
             return EXIT_FAILED if blocked else 0

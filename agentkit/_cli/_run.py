@@ -85,7 +85,9 @@ def run(
     as_json: option.Json = False,
 ) -> None:
     """Run one task, or a batch of tasks from a file."""
-    if (task is None) == (input is None):
+    if task is None and input is None:
+        raise UsageError("Give a task after the program's name, or a batch with --input FILE.")
+    if task is not None and input is not None:
         raise UsageError("Give either a task or --input FILE, but not both.")
     if input is not None and (data or run_id):
         raise UsageError(

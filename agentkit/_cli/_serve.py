@@ -17,6 +17,7 @@ from agentkit._cli._process import CommandProcess
 from agentkit._cli._program import Program, load_program
 from agentkit._cli._shutdown import GracefulShutdown
 from agentkit._cli._terminal import print_note
+from agentkit.plugin import require
 
 
 def serve(
@@ -57,6 +58,8 @@ def serve(
     if http is not None and (mcp or protocol or address):
         raise UsageError("--http cannot be combined with --mcp, --protocol or --address.")
     protocol = "mcp" if mcp else protocol
+    if protocol == "mcp":
+        require("mcp", extra="mcp")
     if address and not protocol:
         raise UsageError("--address is for --mcp or --protocol. For a bus, give --bus URL.")
     uses_stdio = bool(protocol) and not address
@@ -111,7 +114,9 @@ async def _serve_program(program: Program, protocol: str | None, address: str | 
     if protocol:
         print_note(f"Serving {names} over {protocol} on {address or 'standard input and output'}.")
     elif isinstance(runtime.bus, MemoryBus):
-        print_note(f"Serving {names}. No other process can reach them without --bus or --mcp.")
+        print_note(
+            f"Serving {names}. No other process can reach them without --bus, --http or --mcp."
+        )
     else:
         print_note(f"Serving {names} on the bus.")
     if protocol:

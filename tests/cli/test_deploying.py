@@ -62,6 +62,13 @@ def statuses(cli):
     return [run["status"] for run in cli("runs", "list", "--json", "--limit", "0").records]
 
 
+def test_the_check_does_not_pass_on_a_store_that_was_never_used(cli):
+    write_shop(cli)
+    cli.write("empty.db", "")
+    refused = cli("runs", "check", "new.py", "--store", "sqlite:///empty.db")
+    assert (refused.code, "Nothing has ever been written" in refused.err) == (2, True)
+
+
 def test_a_rolling_deploy_of_a_breaking_change_loses_no_run_and_repeats_no_payment(stored):
     write_shop(stored)
     names = [f"slow{number}" for number in range(20)]
