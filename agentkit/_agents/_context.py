@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, Unpack,
 from opentelemetry.trace import Span, SpanKind
 from typing_extensions import TypeVar
 
+from agentkit._calls._clearance import name_under
 from agentkit._calls._delegation import Delegation
 from agentkit._calls._gathering import gather
 from agentkit._calls._handoffs import hand_back, hand_off
@@ -870,4 +871,8 @@ def forbidden_tools(ctx: Context[Any], tools: Iterable[Tool]) -> list[Tool]:
     """
     if not (policies := scope_of(ctx).config.policies):
         return []
-    return [tool for tool in tools if not all(allows_tool(each, tool.name) for each in policies)]
+    return [
+        tool
+        for tool in tools
+        if not all(allows_tool(each, name_under(each, tool)) for each in policies)
+    ]

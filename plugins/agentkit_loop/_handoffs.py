@@ -139,9 +139,11 @@ def _transfer_tool(agent_name: str, description: str) -> Tool:
         return f"The conversation goes to {agent_name}."
 
     purpose = f"Pass the conversation to the agent {agent_name}, which then answers the user."
+    name, literal_name = _tool_name(agent_name), f"transfer_to_{agent_name}"
     return tool(
         transfer,
-        name=_tool_name(agent_name),
+        name=name,
+        aliases=[] if name == literal_name else [literal_name],  # so that a policy can name it
         description=f"{purpose} {description}".strip(),
         idempotent=True,
     )

@@ -68,6 +68,24 @@ async def test_targets_whose_names_do_not_fit_a_tool_name_get_distinct_tools(run
     assert (result.agent, result.output) == (names[1], "hello")
 
 
+@pytest.mark.parametrize("name", ["billing", "billing eu", "büro", "x" * 60])
+@pytest.mark.parametrize("is_forbidden", [True, False])
+async def test_a_policy_names_a_handoff_by_the_real_name_of_its_target(runtime, name, is_forbidden):
+    def hand_off_if_possible(request):
+        is_first = request.messages[-1].role == "user"
+        return call(request.tools[0].name) if request.tools and is_first else "I stay."
+
+    model, target = FunctionModel(hand_off_if_possible), scripted(name, "hello")
+    triage = LoopAgent("triage", model=model, builtins=False, handoffs=[target])
+    await runtime.start(triage)
+    policy = Policy(
+        **{"forbidden_tools" if is_forbidden else "allowed_tools": [f"transfer_to_{name}"]}
+    )
+    result = await triage.run("q", policy=policy)
+    assert result.agent == ("triage" if is_forbidden else name)
+    assert len(target.model.requests) == (0 if is_forbidden else 1)
+
+
 async def test_the_holder_is_remembered_after_a_pause_and_a_restart(reopened):
     pay, paid = bank(approval=True)
 

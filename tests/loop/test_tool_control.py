@@ -55,6 +55,15 @@ async def test_a_forbidden_tool_is_not_offered_and_is_still_denied(policy):
     assert (offered(agent), paid, result.calls[0].status) == (["add"], [], "denied")
 
 
+@pytest.mark.parametrize(
+    ("rule", "expected"), [("forbidden_tools", []), ("allowed_tools", ["add"])]
+)
+async def test_a_policy_that_uses_an_alias_decides_whether_the_tool_is_offered(rule, expected):
+    agent = looping("done", tools=[tool(add, aliases=["plus"])], builtins=False)
+    await agent.run("go", policy=Policy(**{rule: ["plus"]}))
+    assert offered(agent) == expected
+
+
 @pytest.mark.parametrize("choice", ["required", "add", lambda ctx: "add"])
 async def test_a_forced_choice_applies_to_the_first_step_of_each_turn(choice):
     agent = looping(ADD, "3", ADD, "3", tools=[add], tool_choice=choice)
