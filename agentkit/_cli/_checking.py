@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from agentkit import RunCheck, UsageError
+from agentkit import RunCheck, Store, UsageError
 from agentkit._cli import _options as option
 from agentkit._cli._opening import require_store
 from agentkit._cli._process import CommandProcess
@@ -21,6 +21,7 @@ from agentkit._cli._terminal import (
     print_note,
     print_result,
 )
+from agentkit._values._errors import DamagedRecord
 
 _SECONDS_BETWEEN_REPORTS = 2.0
 
@@ -45,16 +46,23 @@ def check(
 
         async def work(_: GracefulShutdown) -> int:
             await program.check_store_by_reading()
-            if not await runtime.store.list("", limit=1):
+            if await _is_empty(runtime.store):
                 raise UsageError(
-                    "Nothing has ever been written to this store, so there is nothing to check. "
-                    "Check the database, the schema or the prefix in the store's URL."
+                    "This store is empty, so there is nothing to check. If you expected runs, "
+                    "check the database, the schema or the prefix in the store's URL."
                 )
             blocked = await runtime.check_runs(*program.chosen, on_check=report.add)
             report.print_summary()
             return EXIT_FAILED if blocked else 0
 
         process.run(runtime, work, grace=0, on_stopped=report.print_summary)
+
+
+async def _is_empty(store: Store) -> bool:
+    try:
+        return not await store.list("", limit=1)
+    except DamagedRecord:
+        return False
 
 
 class _Report:

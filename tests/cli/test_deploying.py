@@ -66,7 +66,16 @@ def test_the_check_does_not_pass_on_a_store_that_was_never_used(cli):
     write_shop(cli)
     cli.write("empty.db", "")
     refused = cli("runs", "check", "new.py", "--store", "sqlite:///empty.db")
-    assert (refused.code, "Nothing has ever been written" in refused.err) == (2, True)
+    assert (refused.code, "This store is empty" in refused.err) == (2, True)
+
+
+def test_the_check_passes_over_a_damaged_value_that_is_not_a_run(stored):
+    write_shop(stored)
+    stored("run", "old.py:orders", "slow")
+    with closing(sqlite3.connect(stored.folder / "agents.db")) as database, database:
+        database.execute("INSERT INTO entries VALUES ('a', 1, x'ff')")
+    checked = stored("runs", "check", "old.py")
+    assert (checked.code, "Checked 1 open run" in checked.err) == (0, True)
 
 
 def test_a_rolling_deploy_of_a_breaking_change_loses_no_run_and_repeats_no_payment(stored):
