@@ -96,9 +96,8 @@ class ReasoningCycle:
 
         `is_whole_task` is false if a subclass may record more work once the goal has ended.
         """
-        may_launch = not is_checking_runs(
-            ctx
-        )  # Without a runtime, no reaction or spawned goal begins.
+        # Without a runtime, no reaction or spawned goal begins.
+        may_launch = not is_checking_runs(ctx)
         if may_launch:
             self.launcher.visit(ctx.runtime)
         try:

@@ -229,9 +229,8 @@ class TaskRunner:
                 reason=route.reason,
             )
 
-        if is_checking_runs(
-            self._ctx
-        ):  # It may end at the question, before the agent is looked up.
+        # A check may end at the question, before the agent is looked up.
+        if is_checking_runs(self._ctx):
             await self._agent_named(first.agent)
         rejection, changes = await self._ask_about_task(
             f"Give this task to {first.agent!r}? {route.reason} {assessment} "

@@ -47,7 +47,7 @@ from agentkit_contractnet._auction import Auctioneer, not_started
 from agentkit_contractnet._contract import Contract, Net
 from agentkit_contractnet._ledger import Ledger, OnAllComplete
 from agentkit_contractnet._mapping import Tasks, map_tasks
-from agentkit_contractnet._options import AuctionConfig, check_callback
+from agentkit_contractnet._options import AuctionConfig, check_optional_function
 from agentkit_contractnet._protocol import PROTOCOL, NetNames, net_message, task_from, task_items
 from agentkit_contractnet._roster import Roster
 
@@ -127,8 +127,8 @@ class Coordinator(BaseAgent[Any]):
             )
         if isinstance(workers, str):
             raise UsageError(f"workers= takes a collection of names. Write [{workers!r}].")
-        check_callback(on_task_assigned, "on_task_assigned=", "task_id", "worker_id")
-        check_callback(on_all_complete, "on_all_complete=", "results")
+        check_optional_function(on_task_assigned, "on_task_assigned=", "task_id", "worker_id")
+        check_optional_function(on_all_complete, "on_all_complete=", "results")
         config = AuctionConfig(
             allocation=allocation,
             bid_window=positive_seconds(bid_window, "bid_window"),

@@ -51,7 +51,7 @@ class AuctionConfig:
         return max(self.bid_window, self.lease / 10)
 
 
-def check_callback(function: object, what: str, *parameters: str) -> None:
+def check_optional_function(function: object, what: str, *parameters: str) -> None:
     """Raise `UsageError` unless an option is None, or a function that takes these arguments."""
     if function is not None:
         check_function(function, what, *parameters)

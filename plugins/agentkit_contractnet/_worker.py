@@ -41,7 +41,7 @@ from agentkit.plugin import (
     to_data,
 )
 from agentkit_contractnet._callbacks import run_callback
-from agentkit_contractnet._options import check_callback
+from agentkit_contractnet._options import check_optional_function
 from agentkit_contractnet._protocol import (
     AWARD_METADATA,
     PROTOCOL,
@@ -121,10 +121,10 @@ class Worker(BaseAgent[Any]):
             raise UsageError(f"net= takes the name of a coordinator, but got {net!r:.60}.")
         if not isinstance(concurrency, int | float) or concurrency < 1:
             raise UsageError(f"concurrency must be at least 1, but got {concurrency!r:.60}.")
-        check_callback(step, "step=", "task", "state")
-        check_callback(bid, "bid=", "task")
-        check_callback(can_claim, "can_claim=", "task")
-        check_callback(on_rejected, "on_rejected=", "task_id", "reason")
+        check_optional_function(step, "step=", "task", "state")
+        check_optional_function(bid, "bid=", "task")
+        check_optional_function(can_claim, "can_claim=", "task")
+        check_optional_function(on_rejected, "on_rejected=", "task_id", "reason")
         if inspect.iscoroutinefunction(can_claim):
             raise UsageError(
                 "can_claim must be a sync function, but got an async one. To refuse a task after "

@@ -169,7 +169,10 @@ def tree_agent(unrelated):
     return agent
 
 
-async def goals():
+SHAPES = ("tree", "job", 1), ("one_run", "jobs", workloads.TREES)
+
+
+async def goals(shapes=SHAPES):
     from agentkit import Runtime
 
     figures = {}
@@ -177,11 +180,16 @@ async def goals():
         async with Runtime() as runtime:
             await runtime.start(agent := tree_agent(unrelated))
             read_total = partial(agent.beliefs.get, "total")
-            for name, goal, trees in ("tree", "job", 1), ("one_run", "jobs", workloads.TREES):
+            for name, goal, trees in shapes:
                 figures[f"{name}_{unrelated}"] = await workloads.goals_per_second(
                     partial(agent.run, goal), read_total, trees_in_call=trees
                 )
     return figures
+
+
+async def goals_in_one_run():
+    """Only the second half of `goals`, so that it can be profiled apart."""
+    return await goals(SHAPES[1:])
 
 
 async def routing():
