@@ -313,6 +313,10 @@ class HTTPModel(ABC):
 
         The first of these that is available is used.
         """
+        # A count that is negative, or leaves out the cached input, could make the cost negative.
+        cached = max(0, usage.cache_read_tokens) + max(0, usage.cache_write_tokens)
+        usage.input_tokens = max(usage.input_tokens, cached)
+        usage.output_tokens = max(usage.output_tokens, 0)
         price, listing = self.price, vars(self).get("_listing")
         if listing is not None and price is listing.price:
             usage.usd = usage.usd or listing.cost(usage)

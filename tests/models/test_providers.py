@@ -277,6 +277,26 @@ async def test_genai_prices_gives_the_price_the_window_and_the_rate_for_long_pro
     assert model.context_window == listed.model.context_window
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"price": Price(2, 8, cache_read=1)}], ids=["listed", "own"]
+)
+@pytest.mark.parametrize(
+    "counts",
+    [
+        {"input_tokens_details": {"cached_tokens": 9000}},
+        {"input_tokens_details": {"cached_tokens": -5}},
+        {"input_tokens": -9000},
+        {"output_tokens": -9000},
+    ],
+)
+async def test_impossible_counts_neither_fail_a_call_nor_make_its_cost_negative(
+    mock, counts, options
+):
+    usage = {"input_tokens": 10, "output_tokens": 1} | counts
+    mock.reply = {**RESPONSES.whole("hi"), "usage": usage}
+    assert await spend(OpenAIResponses("gpt-5", api_key=KEY, **options)) > 0
+
+
 def test_a_model_has_no_price_if_it_is_unknown_or_elsewhere_or_there_is_no_catalogue(monkeypatch):
     assert OpenAIResponses("gpt-5").price is not None
     assert OpenAIResponses("no-such-model").price is None
