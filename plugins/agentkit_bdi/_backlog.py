@@ -8,11 +8,11 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import anyio
 
-from agentkit import Context, Delete, Message, Put, Store, StoreError, Task, Write
+from agentkit import Context, Delete, Message, Put, Store, StoreError, Task, Trust, Write
 from agentkit.plugin import inherited_terms, store_key
 from agentkit_bdi._goal import state_of
 from agentkit_bdi._launcher import Launcher
@@ -190,6 +190,8 @@ class Backlog:
 
 
 def _restore(entry: dict[str, Any]) -> tuple[RootGoal, Sequence[Need]]:
+    if entry["trust"] not in get_args(Trust):
+        raise ValueError(f"{entry['trust']!r} is not a level of trust.")
     cause = Message("request", terms=entry["terms"], trust=entry["trust"])
     root = root_from_own_task(Task.from_data(entry["task"]), cause)
     root.is_restored, root.suspension = True, entry["suspension"]

@@ -256,7 +256,7 @@ class DurableWaits:
         await self._beliefs.refresh()
         for entry in entries:
             try:
-                stored = StoredWait(**entry.value)
+                stored = _restore_wait(entry.value)
             except TypeError as error:
                 log.warning("The stored wait %r is damaged, and is skipped: %r", entry.key, error)
                 continue
@@ -270,6 +270,17 @@ class DurableWaits:
 
     def _key(self, *signal: str) -> str:
         return store_key(WAIT_PREFIX, self._launcher.agent_name, *signal)
+
+
+def _restore_wait(data: Any) -> StoredWait:
+    """Rebuild a stored wait, or raise `TypeError` if it is damaged."""
+    stored = StoredWait(**data)
+    if not all(isinstance(name, str) for name in (stored.signal, stored.run_id, *stored.prefixes)):
+        raise TypeError("Its signal, its run and its prefixes must be strings.")
+    # A condition may have looked up a key that is not a string, such as None.
+    if any(isinstance(key, list | dict) for key in stored.keys):
+        raise TypeError("Its keys cannot be lists or objects.")
+    return stored
 
 
 async def _send_signal(waiting: _WaitingRun) -> None:

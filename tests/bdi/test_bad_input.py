@@ -1,7 +1,7 @@
 import pytest
 
-from agentkit import Message, Runtime, UsageError
-from agentkit_bdi import ABSENT, BDIAgent, Goal
+from agentkit import MemoryStore, Message, NotFound, Runtime, UsageError
+from agentkit_bdi import ABSENT, BDIAgent, Goal, MemoryBeliefs, PlanLibrary, StoreBeliefs
 
 
 async def is_async(*_):
@@ -10,6 +10,10 @@ async def is_async(*_):
 
 async def is_generator(it):
     yield
+
+
+class NonAtomicStore(MemoryStore):
+    atomic = False
 
 
 @pytest.mark.parametrize(
@@ -50,6 +54,11 @@ async def is_generator(it):
         (lambda: Goal("x", priority="high"), "must be a number"),
         (lambda: Goal("x", depends_on="y"), "takes a list"),
         (lambda: Goal("x", id=7), "id must be a non-empty string"),
+        (lambda: BDIAgent("a").plan("x", name="")(print), "name must be a non-empty string"),
+        (lambda: BDIAgent("a").plan("x", aliases="old")(print), "aliases must be a list"),
+        (lambda: BDIAgent("a").explain(7), "takes a Goal, a Result or an id"),
+        (lambda: BDIAgent("a").goals.drop(7), "Expected a Goal, an id or a name"),
+        (lambda: StoreBeliefs(NonAtomicStore(), "a"), "cannot commit atomically"),
     ],
 )
 def test_a_mistake_is_named_at_once(attempt, says):
@@ -117,3 +126,32 @@ async def test_a_value_that_json_makes_unequal_gets_a_warning_at_the_callers_lin
 def test_a_loop_over_the_beliefs_says_how_to_list_them():
     with pytest.raises(KeyError, match=r"use beliefs.query\(\)"):
         list(BDIAgent("a", beliefs={"k": 1}).beliefs)
+
+
+async def test_a_clean_up_cannot_continue_with_another_goal():
+    ops, ran = BDIAgent("ops"), []
+    ops.plan("go", cleanup=lambda it: it.continue_with("other"))(lambda it: 1 / 0)
+    ops.plan("other")(ran.append)
+    result = await ops.run("go")
+    assert (result.ok, ran) == (False, [])
+    assert "A clean-up cannot call continue_with()" in ops.explain(result)
+
+
+async def test_the_beliefs_and_plans_of_a_started_agent_cannot_be_replaced():
+    ops = BDIAgent("ops", beliefs={"n": 1})
+    ops.plan("go")(lambda it: it.beliefs["n"])
+    async with Runtime() as runtime:
+        await runtime.start(ops)
+        for part, new in ("beliefs", MemoryBeliefs()), ("plans", PlanLibrary()):
+            with pytest.raises(UsageError, match="only while it is stopped"):
+                setattr(ops, part, new)
+        assert (await ops.run("go")).output == 1
+
+
+async def test_a_goal_that_the_agent_has_never_had_is_not_found():
+    ops = BDIAgent("ops")
+    ops.plan("go")(print)
+    with pytest.raises(NotFound, match="no goal or run 'go'"):
+        await ops.goals.wait("go")
+    with pytest.raises(NotFound, match="in memory.*a durable store"):
+        ops.explain("other")

@@ -188,3 +188,20 @@ async def test_a_stop_keeps_the_goals_that_wait():
         await runtime.start(ops)
         await runtime.idle()
     assert begun == ["first", "second"]
+
+
+@jumping_clock
+async def test_a_callers_task_that_is_dropped_while_it_waits_for_a_place_runs_no_plan():
+    ops, ran = BDIAgent("ops", max_intentions=1), []
+    ops.plan("block")(lambda it: anyio.sleep_forever())
+    ops.plan("work", cleanup=ran.append)(ran.append)
+    async with Runtime() as runtime:
+        await runtime.start(ops)
+        ops.goals.add("block")
+        await anyio.sleep(1)
+        handle = runtime.submit(ops, "work")
+        await anyio.sleep(1)
+        ops.goals.drop("work", "the order was withdrawn")
+        result = await handle.result()
+        assert ((await ops.goals.wait("work")).status, ran) == ("dropped", [])
+    assert "the order was withdrawn" in str(result.error)

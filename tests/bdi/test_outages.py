@@ -3,9 +3,9 @@
 import anyio
 import pytest
 
-from agentkit import MemoryStore, Runtime
+from agentkit import MemoryStore, Runtime, StoreError
 from agentkit_bdi import BDIAgent, StoreBeliefs
-from tests.outages import at_each_store_call, see_through
+from tests.outages import Unsteady, at_each_store_call, see_through
 from tests.support import bank, jumping_clock
 
 
@@ -101,3 +101,15 @@ async def test_whichever_store_call_fails_a_plan_that_refreshes_its_beliefs_goes
             assert (result.error, result.output, ops.beliefs["counted"]) == (None, 1, True)
 
     await at_each_store_call(story, landing=False)
+
+
+@jumping_clock
+async def test_a_run_whose_beliefs_cannot_be_loaded_stays_open_and_then_sees_them():
+    store = Unsteady(MemoryStore())
+    await StoreBeliefs(store, "ops").set("n", 5)
+    ops = BDIAgent("ops", beliefs={"n": 0})
+    ops.plan("read")(lambda it: it.beliefs["n"])
+    store.fail("list", "belief")
+    async with Runtime(store=store) as runtime:
+        assert type((await runtime.submit(ops, "read", run_id="r").result()).error) is StoreError
+        assert (await runtime.submit(ops, "read", run_id="r").result()).output == 5

@@ -314,3 +314,19 @@ def test_mistakes_in_a_declaration_are_named():
     with pytest.raises(UsageError, match="wen"):
         ops.plan("go", wen=None)
     assert type(Runtime().create("bdi", "made")) is BDIAgent
+
+
+async def test_a_condition_whose_signature_cannot_be_read_is_given_the_goal_too():
+    class Compiled:
+        """Like a function from an extension module, it has no signature."""
+
+        @property
+        def __signature__(self):
+            raise ValueError("no signature found")
+
+        def __call__(self, beliefs, goal):
+            return goal.name == beliefs["wanted"]
+
+    ops = BDIAgent("ops", beliefs={"wanted": "go"})
+    ops.plan("go", when=Compiled())(lambda it: "went")
+    assert (await ops.run("go")).output == "went"

@@ -5,7 +5,18 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from agentkit import MemoryStore, Message, NotFound, Policy, Runtime, Task, ToolError
+from agentkit import (
+    FunctionAgent,
+    MemoryStore,
+    Message,
+    NotFound,
+    Policy,
+    Put,
+    ReplayDiverged,
+    Runtime,
+    Task,
+    ToolError,
+)
 from agentkit_bdi import BDIAgent, Goal
 from tests.outages import Unsteady, at_each_store_call
 from tests.support import bank, jumping_clock
@@ -78,6 +89,78 @@ async def test_a_goal_that_waits_for_a_callers_paused_task_goes_on_when_that_end
         await shop.runtime.approve(paused.pending[0].id)
         await shop.runtime.resume(paused.run_id)
     assert shop.paid == [100, 1]
+
+
+@jumping_clock
+async def test_a_goal_that_waits_for_a_callers_paused_task_outlasts_an_outage():
+    shop = Shop(Unsteady(MemoryStore()))
+    async with shop.life() as ops:
+        paused = await ops.run(Task("pay", data={"cents": 100}))
+        ops.goals.add(payment(1, depends_on=list(ops.goals)))
+    async with shop.life():
+        shop.store.down = True
+        await anyio.sleep(5)
+        shop.store.down = False
+        await shop.runtime.approve(paused.pending[0].id)
+        await shop.runtime.resume(paused.run_id)
+    assert shop.paid == [100, 1]
+
+
+@jumping_clock
+async def test_a_goal_that_waits_for_a_run_that_was_pruned_is_dropped():
+    shop = Shop()
+    async with shop.life() as ops:
+        paused = await ops.run(Task("pay", data={"cents": 100}))
+        ops.goals.add(payment(1, id="one", depends_on=list(ops.goals)))
+    async with Runtime(store=shop.store) as runtime:
+        await runtime.cancel(paused.run_id)
+        assert await runtime.prune(older_than=-1) == 1
+    async with shop.life() as ops:
+        pass
+    assert (shop.paid, ops.goals.get("one").status) == ([], "dropped")
+    assert not await shop.store.list("bdi-")
+
+
+@jumping_clock
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda goal: None,
+        lambda goal: {},
+        lambda goal: goal | {"accepted": "today"},
+        lambda goal: goal | {"task": {}},
+        lambda goal: goal | {"trust": "some"},
+    ],
+    ids=["null", "empty", "time", "task", "trust"],
+)
+async def test_a_damaged_goal_is_skipped_and_the_others_go_on(damage, caplog):
+    shop = Shop(max_intentions=1)
+    async with shop.life() as ops:
+        ops.goals.add(Goal("block", priority=9), payment(1, id="one"), payment(2, id="two"))
+    entry = await shop.store.get("bdi-goal/ops/one")
+    await shop.store.commit([Put(entry.key, damage(entry.value))])
+    async with shop.life():
+        pass
+    assert shop.paid == [2]
+    assert "The stored goal 'bdi-goal/ops/one' is damaged" in caplog.text
+
+
+@jumping_clock
+async def test_a_paused_reaction_is_blocked_for_as_long_as_its_handler_is_gone():
+    shop = Shop()
+    async with shop.life() as ops:
+        await ops.beliefs.set("gold.a", 100)
+    async with Runtime(store=shop.store) as runtime:
+        await runtime.start(BDIAgent("ops", tools=[shop.pay]))
+        [item] = await runtime.pending()
+        await runtime.approve(item.id)
+        await runtime.idle()
+        run = await runtime.inspect(item.run_id)
+    assert (run.status, type(run.error), shop.paid) == ("blocked", ReplayDiverged, [])
+    assert "the plan 'gold', which is gone" in str(run.error)
+    async with shop.life():
+        assert (await shop.runtime.resume(item.run_id)).ok
+    assert shop.paid == [100]
 
 
 @jumping_clock
@@ -202,3 +285,11 @@ async def test_a_run_is_explained_after_a_restart_as_it_was_before(tmp_path):
             ops.explain("other")
     assert "small: skipped: its condition is false (limit=5)" in told[0]
     assert ("achieved" in told[0], "its run is paused" in told[1]) == (True, True)
+
+
+async def test_a_run_of_another_agent_has_no_explanation():
+    async with Runtime(store=MemoryStore()) as runtime:
+        await runtime.start(ops := BDIAgent("ops"), other := FunctionAgent(lambda: 1, name="other"))
+        result = await other.run("go")
+        with pytest.raises(NotFound, match="is completed, and has no explanation from agent 'ops'"):
+            ops.explain(result)

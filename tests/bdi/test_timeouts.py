@@ -157,3 +157,13 @@ async def test_a_delegates_default_timeout_does_not_outrank_the_agents():
     ops = BDIAgent("ops")
     ops.plan("go", steps=[lambda it: it.ctx.delegate(FunctionAgent(take_a_while), "go")] * 2)
     assert isinstance((await ops.run("go")).error, RunTimeout)
+
+
+@jumping_clock
+async def test_no_other_plan_is_tried_if_a_clean_up_has_used_up_the_time():
+    ops, tried = BDIAgent("ops"), []
+    ops.plan("work", cleanup=lambda it: anyio.sleep_forever())(lambda it: 1 / 0)
+    ops.plan("work")(tried.append)
+    error = (await ops.run("work")).error
+    assert (type(error), tried) == (RunTimeout, [])
+    assert "it did not finish in 60 s" in str(error)

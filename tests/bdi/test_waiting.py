@@ -9,6 +9,7 @@ from agentkit import (
     Context,
     FunctionAgent,
     MemoryStore,
+    Put,
     Runtime,
     RunTimeout,
     SignalTimeout,
@@ -16,7 +17,9 @@ from agentkit import (
     tool,
 )
 from agentkit.testing import FakeClock
-from agentkit_bdi import BDIAgent, Goal, StoreBeliefs
+from agentkit_bdi import BDIAgent, Goal, MemoryBeliefs, StoreBeliefs
+from tests.doubles import two_runtimes
+from tests.outages import Unsteady
 from tests.support import bank, jumping_clock
 
 
@@ -154,6 +157,64 @@ async def test_a_durable_wait_below_another_agent_wakes_the_root_run(runtime, is
     await ops.beliefs.set("box.1", True)
     assert (await runtime.wait(paused.run_id, timeout=20)).ok
     assert (paused.status, paid) == ("paused", [1, 2])
+
+
+@jumping_clock
+async def test_a_durable_wait_below_a_run_on_another_store_is_refused():
+    ops, paid = shipper()
+
+    async def boss(ctx):
+        return (await ctx.delegate(ctx.runtime.remote("ops"), "ship")).unwrap()
+
+    async with two_runtimes(same_store=False) as (near, far):
+        await far.start(ops)
+        result = await near.submit(FunctionAgent(boss), "go").result()
+    assert (result.status, paid) == ("failed", [1])
+    assert "that run is on another store" in str(result.error)
+
+
+@jumping_clock
+async def test_a_run_that_cannot_be_woken_in_an_outage_is_woken_after_it(caplog):
+    store = Unsteady(MemoryStore())
+    ops, paid = shipper(beliefs=MemoryBeliefs())
+    async with Runtime(store=store) as runtime:
+        await runtime.start(ops)
+        paused = await ops.run("ship")
+        store.down = True
+        await ops.beliefs.set("stock", 3)
+        await anyio.sleep(5)
+        store.down = False
+        assert (await runtime.wait(paused.run_id, timeout=20)).ok
+    assert paid == [1, 2]
+    assert "could not be woken yet" in caplog.text
+
+
+@jumping_clock
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda wait: None,
+        lambda wait: {},
+        lambda wait: wait | {"signal": []},
+        lambda wait: wait | {"keys": [[]]},
+    ],
+    ids=["null", "empty", "signal", "keys"],
+)
+async def test_a_damaged_wait_is_skipped_and_the_others_are_woken(damage, caplog):
+    store = MemoryStore()
+    async with Runtime(store=store) as runtime:
+        await runtime.start(ops := shipper()[0])
+        for _ in range(2):
+            await ops.run("ship")
+    damaged, sound = await store.list("bdi-wait/ops/")
+    await store.commit([Put(damaged.key, damage(damaged.value))])
+    ops, paid = shipper()
+    async with Runtime(store=store) as runtime:
+        await runtime.start(ops)
+        await ops.beliefs.set("stock", 3)
+        assert (await runtime.wait(sound.value["run_id"], timeout=20)).ok
+    assert paid == [2]
+    assert f"The stored wait {damaged.key!r} is damaged" in caplog.text
 
 
 async def test_a_replay_skips_the_waits_that_are_over():
