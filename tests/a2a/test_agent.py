@@ -275,6 +275,12 @@ def test_a_bad_url_is_refused(url):
         A2AAgent(url)
 
 
+@pytest.mark.parametrize("usd", [-1, float("inf"), float("nan")])
+def test_a_bad_price_is_refused(usd):
+    with pytest.raises(UsageError, match="usd_per_task must be 0 or more"):
+        A2AAgent("https://partner.test", usd_per_task=usd)
+
+
 async def test_files_are_passed_both_ways(store_url):
     async def shout(task, ctx):
         loud = [File.from_bytes(f.data.upper(), f.media_type, name=f.name) for f in task.files]

@@ -1,5 +1,6 @@
 """Our agents, as the SDK's own client sees them."""
 
+import sys
 from contextlib import aclosing
 
 import anyio
@@ -261,3 +262,37 @@ async def test_what_the_protocol_allows_but_this_server_does_not_is_refused_by_n
         with pytest.raises(errors.InvalidParamsError, match="at most 256"):
             await peer(client).send("echo", "hi", context_id="x" * 257)
         assert (len(await client.runtime.runs()), len(await client.runtime.pending())) == (2, 1)
+
+
+async def test_a_file_with_a_malformed_type_answers_nothing(peer):
+    async with serving(asker()) as client:
+        task = await peer(client).send("asker", "Pick.")
+        with pytest.raises(errors.InvalidParamsError, match="'red'"):
+            await peer(client).send("asker", Part(raw=b"x", media_type="red"), task_id=task.id)
+        assert len(await client.runtime.pending()) == 1
+
+
+async def test_a_request_that_the_server_does_not_take_gets_the_protocols_error():
+    message = {"messageId": "m", "role": "ROLE_USER", "parts": [{"text": "go"}]}
+    async with serving(echo()) as client:
+        client.headers["a2a-version"] = "1.0"
+        push = {"taskPushNotificationConfig": {"url": client.url}}
+        for method, params, code in [
+            ("GetExtendedAgentCard", {}, -32004),
+            ("ListTaskPushNotificationConfigs", {"taskId": "t"}, -32003),
+            ("SendMessage", {"message": message, "configuration": push}, -32003),
+            ("SendMessage", {"message": message | {"role": "ROLE_AGENT"}}, -32602),
+        ]:
+            call = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+            assert (await client.post("/a2a/echo", json=call)).json()["error"]["code"] == code
+        assert (await client.post("/a2a/echo/message:send", content=b"{}")).status_code == 415
+        assert (await client.get("/a2a/echo/nothing")).status_code == 404
+        assert await client.runtime.runs() == []
+
+
+async def test_a_server_without_the_sdk_names_the_extra_and_serves_the_rest(monkeypatch):
+    monkeypatch.setitem(sys.modules, "a2a", None)
+    async with serving(echo()) as client:
+        reply = await client.get("/a2a/echo/.well-known/agent-card.json")
+        assert (reply.status_code, "the extra 'a2a'" in reply.text) == (404, True)
+        assert (await client.result(await client.start("echo")))["output"] == "GO"

@@ -8,6 +8,7 @@ from agentkit import (
     BudgetExceeded,
     FunctionAgent,
     MemoryStore,
+    Policy,
     PolicyDenied,
     Put,
     Runtime,
@@ -105,6 +106,17 @@ async def test_an_agent_does_not_sign_away_a_tool_that_it_needs():
     assert "cannot sign" in str((await desk.run("refund my order")).error)
     desk.add(billing(name="other", capabilities=[replace(REFUND, cost=9)]))
     assert (await desk.run("refund my order")).agent == "other"
+
+
+async def test_the_verifier_reports_a_forbidden_call_that_nothing_stopped(monkeypatch):
+    pay, paid = bank()
+    desk = under(Contract(forbidden_tools=["pay"]), billing(pay_twice, tools=[pay]))
+    with monkeypatch.context() as patch:
+        patch.setattr(Policy, "check_call", lambda *args, **options: None)
+        result = await desk.run("refund my order")
+    [trail] = await desk.audit(result.run_id)
+    assert len(paid) == 2
+    assert trail.verify(KEYS) == ["A call broke the contract. Policy forbids the tool 'pay'."] * 2
 
 
 async def test_any_edit_removal_reordering_or_truncation_is_detected():

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentkit import BudgetExceeded, Runtime, ToolError, UsageError
+from agentkit import BudgetExceeded, FunctionAgent, Runtime, ToolError, UsageError
 from tests.blackboard.desk import Shop, billing, call, clerk, desk_of, this_turn
 from tests.support import ASK, metered
 
@@ -173,6 +173,45 @@ async def test_the_agent_sees_a_call_that_went_through_and_then_raised(procedure
     shop.broken["A7"] = error
     assert (await desk.run("refund order A7")).output == "Something went wrong."
     assert shop.effects == [("card", "A7", 700)] and "hunter2" not in str(shop.requests[-1])
+
+
+@pytest.mark.parametrize("procedures", [True, "assisted"])
+async def test_the_agent_takes_over_if_a_value_that_a_call_needs_has_changed_its_shape(procedures):
+    orders = {"A1": {"cents": 100}, "A2": {"cents": 200}, "A7": {"cents": [300, 400]}}
+    shop = Returns(orders, lambda order: "refund" if type(order["cents"]) is int else "escalate")
+    desk = shop.desk(procedures)
+    for name in orders:
+        shop.effects.clear()
+        assert (await desk.run(f"refund order {name}")).output == f"Done with {name}."
+    assert shop.effects == [("escalate", "A7")]
+
+
+async def test_a_procedure_as_a_tool_gives_no_answer_if_the_value_that_it_quotes_is_missing():
+    receipts = {"A1": {"id": "r17"}, "A2": {"id": "r28"}, "A3": {"error": "closed"}}
+
+    async def check(order: str) -> str:
+        return order
+
+    async def charge(order: str) -> dict:
+        return receipts[order]
+
+    async def handle(prompt, ctx):
+        await ctx.call_model(metered(), ASK)
+        await ctx.call_tool("check", {"order": prompt[-2:]})
+        receipt = await ctx.call_tool("charge", {"order": prompt[-2:]})
+        return f"Your receipt is {receipt['id']}."
+
+    desk = desk_of(billing(handle, tools=[check, charge]), procedures=True)
+    for name in "A1", "A2":
+        await desk.run(f"refund order {name}")
+    [procedure] = await desk.experience().procedures()
+
+    async def use(prompt, ctx):
+        return await ctx.call_tool(procedure.as_tool(), {"order": prompt})
+
+    user = FunctionAgent(use, tools=[check, charge])
+    assert (await user.run("A1")).output == "Your receipt is r17."
+    assert "has not seen a case like this" in str((await user.run("A3")).error)
 
 
 async def test_code_that_takes_over_gets_the_error_instead_of_charging_again():

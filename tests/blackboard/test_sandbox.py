@@ -46,6 +46,8 @@ def server():
             self.send_response(302 if self.path in moves else 404 if self.path == "/gone" else 200)
             if self.path == "/hex":
                 self.send_header("Content-Type", "text/plain; charset=hex")
+            if self.path == "/garbled":
+                self.send_header("Content-Encoding", "gzip")
             self.send_header("Location", moves.get(self.path, ""))
             self.end_headers()
             self.wfile.write(b"x" * 2_100_000 if self.path == "/huge" else PAGE.encode())
@@ -309,7 +311,11 @@ async def test_an_argument_is_known_as_a_path_however_its_name_is_spelt(name):
 
 async def test_a_page_that_cannot_be_had_is_a_tool_error(server, folder):
     sandbox = Sandbox(allowed_domains=["127.0.0.1"])
-    for path, says in [("/gone", "answered 404"), ("/dropped", "could not be fetched")]:
+    for path, says in [
+        ("/gone", "answered 404"),
+        ("/dropped", "could not be fetched"),
+        ("/garbled", "not valid gzip data"),
+    ]:
         with pytest.raises(ToolError, match=says):
             await sandbox.fetch(server.url + path)
     with pytest.raises(PolicyDenied, match="only http"):
@@ -392,6 +398,8 @@ async def test_links_and_paths_in_content_are_not_accesses(tmp_path):
     assert not (await use(wrapped, url="https://other.test", body=""))[0].ok
     with pytest.raises(UsageError, match="'body'"):
         sandbox.wrap(send, content=["bdy"])
+    with pytest.raises(UsageError, match=r"Write \['body'\]"):
+        sandbox.wrap(send, content="body")
 
 
 async def call_twice(wrapped):

@@ -170,6 +170,7 @@ async def test_prefixes_keep_programs_apart(kv, connect):
         ({"namespace_id": "My Sessions"}, "not their names"),
         ({"base_url": "127.0.0.1"}, "HTTP address"),
         ({"timeout": 0}, "timeout"),
+        ({"max_calls": 0}, "max_calls must be at least 1"),
     ],
 )
 def test_a_bad_option_is_explained(kv, options, words):

@@ -1,9 +1,12 @@
 """The console's files and data routes."""
 
-from agentkit import FunctionAgent, Runtime, TraceStore
+import pytest
+
+from agentkit import FunctionAgent, Runtime, StoreError, TraceStore, UsageError
 from agentkit.plugin import Panel, hookimpl
+from agentkit_http import create_app
 from tests.console.agents import all_designs, refunder, submit
-from tests.http.serving import serving, token
+from tests.http.serving import authenticate, serving, token
 from tests.support import ASK, metered
 
 OPERATOR, OUTSIDER, ROOT = token("operator"), token("outsider"), token("root")
@@ -118,3 +121,24 @@ async def test_a_trace_times_a_run_that_records_no_events_and_shows_no_other_run
     assert results[0].trace_id == results[1].trace_id and tree["source"] == "trace"
     assert [row["name"] for row in tree["spans"]] == ["invoke_agent clerk", "execute_tool refund"]
     assert all(row["duration"] > 0 for row in tree["spans"])
+
+
+@pytest.mark.parametrize(("text", "status"), [(" ", 422), ("bikes", 503)])
+async def test_a_panel_says_that_it_lacks_its_input_or_its_store(text, status):
+    def search(query):
+        raise StoreError("The store is away.")
+
+    class Plugin:
+        @hookimpl
+        def register_panels(self, agent):
+            return [Panel("Search", search, input_label="Words", needs_input=True)]
+
+    async with serving(refunder(), runtime=Runtime(plugins=[Plugin()])) as client:
+        body = {"agent": "clerk", "title": "Search", "text": text}
+        reply = await client.post("/console/api/panel", json=body, headers=ROOT)
+    assert (reply.status_code, "away" in reply.text) == (status, False)
+
+
+def test_a_path_is_not_taken_for_a_trace_store():
+    with pytest.raises(UsageError, match="traces must be a TraceStore, but got 'traces.db'"):
+        create_app(Runtime(), agents=[], authenticate=authenticate, traces="traces.db")

@@ -241,6 +241,14 @@ async def test_a_second_coordinator_stands_by_and_passes_its_tasks_on():
 
 
 @pytest.mark.parametrize(
+    ("tasks", "limit", "says"), [("go", 1, r"Write \['go'\]"), (["go"], 0, "at least 1, but got 0")]
+)
+async def test_map_refuses_one_string_and_a_limit_below_one(tasks, limit, says):
+    with pytest.raises(UsageError, match=says):
+        await all_results(Coordinator("pool"), tasks, limit=limit)
+
+
+@pytest.mark.parametrize(
     "make",
     [
         lambda: Coordinator("pool", allocation="cheapest"),

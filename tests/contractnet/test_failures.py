@@ -177,6 +177,8 @@ async def test_a_workers_own_bus_error_counts_as_an_attempt(runtime):
         (lambda: Coordinator("p", on_task_assigned=lambda worker: None), "task_id, worker_id"),
         (lambda: Coordinator("p", on_all_complete=lambda: None), "results"),
         (lambda: Coordinator("p", workers=[worker("a")]), "the ids of the workers"),
+        (lambda: Coordinator("p", attempts=0), "attempts must be a number above 0"),
+        (lambda: worker("a", net=Coordinator("p")), "net= takes the name of a coordinator"),
     ],
 )
 def test_a_mistake_is_named_at_once(attempt, says):

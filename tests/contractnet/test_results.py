@@ -7,7 +7,7 @@ import anyio
 import pytest
 from pydantic import BaseModel
 
-from agentkit import FunctionAgent, MemoryStore, Runtime
+from agentkit import DataError, File, FunctionAgent, MemoryStore, Runtime
 from agentkit_contractnet import Coordinator, Worker
 from tests.contractnet.crew import inform, worker
 from tests.support import jumping_clock
@@ -132,3 +132,37 @@ async def test_a_results_calls_and_error_count_towards_the_limit(where):
         for _ in range(10):
             await pool.run("go")
     assert len(pool.results) == 7
+
+
+@jumping_clock
+async def test_a_wave_keeps_its_results_in_memory_if_it_cannot_write_them_to_disk(
+    monkeypatch, tmp_path, caplog
+):
+    async def write(prompt):
+        return prompt.ljust(4 * MIB)
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    tasks, waves = {str(n): str(n) for n in range(9)}, []
+    pool = Coordinator("pool", tasks=tasks, on_all_complete=waves.append)
+    async with Runtime() as runtime:
+        await runtime.start(pool, Worker(FunctionAgent(write), net="pool"))
+        await runtime.idle()
+    [wave] = waves
+    assert {key: result.output.strip() for key, result in wave.items()} == tasks
+    assert "stays in memory" in caplog.text
+
+
+@jumping_clock
+async def test_a_task_that_cannot_be_stored_fails_and_its_wave_still_ends(caplog):
+    file = File.from_bytes(b"never stored", "text/plain")
+    reference = {name: value for name, value in file.to_data().items() if name != "data"}
+    waves = []
+    async with Runtime(store=MemoryStore()) as runtime:
+        await runtime.start(Coordinator("pool", on_all_complete=waves.append), worker("van"))
+        await runtime.bus.send(
+            "pool", inform("shop", {"task.a": {"file": reference}, "task.b": "go"})
+        )
+        await runtime.idle()
+    [wave] = waves
+    assert (type(wave["a"].error), wave["b"].output) == (DataError, "van: go")
+    assert "Coordinator 'pool' refused task 'a'" in caplog.text

@@ -13,12 +13,14 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from agentkit import FunctionAgent, Runtime, ToolCall
 from agentkit.testing import FunctionModel, ScriptedModel
+from agentkit_http import Caller
 from agentkit_loop import LoopAgent
 from tests.http.agents import HaltingModel, calls_then_reports, clerk, echo, historian, reader
 from tests.http.serving import events_in, serving, token
 
 FOLDER = Path(__file__).with_name("agui_client")
 LOCATE = {"name": "locate", "description": "Find the user.", "parameters": {"type": "object"}}
+LINKED_DOCUMENT = {"type": "document", "source": {"type": "url", "value": "https://files.test/a"}}
 
 
 def require_client():
@@ -273,6 +275,7 @@ async def test_an_unclear_answer_approves_nothing(payload):
         (request(("user", "hi"), threadId=""), "threadId"),
         (request(), "messages"),
         (request(("user", "")), "messages"),
+        (request(("user", [LINKED_DOCUMENT])), "messages"),
         (request(("user", "hi"), tools=[LOCATE | {"name": "no spaces"}]), "tools"),
         (request(("user", "hi"), tools=[LOCATE, LOCATE]), "tools"),
         (request(("user", "hi"), tools=[LOCATE | {"parameters": {"type": 5}}]), "tools"),
@@ -284,3 +287,34 @@ async def test_a_malformed_request_gets_422(body, field):
         reply = await client.post("/agui/echo", json=body)
         assert (reply.status_code, reply.json()["fields"][0]["field"]) == (422, field)
         assert await client.runtime.runs() == []
+
+
+async def test_a_tools_output_that_is_not_text_leaves_the_call_unanswered():
+    agent = LoopAgent("guide", model=calls_then_reports(ToolCall("c1", "locate")))
+    body = request(("user", "Where am I?"), tools=[LOCATE])
+    output = {"id": "t", "role": "tool", "toolCallId": "c1", "content": [LINKED_DOCUMENT]}
+    async with serving(agent) as client:
+        await post(client, "guide", body)
+        body["messages"].append(output)
+        reply = await client.post("/agui/guide", json=body)
+        assert (reply.status_code, len(await client.runtime.pending())) == (422, 1)
+    assert "can hold only text" in reply.json()["detail"]
+
+
+async def test_a_crash_during_a_stream_ends_it_with_an_error_that_hides_the_cause(caplog):
+    def may_answer(caller, item):
+        raise RuntimeError("password=hunter2")
+
+    async with serving(clerk(), may_answer=may_answer) as client:
+        last = (await post(client, "clerk", request(("user", "Go."))))[-1]
+        assert len(await client.runtime.pending()) == 1
+    assert (last["type"], last["message"]) == ("RUN_ERROR", "The server failed. Its log says why.")
+    assert "hunter2" in caplog.text
+
+
+async def test_a_mistake_in_the_callers_terms_is_the_servers_fault(caplog):
+    caller = Caller(user_id="sam", budget=5)
+    async with serving(echo(), authenticate=lambda request: caller) as client:
+        reply = await client.post("/agui/echo", json=request(("user", "Go.")))
+        assert (reply.status_code, await client.runtime.runs()) == (500, [])
+    assert "UsageError" in caplog.text and "Budget" in caplog.text

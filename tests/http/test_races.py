@@ -6,6 +6,7 @@ from agentkit import MemoryStore, Runtime, UsageError
 from tests.http.agents import clerk, echo, waiter
 from tests.http.serving import events_in, serving, token
 from tests.http.test_agui import answer, post, request
+from tests.outages import Unsteady
 
 
 async def test_a_stream_ends_when_its_run_is_erased_and_the_run_frees_its_place():
@@ -60,3 +61,43 @@ async def test_a_server_does_not_start_without_a_token(monkeypatch):
         await runtime.start(echo())
         with pytest.raises(UsageError, match="needs a token"):
             await runtime.serve("http", address="127.0.0.1:0")
+
+
+@pytest.mark.parametrize(
+    ("agents", "address", "says"),
+    [([], "127.0.0.1:0", "no agent to serve"), ([echo], None, "needs an address")],
+)
+async def test_a_server_does_not_start_without_an_agent_or_an_address(agents, address, says):
+    async with Runtime() as runtime:
+        await runtime.start(*(make() for make in agents))
+        with pytest.raises(UsageError, match=says):
+            await runtime.serve("http", address=address)
+
+
+async def test_an_item_that_is_erased_while_it_is_being_answered_gets_404():
+    async def erase_first(caller, item):
+        await client.runtime.erase(tenant_id="acme")
+        return True
+
+    async with serving(agent := clerk(), may_answer=erase_first) as client:
+        paused = await client.runtime.submit(agent, "go", user_id="sam", tenant_id="acme").result()
+        reply = await client.post(f"/v1/pending/{paused.pending[0].id}/approve")
+    assert (reply.status_code, agent.refunds) == (404, [])
+    assert "pending item" in reply.json()["detail"]
+
+
+async def test_a_run_id_that_another_server_takes_first_for_another_task_gets_409():
+    store = Unsteady(MemoryStore())
+    async with (
+        serving(echo(), runtime=Runtime(store=store)) as client,
+        serving(echo(), runtime=Runtime(store=store.store)) as rival,
+    ):
+
+        async def take_the_id():
+            await rival.result(await rival.start("echo", "first", run_id="r"))
+
+        store.before("commit", "run/", take_the_id)
+        body = {"agent": "echo", "prompt": "second", "run_id": "r"}
+        reply = await client.post("/v1/runs", json=body)
+        assert (reply.status_code, "Choose a new one" in reply.text) == (409, True)
+        assert (await client.result("r"))["output"] == "FIRST"

@@ -4,10 +4,11 @@ from contextlib import AsyncExitStack
 
 import anyio
 
-from agentkit import FunctionAgent, Runtime
+from agentkit import FunctionAgent, MemoryStore, Runtime
 from agentkit_loop import LoopAgent
 from tests.http.agents import HaltingModel, clerk, echo, waiter
 from tests.http.serving import serving, token
+from tests.outages import Unsteady
 
 
 async def test_a_client_can_reconnect_after_any_event():
@@ -90,3 +91,15 @@ async def test_a_stream_ends_when_its_run_is_erased():
             await client.runtime.erase(tenant_id="acme", user_id="sam")
             assert all([event["run_id"] == run_id async for event in events])
         assert (await client.get(f"/v1/runs/{run_id}/events")).status_code == 404
+
+
+async def test_a_stream_ends_cleanly_when_the_store_fails_and_can_be_opened_again(caplog):
+    store = Unsteady(MemoryStore())
+    async with serving(echo(), runtime=Runtime(store=store), max_streams=1) as client:
+        run_id = await client.start("echo")
+        await client.runtime.idle()
+        store.fail("list", "events/")
+        async with client.watch(run_id) as events:
+            assert [event async for event in events] == []
+        assert (await client.result(run_id))["output"] == "GO"
+    assert "An event stream was closed because the store failed" in caplog.text

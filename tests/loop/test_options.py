@@ -3,6 +3,7 @@
 import pytest
 
 from agentkit import UsageError
+from agentkit_loop import LoopAgent
 from tests.loop.script import looping
 
 
@@ -26,3 +27,9 @@ async def test_each_run_method_names_the_right_option(given, right):
     for method in agent.run_sync, agent.stream:
         with pytest.raises(UsageError, match=message):
             method("Hi.", **{given: []})
+
+
+@pytest.mark.parametrize("model", [None, "", []])
+def test_an_agent_needs_a_model(model):
+    with pytest.raises(UsageError, match="Agent 'helper' needs a model"):
+        LoopAgent("helper", model=model)

@@ -149,3 +149,15 @@ async def test_outside_a_run_a_store_error_reaches_the_caller():
     store.down = True
     with pytest.raises(StoreError):
         await looping(memory=store).memory.list(user_id="sam")
+
+
+@jumping_clock
+async def test_a_new_session_whose_facts_cannot_be_read_stays_open_and_then_gets_them():
+    memory = Unsteady(MemoryStore())
+    helper = looping(call("remember", key="drink", value="tea"), "noted", "hello", memory=memory)
+    await helper.run("I like tea.", user_id="sam")
+    memory.down = True
+    assert type((await helper.run("hi", run_id="r", user_id="sam")).error) is StoreError
+    memory.down = False
+    assert (await helper.run("hi", run_id="r", user_id="sam")).output == "hello"
+    assert "drink" in helper.model.requests[-1].system

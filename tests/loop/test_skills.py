@@ -1,5 +1,7 @@
+import errno
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -111,6 +113,8 @@ def test_misuse_is_explained(tmp_path):
         load_skills(write(tmp_path), tools={"stok": []})
     with pytest.raises(SkillError, match="Two skills"):
         SkillRegistry([parse_skill(CLEAN), parse_skill(CLEAN)])
+    with pytest.raises(SkillError, match="name must be one line"):
+        Skill("two\nlines", "Count the stock")
     with pytest.raises(UsageError, match="another of that name"):
         looping(tools=[tool(lambda: 1, name="pay")], skills=[Skill("a", "b", tools=[bank()[0]])])
 
@@ -264,3 +268,27 @@ async def test_a_replaced_skill_is_loaded_anew_by_an_open_session():
         assert agent.model.requests[-1].tools[-1] == count.spec
         agent.skills.remove("stock")
     assert "has changed" in first.text
+
+
+def test_a_skill_file_that_is_not_a_regular_file_is_refused(tmp_path):
+    (tmp_path / "stock/SKILL.md").mkdir(parents=True)
+    with pytest.raises(SkillError, match=r"SKILL\.md: It is not a regular file"):
+        load_skills(tmp_path)
+
+
+@pytest.mark.parametrize("method", ["iterdir", "read_text"], ids=["folder", "file"])
+def test_a_skill_that_cannot_be_read_is_left_out_with_a_warning(tmp_path, monkeypatch, method):
+    original = getattr(Path, method)
+
+    def refuse(path, **options):  # File modes would not stop a test that runs as root.
+        if path.is_relative_to(locked):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return original(path, **options)
+
+    write(tmp_path)
+    locked = write(tmp_path, "locked")
+    monkeypatch.setattr(Path, method, refuse)
+    with pytest.warns(
+        UserWarning, match="locked.* is left out. It cannot be read: Permission denied"
+    ):
+        assert [skill.name for skill in load_skills(tmp_path)] == ["stock"]

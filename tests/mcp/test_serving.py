@@ -186,13 +186,26 @@ async def test_the_application_sets_user_and_policy_and_keeps_its_own_ids():
     assert paid == []
 
 
+async def test_a_crash_in_the_applications_options_is_logged_and_not_shown(caplog):
+    def options(request):
+        raise RuntimeError("password=hunter2")
+
+    ran = []
+    agent = FunctionAgent(lambda prompt: ran.append(prompt), name="clerk")
+    async with Client(mcp_server([agent], options=options)) as client:
+        result = await client.call_tool("clerk", {"prompt": "go"})
+    assert (result.is_error, text(result), ran) == (True, "RuntimeError", [])
+    assert "hunter2" in caplog.text
+
+
 async def test_a_bad_or_taken_address_is_one_clear_error():
     async with Runtime() as runtime:
         with pytest.raises(UsageError, match="no agent to serve"):
             await runtime.serve("mcp")
         await runtime.start(FunctionAgent(lambda: 1, name="one"))
-        with pytest.raises(UsageError, match="is not an address"):
-            await runtime.serve("mcp", address="localhost")
+        for address in "localhost", "127.0.0.1:0":
+            with pytest.raises(UsageError, match="is not an address"):
+                await runtime.serve("mcp", address=address)
         taken = socket.create_server(("127.0.0.1", 0))
         with taken, pytest.raises(UsageError, match="Cannot listen .* already in use"):
             await runtime.serve("mcp", address=f":{taken.getsockname()[1]}")

@@ -426,3 +426,10 @@ asyncio.run(main())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "sell\n"
+
+
+async def test_an_error_while_connected_is_not_wrapped_in_an_exception_group():
+    with pytest.raises(ZeroDivisionError):
+        async with mcp_tools(paged(["a"])).connect() as list_tools:
+            assert [tool.name for tool in await list_tools()] == ["a"]
+            raise ZeroDivisionError

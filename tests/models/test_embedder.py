@@ -45,3 +45,9 @@ async def test_a_wrong_reply_is_a_model_error(server, reply, words):
 async def test_one_string_is_not_taken_for_a_list_of_letters(server):
     with pytest.raises(UsageError, match="list of texts"):
         await OpenAIEmbedder("e", base_url=server.url).embed("text")
+
+
+@pytest.mark.parametrize("batch_size", [0, 10**6])
+def test_a_bad_batch_size_is_refused(server, batch_size):
+    with pytest.raises(UsageError, match="batch_size must be between 1 and"):
+        OpenAIEmbedder("e", base_url=server.url, batch_size=batch_size)

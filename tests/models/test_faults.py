@@ -225,3 +225,8 @@ async def test_an_error_inside_a_choice_runs_no_tool_and_has_the_upstreams_words
     result = await run(loop(CHAT.model("m", base_url=server.url)), streamed)
     assert (type(result.error), ran, len(server.requests)) == (ModelError, [], 1)
     assert "Provider failed: No such region" in str(result.error)
+
+
+async def test_a_reply_that_cannot_be_decompressed_is_asked_for_again(wire, server, model, waits):
+    server.will(Reply(b"not gzip", headers={"content-encoding": "gzip"}), wire.answer("fine"))
+    assert ((await ask(model)).text, len(server.requests)) == ("fine", 2)

@@ -73,7 +73,8 @@ async def test_a_long_session_is_compacted_also_when_ollama_is_the_fallback(serv
 
 
 @pytest.mark.parametrize(
-    ("source", "window"), [("given", 2500), ("show", 3000), ("variable", 3500), ("default", 4096)]
+    ("source", "window"),
+    [("given", 2500), ("show", 3000), ("variable", 3500), ("default", 4096), ("malformed", 4096)],
 )
 async def test_a_request_that_cannot_fit_is_refused_unsent(
     server, monkeypatch, caplog, source, window
@@ -81,6 +82,8 @@ async def test_a_request_that_cannot_fit_is_refused_unsent(
     ollama = Ollama(server, None)
     if source != "show":
         server.pages.clear()
+    if source == "malformed":
+        server.pages["/api/ps"] = lambda: Reply({"models": ["m"]})
     if source == "variable":
         monkeypatch.setenv("OLLAMA_CONTEXT_LENGTH", "3500")
     given = window if source == "given" else None
@@ -88,7 +91,7 @@ async def test_a_request_that_cannot_fit_is_refused_unsent(
     with pytest.raises(ContextOverflow, match=f"window of {window:,}"):
         await ask(model, replace(ASK, messages=[ChatMessage("user", "word " * 5000)]))
     assert ollama.chats == []
-    assert ("assumed" in caplog.text) == (source in ("variable", "default"))
+    assert ("assumed" in caplog.text) == (source in ("variable", "default", "malformed"))
 
 
 @pytest.mark.parametrize(("name", "words"), [("m", 5), ("m:120b-cloud", 5000)])

@@ -57,8 +57,11 @@ async def test_a_declared_type_is_enforced_as_a_closed_schema_and_comes_back(wir
         {"type": "array", "prefixItems": [{"type": "integer"}]},
         {"$ref": "#"},
         {},
+        True,
+        {"enum": [[1, 2], [3, 4]]},
+        {"type": "array"},
     ],
-    ids=["map", "any object", "tuple", "recursive", "anything"],
+    ids=["map", "any object", "tuple", "recursive", "anything", "true", "list enum", "any list"],
 )
 async def test_a_schema_that_cannot_be_closed_reaches_the_model_unchanged(wire, server, field):
     server.will(wire.answer("{}"))

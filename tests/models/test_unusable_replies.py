@@ -201,3 +201,13 @@ async def test_thinking_that_led_to_a_call_goes_back_to_its_model(server, loop):
     server.will(CHAT.answer("<think>Count first.</think>", CALL), CHAT.answer("3"))
     await loop(CHAT.model("m", base_url=server.url)).run("go")
     assert server.bodies[1]["messages"][1]["content"] == "<think>Count first.</think>"
+
+
+@pytest.mark.parametrize("status", ["cancelled", "in_progress"])
+async def test_the_calls_of_a_response_that_did_not_finish_do_not_run(
+    server, loop, ran, waits, status
+):
+    server.default = RESPONSES.whole(calls=CALL) | {"status": status}
+    result = await run(loop(RESPONSES.model("m", base_url=server.url)), False)
+    assert (isinstance(result.error, ModelError), ran, len(server.requests)) == (True, [], 3)
+    assert f"ended with the status {status!r}" in str(result.error)

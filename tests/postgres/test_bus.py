@@ -128,6 +128,17 @@ async def test_a_malformed_message_is_set_aside_and_the_reader_goes_on(bus, sql,
     assert sql("SELECT box FROM dead_letters") == "m:jobs" and "set aside" in caplog.text
 
 
+async def test_a_malformed_message_that_cannot_be_set_aside_is_tried_again(bus, sql):
+    async with bus.mailbox("jobs") as inbox:
+        sql("CREATE SEQUENCE tries")  # A sequence is not rolled back, so only the first try fails.
+        sql("ALTER TABLE dead_letters ADD CHECK (nextval('tries') > 1)")
+        sql("INSERT INTO messages (box, body) VALUES ('m:jobs', '{')")
+        for content in "first", "second":
+            await bus.send("jobs", note(content))
+            assert (await inbox.receive()).content == content
+    assert sql("SELECT count(*), (SELECT last_value FROM tries) FROM dead_letters") == "1|2"
+
+
 async def test_a_subscriber_that_was_taken_for_dead_is_warned_and_goes_on(bus, sql, caplog):
     async with bus.subscribe("news") as news, anyio.create_task_group() as tasks:
         sql("DELETE FROM readers; DELETE FROM boxes; DELETE FROM nodes")

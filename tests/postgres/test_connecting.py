@@ -211,3 +211,9 @@ async def test_ten_clients_can_be_the_first_at_once(request, fixture):
 def test_trio_is_refused(postgres_url):
     with pytest.raises(UsageError, match="asyncio only"):
         anyio.run(PostgresStore(postgres_url).get, "key", backend="trio")
+
+
+@pytest.mark.parametrize("user", ["", "two\nlines"])
+def test_the_script_is_not_written_for_a_malformed_user(user):
+    with pytest.raises(UsageError, match="user must be the name of a database user"):
+        schema_sql(user=user)

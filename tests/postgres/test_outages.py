@@ -145,3 +145,17 @@ async def test_a_commit_that_is_sent_again_while_it_still_runs_happens_once(
             await admin.execute("ROLLBACK")
             await commit
         assert await store.read("log") == [1]
+
+
+async def test_a_read_that_is_stuck_when_the_store_closes_is_not_cancelled(
+    shared_postgres, postgres_url, monkeypatch
+):
+    monkeypatch.setattr("agentkit_postgres._connection._FINISH_TIMEOUT", 0.01)
+    async with aclosing(PostgresStore(postgres_url)) as store, shared_postgres.connect() as admin:
+        await store.commit([Put("held", 0)])
+        await admin.execute(f"BEGIN; LOCK TABLE {schema_of(postgres_url)}.entries")
+        read = asyncio.create_task(store.get("held"))
+        await until(lambda: admin.fetchval("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        await store.aclose()
+        await admin.execute("ROLLBACK")
+        assert (await read).value == 0

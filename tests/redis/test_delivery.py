@@ -112,6 +112,14 @@ async def test_malformed_messages_are_set_aside_and_the_agent_goes_on(redis_url,
     assert caplog.text.count("was set aside") == len(texts) + 1
 
 
+async def test_a_reader_goes_on_if_a_malformed_message_cannot_be_set_aside(bus, raw):
+    await raw.set(raw.key("set-aside"), "not a stream")
+    async with bus.mailbox("jobs") as inbox:
+        await raw.xadd(raw.key("stream:m:jobs"), {"message": "{"})
+        await bus.send("jobs", note("sound"))
+        assert (await inbox.receive()).content == "sound"
+
+
 async def test_a_message_at_the_size_limit_arrives_and_one_past_it_is_refused(bus):
     room = 16 * 1024 * 1024 - 300
     async with bus.mailbox("jobs") as inbox:
