@@ -100,9 +100,10 @@ async def _replay(
         request.is_resume, request.parent_id = True, header.get("parent")
         await manager.build_deps(request, header)
         run = manager.new_run(request)
-        result = await manager.execute(run)
-    except NotFound:  # it has ended and been deleted meanwhile
-        return None
+        try:
+            result = await manager.execute(run)
+        except NotFound:  # it has ended and been deleted meanwhile
+            return None
     except Exception as error:
         return error
     is_unchecked = run.was_interrupted_by(result.error) and not run.has_reached_end_of_journal

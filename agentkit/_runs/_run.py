@@ -71,6 +71,7 @@ class Run:
     __slots__ = (
         "_after_replay",
         "_asked",
+        "_calls_waiting_for_replay",
         "_claim",
         "_claimer",
         "_header",
@@ -161,6 +162,7 @@ class Run:
         """The items that the run is waiting for."""
         self.calls_with_doubt: set[str] = set()
         """The keys of the tool calls that contain a call whose outcome is unknown."""
+        self._calls_waiting_for_replay = 0
         self._asked: list[Pending] = []
         self._withdrawn: list[Pending] = []
         self._after_replay: dict[str, list[Callable[[], object]]] = {}
@@ -460,9 +462,12 @@ class Run:
     async def _end_check(self, path: str, action: str) -> NoReturn:
         """Stop instead of doing something new, once the other branches have been replayed too."""
         give_up_at, left = math.inf, None
-        while self.journal.unreplayed_count and self.now() < give_up_at and not self._is_stopping:
+        while self.journal.unreplayed_count and not self._is_stopping:
             if left != (left := self.journal.unreplayed_count):
                 give_up_at = self.now() + CATCH_UP_TIME
+            # A call of another branch that is still waiting may be about to diverge.
+            if self.now() >= give_up_at and not self._calls_waiting_for_replay:
+                break
             await self._wait_for_replay(path, action)
             await anyio.sleep(0.01)
         await self.abort(
@@ -503,8 +508,12 @@ class Run:
             if waited >= CATCH_UP_TIME:
                 record = journal.peek(skipped) or {}
                 await self.diverge(skipped_record(skipped, record, f"went on to {action}"))
-            with self.activity.holding_timeouts():  # a timeout would end a run that must block
-                await anyio.sleep(delay)
+            self._calls_waiting_for_replay += 1
+            try:
+                with self.activity.holding_timeouts():  # a timeout would end a run that must block
+                    await anyio.sleep(delay)
+            finally:
+                self._calls_waiting_for_replay -= 1
             waited, delay = waited + delay, min(0.1, delay * 2 + 0.0005)
 
     def _check_not_ended(self) -> None:
