@@ -46,7 +46,7 @@ class EventSender:
             while True:
                 try:
                     is_caught_up = await self._send_stored()
-                except StoreError:
+                except (DataError, StoreError):  # `finish` reports it if it lasts
                     is_caught_up = False
                 await feed.wait(subscription, PATIENCE if is_caught_up else RETRY_DELAY)
 

@@ -476,3 +476,44 @@ async def test_a_killed_process_leaves_the_events_whole(side, moment, redis_url,
         events = await watched(viewer, "r")
         tasks.cancel_scope.cancel()
     assert (shown(events), outline(events)) == (WORDS + "!", outline_of("boss"))
+
+
+@jumping_clock
+async def test_a_result_that_overtakes_the_childs_events_waits_for_them():
+    class Lossy(BusLink):
+        has_sent_result = False
+
+        async def send(self, receiver, message):
+            self.has_sent_result |= "result" in message.content
+            if self.has_sent_result or "recorded" not in message.content:
+                await super().send(receiver, message)
+
+    bus = MemoryBus()
+    async with (
+        Runtime(store=MemoryStore(), bus=bus) as near,
+        Runtime(store=MemoryStore(), bus=Lossy(bus)) as far,
+    ):
+        await far.start(speaker(look(), delay=0))
+        await submit(near, caller("boss", "speaker"))
+        events = await watched(near, "r")
+    assert (shown(events), outline(events)) == (WORDS + "!", outline_of("boss"))
+
+
+@jumping_clock
+async def test_a_bus_that_refuses_every_batch_of_events_lets_the_child_finish_and_asks_a_person():
+    class Narrow(BusLink):
+        async def send(self, receiver, message):
+            if "recorded" in message.content:
+                raise DataError("The message is too large.")
+            await super().send(receiver, message)
+
+    store, bus = MemoryStore(), MemoryBus()
+    async with (
+        Runtime(store=MemoryStore(), bus=bus) as near,
+        Runtime(store=store, bus=Narrow(bus)) as far,
+    ):
+        await far.start(speaker(look()))
+        await submit(near, caller("boss", "speaker"))
+        await anyio.sleep(5)
+        assert [item.kind for item in await near.pending()] == ["in_doubt"]
+        assert [run.status for run in await far.runs()] == ["completed"]
