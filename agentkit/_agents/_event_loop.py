@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import Context
 
 import anyio
@@ -41,7 +42,8 @@ class SharedEventLoop:
             if self._users or self._running is None:
                 return
             (portal, thread), self._running = self._running, None
-        portal.call(portal.stop)
+        with suppress(RuntimeError):  # a callback has ended the loop, as with `sys.exit()`
+            portal.call(portal.stop)
         thread.join()
 
 

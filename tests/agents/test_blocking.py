@@ -1,6 +1,7 @@
 """Programs that have no event loop: scripts, threads and WSGI servers."""
 
 import asyncio
+import contextvars
 import gc
 import subprocess
 import sys
@@ -261,3 +262,36 @@ def test_stream_sync_streams_through_an_orchestrator_and_a_plan():
     orchestrator = Orchestrator("support", agents=[tracker], embedder="lexical")
     *events, last = orchestrator.stream_sync("track a parcel")
     assert "".join(event.text for event in events) == last.result.unwrap() == "On its way."
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_a_thread_that_cannot_reach_its_runs_loop_is_told_how_to_start(anyio_backend):
+    async def handle(ctx):
+        with ThreadPoolExecutor() as pool:
+            call = pool.submit(contextvars.copy_context().run, echo.run_sync, "hi")
+            await anyio.to_thread.run_sync(call.result)
+
+    error = (await FunctionAgent(handle).run("go")).error
+    assert type(error) is UsageError and "anyio.to_thread.run_sync" in str(error)
+
+
+def test_an_event_loop_that_cannot_start_raises_in_the_caller_and_is_tried_again(monkeypatch):
+    def refuse(*args):
+        raise OSError("Too many open files")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Too many open files"):
+        patch.setattr("anyio.run", refuse)
+        echo.run_sync("hi")
+    assert echo.run_sync("hi").output == "hi"
+
+
+def test_a_callback_that_ends_the_event_loop_cancels_the_run_and_spares_later_ones(monkeypatch):
+    async def handle(ctx):
+        asyncio.get_running_loop().call_soon(sys.exit)
+        await anyio.sleep_forever()
+
+    monkeypatch.setattr("threading.excepthook", (reported := []).append)
+    with pytest.raises(RunCancelled):
+        FunctionAgent(handle).run_sync("go")
+    assert [report.exc_type for report in reported] == [SystemExit]
+    assert echo.run_sync("hi").output == "hi"
