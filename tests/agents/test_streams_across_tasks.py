@@ -13,7 +13,7 @@ from starlette.background import BackgroundTask
 from starlette.responses import StreamingResponse
 from starlette.routing import Route
 
-from agentkit import FunctionAgent, UsageError, tool
+from agentkit import FunctionAgent, RunCancelled, Runtime, UsageError, tool
 
 only_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
@@ -126,3 +126,34 @@ async def test_a_client_that_goes_away_cancels_the_run(path):
             assert await anext(response.aiter_lines()) == "tool_call"
         await ended.wait()
     assert [run.status for run in await agent.runtime.runs()] == ["cancelled"]
+
+
+async def test_a_shielded_reader_inside_a_run_is_told_when_that_run_is_cancelled():
+    (inner, _, ended), began, raised = waiter(), anyio.Event(), []
+
+    async def boss(ctx):
+        with anyio.CancelScope(shield=True):
+            async with inner.stream("go") as events:
+                try:
+                    async for _ in events:
+                        began.set()
+                except RunCancelled as error:
+                    raised.append(str(error))
+
+    async with Runtime() as runtime:
+        handle = await runtime.submit(FunctionAgent(boss), "go")
+        await began.wait()
+        assert await runtime.cancel(handle.run_id)
+    assert (raised, ended.is_set()) == (["The run that this stream is part of has stopped."], True)
+
+
+@only_asyncio
+async def test_a_reader_is_told_when_a_shutdown_cancels_every_other_task(anyio_backend):
+    (agent, _, ended), earlier = waiter(), asyncio.all_tasks()
+    async with agent.stream("go") as events:
+        await anext(events)
+        for task in asyncio.all_tasks() - earlier:
+            task.cancel()
+        with pytest.raises(RunCancelled):
+            await types_of(events)
+    assert ended.is_set()

@@ -122,6 +122,12 @@ class Shell:
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
         return name
 
+    def install_plugin(self, source):
+        """Have every later command import a plugin with this source."""
+        self.write("extra_plugin.py", source)
+        self.write("extra-1.dist-info/METADATA", "Name: extra\nVersion: 1\n")
+        self.write("extra-1.dist-info/entry_points.txt", "[agentkit]\nextra = extra_plugin\n")
+
     def tasks(self, *prompts):
         return self.write("tasks.jsonl", "".join(json.dumps({"prompt": p}) + "\n" for p in prompts))
 

@@ -132,3 +132,10 @@ def test_a_line_waits_behind_a_paused_line_of_its_session(stored):
         assert (ran.code, [record["status"] for record in ran.records]) == (3, statuses)
         stored("runs", "approve", stored("runs", "pending", "--json").records[0]["id"])
     assert outputs(stored(*command)) == ["paid 1", "paid 2"]
+
+
+def test_a_first_line_that_only_looks_like_an_array_and_a_bad_capability_fail_alone(cli):
+    lines = '[cut\n{"prompt": "x", "capability": 5}\n{"prompt": "last"}\n'
+    ran = cli(*ECHO, cli.write("tasks.jsonl", lines))
+    assert [record["status"] for record in ran.records] == ["failed", "failed", "completed"]
+    assert 'line 2: error: "capability" must be a string, but got 5.' in ran.err

@@ -98,8 +98,9 @@ def test_a_file_goes_with_the_next_message_only(cli, provider):
     cli.write("first.csv", "pens,3")
     cli.write("my notes", "ink")
     provider.will(words("One."), words("Two."))
-    typed = "/attach my notes\n/attach missing.pdf\nRead.\nAnd?\n"
+    typed = "/attach my notes\n/attach missing.pdf\n/attach\nRead.\nAnd?\n"
     ran = cli("chat", "--model", "ollama:m", "--attach", "first.csv", input=typed)
     assert (ran.code, ran.out) == (1, "One.\nTwo.\n") and "'missing.pdf' cannot be" in ran.err
+    assert "error: Give the file's path" in ran.err
     first, _, second = (message["content"] for message in provider.bodies[-1]["messages"])
     assert ([part["text"][-3:] for part in first], second) == (["ad.", "s,3", "ink"], "And?")

@@ -55,13 +55,15 @@ def test_bad_rows_are_named_by_their_row_number_and_the_rest_run(cli):
         'sam,"{""total"": 9}",',
         ",[1],a",
         "1.2E+15,,a",
+        ",{total: 9},a",
     ]
     ran = cli(*ECHO, cli.write("tasks.csv", "\n".join([*rows, ",,last"])))
-    assert [r["line"] for r in ran.records if r["status"] == "completed"] == [2, 7]
+    assert [r["line"] for r in ran.records if r["status"] == "completed"] == [2, 8]
     assert "line 3: error: The row has 4 cells, but the header has 3." in ran.err
     assert "line 4: error: The prompt cell is empty." in ran.err
     assert "line 5: error: The data cell must hold a JSON object" in ran.err
     assert "line 6: error: The user_id 1.2E+15 looks like a long number" in ran.err
+    assert "line 7: error: Cannot read the data cell '{total: 9}'." in ran.err
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,9 @@ import signal
 import sqlite3
 from contextlib import closing
 
+import anyio
+
+from agentkit import FunctionAgent, Runtime
 from tests.cli.conftest import wait_until
 
 SHOP = """
@@ -199,3 +202,19 @@ def test_a_run_that_cannot_be_retried_or_resumed_is_named(stored):
     unknown = stored("runs", "resume", "old.py", "typo")
     assert (unknown.code, "typo" in unknown.err) == (2, True)
     assert stored.lines("ledger") == ["charge a", "refund a"]
+
+
+def test_clear_needs_either_runs_or_all_and_names_a_run_that_is_running(stored):
+    async def clear_from_inside(ctx):
+        return await anyio.to_thread.run_sync(lambda: stored("runs", "clear", "r1").err)
+
+    async def run():
+        async with Runtime(store=stored.env["AGENTKIT_STORE"]) as runtime:
+            return await runtime.submit(
+                FunctionAgent(clear_from_inside), "go", run_id="r1"
+            ).result()
+
+    assert "error: Run 'r1' is running." in anyio.run(run).unwrap()
+    assert stored.children[-1].code == 1
+    refused = stored("runs", "clear", "r1", "--all")
+    assert refused.code == 2 and "or add --all, but not both" in refused.err

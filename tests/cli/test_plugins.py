@@ -1,3 +1,5 @@
+from importlib.metadata import version
+
 PLUGIN = """
 from agentkit.plugin import hookimpl
 
@@ -40,3 +42,20 @@ def test_with_no_arguments_it_lists_the_commands(cli):
     shown = cli()
     assert shown.code == 0
     assert {"run", "chat", "serve", "runs", "trace", "plugins", "skills"} <= set(shown.out.split())
+
+
+def test_the_version_is_printed(cli):
+    shown = cli("--version")
+    assert (shown.code, shown.out) == (0, f"agentkit {version('agentkit-platform')}\n")
+
+
+def test_ctrl_c_while_plugins_are_loading_prints_no_traceback(cli):
+    cli.install_plugin("import signal\nsignal.raise_signal(signal.SIGINT)\n")
+    stopped = cli("plugins")
+    assert (stopped.code, stopped.out, stopped.err) == (130, "", "")
+
+
+def test_a_run_works_if_a_plugin_has_replaced_standard_error_with_no_file(cli):
+    cli.install_plugin("import io, sys\nsys.stderr = io.TextIOWrapper(io.BytesIO())\n")
+    ran = cli("run", "app.py:echo", "hi")
+    assert (ran.code, ran.out.splitlines()[-1]) == (0, "hi")

@@ -175,3 +175,9 @@ def test_a_missing_extra_is_named(missing):
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert ran.returncode == 1
     assert ran.stderr.count("\n") == 1 and "pip install" in ran.stderr and "[cli]" in ran.stderr
+
+
+def test_a_program_whose_source_is_gone_once_it_is_imported_still_runs(cli):
+    source = (cli.folder / "app.py").read_text() + "\nimport os\nos.remove(__file__)\n"
+    ran = cli("run", cli.write("fleeting.py", source) + ":echo", "hi")
+    assert (ran.code, ran.out.splitlines()[-1]) == (0, "hi")

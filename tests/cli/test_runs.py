@@ -136,3 +136,12 @@ def test_runs_and_items_are_filtered_and_paged(stored):
     assert stored("runs", "list", "--limit", "3").err == ""
     last = stored("runs", "pending", "--limit", "2").err.split()[-1]
     assert listed(f"pending --after {last}") == "c"
+
+
+def test_a_user_who_has_no_name_can_approve(stored):
+    item = pause(stored, "r1")
+    stored.install_plugin("import pwd\npwd.getpwuid = {}.__getitem__\n")
+    for variable in ("LOGNAME", "USER", "LNAME", "USERNAME"):
+        stored.env.pop(variable, None)
+    assert stored("runs", "approve", item).code == 0
+    assert stored("runs", "pending", "--json").records == []

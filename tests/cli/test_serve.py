@@ -25,6 +25,10 @@ def test_it_goes_on_with_a_run_once_that_is_approved(stored):
 
 
 def test_misuse_is_refused(cli):
-    for arguments, words in [("--address :1", "--address is for"), ("--protocol mpc", "'mcp'")]:
+    for arguments, words in [
+        ("--address :1", "--address is for"),
+        ("--protocol mpc", "'mcp'"),
+        ("--http :1 --mcp", "--http cannot be combined"),
+    ]:
         ran = cli("serve", "app.py", *arguments.split())
         assert ran.code == 2 and words in ran.err

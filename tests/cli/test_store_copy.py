@@ -21,7 +21,7 @@ __all__ = ["redis_url", "shared_redis"]
 FAULTY_PLUGIN = """
 import os
 from pathlib import Path
-from agentkit import Append, Put, SQLiteStore
+from agentkit import Append, Delete, Put, SQLiteStore
 from agentkit.plugin import hookimpl
 
 class Faulty(SQLiteStore):
@@ -36,10 +36,19 @@ class Faulty(SQLiteStore):
             source = SQLiteStore("source.db")
             await source.commit([Put("zz", 1) if fault == "put" else Append("log/0", ["late"])])
             await source.aclose()
+        if fault == "put and delete":
+            source = SQLiteStore("source.db")
+            await source.commit([Put("zz", 1)])
+            await source.commit([Delete("zz")])
+            await source.aclose()
+
+class Plain:
+    async def aclose(self):
+        pass
 
 @hookimpl
 def register_stores():
-    return {"faulty": lambda url: Faulty("target.db")}
+    return {"faulty": lambda url: Faulty("target.db"), "plain": lambda url: Plain()}
 """
 
 
@@ -61,18 +70,11 @@ def target(tmp_path):
 @pytest.fixture
 def copy_with_fault(cli, source):
     """Copies to the `target` fixture's file, in a process that can see the faulty plugin."""
-    cli.write("faulty_plugin.py", FAULTY_PLUGIN)
-    cli.write("faulty-1.dist-info/METADATA", "Name: faulty\nVersion: 1\n")
-    cli.write("faulty-1.dist-info/entry_points.txt", "[agentkit]\nfaulty = faulty_plugin\n")
-    cli.env["PYTHONPATH"] = f"{cli.folder}:{cli.env.get('PYTHONPATH', '')}"
+    cli.install_plugin(FAULTY_PLUGIN)
 
     def copy(fault):
         cli.write("fault", fault)
-        forks, cli.forks = cli.forks, None
-        try:
-            return cli("store", "copy", source, "faulty://")
-        finally:
-            cli.forks = forks
+        return cli("store", "copy", source, "faulty://")
 
     return copy
 
@@ -229,7 +231,12 @@ async def test_what_was_written_to_an_unfinished_copy_is_kept(cli, copy_with_fau
 
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [("lose", "differ at 'log/1'"), ("put", "was written to"), ("append", "differ at 'log/0'")],
+    [
+        ("lose", "differ at 'log/1'"),
+        ("put", "was written to"),
+        ("append", "differ at 'log/0'"),
+        ("put and delete", "The source was written to during the copy"),
+    ],
 )
 async def test_a_difference_fails_the_copy(cli, copy_with_fault, source, target, fault, words):
     await fill(source)
@@ -276,9 +283,11 @@ async def test_a_damaged_record_stops_the_copy_and_is_named(cli, source, target)
 
 
 def test_a_store_that_cannot_be_copied_is_refused(cli, source, target):
+    cli.install_plugin(FAULTY_PLUGIN)
     for urls, words in [
         ((source, target), "There is no store at"),
         ((source, "memory://"), "TO is memory://"),
+        ((source, "plain://"), "TO is a Plain, which cannot take part in a copy"),
         ((source, source), "the same store"),
         (("agents.db", target), "not a URL"),
     ]:

@@ -56,6 +56,8 @@ async def test_misuse_is_one_line_and_spares_the_traces(traced):
     for arguments, words in [
         ("nobody", "no run or trace 'nobody'"),
         ("--traces typo.db", "There is no file typo.db"),
+        ("--prune 0s --status failed", "--prune selects traces only by age"),
+        ("last --agent nobody", "There is no matching run"),
         ("--html traces.db", "holds the traces"),
         ("--html missing/page.html", "Cannot write missing/page.html"),
     ]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from agentkit import Context, Rejected, Runtime, ToolSpec, UnknownTool, UsageError, tool
+from agentkit import Context, Rejected, Retry, Runtime, ToolSpec, UnknownTool, UsageError, tool
 from tests.doubles import approve_and_resume
 from tests.support import agent, bank
 
@@ -115,3 +115,20 @@ async def test_confirm_is_refused_inside_a_tool_that_cannot_run_again():
         await send.call(ctx)
 
     assert isinstance((await worker.run("go")).error, UsageError)
+
+
+async def test_an_external_tool_of_a_run_cannot_be_invoked_here():
+    @agent()
+    async def wrapper(ctx):
+        [locate] = ctx.tools
+        await locate.invoke({}, ctx)
+
+    async with Runtime() as runtime:
+        error = (await runtime.submit(wrapper, "go", external_tools=[LOCATE]).result()).error
+    assert (type(error), str(error)) == (UsageError, "An external tool has no function to call.")
+
+
+@pytest.mark.parametrize("options", [{"once": True}, {"retry": Retry(on=ConnectionError)}])
+def test_an_external_tool_takes_no_option_that_needs_its_function(options):
+    with pytest.raises(UsageError, match="takes no retry, reconcile, undo or once"):
+        bank(external=True, **options)

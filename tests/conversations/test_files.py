@@ -328,3 +328,11 @@ async def test_an_empty_file_is_a_file(runtime):
 def test_bad_files_are_refused(make):
     with pytest.raises(UsageError):
         make()
+
+
+async def test_loading_a_file_that_was_kept_for_another_user_is_refused():
+    files = FileStore(MemoryStore())
+    kept = await files.keep(ASK.to_data(), holder="note", tenant_id=None, user_id="kim")
+    assert await files.load(kept, tenant_id=None, user_id="kim") == ASK.to_data()
+    with pytest.raises(DataError, match="belongs to another user"):
+        await files.load(kept, tenant_id=None, user_id="sam")

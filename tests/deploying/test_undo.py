@@ -10,20 +10,23 @@ import pytest
 from agentkit import (
     Budget,
     Context,
+    Delete,
     FunctionAgent,
     MemoryBus,
     NotExecuted,
     OutcomeUnknown,
+    ReplayDiverged,
     RunCancelled,
     RunTimeout,
     StoreError,
     ToolError,
     tool,
 )
+from agentkit.plugin import undo_on_failure
 from agentkit_bdi import BDIAgent
 from tests.deploying.shop import DESIGNS, TASK, Shop, deployed, remote
 from tests.outages import Unsteady
-from tests.support import jumping_clock
+from tests.support import bank, jumping_clock
 
 UNDONE = ["charge", "pack", "undo pack", "undo charge"]
 
@@ -452,4 +455,75 @@ async def test_a_first_call_that_slips_in_while_the_run_is_being_cancelled_is_un
             assert await operator.cancel("r")
         assert isinstance((await operator.wait("r", timeout=30)).error, RunCancelled)
         assert not await store.list("open/")
+    assert shop.effects == ["charge", "undo charge"]
+
+
+async def test_a_child_whose_journal_has_been_deleted_is_put_to_a_person_to_undo(store):
+    shop = Shop()
+    boss, helper = remote(shop.script("charge", "wait"), undo_on_failure=True)
+    async with deployed(store, boss, helper) as runtime:
+        await boss.run(TASK, run_id="r")
+    async with deployed(store) as operator:
+        await operator.cancel("r")
+        [child] = await operator.runs(agent="helper")
+    await store.commit([Delete(f"run/{child.run_id}")])
+    async with deployed(store, boss, helper) as runtime:
+        [item] = (await runtime.resume("r")).pending
+    assert "has been deleted, so its calls are not known" in item.reason
+    assert shop.effects == ["charge"]
+
+
+def slow_refund(began, may_end):
+    """An agent that pays and fails. Its undo waits, and raises if it is interrupted."""
+
+    async def refund(arguments, output, ctx):
+        began.set()
+        try:
+            await may_end.wait()
+        except anyio.get_cancelled_exc_class():
+            raise ConnectionError("The connection was closed.") from None
+
+    async def orders(ctx):
+        await ctx.call_tool("pay", {"cents": 5})
+        raise ToolError("Cannot ship.")
+
+    return FunctionAgent(orders, tools=[bank(undo=refund)[0]], undo_on_failure=True)
+
+
+async def test_cancelling_a_run_does_not_interrupt_its_undo(runtime):
+    began, may_end = anyio.Event(), anyio.Event()
+    handle = await runtime.submit(slow_refund(began, may_end), TASK)
+    await began.wait()
+    assert not await runtime.cancel(handle.run_id)
+    may_end.set()
+    result = await handle.result()
+    assert (str(result.error), result.calls[0].undo) == ("Cannot ship.", "done")
+
+
+async def test_an_undo_that_raises_because_of_a_shutdown_is_in_doubt_and_has_not_failed(store):
+    agent = slow_refund(began := anyio.Event(), anyio.Event())
+    async with deployed(store, agent) as runtime:
+        await runtime.submit(agent, TASK, run_id="r")
+        await began.wait()
+    async with deployed(store, agent) as runtime:
+        [item] = (await runtime.resume("r")).pending
+    assert "may or may not have been made" in item.reason
+
+
+async def test_a_block_that_was_undone_blocks_the_run_if_its_replay_succeeds(store):
+    shop, is_fixed = Shop(), False
+
+    async def charge_and_check(ctx):
+        with suppress(KeyError), ctx.scope("order") as inner:
+            async with undo_on_failure(inner):
+                await inner.call_tool(shop.act, {"what": "charge"})
+                if not is_fixed:
+                    raise KeyError("address")
+
+    async with deployed(store, agent := shop.agent(charge_and_check, "wait", "ship")):
+        await agent.run(TASK, run_id="r")
+    is_fixed = True
+    async with deployed(store, agent) as runtime:
+        error = (await runtime.resume("r")).error
+    assert type(error) is ReplayDiverged and "failed and was undone" in str(error)
     assert shop.effects == ["charge", "undo charge"]

@@ -10,6 +10,7 @@ from agentkit import (
     Rejected,
     RunPaused,
     Runtime,
+    RunTimeout,
     UsageError,
     tool,
 )
@@ -292,3 +293,10 @@ async def test_a_background_run_resumes_by_itself(runtime):
     await runtime.approve(paused.pending[0].id)
     await runtime.idle()
     assert paid == [5]
+
+
+@jumping_clock
+async def test_an_approver_that_outlasts_the_timeout_has_neither_approved_nor_denied():
+    pay, paid = bank(approval=True)
+    result = await payer(pay, 5).run("go", approver=lambda item: anyio.sleep(10), timeout=1)
+    assert (type(result.error), paid) == (RunTimeout, [])

@@ -7,18 +7,22 @@ import pytest
 
 from agentkit import (
     AgentLost,
+    AgentStopped,
     BaseAgent,
+    DataError,
+    LeaseLost,
     MemoryBus,
     MemoryStore,
     Message,
+    RunCancelled,
     Runtime,
     RunTimeout,
     StoreError,
     tool,
 )
 from agentkit.plugin import had_effect
-from tests.doubles import BusLink, at_once, two_runtimes
-from tests.outages import Unsteady, at_each_store_call
+from tests.doubles import BusLink, approve_and_resume, at_once, two_runtimes
+from tests.outages import Unsteady, at_each_store_call, revoke
 from tests.support import agent, bank, jumping_clock
 
 
@@ -248,3 +252,124 @@ async def test_cancelling_a_paused_run_withdraws_the_question_of_its_child(same_
         await anyio.sleep(60)
         await assert_nothing_is_open(near)
         await assert_nothing_is_open(far)
+
+
+def slow_worker(pay, seconds):
+    @agent("far", timeout=None)
+    async def far(ctx):
+        receipt = await ctx.call_tool(pay, {"cents": 5})
+        await anyio.sleep(seconds)
+        return receipt
+
+    return far
+
+
+@jumping_clock
+async def test_approving_the_question_about_a_lost_child_raises_its_loss_in_the_caller():
+    store, bus, (pay, paid) = MemoryStore(), MemoryBus(), bank()
+    async with Runtime(store=store, bus=bus) as near:
+        async with Runtime(store=store, bus=bus) as far:
+            await far.start(slow_worker(pay, 10))
+            handle = near.submit(relay("boss", "far", timeout=None), "go")
+            await anyio.sleep(1)
+        paused = await handle.result()
+        assert [item.kind for item in paused.pending] == ["in_doubt"]
+        assert (type((await approve_and_resume(near, paused)).error), paid) == (AgentLost, [5])
+        await assert_nothing_is_open(near)
+
+
+async def test_a_childs_question_that_is_too_large_for_the_bus_is_read_from_the_store():
+    class Narrow(BusLink):
+        async def send(self, receiver, message):
+            if "x" * 100 in str(message.content):
+                raise DataError("The message is too large.")
+            await super().send(receiver, message)
+
+    @agent("far")
+    async def asker(ctx):
+        return (await ctx.ask("x" * 100)).action
+
+    store, bus = MemoryStore(), MemoryBus()
+    async with Runtime(store=store, bus=bus) as near, Runtime(store=store, bus=Narrow(bus)) as far:
+        await far.start(asker)
+        paused = await near.submit(relay("boss", "far"), "go").result()
+        assert [item.reason for item in paused.pending] == ["x" * 100]
+        assert (await approve_and_resume(near, paused)).output == "approve"
+
+
+@jumping_clock
+async def test_a_task_whose_mailbox_closes_before_it_is_read_fails_at_once():
+    async with Runtime() as runtime:
+        async with runtime.bus.mailbox("far"):
+            handle = runtime.submit(relay("boss", "far"), "go")
+            await anyio.sleep(1)
+        with anyio.fail_after(1):
+            error = (await handle.result()).error
+        assert (type(error), str(error)) == (AgentStopped, "'far' stopped before reading this.")
+        await assert_nothing_is_open(runtime)
+
+
+@jumping_clock
+async def test_a_task_that_has_begun_outlives_an_instance_that_stops_without_reading_it():
+    store, bus, (pay, paid) = MemoryStore(), MemoryBus(), bank()
+    async with Runtime(store=store, bus=(link := BusLink(bus))) as near:
+        async with Runtime(store=store, bus=(first_link := BusLink(bus))) as first:
+            await first.start(slow_worker(pay, 100))
+            handle = near.submit(relay("boss", "far", timeout=None), "go")
+            await anyio.sleep(1)
+            first_link.down = True
+        async with bus.mailbox("far"):
+            while link.sent < 2:
+                await anyio.sleep(0.1)
+        async with Runtime(store=store, bus=bus) as third:
+            await third.start(slow_worker(pay, 0))
+            assert ((await handle.result()).output, paid) == ("paid 5", [5])
+
+
+@jumping_clock
+async def test_a_caller_stops_waiting_for_a_cancelled_child_whose_runtime_closes():
+    store, bus, (pay, _) = MemoryStore(), MemoryBus(), bank()
+    async with Runtime(store=store, bus=(link := BusLink(bus))) as near:
+        async with Runtime(store=store, bus=bus) as far:
+            await far.start(slow_worker(pay, 100))
+            handle = near.submit(relay("boss", "far"), "go")
+            await anyio.sleep(1)
+            link.down = True
+            handle.cancel()
+            await anyio.sleep(0.1)
+        with anyio.fail_after(0.1):
+            result = await handle.result()
+        assert (type(result.error), [call.tool for call in result.calls]) == (RunCancelled, ["pay"])
+        await assert_nothing_is_open(near)
+
+
+@jumping_clock
+async def test_a_caller_that_has_lost_its_lease_does_not_cancel_its_successors_child():
+    store = Unsteady(MemoryStore())
+    async with Runtime(store=store) as runtime, runtime.bus.mailbox("far"):
+        store.before("commit", "cancelling/", lambda: revoke(store.store, "run/r"))
+        result = await runtime.submit(relay("boss", "far", timeout=1), "go", run_id="r").result()
+        assert type(result.error) is LeaseLost
+        assert [(run.run_id, run.status) for run in await runtime.runs()] == [("r", "running")]
+
+
+@jumping_clock
+async def test_a_run_stays_open_if_an_outage_keeps_it_from_cancelling_a_child_it_did_not_replay():
+    store, delay = Unsteady(MemoryStore()), 0
+
+    @agent("boss")
+    async def boss(ctx):
+        await anyio.sleep(delay)
+        await ctx.delegate(ctx.runtime.remote("far"), "go")
+
+    async with Runtime(store=store) as runtime:
+        await runtime.start(boss, slow_worker(bank(approval=True)[0], 0))
+        await runtime.approve((await boss.run("go", run_id="r")).pending[0].id)
+        delay = 10
+        handle = await runtime.submit_resume("r")
+        await anyio.sleep(1)
+        store.fail("commit", "cancelling/")
+        handle.cancel()
+        assert type((await handle.result()).error) is StoreError
+        assert await runtime.cancel("r")
+        assert [run.status for run in await runtime.runs()] == ["cancelled"] * 2

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from agentkit import Runtime, StoreError
+from agentkit import MemoryStore, Put, Runtime, StoreError
 from tests.support import agent, bank
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*It was skipped:RuntimeWarning")
@@ -117,3 +117,44 @@ async def test_the_events_of_a_run_with_a_damaged_header_are_pruned_with_it(tmp_
         assert await runtime.cancel("bad")
         assert await runtime.prune(older_than=0) == 1
         assert await runtime.store.list("event") == []
+
+
+async def test_the_child_of_a_damaged_run_can_be_cancelled_and_is_kept_from_pruning(tmp_path):
+    @agent("child")
+    async def child(ctx):
+        await ctx.ask("Go on?")
+
+    async with Runtime(store=f"sqlite:///{tmp_path}/agents.db?synchronous=normal") as runtime:
+        await runtime.start(child)
+        await runtime.remote("child").run("go", run_id="bad")
+        [child_id] = [run.run_id for run in await runtime.runs() if run.run_id != "bad"]
+        overwrite(tmp_path, HEADER, b"{}")
+        assert await runtime.cancel(child_id)
+        assert await runtime.prune(older_than=0) == 0
+        assert (await runtime.inspect(child_id)).status == "cancelled"
+
+
+async def test_a_run_whose_header_has_a_bad_field_is_not_left_with_a_lease():
+    @agent()
+    async def worker(ctx):
+        await ctx.ask("Go on?")
+
+    async with Runtime(store=(store := MemoryStore())) as runtime:
+        await runtime.start(worker)
+        await runtime.approve((await worker.run("go", run_id="bad")).pending[0].id)
+        header = (await store.get("run/bad")).value
+        await store.commit([Put("run/bad", header | {"trust": "somewhat"})])
+        [failed] = await runtime.recover()
+        assert (failed.ok, await store.list("lease/run/")) == (False, [])
+        await store.commit([Put("run/bad", header)])
+        assert (await runtime.resume("bad")).ok
+
+
+async def test_upgrading_a_store_skips_a_damaged_run_and_indexes_the_others():
+    async with Runtime(store=(new := MemoryStore())) as runtime:
+        await runtime.submit(agent()(lambda: "done"), "go", run_id="z").result()
+    old = MemoryStore()
+    await old.commit([Put("run/bad", [1]), Put("run/z", (await new.get("run/z")).value)])
+    with pytest.warns(RuntimeWarning, match="run/bad"):
+        async with Runtime(store=old) as runtime:
+            assert [run.run_id for run in await runtime.runs(status="completed")] == ["z"]

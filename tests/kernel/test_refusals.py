@@ -1,6 +1,7 @@
 """Faults of the user's own models, tools, middleware and hooks, and what they are kept from."""
 
 import math
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -14,6 +15,7 @@ from agentkit import (
     MemoryStore,
     Message,
     ModelError,
+    NotFound,
     Policy,
     RunCancelled,
     RunConflict,
@@ -23,6 +25,8 @@ from agentkit import (
     UsageError,
     tool,
 )
+from agentkit.plugin import hookimpl
+from agentkit.testing import FakeClock
 from tests.kernel.test_ownership import slow_payer
 from tests.support import ASK, agent, bank, jumping_clock, metered
 
@@ -289,6 +293,8 @@ async def test_a_delegate_that_is_streamed_inside_a_run_is_under_its_policy():
     [
         (lambda: BaseAgent(" "), "1 to 200 characters"),
         (lambda: BaseAgent("worker", tools=["pay"]), "a function or a Tool"),
+        (lambda: BaseAgent("worker", timout=5), "BaseAgent has no option 'timout'"),
+        (lambda: Task("go", conversation=["hello"]), "a list of ChatMessage objects"),
         (lambda: Policy(min_trust="high"), "min_trust must be one of"),
         (lambda: Task("go", data=[1]), "data must be a mapping"),
         (lambda: Runtime(store="sqlite:///a.db?synchronous=off"), "'full' or 'normal'"),
@@ -298,3 +304,83 @@ async def test_a_delegate_that_is_streamed_inside_a_run_is_under_its_policy():
 def test_a_mistake_is_named_at_once(attempt, says):
     with pytest.raises(UsageError, match=says):
         attempt()
+
+
+@pytest.mark.parametrize(
+    ("attempt", "says"),
+    [
+        (lambda runtime: runtime.start(BaseAgent), "not an agent that can be started"),
+        (lambda runtime: runtime.start(runtime.remote("far")), "not an agent that can be started"),
+        (lambda runtime: runtime.submit(BaseAgent("a"), "go", queue="orders"), "takes a Queue"),
+        (lambda runtime: runtime.erase(user_id=42), "must be a string.*user_id=42"),
+        (lambda runtime: runtime.erase(tenant_id="t", user_id=""), "must be a string"),
+        (lambda runtime: runtime.usage(since="today"), "since must be a datetime or seconds"),
+        (lambda runtime: anext(runtime.watch("r")), "async with runtime.watch"),
+        (lambda runtime: Runtime().request("far", Message("query")), "need an open runtime"),
+        (lambda runtime: FakeClock().advance(1), "inside its block"),
+    ],
+)
+async def test_a_mistaken_call_is_refused_and_starts_nothing(attempt, says):
+    async with Runtime(store=MemoryStore()) as runtime:
+        with pytest.raises(UsageError, match=says):
+            await attempt(runtime)
+        assert (runtime.agents, await runtime.runs()) == ([], [])
+
+
+async def test_an_agent_without_handle_fails_a_task_and_says_why():
+    error = (await BaseAgent("listener").run("go")).error
+    assert type(error) is UsageError and "'listener' takes no tasks" in str(error)
+
+
+def test_a_misspelt_plugin_is_named_with_a_suggestion():
+    with pytest.raises(NotFound, match=r"No plugin 'lop' is installed.*'loop'"):
+        Runtime(plugins=["lop"])
+
+
+def test_a_plugins_async_observer_is_refused():
+    async def observe(event):
+        raise AssertionError("Nothing would await this.")
+
+    plugin = SimpleNamespace(register_observers=hookimpl(lambda: [observe]))
+    with pytest.raises(UsageError, match="An observer must be a sync function"):
+        Runtime(plugins=[plugin])
+
+
+async def test_a_built_in_function_that_has_no_signature_is_accepted_as_a_callback():
+    @agent()
+    async def worker(ctx):
+        await ctx.ask("Go on?")
+        return ctx.deps
+
+    async with Runtime(store=(store := MemoryStore())) as runtime:
+        await runtime.approve(
+            (await runtime.submit(worker, "go", run_id="r7").result()).pending[0].id
+        )
+    async with Runtime(store=store, deps_factory=str) as runtime:
+        await runtime.start(worker)
+        [result] = await runtime.recover()
+    assert "'r7'" in result.output
+
+
+async def test_an_agent_that_spawns_work_raises_no_exception_group_without_an_open_runtime():
+    class Spawner(BaseAgent):
+        spawns = True
+
+        async def handle(self, task, ctx):
+            await ctx.ask("Go on?")
+
+    spawner = Spawner("spawner")
+    await spawner.run("go", run_id="r")
+    with pytest.raises(RunConflict):
+        await spawner.run("something else", run_id="r")
+
+
+async def test_an_error_in_interruptible_work_is_raised_as_it_is_and_ends_the_watcher():
+    async def work(ctx):
+        raise KeyError("order")
+
+    @agent()
+    async def worker(ctx):
+        await ctx.interruptible("work", work, watcher=anyio.sleep_forever)
+
+    assert type((await worker.run("go")).error) is KeyError

@@ -23,6 +23,7 @@ from agentkit import (
     StoreError,
     UsageError,
 )
+from agentkit.plugin import suspend_on_store_error
 from tests.outages import Unsteady, at_each_store_call, revoke, see_through
 from tests.support import ASK, agent, bank, jumping_clock, metered
 
@@ -444,3 +445,14 @@ async def test_a_delegates_charge_is_not_lost_when_its_commit_fails(can_confirm)
         result = await runtime.resume("r")
         await budget.refresh(store.store)
     assert (result.ok, result.usage.total_tokens, budget.spent_tokens) == (True, 100, 100)
+
+
+async def test_a_conflict_is_no_outage_and_reaches_the_code_that_wrote(store):
+    @agent()
+    async def writer(ctx):
+        with pytest.raises(Conflict):
+            async with suspend_on_store_error():
+                await store.commit([Put("stock", 1, expect=7)])
+        return "handled"
+
+    assert (await writer.run("go")).output == "handled"

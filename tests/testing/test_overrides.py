@@ -85,3 +85,10 @@ async def test_a_fake_is_undone_only_by_an_undo_of_its_own(has_undo):
     with override(tools={"pay": bank(undo=own_undo)[0]}):
         await FunctionAgent(order, tools=[real], undo_on_failure=True).run("go")
     assert undone == ["fake"] * has_undo
+
+
+async def test_a_fake_may_have_an_annotation_that_cannot_be_resolved():
+    async def fake(amount: "Money"):  # noqa: F821
+        return amount * 2
+
+    assert await call_with(fake) == Decimal("2.20")

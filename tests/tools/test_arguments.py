@@ -135,3 +135,24 @@ async def test_a_typed_call_passes_the_guards_and_reports_misuse():
         with pytest.raises(UsageError, match=r"pay.call\(ctx"):
             await pay.call(1)
     assert paid == []
+
+
+async def test_a_tool_that_is_made_from_a_schema_takes_no_argument_by_position():
+    schema = {"type": "object", "properties": {"cents": {"type": "integer"}}}
+    pay = Tool(name="pay", description="Pay.", parameters=schema, handler=lambda given: given)
+    async with open_context() as ctx:
+        with pytest.raises(InvalidArguments, match="pass its arguments by name"):
+            await pay.call(ctx, 5)
+        assert await pay.call(ctx, cents=5) == {"cents": 5}
+
+
+async def test_a_schema_that_refers_to_itself_endlessly_refuses_the_call():
+    schema = {
+        "type": "object",
+        "properties": {"cents": {"$ref": "#/$defs/loop"}},
+        "$defs": {"loop": {"anyOf": [{"$ref": "#/$defs/loop"}]}},
+    }
+    pay = Tool(name="pay", description="Pay.", parameters=schema, handler=pytest.fail)
+    async with open_context() as ctx:
+        with pytest.raises(InvalidArguments, match="nested too deeply"):
+            await ctx.call_tool(pay, {"cents": "5"})

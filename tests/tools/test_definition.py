@@ -247,3 +247,30 @@ async def test_a_timeout_may_be_a_timedelta():
             await ctx.call_tool(slow)
     with pytest.raises(UsageError, match="timedelta.*'2m'"):
         slow.replace(timeout="2m")
+
+
+def test_a_tool_cannot_have_its_own_name_as_an_alias():
+    with pytest.raises(UsageError, match="its own name among its aliases"):
+        tool(lambda: None, name="pay", aliases=["charge", "pay"])
+
+
+def test_a_model_that_refers_to_a_local_class_by_name_keeps_its_schema():
+    class Line(BaseModel):
+        cents: int
+
+    class Order(BaseModel):
+        line: "Line"
+
+    def place(order: Order) -> None: ...
+
+    assert '"cents"' in json.dumps(tool(place).parameters)
+
+
+def test_an_annotation_whose_evaluation_raises_a_name_error_is_refused():
+    def lookup():
+        raise NameError("The registry has no such type.")
+
+    def place(order: "lookup()") -> None: ...
+
+    with pytest.raises(UsageError, match="The registry has no such type"):
+        tool(place)

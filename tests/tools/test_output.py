@@ -1,13 +1,16 @@
 """How a tool's output is stored and returned."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any
 
 import numpy as np
 import pytest
-from pydantic import BaseModel, Field, SecretStr
+from pydantic import BaseModel, Field, SecretStr, field_serializer
 
-from agentkit import Runtime, ToolCall, ToolError, tool
+from agentkit import Runtime, Task, ToolCall, ToolError, tool
+from agentkit.plugin import describe_output_type
 from agentkit.testing import ScriptedModel, open_context
 from agentkit_loop import LoopAgent
 from tests.support import agent
@@ -105,3 +108,43 @@ async def test_output_that_contains_itself_is_an_error():
     (loop := []).append(loop)
     with pytest.raises(ToolError, match="cannot be stored"):
         await returned(loop)
+
+
+async def test_an_output_whose_serializer_raises_is_reported_as_lost():
+    class Receipt(BaseModel):
+        cents: int
+
+        @field_serializer("cents")
+        def format_cents(self, cents):
+            raise KeyError("currency")
+
+    with pytest.raises(ToolError, match=r"ran, but its output is lost.*currency"):
+        await returned(Receipt(cents=5))
+
+
+async def test_bytes_that_do_not_fit_the_declared_type_are_returned_as_they_are():
+    def scan() -> Score:
+        return {"image": JPEG}
+
+    async with open_context() as ctx:
+        assert await ctx.call_tool(tool(scan)) == {"image": JPEG}
+
+
+async def test_an_output_type_need_not_be_hashable():
+    task = Task("count", output_type=Annotated[int, {"unit": "cents"}])
+    assert (await agent()(lambda: "5").run(task)).output == 5
+
+
+def test_a_return_type_that_cannot_be_resolved_has_no_description():
+    def scan() -> "Missing": ...  # noqa: F821
+
+    assert describe_output_type(scan) is None
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="The type statement needs Python 3.12.")
+def test_an_alias_of_a_missing_type_is_described_as_any():
+    exec("type Rows = Missing", names := {})
+    rows = names["Rows"]
+    lazy, plain = (agent()(lambda: None) for _ in range(2))
+    lazy.output_type, plain.output_type = list[rows], list[Any]
+    assert describe_output_type(lazy) == describe_output_type(plain)

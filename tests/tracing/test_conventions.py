@@ -8,8 +8,18 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from opentelemetry.trace import ProxyTracerProvider
 
-from agentkit import ChatMessage, Image, ModelRequest, Runtime, Text, ToolCall
+from agentkit import (
+    ChatMessage,
+    Image,
+    ModelRequest,
+    Runtime,
+    Text,
+    ToolCall,
+    UsageError,
+    configure_tracing,
+)
 from agentkit.testing import ScriptedModel
 from tests.support import ASK, agent
 
@@ -122,3 +132,12 @@ echo.run_sync("after")
 print(metric.name, metric.data.data_points[0].count)
 """)
     assert done.stdout.split() == ["gen_ai.invoke_agent.duration", "1"]
+
+
+def test_configure_tracing_refuses_grpc_and_sets_no_provider(monkeypatch):
+    monkeypatch.setattr("opentelemetry.trace.get_tracer_provider", ProxyTracerProvider)
+    monkeypatch.setattr("opentelemetry.trace.set_tracer_provider", pytest.fail)
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "grpc")
+    with pytest.raises(UsageError, match="the environment asks for grpc"):
+        configure_tracing()

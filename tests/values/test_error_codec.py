@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import httpx
 import pytest
 from pydantic import BaseModel, ValidationError
+from pydantic_core import PydanticCustomError
 
 from agentkit import Conflict, ModelError, RemoteError, Result, RunTimeout
 from agentkit.plugin import dump_error, from_json, load_error, to_json
@@ -167,3 +168,10 @@ def test_an_unknown_class_is_a_remote_error_that_is_stored_under_its_own_name():
 
 def test_a_stored_exit_never_ends_the_process_that_loads_it():
     assert type(reloaded(SystemExit(2))) is RemoteError
+
+
+def test_an_error_that_cannot_be_made_from_what_was_stored_keeps_its_text():
+    stored = dump_error(PydanticCustomError("limit", "At most {n}.", {"n": 5}))
+    del stored["args"]
+    loaded = load_error(stored)
+    assert type(loaded) is RemoteError and "PydanticCustomError: At most 5." in str(loaded)

@@ -64,3 +64,9 @@ def test_from_a_url(advice):
 @pytest.mark.parametrize("origin", [None, {"url": "file:///deleted.whl", "archive_info": {}}])
 def test_from_a_source_that_is_unknown_or_gone(advice, origin):
     assert advice(origin) == "pip install 'rich>=13' 'typer>=0.29'"
+
+
+def test_from_a_copy_that_was_never_installed(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.Distribution.discover", lambda **query: iter(()))
+    with pytest.raises(MissingExtra, match=r"In a clone of agentkit, run: pip install '\.\[cli]'"):
+        require("no_such_module", extra="cli")

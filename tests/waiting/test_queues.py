@@ -2,11 +2,22 @@
 
 from collections import defaultdict
 from datetime import timedelta
+from types import SimpleNamespace
 
 import anyio
 import pytest
 
-from agentkit import MailboxFull, MemoryBus, MemoryStore, Queue, RunCancelled, Runtime, UsageError
+from agentkit import (
+    FunctionAgent,
+    MailboxFull,
+    MemoryBus,
+    MemoryStore,
+    Queue,
+    RunCancelled,
+    Runtime,
+    UsageError,
+)
+from agentkit.plugin import hookimpl
 from tests.doubles import BusLink, SlowStore
 from tests.support import agent, jumping_clock
 
@@ -264,3 +275,22 @@ async def test_runtimes_that_race_to_submit_and_admit_the_same_runs_do_each_once
             ]
         outputs = [(await handle.result()).output for handle in handles]
     assert (outputs, sorted(shop.begun), shop.most) == ([*"aabbccdd"], [*"abcd"], 1)
+
+
+async def test_a_run_of_a_queue_cannot_be_resumed_without_an_open_runtime():
+    store = MemoryStore()
+
+    def new_runtime():
+        kinds = hookimpl(lambda: {"function": FunctionAgent})
+        return Runtime(store=store, plugins=[SimpleNamespace(register_agent_types=kinds)])
+
+    async def asker(ctx):
+        await ctx.ask("Go on?")
+
+    async with new_runtime() as runtime:
+        await runtime.start(started := FunctionAgent(asker))
+        handle = await runtime.submit(started, "go", run_id="r", queue=ONE)
+        [item] = (await handle.result()).pending
+    await (unopened := new_runtime()).approve(item.id)
+    with pytest.raises(UsageError, match="belongs to a queue, which needs an open runtime"):
+        await unopened.create("function", asker).run("go", run_id="r")
