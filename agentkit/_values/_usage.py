@@ -96,7 +96,9 @@ class Price:
         Returns:
             The cost in US dollars.
         """
-        total = usage.input_tokens * self.input + usage.output_tokens * self.output
+        # The input includes the cached tokens. If a model leaves them out, they are still charged.
+        input_tokens = max(usage.input_tokens, usage.cache_read_tokens + usage.cache_write_tokens)
+        total = input_tokens * self.input + usage.output_tokens * self.output
         if self.cache_read is not None:
             total += usage.cache_read_tokens * (self.cache_read - self.input)
         if self.cache_write is not None:

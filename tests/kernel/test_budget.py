@@ -117,6 +117,11 @@ def test_cached_tokens_have_their_own_price():
     )
 
 
+def test_the_cost_is_not_negative_if_the_input_count_leaves_out_cached_tokens():
+    usage = Usage(0, 0, cache_read_tokens=600)
+    assert Price(10, 0, cache_read=1).cost(usage) == pytest.approx(600 / 1e6)
+
+
 async def test_under_a_money_cap_a_fallback_with_no_price_is_refused():
     unpriced, down = metered(), ScriptedModel([ModelError("down")] * 3, price=Price(1, 1))
     result = await asker([down, unpriced]).run("go", budget=Budget(usd=1))
