@@ -50,7 +50,12 @@ def test_the_version_is_printed(cli):
 
 
 def test_ctrl_c_while_plugins_are_loading_prints_no_traceback(cli):
-    cli.install_plugin("import signal\nsignal.raise_signal(signal.SIGINT)\n")
+    cli.install_plugin(
+        "import signal\n"
+        # A background job inherits an ignored SIGINT, and the test suite may be one.
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "signal.raise_signal(signal.SIGINT)\n"
+    )
     stopped = cli("plugins")
     assert (stopped.code, stopped.out, stopped.err) == (130, "", "")
 
