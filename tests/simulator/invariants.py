@@ -190,7 +190,7 @@ def watchers_miss_nothing(outcome):
             yield "answer" if is_own else "child's answer", detail
     was_cut = was_cancelled or outcome.ledger.branches_cut or any(reasons_to_differ(outcome))
     # A reply that timed out is not reset, even if a fault then keeps the timeout from being stored.
-    was_cut |= outcome.ledger.replies_cut and has_timeout(outcome.scenario)
+    was_cut |= bool(outcome.fired) and outcome.ledger.replies_cut and has_timeout(outcome.scenario)
     if "" in replies and not was_cut:
         yield "half a reply", "A reply that was cut off has not been reset."
     tasks = Counter((e.type, e.task_id) for e in steady if e.type.startswith("agent_"))
