@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, Unpack,
 from opentelemetry.trace import Span, SpanKind
 from typing_extensions import TypeVar
 
-from agentkit._calls._clearance import name_under
+from agentkit._calls._clearance import name_for_policy
 from agentkit._calls._delegation import Delegation
 from agentkit._calls._gathering import gather
 from agentkit._calls._handoffs import hand_back, hand_off
@@ -874,5 +874,5 @@ def forbidden_tools(ctx: Context[Any], tools: Iterable[Tool]) -> list[Tool]:
     return [
         tool
         for tool in tools
-        if not all(allows_tool(each, name_under(each, tool)) for each in policies)
+        if not all(allows_tool(each, name_for_policy(each, tool)) for each in policies)
     ]

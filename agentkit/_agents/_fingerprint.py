@@ -1,4 +1,4 @@
-"""The hash of an agent's configuration, and the copy of it that shows when it has changed."""
+"""Hashing and copying an agent's configuration."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -33,10 +33,8 @@ def fingerprint(agent: Any) -> str:
     # Every traced run asks for the hash, so it is computed again only after a change.
     if configuration != state.fingerprint[0]:
         text = repr(_without_defaults(configuration)).encode(errors="replace")
-        state.fingerprint = (
-            copy_containers(configuration, {}),
-            blake2b(text, digest_size=8).hexdigest(),
-        )
+        hashed = blake2b(text, digest_size=8).hexdigest()
+        state.fingerprint = copy_containers(configuration, {}), hashed
     return state.fingerprint[1]
 
 

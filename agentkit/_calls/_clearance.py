@@ -40,7 +40,7 @@ def validate_call(scope: Scope, tool: Tool, arguments: dict[str, Any]) -> Valida
         why = f"a validator raised {type(error).__name__}"
         raise InvalidArguments(f"Invalid arguments for tool {tool.name!r}: {why}") from error
     for policy in scope.config.policies:
-        name = name_under(policy, tool)
+        name = name_for_policy(policy, tool)
         policy.check_call(name, arguments, trust=scope.state.trust)
         # Validation also decodes JSON that was sent as a string, which could hide a URL.
         if (repaired := function_of(tool).parameters.repair(arguments)) != arguments:
@@ -52,7 +52,7 @@ def validate_call(scope: Scope, tool: Tool, arguments: dict[str, Any]) -> Valida
     return ValidatedCall(tool, arguments, values)
 
 
-def name_under(policy: Policy, tool: Tool) -> str:
+def name_for_policy(policy: Policy, tool: Tool) -> str:
     """Return the name by which a policy knows a tool. It may forbid or allow it by an alias."""
     if not tool.aliases:
         return tool.name

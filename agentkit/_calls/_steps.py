@@ -65,7 +65,7 @@ class RecordedValue(Operation[Any]):
 
 
 def patched(scope: Scope, name: str) -> bool:
-    """Return False if older code has passed this point, and record the answer."""
+    """Implement `Context.patched`: return False if older code has already passed this point."""
     check_name(name, "The name of a patch")
 
     def is_new_ground() -> bool:

@@ -36,7 +36,7 @@ class ClaimedRun(NamedTuple):
 
 
 class RunClaimer:
-    """Gets one attempt the right to execute its run.
+    """Stores or reopens a run and takes its lease, so that one attempt can execute it.
 
     Args:
         services: What the runs share.
@@ -133,10 +133,8 @@ class RunClaimer:
 
     async def _read_header(self) -> StoredHeader | None:
         """Return the stored header, after checking that it is of the run that was asked for."""
-        stored, only_if = (
-            await self._services.repository.headers.find(self._id),
-            self._request.only_if,
-        )
+        stored = await self._services.repository.headers.find(self._id)
+        only_if = self._request.only_if
         if only_if is not None and (stored is None or not only_if(stored.header)):
             raise lease_lost(run_key(self._id))
         if stored is None and (self._is_stored or "queue" in self.new_header):
@@ -160,7 +158,7 @@ class RunClaimer:
         return stored
 
     def _check_can_begin(self, stored: StoredHeader) -> None:
-        """Tell the caller that the run is stored, and raise `NeedsPlace` if it has none."""
+        """Tell the caller that the run is stored. Raise `NeedsPlace` if it must queue first."""
         self._is_stored = True
         if "queue" in stored.header:
             self.queue_lane = stored.header["queue"]["lane"]

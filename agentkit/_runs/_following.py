@@ -27,19 +27,20 @@ async def wait_for_run(
     services, began, delay = manager.services, anyio.current_time(), 0.002
     deadline = began + (math.inf if timeout is None else timeout)
     next_takeover, task = began + POLL_INTERVAL, manager.remembered_task(run_id)
-    cancelling_ends = math.inf
+    reopen_deadline = math.inf
     await services.repository.headers.make_current()
     while True:
         header = await services.repository.get_header(run_id)
         ready = _readiness(header, await services.leases.clock.wall_time())
         needs_person = header["status"] == "paused" and header["pending"] and ready is None
+        has_result = header["status"] in (*FINAL_STATUSES, "blocked") or needs_person
         now = anyio.current_time()
         if await services.repository.may_reopen(run_id, header):
-            # Undoing may follow. If the process that is cancelling it has died, nothing will.
-            cancelling_ends = min(cancelling_ends, deadline, now + services.leases.ttl)
-            if now >= cancelling_ends:
-                return await manager.stored_result(run_id, header, task)
-        elif header["status"] in (*FINAL_STATUSES, "blocked") or needs_person:
+            # The cancelled run may be reopened to undo its calls. Wait for at most one lease,
+            # because the process that is cancelling it may have died.
+            reopen_deadline = min(reopen_deadline, deadline, now + services.leases.ttl)
+            has_result = now >= reopen_deadline
+        if has_result:
             return await manager.stored_result(run_id, header, task)
         if now >= deadline:
             raise TimeoutError(f"Run {run_id!r} is still {header['status']} after {timeout:g} s.")

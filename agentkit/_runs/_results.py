@@ -8,14 +8,8 @@ from agentkit._runs._output import typed_output
 from agentkit._runs._request import RunRequest
 from agentkit._runs._run import Run
 from agentkit._runs._scope import notify_observers
-from agentkit._storage._headers import (
-    FINAL_STATUSES,
-    RunStatus,
-    StoredRun,
-)
-from agentkit._values._errors import (
-    LeaseLost,
-)
+from agentkit._storage._headers import FINAL_STATUSES, RunStatus, StoredRun
+from agentkit._values._errors import LeaseLost
 from agentkit._values._events import PausedEvent, ResultEvent
 from agentkit._values._result import Result
 from agentkit._values._waits import public_waits

@@ -143,7 +143,8 @@ class Run:
             request.config.session_id = new_id()
         self._claimer = RunClaimer(services, request, self.id)
         self._header = self._claimer.new_header
-        self._claim: Claim  # these two are set when the run has been claimed
+        # These two attributes are set when the run has been claimed.
+        self._claim: Claim
         self.spending: Spending
         self.recorder: Recorder | None = None
         self._journal_readers: dict[tuple[str, float], JournalReader] = {}

@@ -371,7 +371,7 @@ class Scope:
         return operation.value()
 
     def perform_now(self, operation: Operation[T]) -> T:
-        """Perform an operation in synchronous code. Its outcome is stored before any effect."""
+        """Perform an operation synchronously. Its outcome is stored before the next effect."""
         if self.run.journal.has_unreplayed and self.replay(operation):
             return operation.value()
         try:

@@ -64,7 +64,7 @@ class Spending:
                 await self._accounts.account_of(budget).publish(budget)
 
     async def write_last_charges(self) -> None:
-        """Do what `write_charges` does, at the end of the attempt."""
+        """Store the charges when the attempt ends, and update only the keyed budgets."""
         # A child's result tells its caller about the budgets that have no key.
         self.stale_budgets = [budget for budget in self.stale_budgets if budget.key is not None]
         await self.write_charges()

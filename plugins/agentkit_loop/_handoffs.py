@@ -126,7 +126,7 @@ class Handoffs:
 
 
 def _tool_name(agent_name: str) -> str:
-    """Name a handoff's tool. A hash stands for what ASCII cannot spell, or what does not fit."""
+    """Return the name of a handoff's tool. It ends in a hash if it is long or not ASCII."""
     name = f"transfer_to_{agent_name}"
     if name.isascii() and len(name) <= 64:
         return valid_tool_name(name)
